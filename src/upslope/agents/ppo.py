@@ -1,0 +1,82 @@
+"""Proximal policy optimisation (Schulman et al. 2017)."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax.numpy as jnp
+import optax
+
+from upslope.agents.actor_critic import ActorCritic, ActorCriticSettings, Rows, Scales
+from upslope.core.protocols import Agent, Dials, Metrics, Params
+from upslope.core.schedules import Linear
+from upslope.core.settings import setting
+from upslope.core.spaces import Spaces
+from upslope.learning.phases import Batch, Phase
+from upslope.maths.surrogates import clipped_surrogate, value_error
+from upslope.rules.descend import Descend
+from upslope.rules.rule import Losses
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPO(ActorCriticSettings):
+    """Proximal policy optimisation, for any observation and action space."""
+
+    name: ClassVar[str] = "ppo"
+
+    epochs: int = setting(8, "Passes over each rollout.", least=1, most=100_000)
+    minibatch_size: int = setting(128, "Most transitions in one gradient step.", least=1)
+    learning_rate: float | Linear = setting(Linear(1e-3, 1e-4), "Adam's step size.", least=0)
+    clip_range: float | Linear = setting(0.2, "How far a ratio may leave 1.", least=0)
+    value_clip_range: float | Linear | None = setting(
+        None, "How far a value may leave the old one, in the critic's units.", least=0
+    )
+    entropy_weight: float | Linear = setting(0.0, "Weight of the entropy bonus.", least=0)
+    value_weight: float | Linear = setting(0.5, "Weight of the squared value error.", least=0)
+    max_grad_norm: float | Linear | None = setting(
+        0.5, "Clip on the gradient's global norm; none turns it off.", above=0
+    )
+
+    def build(self, spaces: Spaces) -> Agent:
+        """PPO for these spaces."""
+        return self.in_epochs(ClippedPolicyGradient(self, spaces), spaces)
+
+
+class ClippedPolicyGradient(ActorCritic):
+    """One phase, which trains every group on three losses."""
+
+    def __init__(self, settings: PPO, spaces: Spaces) -> None:
+        super().__init__(settings, spaces)
+        self._epochs, self._minibatch_size = settings.epochs, settings.minibatch_size
+
+    def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
+        """The phase "main"."""
+
+        def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
+            rows: Rows = batch.rows
+            policy, log_prob, value = self.replay(params, statistics, batch)
+            log_ratio = log_prob - rows.log_prob
+            ratio = jnp.exp(log_ratio)
+            entropy = policy.entropy()
+            error = value_error(value, rows.value_target, rows.value, dials.get("value_clip_range"))
+            terms = {
+                "policy": -clipped_surrogate(ratio, rows.advantage, dials["clip_range"]),
+                "value": dials["value_weight"] * error,
+                "entropy": -dials["entropy_weight"] * entropy,
+            }
+            diagnostics = {
+                "policy/entropy": entropy,
+                "policy/kl": ratio - 1 - log_ratio,
+                "policy/clipped_share": (abs(ratio - 1) > dials["clip_range"]).astype(jnp.float32),
+            }
+            return terms, diagnostics
+
+        adam = optax.adam(dials["learning_rate"], eps=1e-5)
+        main = Phase(
+            name="main",
+            groups=("encoder", "actor", "critic"),
+            losses=losses,
+            rule=Descend(adam, dials.get("max_grad_norm")),
+            epochs=self._epochs,
+            minibatch_size=self._minibatch_size,
+        )
+        return [main]

@@ -1,0 +1,183 @@
+"""The commands."""
+
+import dataclasses
+import itertools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from upslope.agents.registry import AGENTS
+from upslope.cli.flags import Parser
+from upslope.core.convert import Code
+from upslope.core.errors import UpslopeError
+from upslope.envs.classic import TWINS
+from upslope.envs.naming import load_object
+from upslope.runs import config, records
+from upslope.runs.evaluate import EvalOptions, evaluate
+from upslope.runs.folder import BEST, POLICY, RunFolder, policy_files
+from upslope.runs.launch import Run, launch
+from upslope.runs.plan import Options, Plan, refuse_recorded_code
+from upslope.runs.policy import load, parts_of
+from upslope.runs.presets import PRESETS
+from upslope.runs.train import recorded_plan
+
+_ENV = "A Gymnasium id, module:Id-v0, file.py:Name or gymnax/Name."
+_ENV_KWARGS = "Arguments for the environment, as in '{size: 5}'."
+_EVAL_ENV = "Another environment to evaluate on."
+_QUIET = "Show no progress."
+
+
+def run_train(arguments: Sequence[str]) -> None:
+    """Flags override the config file, which overrides the preset."""
+    parser = Parser("train", "AGENT ENV [--steps N] [--out DIR] [--config FILE] [--SETTING VALUE]")
+    parser.add_argument("agent", nargs="?", metavar="AGENT", help=f"One of: {', '.join(AGENTS)}.")
+    parser.add_argument("env", nargs="?", metavar="ENV", help=_ENV)
+    parser.flag("out", "The run folder. Default: a new one under runs/.", "DIR")
+    parser.flag("config", "A YAML file of the values below, such as a run's config.yaml.", "FILE")
+    parser.flag("init", "A policy to start from.", "FILE")
+    _add_environment_flags(parser)
+    parser.flag("eval_env", _EVAL_ENV, "ENV")
+    parser.flag("quiet", _QUIET, action="store_true")
+    parser.fields(Options, "run options (evaluation is every tenth of the run unless set)")
+    for name, agent in AGENTS.items():
+        parser.fields(agent, f"{name} settings (a preset may change the defaults)")
+    given = _with_objects(parser.read(arguments))
+    out, quiet = given.pop("out", None), given.pop("quiet", False)
+    values = config.read_config(Path(given.pop("config")).expanduser()) if "config" in given else {}
+    for name, value in values.items():
+        if name not in given:
+            how = "as ENV." if name == "env" else f"with --{name.replace('_', '-')}."
+            refuse_recorded_code(value, name, f"on the command line, {how}")
+    values |= given
+    if "eval_every" not in values and not values.get("eval_env"):
+        values["eval_env"] = values.get("env")
+    plan = Plan.from_values(values)
+    folder = RunFolder(Path(out).expanduser() if out else _new_folder(plan))
+    folder.require_free()
+    _summarise(launch(plan, folder, progress=not quiet))
+
+
+def run_resume(arguments: Sequence[str]) -> None:
+    """The user's own code is named again on the command line."""
+    parser = Parser("resume", "DIR [--steps N] [--env ENV]")
+    parser.add_argument("path", metavar="DIR", help="The run folder.")
+    parser.flag("steps", "A new total of transitions per seed.", "N")
+    parser.flag("env", "The environment, if it was your own code.", "ENV")
+    _add_environment_flags(parser)
+    parser.flag("eval_env", _EVAL_ENV, "ENV")
+    parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
+    parser.flag("quiet", _QUIET, action="store_true")
+    parser.fields(Options, "run options", only=["env_workers", "checkpoint_every"])
+    given = _with_objects(parser.read(arguments))
+    folder, quiet = RunFolder(Path(given.pop("path")).expanduser()), given.pop("quiet", False)
+    plan = recorded_plan(folder, given)
+    settings = records.with_code(plan.agent, None, "up.resume(path, agent={})")
+    plan = dataclasses.replace(plan, agent=settings)
+    _summarise(launch(plan, folder, resuming=True, progress=not quiet))
+
+
+def run_eval(arguments: Sequence[str]) -> None:
+    """A run folder is evaluated seed by seed, on the same episodes."""
+    parser = Parser("eval", "DIR_OR_FILE [--env ENV] [--episodes N] [--json]")
+    parser.add_argument("path", metavar="DIR_OR_FILE", help="A run folder or a policy file.")
+    parser.flag("env", f"{_ENV} Default: the one trained on.", "ENV")
+    _add_environment_flags(parser)
+    parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
+    parser.flag("best", "Take each seed's best policy, not its last.", action="store_true")
+    parser.flag("json", "Print one JSON object.", action="store_true")
+    parser.fields(EvalOptions, "evaluation options")
+    given = _with_objects(parser.read(arguments))
+    names = [field.name for field in dataclasses.fields(EvalOptions)]
+    options = EvalOptions(**{name: given[name] for name in names if name in given}).values()
+    agent = AGENTS["ppo"](encoder=given["encoder"]) if "encoder" in given else None  # type: ignore[call-arg]
+    results = {}
+    for file in policy_files(Path(given["path"]).expanduser(), BEST if "best" in given else POLICY):
+        policy = load(file, agent=agent)
+        env, env_kwargs = _environment_of(parts_of(policy).origin._asdict(), given)
+        results[file] = evaluate(policy, env, env_kwargs=env_kwargs, **options)
+    returns = np.concatenate([result.returns for result in results.values()])
+    if "json" in given:
+        summary = {
+            "mean": returns.mean(),
+            "std": returns.std(),
+            "episodes": len(returns),
+            "policies": [{"path": str(file), "mean": x.mean} for file, x in results.items()],
+            "returns": returns.tolist(),
+            "lengths": np.concatenate([x.lengths for x in results.values()]).tolist(),
+        }
+        print(json.dumps(summary))
+        return
+    for file, result in results.items():
+        spread = f"sd {result.returns.std():.4g}, {len(result.returns)} episodes"
+        print(f"{file}: mean return {result.mean:.6g} ({spread})")
+    if len(results) > 1:
+        print(f"All {len(results)} seeds: mean return {returns.mean():.6g}")
+
+
+def run_list(arguments: Sequence[str]) -> None:
+    """What can be named on the command line."""
+    Parser("list", "").read(arguments)
+    print("Agents:")
+    for name, agent in AGENTS.items():
+        print(f"  {name:10}{(agent.__doc__ or '').splitlines()[0]}")
+    print("\nCompiled environments (any other Gymnasium id is stepped in Python):")
+    for env_id in TWINS:
+        print(f"  {env_id}")
+    print("\nPresets:")
+    for (name, env_id), tuned in PRESETS.items():
+        print(f"  {name:10}{env_id:28}{tuned.steps:>10,} steps")
+
+
+def _add_environment_flags(parser: Parser) -> None:
+    parser.flag("env_kwargs", _ENV_KWARGS, "YAML")
+
+
+def _with_objects(given: dict[str, Any]) -> dict[str, Any]:
+    """Flags with the values that text cannot be. Only the command line may name code to import."""
+    if "env_kwargs" in given:
+        try:
+            given["env_kwargs"] = config.parse(given["env_kwargs"])
+        except UpslopeError as error:
+            raise UpslopeError(f"--env-kwargs: {error}") from None
+    if given.get("encoder", "none").lower() != "none":
+        given["encoder"] = load_object(given["encoder"])
+    return given
+
+
+def _environment_of(origin: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The environment to evaluate on. The recorded arguments belong to the recorded one."""
+    recorded = records.recall(origin["env"])
+    if "env" not in given:
+        refuse_recorded_code(recorded, "env", "--env FILE.py:NAME")
+    env = given.get("env", recorded)
+    name = recorded.name.replace(".", ":") if isinstance(recorded, Code) else str(recorded)
+    if "env_kwargs" in given or name.rpartition(":")[2] != str(env).rpartition(":")[2]:
+        return env, given.get("env_kwargs")
+    env_kwargs = records.recall(origin["env_kwargs"])
+    refuse_recorded_code(env_kwargs, "env_kwargs", "--env-kwargs, or call up.evaluate.")
+    return env, env_kwargs
+
+
+def _new_folder(plan: Plan) -> Path:
+    """A short name that is legal on every system. The config keeps the real id."""
+    env = re.sub(r"[^A-Za-z0-9_]+", "-", str(plan.env).rpartition(":")[2]).strip("-")[:40]
+    stem = f"{plan.agent.name}-{env}".rstrip("-")
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(path for name in names if not (path := Path("runs", name)).exists())
+
+
+def _summarise(run: Run) -> None:
+    for policy in run.policies:
+        seed = parts_of(policy).origin.seed
+        rows = [row for row in run.history if row["seed"] == seed]
+        scores = [
+            f"{label} return {values[-1]:.6g}"
+            for label, name in (("training", "episode/return"), ("evaluation", "eval/return"))
+            if (values := [row[name] for row in rows if name in row])
+        ]
+        print(f"Seed {seed}: {', '.join([f'{run.steps:,} steps', *scores])}")
+    print(f"The run is in {run.path}")

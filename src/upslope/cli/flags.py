@@ -1,0 +1,77 @@
+"""Flags for the fields of settings classes. Values stay text; the fields convert them."""
+
+import argparse
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+from upslope.cli.main import COMMANDS
+from upslope.core.errors import UpslopeError, unknown
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports only the flags that were given, and refuses like the rest of the package."""
+
+    def __init__(self, command: str, usage: str) -> None:
+        super().__init__(
+            f"upslope {command}",
+            f"%(prog)s {usage}",
+            COMMANDS[command],
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        self._flags = {"--help"}
+
+    def flag(
+        self, name: str, doc: str, metavar: str = "VALUE", group: Any = None, **how: Any
+    ) -> None:
+        """Add `--name`. Several agents may declare the same one."""
+        flag = f"--{name.replace('_', '-')}"
+        if flag not in self._flags:
+            self._flags.add(flag)
+            how = how if "action" in how else {"metavar": metavar, **how}
+            (group or self).add_argument(flag, help=doc.replace("%", "%%"), **how)
+
+    def fields(self, kind: Any, title: str, only: Iterable[str] | None = None) -> None:
+        """Add a flag for each field of a settings class."""
+        group = self.add_argument_group(title)
+        for field in dataclasses.fields(kind):
+            if only is None or field.name in only:
+                doc = f"{field.metadata['doc']} Default: {_shown(field.default)}."
+                if field.type in (bool, bool | None):
+                    self.flag(field.name, doc, "BOOL", group, nargs="?", const="true")
+                else:
+                    many = {"nargs": "+"} if isinstance(field.default, tuple) else {}
+                    self.flag(field.name, doc, group=group, **many)
+
+    def read(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """The given values by name. Underscores may stand for dashes; `--no-x` is `--x false`."""
+        given = vars(self.parse_intermixed_args([self._respelled(word) for word in arguments]))
+        return {
+            name: " ".join(value) if isinstance(value, list) else value
+            for name, value in given.items()
+        }
+
+    def error(self, message: str) -> NoReturn:
+        """Refuse, where argparse would exit."""
+        raise UpslopeError(f"{message}. See {self.prog} --help.")
+
+    def _respelled(self, word: str) -> str:
+        if re.fullmatch(r"-[\d.]+e[-+]?\d+", word):  # argparse would take it for a flag.
+            return f" {word}"
+        if not word.startswith("--") or word == "--":
+            return word
+        flag, equals, value = word.partition("=")
+        flag = flag.lower().replace("_", "-")
+        if flag in self._flags:
+            return flag + equals + value
+        if not equals and f"--{flag.removeprefix('--no-')}" in self._flags:
+            return f"--{flag.removeprefix('--no-')}=false"
+        raise unknown("flag", flag, self._flags)
+
+
+def _shown(default: Any) -> str:
+    if isinstance(default, tuple):
+        return ",".join(map(str, default))
+    return str(default).lower() if default is None or isinstance(default, bool) else str(default)

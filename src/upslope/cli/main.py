@@ -1,0 +1,63 @@
+"""The entry point: choose a command, and show a refusal as one message."""
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+import upslope
+from upslope.core.errors import UpslopeError, UpslopeWarning, unknown
+
+COMMANDS = {
+    "train": "Train an agent and write a run folder.",
+    "resume": "Go on with the run in a folder.",
+    "eval": "Play a saved policy and print its return.",
+    "list": "Show the agents, compiled environments and presets.",
+}
+
+_HELP = """usage: upslope COMMAND [ARGUMENTS]
+
+Deep reinforcement learning in JAX.
+
+commands:
+{commands}
+
+`upslope COMMAND --help` describes a command. To begin: upslope train ppo CartPole-v1"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The exit code is 0, 1 for a refusal, or 130 after Ctrl-C."""
+    command, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "help"):
+        print(_HELP.format(commands="\n".join(f"  {x:8}{text}" for x, text in COMMANDS.items())))
+        return 0
+    if command == "--version":
+        print(f"upslope {upslope.__version__}")
+        return 0
+    # Before JAX starts: by default it takes most of a GPU's memory, and a second run would fail.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    try:
+        if command not in COMMANDS:
+            raise unknown("command", command, COMMANDS)
+        with warnings.catch_warnings():
+            _show_warnings_plainly()
+            getattr(importlib.import_module("upslope.cli.commands"), f"run_{command}")(arguments)
+    except UpslopeError as error:
+        print(f"upslope: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _show_warnings_plainly() -> None:
+    show = warnings.showwarning
+
+    def show_plainly(message: Warning | str, category: type[Warning], *where: object) -> None:
+        if issubclass(category, UpslopeWarning):
+            print(f"upslope: warning: {message}", file=sys.stderr)
+        else:
+            show(message, category, *where)  # type: ignore[arg-type]
+
+    warnings.showwarning = show_plainly  # type: ignore[assignment]

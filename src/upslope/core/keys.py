@@ -1,0 +1,47 @@
+"""Random streams, all derived from one seed.
+
+Keys are Philox 2x32. On CPU it compiles several times faster than JAX's default and needs no loop.
+Its keys are only 32 bits wide, so a chain of splits would soon cycle: always derive a key from the
+root and a count.
+"""
+
+from enum import IntEnum
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+
+class Stream(IntEnum):
+    """The independent uses of a seed."""
+
+    TRAINING = 0
+    ENVIRONMENTS = 1
+    EVALUATION = 2
+    SAMPLING = 3
+
+
+def key_data(seed: int, stream: Stream, *counts: int) -> NDArray[np.uint32]:
+    """The raw form of a key, made without touching a device."""
+    words = np.random.SeedSequence(seed, spawn_key=(stream, *counts)).generate_state(1)
+    return words.astype(np.uint32)
+
+
+def as_key(data: Any) -> Array:
+    """The key with this raw form."""
+    key: Array = jax.random.wrap_key_data(data, impl="philox2x32")
+    return key
+
+
+def env_seed(seed: int, stream: Stream, *counts: int) -> int:
+    """The seed of environment copy 0; copy i adds i. Hashing keeps neighbouring runs apart."""
+    return int(key_data(seed, stream, *counts)[0]) >> 2
+
+
+def standard_keys(key: Array, count: int) -> Array:
+    """Keys of JAX's default kind, for users' code: `jax.random.poisson` takes no other."""
+    words = jax.random.bits(key, (count, 2), np.uint32)
+    keys: Array = jax.random.wrap_key_data(words, impl="threefry2x32")
+    return keys

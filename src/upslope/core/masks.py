@@ -1,0 +1,108 @@
+"""Action masks, read from any accepted form into one: a flat row of booleans.
+
+The row has one flag per choice: leaves in order, then entries, then choices. Box leaves have none.
+An environment that gives no mask gets a row of all true, so there is no second, unmasked path.
+"""
+
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from upslope.core.errors import UpslopeError, brief
+from upslope.core.spaces import Leaf, Space
+
+MASK_KEY = "action_mask"
+
+
+class MaskLayout:
+    """Where each choice of an action space sits in the flat mask."""
+
+    def __init__(self, action: Space) -> None:
+        self._action = action
+        self.slices: dict[Leaf, slice] = {}
+        self.size = 0
+        counts: list[int] = []
+        for leaf in action.leaves:
+            if leaf.kind != "box":
+                self.slices[leaf] = slice(self.size, self.size + int(leaf.counts.sum()))
+                self.size = self.slices[leaf].stop
+                counts.extend(leaf.counts.ravel().tolist())
+        self._ends = np.cumsum(counts, dtype=np.int32)
+
+    def read(self, mask: Any, lead: tuple[int, ...] = (), xp: ModuleType = np) -> Any:
+        """The flat form [*lead, size] of a mask; `None` allows everything."""
+        if mask is None or not self.size:
+            return xp.ones((*lead, self.size), bool)
+        if self._action.leaves[0].path and _is_nested(mask):
+            parts = {leaf: _find(leaf, mask) for leaf in self.slices}
+        else:  # A flat mask lists the leaves as declared, like `gymnasium.spaces.flatten`.
+            flat = _flags(mask, self._action.name, self.size, lead, xp)
+            if len(self.slices) == 1:
+                return flat
+            parts, start = {}, 0
+            for leaf in filter(self.slices.__contains__, self._action.declared_leaves):
+                parts[leaf] = flat[..., start : (start := start + int(leaf.counts.sum()))]
+        rows = [
+            _flags(parts[leaf], leaf.name, span.stop - span.start, lead, xp)
+            for leaf, span in self.slices.items()
+        ]
+        return xp.concatenate(rows, axis=-1)
+
+    def nothing_legal(self, mask: Any, xp: ModuleType = np) -> Any:
+        """For each entry of the action [..., entries], whether the mask rules out every choice."""
+        if len(self._ends) == 1:
+            return ~mask.any(axis=-1, keepdims=True)
+        legal_so_far = xp.cumsum(mask, axis=-1)[..., self._ends - 1]
+        return xp.diff(legal_so_far, axis=-1, prepend=0) == 0
+
+
+def mask_in(*holders: Any) -> Any:
+    """The "action_mask" entry of the first info or observation that has one, or `None`."""
+    for holder in holders:
+        if isinstance(holder, dict) and holder.get(MASK_KEY) is not None:
+            return holder[MASK_KEY]
+    return None
+
+
+def _is_nested(mask: Any) -> bool:
+    if isinstance(mask, list | tuple):
+        return any(
+            part is None or isinstance(part, Mapping | list | tuple) or np.ndim(part)
+            for part in mask
+        )
+    return isinstance(mask, Mapping)
+
+
+def _find(leaf: Leaf, mask: Any) -> Any:
+    try:
+        return leaf.pick(mask)
+    except UpslopeError:
+        raise UpslopeError(
+            f"The action mask has no entry for {leaf.name}. Give one, or None to allow everything."
+        ) from None
+
+
+def _flags(mask: Any, name: str, size: int, lead: tuple[int, ...], xp: ModuleType) -> Any:
+    if mask is None:
+        return xp.ones((*lead, size), bool)
+    try:
+        flat = _ravel(mask, lead, xp)
+    except (TypeError, ValueError):
+        raise UpslopeError(f"The mask for {name} is not an array: {brief(mask)}.") from None
+    if flat.shape[-1] != size:
+        raise UpslopeError(
+            f"The mask for {name} has {flat.shape[-1]} flags, but there are {size} choices. "
+            "Give one flag per choice (a MultiBinary entry has two: off, on)."
+        )
+    flags = flat != 0
+    if xp is np and flat.dtype != bool and (flags != flat).any():
+        raise UpslopeError(f"The mask for {name} must hold only 0 and 1, but is {brief(mask)}.")
+    return flags
+
+
+def _ravel(mask: Any, lead: tuple[int, ...], xp: ModuleType) -> Any:
+    if isinstance(mask, list | tuple) and _is_nested(mask):
+        return xp.concatenate([_ravel(part, lead, xp) for part in mask], axis=-1)
+    return xp.asarray(mask).reshape(*lead, -1)

@@ -1,0 +1,57 @@
+"""The boundary between agents and runners. Every method is pure and none is jitted."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, Protocol
+
+from jax import Array
+
+from upslope.core.spaces import Spaces, Tree
+from upslope.core.trajectory import Trajectory, View
+
+Params = dict[str, Any]
+Metrics = dict[str, Array]
+Dials = Mapping[str, Array]
+"""The value that each numeric setting has now."""
+
+
+class Actor(Hashable, Protocol):
+    """The half of an agent that a saved policy needs."""
+
+    def init_carry(self, num_envs: int) -> Any:
+        """Empty memory for each environment."""
+
+    def act(
+        self, snapshot: Any, carry: Any, view: View, key: Array, *, explore: bool
+    ) -> tuple[Tree, Any, Any]:
+        """Internal actions [B, ...], the next carry, and extras to record in the trajectory."""
+
+
+class Agent(Hashable, Protocol):
+    """An algorithm joined to its feed: all that a runner knows."""
+
+    @property
+    def actor(self) -> Actor:
+        """What acts on a snapshot."""
+
+    @property
+    def spaces(self) -> Spaces:
+        """The spaces the agent was built for."""
+
+    @property
+    def rollout_shape(self) -> tuple[int, int]:
+        """The steps and environments [T, B] of the rollout that one iteration learns from."""
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was guessed while building, for the user to see."""
+
+    def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> Any:
+        """A fresh state, which acts like `snapshot` if one is given."""
+
+    def snapshot(self, state: Any) -> Any:
+        """All that acting needs."""
+
+    def learn(
+        self, state: Any, trajectory: Trajectory, dials: Dials, key: Array
+    ) -> tuple[Any, Metrics]:
+        """Learn from one fresh rollout."""

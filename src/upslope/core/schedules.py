@@ -1,0 +1,29 @@
+"""Schedules are data, so they can be saved, and changed without compiling again."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+from upslope.core.errors import UpslopeError, brief
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Go from `start` to `end` over the first `fraction` of a run, then hold."""
+
+    start: float
+    end: float
+    fraction: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("start", "end", "fraction"):
+            value = getattr(self, name)
+            if not isinstance(value, Real) or not math.isfinite(value):
+                raise UpslopeError(f"Linear's {name} must be a finite number, not {brief(value)}.")
+            object.__setattr__(self, name, float(value))
+        if not 0 < self.fraction <= 1:
+            raise UpslopeError(f"Linear's fraction must be in (0, 1], not {self.fraction}.")
+
+    def __str__(self) -> str:
+        fraction = "" if self.fraction == 1 else f", {self.fraction!r}"
+        return f"Linear({self.start!r}, {self.end!r}{fraction})"

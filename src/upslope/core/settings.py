@@ -1,0 +1,120 @@
+"""Frozen settings whose fields convert and check themselves."""
+
+import copy
+import dataclasses
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from upslope.core.convert import convert
+from upslope.core.errors import UpslopeError, unknown
+from upslope.core.schedules import Linear
+
+if TYPE_CHECKING:
+    from upslope.core.protocols import Agent
+    from upslope.core.spaces import Spaces
+
+
+def setting(
+    default: Any,
+    doc: str,
+    *,
+    above: float | None = None,
+    least: float | None = None,
+    most: float | None = None,
+    network: bool = False,
+) -> Any:
+    """A field with its one-line description and its range.
+
+    `network` marks a setting that decides what a policy's weights mean.
+    """
+    metadata = {"doc": doc, "above": above, "least": least, "most": most, "network": network}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checked:
+    """A dataclass whose `setting` fields are converted to their types and held to their ranges."""
+
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        """Refuse an unknown field with the nearest known one, ahead of Python's TypeError."""
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in given:
+            if name not in known:
+                raise unknown(f"{cls.__name__} setting", name, known)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = convert(getattr(self, field.name), field.type, field.name)
+            object.__setattr__(self, field.name, value)
+            numbers = (value.start, value.end) if isinstance(value, Linear) else value
+            for number in numbers if isinstance(numbers, tuple) else (numbers,):
+                _check_range(field, number)
+
+    def values(self) -> dict[str, Any]:
+        """Every field by name."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+
+def _check_range(field: dataclasses.Field[Any], number: Any) -> None:
+    above, least, most = (field.metadata[bound] for bound in ("above", "least", "most"))
+    if number is None:
+        return
+    if above is not None and number <= above:
+        raise UpslopeError(f"{field.name} must be above {above:,}, not {number}.")
+    if least is not None and number < least:
+        raise UpslopeError(f"{field.name} must be at least {least:,}, not {number}.")
+    if most is not None and number > most:
+        raise UpslopeError(f"{field.name} must be at most {most:,}, not {number}.")
+
+
+def checked_seed(seed: Any) -> int:
+    """A seed as a whole number from 0."""
+    number: int = convert(seed, int, "seed")
+    if number < 0:
+        raise UpslopeError(f"seed must be at least 0, not {number}.")
+    return number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Checked, ABC):
+    """The settings of an agent. They know no environment.
+
+    Fields that hold a float or a schedule are *dials*. A program receives them as inputs, so runs
+    that differ only in dials share one compiled program.
+    """
+
+    name: ClassVar[str]
+
+    num_envs: int | None = setting(
+        None, "Copies of the environment; none is automatic.", least=1, most=1_000_000
+    )
+
+    @abstractmethod
+    def resolved(self, num_envs: int | None) -> Self:
+        """These settings with every automatic value filled in, given any fixed count of copies."""
+
+    @abstractmethod
+    def build(self, spaces: "Spaces") -> "Agent":
+        """The agent that resolved settings describe. It may not read a dial from them."""
+
+    def dials(self) -> dict[str, Linear]:
+        """Every dial as a schedule."""
+        return {
+            name: value if isinstance(value, Linear) else Linear(value, value)
+            for name, value in self.values().items()
+            if isinstance(value, float | Linear)
+        }
+
+    def network(self) -> dict[str, Any]:
+        """The settings that two policies must share for one's weights to serve the other."""
+        marked = [field.name for field in dataclasses.fields(self) if field.metadata["network"]]
+        return {name: getattr(self, name) for name in marked}
+
+    def structure(self) -> Self:
+        """These settings with the dials blanked: all that shapes the program."""
+        blank = copy.copy(self)
+        for name in self.dials():
+            object.__setattr__(blank, name, ...)
+        return blank

@@ -1,0 +1,266 @@
+"""Gymnasium spaces as trees of leaves, and the conversions at their boundary.
+
+Inside the library a choice is an index from 0, and a bounded continuous action spans [-1, 1].
+This module imports no JAX, so that environment workers start quickly; functions that serve both
+collectors take the array module as `xp`.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
+
+from upslope.core.errors import UpslopeError, brief
+
+Tree = Any
+"""Arrays nested in dicts and tuples."""
+
+MAX_DEPTH = 100
+_NO_BOUND = 1e15  # People write "no bound" as the largest float32 or as sys.maxsize.
+_INT32 = np.iinfo(np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """One array of an observation or an action. `low` and `high` are inclusive."""
+
+    name: str
+    path: tuple[str | int, ...]
+    kind: Literal["box", "discrete", "binary"]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    low: NDArray[Any]
+    high: NDArray[Any]
+
+    @property
+    def size(self) -> int:
+        """The number of entries."""
+        return math.prod(self.shape)
+
+    @cached_property
+    def counts(self) -> NDArray[np.int64]:
+        """The number of choices for each entry of a leaf that is not a Box."""
+        return np.asarray(self.high - self.low + 1, np.int64)
+
+    @cached_property
+    def stored(self) -> np.dtype[Any]:
+        """The dtype of this leaf in a stored observation."""
+        if self.kind != "box":
+            return np.dtype(np.int32)
+        return np.dtype(np.uint8 if self.dtype == np.uint8 else np.float32)
+
+    @cached_property
+    def unit(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The centre and half-width that map [-1, 1] onto a Box.
+
+        An entry that lacks a bound keeps its own units, centred as near 0 as leaves it room.
+        """
+        low, high = self.low.astype(np.float64), self.high.astype(np.float64)
+        has_low = (low > -_NO_BOUND) & (low != _INT32.min)
+        has_high = (high < _NO_BOUND) & (high != _INT32.max)
+        low, high = np.where(has_low, low, -_NO_BOUND), np.where(has_high, high, _NO_BOUND)
+        bounded = has_low & has_high
+        centre = np.where(bounded, (low + high) / 2, np.clip(0.0, low + 1, high - 1))
+        return centre, np.where(bounded, (high - low) / 2, 1.0)
+
+    def pick(self, tree: Tree) -> Any:
+        """This leaf's part of a nested value."""
+        try:
+            for key in self.path:
+                tree = tree[key]
+        except (LookupError, TypeError):
+            raise UpslopeError(
+                f"{self.name} is declared in the space but missing from the value {brief(tree)}."
+            ) from None
+        return tree
+
+    def conform(self, value: Any, lead: tuple[int, ...] = ()) -> NDArray[Any]:
+        """A fresh copy of an observed value in the stored dtype, with `lead` as batch axes."""
+        try:
+            given = np.asarray(value)
+            if given.dtype.kind not in "biuf":
+                raise ValueError(given.dtype)
+        except (TypeError, ValueError):
+            raise UpslopeError(f"{self.name} must be numeric, but is {brief(value)}.") from None
+        self.check_shape(given.shape, lead)
+        with np.errstate(all="ignore"):  # An overflow is reported later, as a non-finite value.
+            stored = given.astype(self.stored)
+        if self.stored.kind != "f" and given.dtype != self.stored and (stored != given).any():
+            raise UpslopeError(
+                f"{self.name} holds {given[stored != given].flat[0]}, which is not a value of its "
+                f"declared dtype {self.dtype}. Correct the value or the space."
+            )
+        return stored.reshape(lead + self.shape)
+
+    def check_shape(self, shape: tuple[int, ...], lead: tuple[int, ...] = ()) -> None:
+        """Refuse a shape that differs from the declared one. One number may come in any shape."""
+        lone_number = self.size == 1 == math.prod(shape[len(lead) :]) and shape[: len(lead)] == lead
+        if shape != lead + self.shape and not lone_number:
+            raise UpslopeError(
+                f"{self.name} has shape {shape}, but its space calls for {lead + self.shape}. "
+                "Correct the value or the space."
+            )
+
+    def to_env(self, action: Any, xp: ModuleType) -> Any:
+        """An internal action as the environment takes it: in its units, bounds and dtype."""
+        dtype = self.dtype if xp is np else _narrowed(self.dtype)
+        if self.kind != "box":
+            return xp.asarray(action + self.low.astype(np.int32), dtype)
+        centre, half_width = self.unit
+        value = centre + half_width * action
+        if self.dtype.kind != "f":
+            value = xp.round(value)
+        bounds = self.low.astype(np.float64), self.high.astype(np.float64)
+        return xp.asarray(xp.minimum(xp.maximum(value, bounds[0]), bounds[1]), dtype)
+
+
+class Space:
+    """A Gymnasium space as its leaves, in JAX's order: dict keys sorted, tuple slots in turn."""
+
+    def __init__(self, space: Any, name: str) -> None:
+        self.gym: gym.Space[Any] = space
+        self.name = name
+        self.declared_leaves = tuple(_walk(space, name, ()))
+        self.leaves = tuple(sorted(self.declared_leaves, key=lambda leaf: leaf.path))
+        if not any(leaf.size for leaf in self.leaves):
+            raise UpslopeError(f"The {name} space {space} is empty. Give it at least one value.")
+        self._build = _builder(space, (), {leaf.path: i for i, leaf in enumerate(self.leaves)})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Space, (self.gym, self.name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Space) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @cached_property
+    def _identity(self) -> tuple[Any, ...]:
+        return repr(self.gym), *(
+            (leaf.path, leaf.low.tobytes(), leaf.high.tobytes()) for leaf in self.declared_leaves
+        )
+
+    def nest(self, values: Sequence[Any]) -> Tree:
+        """Arrange one value per leaf in the shape of the space."""
+        return self._build(values)
+
+    def map(self, function: Callable[..., Any], *trees: Tree) -> Tree:
+        """Call `function(leaf, *parts)` for each leaf and nest the results."""
+        return self._build(
+            [function(leaf, *[leaf.pick(tree) for tree in trees]) for leaf in self.leaves]
+        )
+
+    def to_env(self, action: Tree, xp: ModuleType = np) -> Tree:
+        """Internal actions, with any batch axes, as the environment takes them."""
+        return self.map(lambda leaf, part: leaf.to_env(part, xp), action)
+
+    def unbatch(self, actions: Tree) -> list[Tree]:
+        """Split a batch of environment-ready actions into values that the space contains."""
+        columns = []
+        for leaf in self.leaves:
+            batch = leaf.pick(actions)
+            scalars_as_arrays = leaf.kind == "box" and not leaf.shape
+            columns.append([np.array(x) for x in batch] if scalars_as_arrays else list(batch))
+        return [self._build(values) for values in zip(*columns, strict=True)]
+
+
+class Spaces(NamedTuple):
+    """What an agent sees and does."""
+
+    observation: Space
+    action: Space
+
+    @classmethod
+    def of(cls, observation_space: Any, action_space: Any) -> "Spaces":
+        """Read two Gymnasium spaces, refusing any leaf that is not an array."""
+        return cls(Space(observation_space, "observation"), Space(action_space, "action"))
+
+    def require_match(self, other: "Spaces", owner: str) -> None:
+        """Refuse an environment's spaces unless weights made for these ones fit them."""
+        for ours, theirs in zip(self, other, strict=True):
+            if [_fit(leaf, ours) for leaf in ours.leaves] != [
+                _fit(leaf, theirs) for leaf in theirs.leaves
+            ]:
+                raise UpslopeError(
+                    f"{owner} was made for the {ours.name} space {ours.gym}, but the environment "
+                    f"has {theirs.gym}. Use an environment with the same spaces."
+                )
+
+
+def _narrowed(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype as JAX holds it: in at most 32 bits."""
+    return np.dtype(f"{dtype.kind}4") if dtype.itemsize > 4 else dtype
+
+
+def _fit(leaf: Leaf, space: Space) -> tuple[Any, ...]:
+    if leaf.kind != "box":
+        values = leaf.low.tolist(), leaf.high.tolist()
+    elif space.name == "action":
+        values = leaf.unit[0].astype(np.float32).tolist(), leaf.unit[1].astype(np.float32).tolist()
+    else:
+        values = None, None
+    return leaf.path, leaf.kind, leaf.shape, values
+
+
+def _children(space: Any) -> Mapping[Any, Any] | None:
+    if isinstance(space, gym.spaces.Dict):
+        return space.spaces
+    return dict(enumerate(space.spaces)) if isinstance(space, gym.spaces.Tuple) else None
+
+
+def _walk(space: Any, name: str, path: tuple[str | int, ...]) -> Iterator[Leaf]:
+    children = _children(space)
+    if children is None:
+        yield _leaf(space, name, path)
+        return
+    if len(path) >= MAX_DEPTH:
+        raise UpslopeError(f"A space is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+    if {type(key) for key in children} not in (set(), {str}, {int}):
+        raise UpslopeError(
+            f"The keys of {name} must be all strings or all integers, but are {list(children)}."
+        )
+    for key, child in children.items():
+        shown = f'"{key}"' if isinstance(key, str) else key
+        yield from _walk(child, f"{name}[{shown}]", (*path, key))
+
+
+def _leaf(space: Any, name: str, path: tuple[str | int, ...]) -> Leaf:
+    kinds = gym.spaces
+    if isinstance(space, kinds.Box):
+        return Leaf(name, path, "box", space.shape, np.dtype(space.dtype), space.low, space.high)
+    if isinstance(space, kinds.MultiBinary):
+        zeros = np.zeros(space.shape, np.int64)
+        shape = tuple(map(int, space.shape))
+        return Leaf(name, path, "binary", shape, np.dtype(space.dtype), zeros, np.array(zeros + 1))
+    if isinstance(space, kinds.Discrete | kinds.MultiDiscrete):
+        low = np.array(space.start, np.int64)
+        high = np.array(low + (space.n if isinstance(space, kinds.Discrete) else space.nvec) - 1)
+        if (low < _INT32.min).any() or (high > _INT32.max).any():
+            raise UpslopeError(f"{name} has choices beyond 32-bit integers. Use a Box for it.")
+        return Leaf(name, path, "discrete", low.shape, np.dtype(space.dtype), low, high)
+    if type(space).__module__.startswith("gym."):
+        raise UpslopeError(f"{name} is a space of the old gym package. Port it to gymnasium.")
+    raise UpslopeError(
+        f"{name} is a {type(space).__name__} space, which no agent can take. Express it with Box, "
+        "Discrete, MultiDiscrete or MultiBinary, nested in Dict or Tuple as needed."
+    )
+
+
+def _builder(
+    space: Any, path: tuple[str | int, ...], positions: Mapping[tuple[str | int, ...], int]
+) -> Callable[[Sequence[Any]], Tree]:
+    children = _children(space)
+    if children is None:
+        position = positions[path]
+        return lambda values: values[position]
+    parts = {key: _builder(child, (*path, key), positions) for key, child in children.items()}
+    if isinstance(space, gym.spaces.Dict):
+        return lambda values: {key: part(values) for key, part in parts.items()}
+    return lambda values: tuple(part(values) for part in parts.values())

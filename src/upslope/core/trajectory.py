@@ -1,0 +1,76 @@
+"""What passes between environments and agents."""
+
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from upslope.core.spaces import Tree
+
+
+class View(NamedTuple):
+    """What a batch of environments shows before an action."""
+
+    obs: Tree
+    mask: Any
+    first: Any
+    last_reward: Any
+    """The reward that came with `obs`; 0 at the start of an episode."""
+
+
+class Outcome(NamedTuple):
+    """What an action led to. `next_obs` is the true successor, never a reset observation."""
+
+    reward: Any
+    terminated: Any
+    truncated: Any
+    next_obs: Tree
+    next_mask: Any
+
+
+class Trajectory(NamedTuple):
+    """Real transitions, time-major [T, B, ...], with raw observations and rewards.
+
+    Bootstrapping stops on `terminated`; traces stop on either flag.
+    """
+
+    obs: Tree
+    mask: Any
+    first: Any
+    last_reward: Any
+    action: Tree
+    """On the internal scale and unclipped, as the agent drew it."""
+    extras: Any
+    """Whatever the actor recorded for its learner, such as the log-probability."""
+    reward: Any
+    terminated: Any
+    truncated: Any
+    next_obs: Tree
+    next_mask: Any
+    carry: Any
+    """The actor's memory before row 0, [B, ...]."""
+
+    @classmethod
+    def of(cls, rows: tuple[View, Tree, Any, Outcome], carry: Any) -> "Trajectory":
+        """Join the stacked views, actions, extras and outcomes of a rollout."""
+        view, action, extras, outcome = rows
+        return cls(*view, action, extras, *outcome, carry)
+
+    @property
+    def view(self) -> View:
+        """What the actor saw at each row."""
+        return View(self.obs, self.mask, self.first, self.last_reward)
+
+    @property
+    def outcome(self) -> Outcome:
+        """What each row's action led to."""
+        return Outcome(self.reward, self.terminated, self.truncated, self.next_obs, self.next_mask)
+
+
+def opening_view(obs: Tree, mask: Any, xp: ModuleType) -> View:
+    """The view of environments that have all just been reset."""
+    return View(obs, mask, xp.ones(len(mask), bool), xp.zeros(len(mask), "float32"))
+
+
+def following_view(outcome: Outcome, obs: Tree, mask: Any, xp: ModuleType) -> View:
+    """The view after `outcome`, where `obs` and `mask` already show any new episodes."""
+    first = outcome.terminated | outcome.truncated
+    return View(obs, mask, first, xp.where(first, 0, outcome.reward))

@@ -1,0 +1,1 @@
+"""Environments: adapters, worker processes and compiled twins."""

@@ -1,0 +1,185 @@
+"""A JAX environment as a checked batch that resets itself."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from upslope.core.errors import UpslopeError
+from upslope.core.keys import Stream, as_key, key_data, standard_keys
+from upslope.core.masks import MaskLayout, mask_in
+from upslope.core.spaces import Leaf, Spaces, Tree
+from upslope.core.trajectory import Outcome, View, following_view, opening_view
+from upslope.envs.host import Stepped, blame, describe_count, info_entries, numbers_in
+from upslope.envs.jax_env import JaxEnv
+
+
+class CompiledEnv:
+    """Pure `reset` and `step` over a batch. `split` makes the keys that the copies receive."""
+
+    def __init__(self, env: JaxEnv, split: Callable[[Array, int], Array] = standard_keys) -> None:
+        self.spaces = Spaces.of(env.observation_space, env.action_space)
+        self._env = env
+        self._split = split
+        self._masks = MaskLayout(self.spaces.action)
+
+    def reset(self, key: Array, size: int) -> tuple[Any, View]:
+        """The states and the view of `size` new episodes."""
+        state, obs, mask = jax.vmap(self._reset_copy)(self._split(key, size))
+        return self._settle(state), opening_view(obs, mask, jnp)
+
+    def step(
+        self, key: Array, state: Any, actions: Tree
+    ) -> tuple[Any, Outcome, View, dict[str, Array]]:
+        """The next states, the outcome, the next view, and the numbers in each info."""
+        size = len(jax.tree.leaves(actions)[0])
+        step_key, reset_key = jax.random.split(key)
+        state, outcome, numbers = jax.vmap(self._step_copy)(
+            self._split(step_key, size), state, actions
+        )
+        fresh_state, fresh = self.reset(reset_key, size)
+        ended = outcome.terminated | outcome.truncated
+        state, obs, mask = jax.tree.map(
+            lambda new, old: jnp.where(ended.reshape(-1, *[1] * (new.ndim - 1)), new, old),
+            (fresh_state, fresh.obs, fresh.mask),
+            (self._settle(state), outcome.next_obs, outcome.next_mask),
+        )
+        return state, outcome, following_view(outcome, obs, mask, jnp), numbers
+
+    @cached_property
+    def jitted(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """`reset` and `step` for calls from Python, taking a key's raw form and a count."""
+
+        def with_key(function: Callable[..., Any], data: Any, count: Any, *args: Any) -> Any:
+            return function(jax.random.fold_in(as_key(data), count), *args)
+
+        reset = jax.jit(partial(with_key, self.reset), static_argnums=2)
+        return reset, jax.jit(partial(with_key, self.step))
+
+    def _settle(self, state: Any) -> Any:
+        return jax.tree.map(lambda x, dtype: x.astype(dtype), state, self._state_dtypes)
+
+    @cached_property
+    def _state_dtypes(self) -> Any:
+        """Dtypes that hold both reset's state and step's: reset may well return a Python 0."""
+
+        def states() -> tuple[Any, Any]:
+            key = jax.random.key(0)
+            action = self.spaces.action.map(
+                lambda leaf: leaf.to_env(jnp.zeros(leaf.shape, int), jnp)
+            )
+            before = self._reset_copy(key)[0]
+            return before, self._step_copy(key, before, action)[0]
+
+        before, after = jax.eval_shape(states)
+        shapes = [jax.tree.map(lambda x: f"{x.shape}", state) for state in (before, after)]
+        if jax.tree.flatten(shapes[0]) != jax.tree.flatten(shapes[1]):
+            raise UpslopeError(
+                f"The JAX environment's state has the shapes {shapes[0]} after reset but "
+                f"{shapes[1]} after step. They must be the same."
+            )
+        return jax.tree.map(
+            lambda a, b: a.dtype if a.dtype == b.dtype else jnp.result_type(a.dtype, b.dtype),
+            before,
+            after,
+        )
+
+    def _reset_copy(self, key: Array) -> tuple[Any, Tree, Array]:
+        try:
+            state, seen, info = _expect(self._env.reset(key), "state", "observation", "info")
+            return jax.tree.map(jnp.asarray, state), *self._read(state, seen, info)
+        except Exception as error:
+            raise blame("The JAX environment's reset", error) from error
+
+    def _step_copy(
+        self, key: Array, state: Any, action: Tree
+    ) -> tuple[Any, Outcome, dict[str, Array]]:
+        try:
+            state, seen, reward, terminated, truncated, info = _expect(
+                self._env.step(key, state, action),
+                *("state", "observation", "reward", "terminated", "truncated", "info"),
+            )
+            outcome = Outcome(
+                _scalar(reward, jnp.float32, "the reward"),
+                _scalar(terminated, bool, "terminated"),
+                _scalar(truncated, bool, "truncated"),
+                *self._read(state, seen, info),
+            )
+            numbers = {
+                name: jnp.asarray(value, jnp.float32).reshape(())
+                for name, value in info_entries(info)
+                if _is_number(value)
+            }
+            return jax.tree.map(jnp.asarray, state), outcome, numbers
+        except Exception as error:
+            raise blame("The JAX environment's step", error) from error
+
+    def _read(self, state: Any, seen: Any, info: Any) -> tuple[Tree, Array]:
+        method = getattr(self._env, "action_masks", None)
+        mask = self._masks.read(method(state) if method else mask_in(info, seen), xp=jnp)
+        return self.spaces.observation.map(conform_traced, seen), mask
+
+
+def conform_traced(leaf: Leaf, value: Any, lead: tuple[int, ...] = ()) -> Array:
+    """`Leaf.conform` for JAX arrays, whose values cannot be checked here."""
+    value = jnp.asarray(value)
+    leaf.check_shape(value.shape, lead)
+    return jnp.reshape(value, lead + leaf.shape).astype(leaf.stored)
+
+
+def _expect(result: Any, *names: str) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != len(names):
+        raise UpslopeError(
+            f"it must return {len(names)} values ({', '.join(names)}), but returned "
+            f"{describe_count(result)}."
+        )
+    return result
+
+
+def _scalar(value: Any, dtype: Any, name: str) -> Array:
+    if not _is_number(value):
+        raise UpslopeError(f"{name} must be one number, but is {value}.")
+    return jnp.asarray(value).reshape(()).astype(dtype)
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, Array | np.ndarray | np.generic):
+        return value.size == 1 and (jnp.issubdtype(value.dtype, np.number) or value.dtype == bool)
+    return isinstance(value, int | float)
+
+
+class SteppedFromPython:
+    """A JAX environment as a host batch, for evaluation."""
+
+    def __init__(self, env: CompiledEnv, size: int) -> None:
+        self.size = size
+        self._reset, self._step = env.jitted
+        self._key = key_data(0, Stream.EVALUATION)
+        self._calls = 0
+        self._state: Any = None
+
+    def reset(self, seed: int | None) -> View:
+        """Start new episodes everywhere."""
+        if seed is not None:
+            self._key, self._calls = key_data(seed, Stream.EVALUATION), 0
+        self._calls += 1
+        self._state, view = self._reset(self._key, np.uint32(self._calls), self.size)
+        return View(*jax.device_get(view))
+
+    def step(self, actions: Tree) -> Stepped:
+        """Step every copy."""
+        self._calls += 1
+        self._state, *results = self._step(self._key, np.uint32(self._calls), self._state, actions)
+        outcome, view, numbers = jax.tree.map(np.asarray, results)
+        infos = {
+            int(i): numbers_in({name: values[i] for name, values in numbers.items()})
+            for i in np.flatnonzero(view.first)
+        }
+        return Stepped(outcome, view, infos)
+
+    def close(self) -> None:
+        """There is nothing to release."""

@@ -1,0 +1,82 @@
+"""From the text that names an environment to something that makes it."""
+
+import dataclasses
+import importlib.util
+import sys
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
+
+from upslope.core.errors import UpslopeError, unknown
+from upslope.envs import gymnax
+from upslope.envs.host import blame
+
+_EXTRAS = ("box2d", "mujoco")
+
+
+def names_code(name: str) -> bool:
+    """Whether using this name imports the user's code: "file.py:Name" or "module:Id-v0"."""
+    return ":" in name
+
+
+def factory_for(name: str) -> Any:
+    """A callable that takes the environment's keyword arguments, or the object a file names."""
+    if name.startswith(gymnax.PREFIX):
+        return partial(gymnax.make_gymnax, name)
+    if name.rpartition(":")[0].endswith(".py") or name.endswith(".py"):
+        return load_object(name)
+    return _registered(name)
+
+
+def load_object(reference: str) -> Any:
+    """The object that "file.py:Name" names. The file can import its neighbours."""
+    file, _, name = reference.rpartition(":")
+    if not file.endswith(".py"):
+        raise UpslopeError(f"{reference!r} must have the form file.py:Name.")
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise UpslopeError(f"There is no file {file} (looked for {path}).")
+    spec = importlib.util.spec_from_file_location(f"{path.stem}_{zlib.crc32(bytes(path)):x}", path)
+    assert spec
+    assert spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise blame(f"Importing {file}", error) from error
+    cloudpickle.register_pickle_by_value(module)  # Workers could not import it by this name.
+    if not hasattr(module, name):
+        public = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        raise unknown(f"name in {file}:", name, public)
+    return getattr(module, name)
+
+
+def _registered(name: str) -> Callable[..., Any]:
+    module, _, env_id = name.rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise blame(f"Importing {module}", error) from error
+    if env_id not in gym.registry:
+        forms = "Give a registered id, module:Id-v0 to import its package first, or file.py:Name."
+        raise unknown("environment", env_id, gym.registry, otherwise=forms)
+    spec = gym.spec(env_id)
+    if isinstance(spec.entry_point, str):
+        # Resolved here, because a worker has neither this registry nor this `__main__`.
+        try:
+            creator: Any = load_env_creator(spec.entry_point)
+            spec = dataclasses.replace(spec, entry_point=creator)
+        except (gym.error.DependencyNotInstalled, ImportError) as error:
+            extra = next((x for x in _EXTRAS if f"envs.{x}" in str(spec.entry_point)), None)
+            remedy = f"Install it with: pip install 'gymnasium[{extra}]'" if extra else str(error)
+            raise UpslopeError(f"{env_id} needs a package that is missing. {remedy}") from error
+    return partial(gym.make, spec, disable_env_checker=True)

@@ -1,0 +1,61 @@
+"""The program of a worker process: it steps its share of the copies until its input closes."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+from upslope.core.errors import UpslopeError
+from upslope.envs.copies import Copies
+from upslope.envs.host import blame
+
+
+def serve() -> None:
+    """Answer each pickled (method, argument) with a result, or with an `UpslopeError`."""
+    # The pipes move to private descriptors, so that an environment may print.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    for number in (signal.SIGINT, signal.SIGTERM):  # The parent saves first, then closes us.
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=_leave_with_parent, args=(os.getppid(),), daemon=True).start()
+
+    copies = None
+    try:
+        while True:
+            method, argument = pickle.load(requests)
+            reply: Any = None
+            try:
+                if copies is None:
+                    copies = _make(*argument)
+                else:
+                    reply = getattr(copies, method)(argument)
+            except UpslopeError as error:
+                reply = error
+            pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+            replies.flush()
+    except (EOFError, BrokenPipeError):
+        pass
+    finally:
+        if copies is not None:
+            copies.close()
+
+
+def _make(search_path: list[str], recipe: bytes, count: int, first_copy: int) -> Copies:
+    sys.path[:] = search_path
+    try:
+        factory, spaces = pickle.loads(recipe)
+    except Exception as error:
+        raise blame("Loading the environment in a worker", error) from error
+    return Copies.make(factory, spaces, count, first_copy)
+
+
+def _leave_with_parent(parent: int) -> None:
+    """A killed parent closes our input, but a stuck environment would never notice."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    time.sleep(1)
+    os._exit(1)

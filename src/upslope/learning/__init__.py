@@ -1,0 +1,1 @@
+"""Phases, and the feed that walks them through a rollout."""

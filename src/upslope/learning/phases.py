@@ -1,0 +1,71 @@
+"""A phase: which parameters learn, from which named losses, by which rule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.core.protocols import Metrics, Params
+from upslope.rules.rule import Losses, Objective, Rule
+
+
+class Batch(NamedTuple):
+    """Windows of consecutive transitions. Without memory a window is one row long."""
+
+    rows: Any
+    """Whatever the algorithm prepared, [T, B, ...]."""
+    memory: Array
+    """The recurrent state before each window, [B, ...]."""
+    weight: Array | None = None
+    """[T, B]: 0 for padding and 1 for the rest. `None` when nothing is padding."""
+
+    def mean(self, items: Array) -> Array:
+        """The mean over real rows of one value per row [T, B]."""
+        if self.weight is None or not jnp.ndim(items):
+            return jnp.mean(items)
+        return (items * self.weight).sum() / self.weight.sum()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    """One way in which an algorithm changes its parameters."""
+
+    name: str
+    groups: tuple[str, ...]
+    """The parameter groups it trains."""
+    losses: Callable[[Params, Batch], tuple[Losses, Metrics]]
+    """Named losses and diagnostics, each with one value per row."""
+    rule: Rule
+    epochs: int
+    minibatch_size: int
+
+    def init(self, params: Params) -> Any:
+        """The rule's state."""
+        return self.rule.init(self._trained(params))
+
+    def step(
+        self, params: Params, rule_state: Any, batch: Batch, key: Array
+    ) -> tuple[Params, Any, Metrics]:
+        """Apply the rule once."""
+
+        def means(trained: Params) -> tuple[Losses, Metrics]:
+            losses, diagnostics = self.losses({**params, **trained}, batch)
+            return (
+                {name: batch.mean(items) for name, items in losses.items()},
+                {name: batch.mean(items) for name, items in diagnostics.items()},
+            )
+
+        trained, rule_state, report = self.rule.step(
+            Objective(means), self._trained(params), rule_state, key
+        )
+        metrics = {
+            **{f"loss/{name}": value for name, value in report.losses.items()},
+            **report.diagnostics,
+            **{f"{self.name}/{name}": value for name, value in report.metrics.items()},
+        }
+        return {**params, **trained}, rule_state, metrics
+
+    def _trained(self, params: Params) -> Params:
+        return {group: params[group] for group in self.groups}

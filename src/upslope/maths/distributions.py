@@ -1,0 +1,112 @@
+"""Distributions over actions. Each has batch axes first and sums over its event's entries."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# Finite, so that 0 * log p and its gradient are 0, and a row with nothing legal is uniform.
+_ILLEGAL = -1e9
+
+
+class Categorical(NamedTuple):
+    """Independent choices, with log-probabilities [..., entries, choices]."""
+
+    log_probs: Array
+
+    @classmethod
+    def of(cls, logits: Array, legal: Array) -> "Categorical":
+        """The softmax over the legal choices."""
+        return cls(jax.nn.log_softmax(jnp.where(legal, logits, _ILLEGAL)))
+
+    def sample(self, key: Array) -> Array:
+        """Indices [..., entries]."""
+        return jax.random.categorical(key, self.log_probs).astype(jnp.int32)
+
+    def mode(self) -> Array:
+        """The likeliest indices."""
+        return self.log_probs.argmax(axis=-1).astype(jnp.int32)
+
+    def log_prob(self, indices: Array) -> Array:
+        """Log-probability [...]. It selects, since a gather's gradient is a slow scatter."""
+        chosen = indices[..., None] == jax.lax.broadcasted_iota(
+            jnp.int32, self.log_probs.shape, self.log_probs.ndim - 1
+        )
+        return jnp.where(chosen, self.log_probs, 0).sum(axis=(-2, -1))
+
+    def entropy(self) -> Array:
+        """Entropy [...], in nats."""
+        return -(jnp.exp(self.log_probs) * self.log_probs).sum(axis=(-2, -1))
+
+    def kl(self, other: "Categorical") -> Array:
+        """KL(self || other) [...]."""
+        return (jnp.exp(self.log_probs) * (self.log_probs - other.log_probs)).sum(axis=(-2, -1))
+
+
+class Gaussian(NamedTuple):
+    """Independent normals [..., entries]. An entry that is not `free` is 0 and counts nothing."""
+
+    mean: Array
+    log_std: Array
+    free: Array
+
+    def sample(self, key: Array) -> Array:
+        """Unclipped values [..., entries]."""
+        noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
+        return jnp.where(self.free, self.mean + jnp.exp(self.log_std) * noise, 0)
+
+    def mode(self) -> Array:
+        """The mean."""
+        return jnp.where(self.free, self.mean, 0)
+
+    def log_prob(self, values: Array) -> Array:
+        """Log-density [...]."""
+        distance = (values - self.mean) * jnp.exp(-self.log_std)
+        return self._total(-0.5 * (distance**2 + math.log(2 * math.pi)) - self.log_std)
+
+    def entropy(self) -> Array:
+        """Entropy [...], in nats."""
+        return self._total(self.log_std + 0.5 * math.log(2 * math.pi * math.e))
+
+    def kl(self, other: "Gaussian") -> Array:
+        """KL(self || other) [...]."""
+        log_ratio = self.log_std - other.log_std
+        distance = (self.mean - other.mean) * jnp.exp(-other.log_std)
+        return self._total(0.5 * (jnp.expm1(2 * log_ratio) + distance**2) - log_ratio)
+
+    def _total(self, terms: Array) -> Array:
+        return jnp.where(self.free, terms, 0).sum(axis=-1)
+
+
+class Joint(NamedTuple):
+    """Independent parts, one per leaf of an action, which together give one ratio."""
+
+    parts: tuple[Any, ...]
+
+    def sample(self, key: Array) -> list[Array]:
+        """A draw from each part."""
+        keys = jax.random.split(key, len(self.parts)) if len(self.parts) > 1 else [key]
+        return [part.sample(k) for part, k in zip(self.parts, keys, strict=True)]
+
+    def mode(self) -> list[Array]:
+        """The likeliest value of each part."""
+        return [part.mode() for part in self.parts]
+
+    def log_prob(self, values: Sequence[Array]) -> Array:
+        """Log-probability [...] of one value per part."""
+        return _sum([part.log_prob(x) for part, x in zip(self.parts, values, strict=True)])
+
+    def entropy(self) -> Array:
+        """Entropy [...], in nats."""
+        return _sum([part.entropy() for part in self.parts])
+
+    def kl(self, other: "Joint") -> Array:
+        """KL(self || other) [...]."""
+        return _sum([p.kl(q) for p, q in zip(self.parts, other.parts, strict=True)])
+
+
+def _sum(terms: list[Array]) -> Array:
+    return sum(terms[1:], terms[0])

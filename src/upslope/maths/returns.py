@@ -1,0 +1,42 @@
+"""Advantages and value targets. Time is the first axis."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+
+def td_errors(rewards: Array, discounts: Array, values: Array, next_values: Array) -> Array:
+    """One-step errors [T, ...]. `discounts` is gamma, or 0 where the episode terminated."""
+    assert rewards.shape == discounts.shape == values.shape == next_values.shape
+    return rewards + discounts * next_values - values
+
+
+def gae(td_errors: Array, discounts: Array, ended: Array, lam: ArrayLike) -> Array:
+    """Advantages [T, ...] from TD errors [T, ...] (Schulman et al. 2016).
+
+    The sum stops at any episode end; a time limit still bootstraps, inside `td_errors`.
+    """
+    assert td_errors.shape == discounts.shape == ended.shape
+
+    def step_back(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        error, decay = row
+        advantage = error + decay * later
+        return advantage, advantage
+
+    decays = jnp.where(ended, 0, discounts * lam)
+    _, advantages = jax.lax.scan(
+        step_back, jnp.zeros_like(td_errors[0]), (td_errors, decays), reverse=True
+    )
+    return advantages
+
+
+def standardise(advantages: Array) -> Array:
+    """Shift and scale to mean 0 and population standard deviation 1."""
+    return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
+
+def explained_variance(values: Array, targets: Array) -> Array:
+    """1 for a perfect critic, 0 for a constant one or constant targets."""
+    spread = targets.var()
+    return jnp.where(spread > 1e-12, 1 - (targets - values).var() / jnp.maximum(spread, 1e-12), 0)

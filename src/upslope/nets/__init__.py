@@ -1,0 +1,1 @@
+"""Networks. Each is a description with `init` and `__call__`; weights are plain dicts."""

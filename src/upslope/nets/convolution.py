@@ -1,0 +1,99 @@
+"""The network that reads an image."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.core.protocols import Params
+from upslope.nets.layers import dense, init_dense
+
+
+class Filter(NamedTuple):
+    """One unpadded, square convolution. `size` is a multiple of `stride`."""
+
+    size: int
+    stride: int
+    channels: int
+
+
+def convolve_natively(images: Array, kernel: Array, stride: int) -> Array:
+    """Images [N, H, W, C] under a kernel [k, k, C, F]."""
+    return jax.lax.conv_general_dilated(
+        images, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def convolve_by_product(images: Array, kernel: Array, stride: int) -> Array:
+    """The same convolution as slices and one matrix product.
+
+    On CPU, the native form's gradient is many times slower inside a compiled loop. Folding each
+    stride-by-stride block into the channels leaves (k / stride)**2 slices of stride 1.
+    """
+    span = kernel.shape[0] // stride
+    count, channels, filters = len(images), *kernel.shape[2:]
+    rows, columns = images.shape[1] // stride, images.shape[2] // stride
+    blocks = images[:, : rows * stride, : columns * stride]
+    blocks = blocks.reshape(count, rows, stride, columns, stride * channels).swapaxes(2, 3)
+    blocks = blocks.reshape(count, rows, columns, -1)
+    height, width = rows - span + 1, columns - span + 1
+    patches = jnp.concatenate(
+        [blocks[:, i : i + height, j : j + width] for i in range(span) for j in range(span)], -1
+    )
+    matrix = kernel.reshape(span, stride, span, stride * channels, filters).swapaxes(1, 2)
+    product = patches.reshape(count * height * width, -1) @ matrix.reshape(-1, filters)
+    return product.reshape(count, height, width, filters)
+
+
+@dataclass(frozen=True)
+class ConvNet:
+    """The Atari network (Mnih et al. 2015) for large images, and a lighter one for boards."""
+
+    shape: tuple[int, ...]
+    """Height, width and channels."""
+
+    @property
+    def filters(self) -> tuple[Filter, ...]:
+        """The convolutions, chosen by the shorter side."""
+        side = min(self.shape[:2])
+        if side >= 36:
+            return Filter(8, 4, 32), Filter(4, 2, 64), Filter(3, 1, 64)
+        if side >= 16:
+            return Filter(4, 2, 16), Filter(3, 1, 32)
+        return (Filter(min(3, side), 1, 16),)
+
+    @property
+    def size(self) -> int:
+        """The number of features."""
+        return 512 if min(self.shape[:2]) >= 36 else 128
+
+    def init(self, key: Array) -> Params:
+        """Weights under "filters", by layer, and "output"."""
+        *keys, last_key = jax.random.split(key, len(self.filters) + 1)
+        height, width, channels = self.shape
+        layers = []
+        for layer_key, (size, stride, outputs) in zip(keys, self.filters, strict=True):
+            layer = init_dense(layer_key, size * size * channels, outputs)
+            layers.append({**layer, "weight": layer["weight"].reshape(size, size, channels, -1)})
+            height, width = (height - size) // stride + 1, (width - size) // stride + 1
+            channels = outputs
+        output = init_dense(last_key, height * width * channels, self.size)
+        return {"filters": layers, "output": output}
+
+    def __call__(self, params: Params, images: Array) -> Array:
+        """Features [..., size] of images [..., H, W, C]."""
+        lead = images.shape[:-3]
+        x = images.reshape(math.prod(lead), *self.shape)
+        for layer, (_, stride, _) in zip(params["filters"], self.filters, strict=True):
+            x = jax.lax.platform_dependent(
+                x,
+                layer["weight"],
+                cpu=partial(convolve_by_product, stride=stride),
+                default=partial(convolve_natively, stride=stride),
+            )
+            x = jax.nn.relu(x + layer["bias"][None, None, None])
+        return jax.nn.relu(dense(params["output"], x.reshape(*lead, -1)))

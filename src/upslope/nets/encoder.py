@@ -1,0 +1,172 @@
+"""The trunk that an agent's heads share: normalisation, perception and memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from upslope.core.errors import UpslopeError
+from upslope.core.protocols import Params
+from upslope.core.settings import Checked, setting
+from upslope.core.spaces import Spaces, Tree
+from upslope.core.trajectory import Trajectory, View
+from upslope.maths.moments import Moments
+from upslope.nets.inputs import ImageLayout, Inputs, bounded_score, flat_features, flat_size
+from upslope.nets.memory import Memory
+from upslope.nets.perception import Perception, UserPerception
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSettings(Checked):
+    """How an agent reads its observations."""
+
+    encoder: Callable[..., Any] | None = setting(
+        None, "Your own network, as encoder(observation_space, key)."
+    )
+    normalize_observations: bool = setting(
+        True, "Standardise Box observations as they arrive.", network=True
+    )
+    image_layout: ImageLayout = setting(
+        "auto", "auto, channels_first, channels_last or flat.", network=True
+    )
+    memory: Literal["gru", "lstm"] | None = setting(
+        None, "A recurrent cell: gru, lstm or none.", network=True
+    )
+    memory_size: int = setting(
+        64, "Units of the recurrent cell.", least=1, most=65_536, network=True
+    )
+    see_last_action: bool = setting(
+        False, "Add the previous action to each observation.", network=True
+    )
+    see_last_reward: bool = setting(
+        False, "Add the previous reward to each observation.", network=True
+    )
+
+
+class Statistics(NamedTuple):
+    """What normalisation has measured. It belongs to the policy."""
+
+    observations: list[Moments]
+    rewards: Moments
+
+
+class Carry(NamedTuple):
+    """What an agent keeps between steps. A part that the settings leave out has width 0."""
+
+    memory: Any
+    last_action: Any
+
+
+class Senses(NamedTuple):
+    """The encoder's input for a step."""
+
+    obs: Tree
+    first: Array
+    last_action: Array
+    last_reward: Array
+
+
+class Encoder:
+    """Features of what is seen now, followed by those of what is remembered."""
+
+    def __init__(self, settings: EncoderSettings, spaces: Spaces) -> None:
+        self.inputs = Inputs(
+            spaces.observation, settings.normalize_observations, settings.image_layout
+        )
+        self._perception = (
+            UserPerception(self.inputs, settings.encoder)
+            if settings.encoder
+            else Perception(self.inputs)
+        )
+        self._action_leaves = spaces.action.leaves if settings.see_last_action else ()
+        self._action_size = sum(map(flat_size, self._action_leaves))
+        self._see_reward = settings.see_last_reward
+        seen = self._perception.size + self._action_size + self._see_reward
+        if seen > 10_000_000:
+            raise UpslopeError(
+                f"An observation would become {seen:,} inputs, past the limit of 10,000,000. "
+                "Use a Box for wide ranges of integers, or bring your own encoder."
+            )
+        self._memory = settings.memory and Memory(settings.memory, seen, settings.memory_size)
+        self.size = seen + (self._memory.size if self._memory else 0)
+
+    def init(self, key: Array) -> Params:
+        """Weights under "perception" and "memory"; plain vectors need none."""
+        perception_key, memory_key = jax.random.split(key)
+        return {
+            "perception": self._perception.init(perception_key),
+            "memory": self._memory.init(memory_key) if self._memory else {},
+        }
+
+    def init_statistics(self) -> Statistics:
+        """Statistics before any data."""
+        return Statistics(self.inputs.init(), Moments.empty())
+
+    def observe(self, statistics: Statistics, trajectory: Trajectory) -> Statistics:
+        """The statistics with a rollout added."""
+        return Statistics(
+            self.inputs.observe(statistics.observations, trajectory.obs),
+            statistics.rewards.including(trajectory.reward),
+        )
+
+    def init_carry(self, num_envs: int) -> Carry:
+        """Empty memory, in NumPy so that making it compiles nothing."""
+        width = self._memory.state_size if self._memory else 0
+        return Carry(
+            np.zeros((num_envs, width), np.float32),
+            np.zeros((num_envs, self._action_size), np.float32),
+        )
+
+    def action_features(self, action: Tree, lead: tuple[int, ...]) -> Array:
+        """An internal action as the next step will see it."""
+        parts = [flat_features(leaf, leaf.pick(action)) for leaf in self._action_leaves]
+        return jnp.concatenate([jnp.zeros((*lead, 0), jnp.float32), *parts], axis=-1)
+
+    def senses(self, trajectory: Trajectory) -> tuple[Senses, Senses]:
+        """The input at each row of a rollout, and at each row's true successor."""
+        actions = self.action_features(trajectory.action, trajectory.reward.shape)
+        earlier = jnp.concatenate([trajectory.carry.last_action[None], actions[:-1]])
+        never = jnp.zeros_like(trajectory.first)
+        return (
+            Senses(trajectory.obs, trajectory.first, earlier, trajectory.last_reward),
+            Senses(trajectory.next_obs, never, actions, trajectory.reward),
+        )
+
+    def sense(self, view: View, carry: Carry) -> Senses:
+        """The input while acting."""
+        return Senses(view.obs, view.first, carry.last_action, view.last_reward)
+
+    def step(
+        self, params: Params, statistics: Statistics, senses: Senses, memory: Array
+    ) -> tuple[Array, Array]:
+        """Features [..., size] and the memory afterwards, one step on from each `memory`."""
+        return self._encode(Memory.step, params, statistics, senses, memory)
+
+    def unroll(
+        self, params: Params, statistics: Statistics, senses: Senses, memory: Array
+    ) -> tuple[Array, Array]:
+        """Features [T, B, size] and the memory after each step, starting from `memory` [B, ...]."""
+        return self._encode(Memory.unroll, params, statistics, senses, memory)
+
+    def _encode(
+        self,
+        recur: Callable[[Memory, Params, Array, Array, Array], Array],
+        params: Params,
+        statistics: Statistics,
+        senses: Senses,
+        memory: Array,
+    ) -> tuple[Array, Array]:
+        leaves = self.inputs(statistics.observations, senses.obs)
+        history = [senses.last_action]
+        if self._see_reward:
+            history.append(bounded_score(statistics.rewards, senses.last_reward)[..., None])
+        recent = jnp.where(senses.first[..., None], 0, jnp.concatenate(history, axis=-1))
+        seen = jnp.concatenate([self._perception(params["perception"], leaves), recent], axis=-1)
+        if not self._memory:
+            return seen, seen[..., :0]
+        memory = recur(self._memory, params["memory"], memory, seen, senses.first)
+        return jnp.concatenate([seen, self._memory.output(memory)], axis=-1), memory

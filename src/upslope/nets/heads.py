@@ -1,0 +1,102 @@
+"""Heads that turn features into a distribution over actions, or into a value."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from upslope.core.masks import MaskLayout
+from upslope.core.protocols import Params
+from upslope.core.spaces import Leaf, Space, Tree
+from upslope.maths.distributions import Categorical, Gaussian, Joint
+from upslope.maths.moments import Moments
+from upslope.nets.layers import MLP
+
+
+class PolicyHead:
+    """A softmax for each choice and a Gaussian with a learned, constant spread for each number."""
+
+    def __init__(self, space: Space, inputs: int, hidden: tuple[int, ...], activation: str) -> None:
+        self._space = space
+        self._masks = MaskLayout(space)
+        self._numbers = sum(leaf.size for leaf in space.leaves if leaf.kind == "box")
+        self._mlp = MLP(inputs, hidden, self._masks.size + self._numbers, activation)
+
+    def init(self, key: Array, std: ArrayLike) -> Params:
+        """Weights that give the same distribution for every input."""
+        return {
+            **self._mlp.init(key),
+            "log_std": jnp.full(self._numbers, jnp.log(std), jnp.float32),
+        }
+
+    def __call__(self, params: Params, features: Array, mask: Array) -> Joint:
+        """The distribution over legal actions."""
+        outputs = self._mlp(params, features)  # The logits in the mask's order, then the means.
+        parts: list[Categorical | Gaussian] = []
+        start = 0
+        for leaf in self._space.leaves:
+            if leaf.kind == "box":
+                span = slice(start, start := start + leaf.size)
+                mean = outputs[..., self._masks.size :][..., span]
+                log_std = jnp.broadcast_to(params["log_std"][span], mean.shape)
+                free = jnp.broadcast_to(leaf.unit[1].ravel() > 0, mean.shape)
+                parts.append(Gaussian(mean, log_std, free))
+            else:
+                span = self._masks.slices[leaf]
+                logits, legal = (
+                    _by_entry(leaf, outputs[..., span]),
+                    _by_entry(leaf, mask[..., span]),
+                )
+                parts.append(Categorical.of(logits, legal))
+        return Joint(tuple(parts))
+
+    def nest(self, values: list[Array]) -> Tree:
+        """A value of the distribution, in the shape of the action space."""
+        return self._space.nest(
+            [
+                value.reshape(value.shape[:-1] + leaf.shape)
+                for leaf, value in zip(self._space.leaves, values, strict=True)
+            ]
+        )
+
+    def flatten(self, action: Tree) -> list[Array]:
+        """The inverse of `nest`."""
+        values = [(leaf, leaf.pick(action)) for leaf in self._space.leaves]
+        return [x.reshape(*x.shape[: x.ndim - len(leaf.shape)], leaf.size) for leaf, x in values]
+
+
+def _by_entry(leaf: Leaf, flat: Array) -> Array:
+    """One value per choice [..., choices] as [..., entries, most choices], padded with zeros."""
+    counts = leaf.counts.ravel()
+    if (counts == counts[0]).all():
+        return flat.reshape(*flat.shape[:-1], len(counts), counts[0])
+    choices = np.arange(counts.max())
+    exists = choices < counts[:, None]
+    positions = np.where(exists, (counts.cumsum() - counts)[:, None] + choices, 0)
+    table = flat[..., positions]
+    return jnp.where(jnp.broadcast_to(exists, table.shape), table, jnp.zeros_like(table))
+
+
+class ValueHead:
+    """A value, in standard deviations from the mean of the returns."""
+
+    def __init__(self, inputs: int, hidden: tuple[int, ...], activation: str) -> None:
+        self._mlp = MLP(inputs, hidden, 1, activation)
+
+    def init(self, key: Array) -> Params:
+        """Weights that give 0 for every input."""
+        return self._mlp.init(key)
+
+    def __call__(self, params: Params, features: Array) -> Array:
+        """Values [...]."""
+        return self._mlp(params, features)[..., 0]
+
+    def rescaled(self, params: Params, old: Moments, new: Moments) -> Params:
+        """Weights that give the same raw values in new units (PopArt, van Hasselt et al. 2016).
+
+        A new critic has no values worth keeping, and is better off starting at the new mean.
+        """
+        ratio = old.scale / new.scale
+        output = params["output"]
+        bias = output["bias"] * ratio + jnp.where(old.is_empty, 0, new.normalise(old.mean))
+        return {**params, "output": {"weight": output["weight"] * ratio, "bias": bias}}

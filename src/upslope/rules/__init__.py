@@ -1,0 +1,1 @@
+"""How named losses become new parameters. Nothing here knows about reinforcement learning."""

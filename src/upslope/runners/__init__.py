@@ -1,0 +1,1 @@
+"""Where acting and learning execute. Runners own `jit` and the root keys."""

@@ -1,0 +1,204 @@
+"""The compiled runner: environment, acting and learning in one program."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from upslope.core.flaws import Inspector, flaw_error
+from upslope.core.keys import Stream, key_data
+from upslope.core.protocols import Agent, Metrics
+from upslope.core.trajectory import Trajectory
+from upslope.envs.compiled import CompiledEnv
+from upslope.envs.source import usable_cores
+from upslope.runners import runner
+from upslope.runners.runner import Chunk, Keys, RunState, Timetable
+from upslope.runners.scan import collect, start_world
+from upslope.runners.shares import Stopwatch
+
+_LONGEST_CHUNK = 256
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Labelled:
+    """An array whose labels are known once the program is traced."""
+
+    labels: tuple[Any, ...] = field(metadata={"static": True})
+    values: Array
+
+
+class _Result(NamedTuple):
+    state: RunState
+    measures: _Labelled
+    """[quantity, 3] for one iteration; a chunk stacks them."""
+    flaws: _Labelled
+    """For each possible flaw, its first position in the flattened rollout, or T * B for none."""
+    finite: Array
+
+
+class _Programs:
+    """The jitted functions for one agent and environment, kept so that each is traced once."""
+
+    def __init__(self, agent: Agent, env: CompiledEnv) -> None:
+        self._agent, self._env = agent, env
+        self._iterate = jax.jit(self._iteration)
+        self.start = jax.jit(self._start)
+        self.chunk = jax.jit(self._chunk)
+        self.chunks = jax.jit(jax.vmap(self._chunk, in_axes=(0, 0, None)))
+        self.stopwatch = Stopwatch(agent, env)
+
+    def _start(self, root: Array, timetable: Timetable, snapshot: Any) -> RunState:
+        state = runner.start_state(self._agent, root, timetable, snapshot)
+        key = jax.random.fold_in(Keys.of(root, state.iteration).init, 1 << 31)
+        return state._replace(world=start_world(self._agent, self._env, key))
+
+    def _iteration(self, state: RunState, timetable: Timetable) -> _Result:
+        keys = Keys.of(state.root, state.iteration)
+        snapshot = self._agent.snapshot(state.agent)
+        world, trajectory, episodes = collect(self._agent, self._env, snapshot, state.world, keys)
+        state, metrics, finite = runner.learn(self._agent, state, trajectory, timetable)
+        measures = _measures(metrics, episodes, trajectory.terminated | trajectory.truncated)
+        return _Result(state._replace(world=world), measures, self._flaws(trajectory), finite)
+
+    def _flaws(self, trajectory: Trajectory) -> _Labelled:
+        inspector = Inspector(self._agent.spaces, jnp)
+        before, after = inspector.in_view(trajectory.view), inspector.in_outcome(trajectory.outcome)
+        labels = [(flaw, 0) for flaw in before] + [(flaw, 1) for flaw in after]
+        rows = trajectory.reward.size
+        flags = jnp.stack([x.reshape(rows, -1).any(1) for x in (*before.values(), *after.values())])
+        return _Labelled(tuple(labels), jnp.where(flags, jnp.arange(rows)[None], rows).min(axis=1))
+
+    def _chunk(self, state: RunState, count: Array, timetable: Timetable) -> _Result:
+        """Up to `count` iterations, stopping at a fault. The count is traced, so any will do."""
+        shapes = self._iterate.eval_shape(state, timetable)
+        rows = int(np.prod(self._agent.rollout_shape))
+
+        def going(loop: tuple[Array, _Result]) -> Array:
+            made, result = loop
+            return (made < count) & result.finite & (result.flaws.values == rows).all()
+
+        def iterate(loop: tuple[Array, _Result]) -> tuple[Array, _Result]:
+            made, before = loop
+            result = self._iterate(before.state, timetable)
+            table = before.measures.values.at[made].set(result.measures.values)
+            return made + 1, result._replace(measures=_Labelled(result.measures.labels, table))
+
+        table = jnp.zeros((_LONGEST_CHUNK, *shapes.measures.values.shape), jnp.float32)
+        clean = jnp.full(shapes.flaws.values.shape, rows, shapes.flaws.values.dtype)
+        start = _Result(
+            state,
+            _Labelled(shapes.measures.labels, table),
+            _Labelled(shapes.flaws.labels, clean),
+            jnp.bool(True),
+        )
+        result: _Result = jax.lax.while_loop(going, iterate, (jnp.int32(0), start))[1]
+        return result
+
+
+_programs = functools.lru_cache(maxsize=16)(_Programs)
+
+
+def _measures(metrics: Metrics, episodes: dict[str, Array], ended: Array) -> _Labelled:
+    values = jnp.stack([x.ravel() for x in episodes.values()])
+    counted = ended.ravel()[None] & jnp.isfinite(values)
+    count = counted.sum(axis=1).astype(jnp.float32)
+    mean = jnp.where(counted, values, 0).sum(axis=1) / jnp.maximum(count, 1)
+    variance = jnp.where(counted, (values - mean[:, None]) ** 2, 0).sum(1) / jnp.maximum(count, 1)
+    single = jnp.array(list(metrics.values()), jnp.float32)
+    of_metrics = jnp.stack([jnp.ones_like(single), single, jnp.zeros_like(single)], axis=1)
+    table = jnp.concatenate([jnp.stack([count, mean, variance], axis=1), of_metrics])
+    return _Labelled((*episodes, *metrics), table)
+
+
+class CompiledRunner:
+    """Seeds share one program. On CPU they run in threads, so that each equals its solo run.
+
+    On an accelerator they are one `vmap`, which is faster there but lets seeds drift by rounding.
+    """
+
+    longest_chunk = _LONGEST_CHUNK
+
+    def __init__(
+        self, agent: Agent, env: CompiledEnv, timetable: Timetable, *, vmap: bool | None = None
+    ) -> None:
+        self._agent = agent
+        self._programs = _programs(agent, env)
+        self._timetable = timetable
+        self._vmap = jax.default_backend() != "cpu" if vmap is None else vmap
+        self._threads = ThreadPoolExecutor(usable_cores(), "upslope")
+
+    def start(self, seed: int, snapshot: Any | None) -> RunState:
+        """The state of a new seed."""
+        root = key_data(seed, Stream.TRAINING)
+        state: RunState = self._programs.start(root, self._timetable, snapshot)
+        return state
+
+    def prepare(self, seeds: Sequence[int], states: Sequence[RunState]) -> None:
+        """Compile, by running no iterations."""
+        del seeds
+        stopwatch = self._programs.stopwatch
+        compiling = self._threads.submit(stopwatch.compile, states[0])
+        alike = states if self._vmap else states[:1]
+        self._run(alike, [0] * len(alike))
+        compiling.result()
+        stopwatch.measure(states[0])
+
+    def advance(
+        self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
+    ) -> list[Chunk]:
+        """Make so many iterations of each seed. A chunk is too short to be worth abandoning."""
+        del stopping
+        chunks = []
+        for (result, seconds), count in zip(self._run(states, counts), counts, strict=True):
+            self._refuse_faults(result)
+            table = np.asarray(result.measures.values)[:count].astype(np.float64)
+            measures = dict(zip(result.measures.labels, table.swapaxes(0, 1), strict=True))
+            chunks.append(
+                Chunk(result.state, measures, self._programs.stopwatch.split(seconds, count))
+            )
+        return chunks
+
+    def close(self) -> None:
+        """End the threads."""
+        self._threads.shutdown(cancel_futures=True)
+
+    def _run(
+        self, states: Sequence[RunState], counts: Sequence[int]
+    ) -> list[tuple[_Result, float]]:
+        if len(states) == 1:
+            return [self._timed(self._programs.chunk, states[0], counts[0])]
+        if not self._vmap:
+            run = functools.partial(self._timed, self._programs.chunk)
+            return list(self._threads.map(run, states, counts))
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
+        results, seconds = self._timed(self._programs.chunks, stacked, counts)
+        return [(jax.tree.map(lambda x, i=i: x[i], results), seconds) for i in range(len(states))]
+
+    def _timed(self, program: Callable[..., Any], state: Any, count: Any) -> tuple[_Result, float]:
+        started = time.perf_counter()
+        result = program(state, np.asarray(count, np.int32), self._timetable)
+        result.finite.block_until_ready()
+        return result, time.perf_counter() - started
+
+    def _refuse_faults(self, result: _Result) -> None:
+        steps, num_envs = self._agent.rollout_shape
+        found = [
+            (int(position) // num_envs, delay, int(position) % num_envs, flaw)
+            for (flaw, delay), position in zip(
+                result.flaws.labels, np.asarray(result.flaws.values), strict=True
+            )
+            if position < steps * num_envs
+        ]
+        if found:
+            row, delay, copy, flaw = min(found, key=lambda fault: fault[:2])
+            raise flaw_error(flaw, copy, (int(result.state.iteration) - 1) * steps + row + delay)
+        if not result.finite:
+            raise runner.divergence_error(self._agent, int(result.state.iteration))

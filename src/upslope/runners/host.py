@@ -1,0 +1,137 @@
+"""The host runner: Python steps the environments, and acting and learning are compiled."""
+
+import contextlib
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from upslope.core.keys import Stream, as_key, env_seed, key_data
+from upslope.core.protocols import Agent
+from upslope.core.spaces import Tree
+from upslope.core.trajectory import Outcome, Trajectory, View
+from upslope.envs.host import Episode, HostBatch
+from upslope.runners import runner
+from upslope.runners.loop import Collector
+from upslope.runners.runner import Chunk, Keys, RunState, Timetable
+
+
+class _Programs:
+    """The jitted functions for one agent, kept so that each is traced once."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self.start = jax.jit(functools.partial(runner.start_state, agent))
+        self.learn = jax.jit(functools.partial(runner.learn, agent))
+        self.act = jax.jit(self._act)
+        self.act_key = jax.jit(lambda *count: jax.random.key_data(Keys.of(*count).act))
+
+    def _act(self, snapshot: Any, key: Array, carry: Any, view: View, t: Array) -> Any:
+        step_key = jax.random.fold_in(as_key(key), t)
+        return self._agent.actor.act(snapshot, carry, view, step_key, explore=True)
+
+
+_programs = functools.lru_cache(maxsize=16)(_Programs)
+
+
+class HostRunner:
+    """Seeds take turns, each with its own batch of environments."""
+
+    longest_chunk = 1
+
+    def __init__(
+        self, agent: Agent, open_batch: Callable[[], HostBatch], timetable: Timetable
+    ) -> None:
+        self._agent = agent
+        self._programs = _programs(agent)
+        self._open_batch = open_batch
+        self._timetable = timetable
+        self._collectors: list[Collector] = []
+        self._batches = contextlib.ExitStack()
+
+    def start(self, seed: int, snapshot: Any | None) -> RunState:
+        """The state of a new seed."""
+        root = key_data(seed, Stream.TRAINING)
+        state: RunState = self._programs.start(root, self._timetable, snapshot)
+        return state
+
+    def prepare(self, seeds: Sequence[int], states: Sequence[RunState]) -> None:
+        """Open and reset the environments, then compile."""
+        for seed, state in zip(seeds, states, strict=True):
+            batch = self._batches.enter_context(contextlib.closing(self._open_batch()))
+            iteration = int(state.iteration)
+            collector = Collector(
+                self._agent,
+                batch,
+                env_seed(seed, Stream.ENVIRONMENTS, iteration),
+                iteration * self._agent.rollout_shape[0],
+            )
+            self._collectors.append(collector)
+        self._compile(states[0], self._collectors[0])
+
+    def advance(
+        self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
+    ) -> list[Chunk]:
+        """Make one iteration of each seed whose count is 1."""
+        return [
+            self._iterate(state, collector, stopping) if count else Chunk(state, {}, {})
+            for state, collector, count in zip(states, self._collectors, counts, strict=True)
+        ]
+
+    def close(self) -> None:
+        """Close the environments and their workers."""
+        self._batches.close()
+
+    def _acting(self, state: RunState) -> Callable[[Any, View, int], tuple[Tree, Any, Any]]:
+        snapshot = self._agent.snapshot(state.agent)
+        key = self._programs.act_key(state.root, state.iteration)
+        return functools.partial(self._programs.act, snapshot, key)
+
+    def _compile(self, state: RunState, collector: Collector) -> None:
+        view, carry = collector.view, collector.carry
+        act = self._acting(state)
+        action, _, extras = jax.eval_shape(act, carry, view, 0)
+        outcome = Outcome(view.last_reward, view.first, view.first, view.obs, view.mask)
+        rows = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((self._agent.rollout_shape[0], *x.shape), x.dtype),
+            (view, action, extras, outcome),
+        )
+        with ThreadPoolExecutor(1) as thread:
+            acting = thread.submit(act, carry, view, 0)
+            self._programs.learn.lower(state, Trajectory.of(rows, carry), self._timetable).compile()
+            acting.result()
+
+    def _iterate(
+        self, state: RunState, collector: Collector, stopping: Callable[[], bool]
+    ) -> Chunk:
+        started = time.perf_counter()
+        trajectory, episodes, act_seconds = collector.collect(self._acting(state), stopping)
+        collected = time.perf_counter()
+        state, metrics, finite = self._programs.learn(state, trajectory, self._timetable)
+        if not finite:
+            raise runner.divergence_error(self._agent, int(state.iteration))
+        measures = _of_episodes(episodes)
+        measures.update({name: np.array([[1, float(x), 0]]) for name, x in metrics.items()})
+        seconds = {
+            "env": collected - started - act_seconds,
+            "act": act_seconds,
+            "learn": time.perf_counter() - collected,
+        }
+        return Chunk(state, measures, seconds)
+
+
+def _of_episodes(episodes: list[Episode]) -> dict[str, NDArray[np.float64]]:
+    values: dict[str, list[float]] = defaultdict(list)
+    for episode in episodes:
+        values["episode/return"].append(episode.total_reward)
+        values["episode/length"].append(episode.length)
+        for name, number in episode.info.items():
+            values[f"info/{name}"].append(number)
+    return {name: np.array([[len(x), np.mean(x), np.var(x)]]) for name, x in values.items()}

@@ -1,0 +1,77 @@
+"""The collector for Python environments: a loop with one jitted call per step of the batch."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from upslope.core.flaws import Inspector, refuse_flaws
+from upslope.core.protocols import Agent
+from upslope.core.spaces import Tree
+from upslope.core.trajectory import Trajectory, View
+from upslope.envs.host import Episode, HostBatch, Ledger
+from upslope.runners.runner import Abandoned
+
+Act = Callable[[Any, View, int], tuple[Tree, Any, Any]]
+"""From the carry, the view and the step's number in the rollout, to what `Actor.act` gives."""
+
+
+class Rollout(NamedTuple):
+    """A trajectory, the episodes that ended during it, and the time spent acting."""
+
+    trajectory: Trajectory
+    episodes: list[Episode]
+    act_seconds: float
+
+
+class Collector:
+    """Keeps a batch's open episodes between rollouts. `steps_before` counts earlier starts."""
+
+    def __init__(self, agent: Agent, batch: HostBatch, seed: int, steps_before: int = 0) -> None:
+        self._agent = agent
+        self._batch = batch
+        self._inspector = Inspector(agent.spaces)
+        self._ledger = Ledger(batch.size)
+        self._steps = np.full(batch.size, steps_before)
+        self.view = batch.reset(seed)
+        self.carry = agent.actor.init_carry(batch.size)
+
+    def collect(self, act: Act, stopping: Callable[[], bool]) -> Rollout:
+        """Step until every copy has made T real transitions.
+
+        Where copies spend steps on resets, those that are ahead make a few more; these count
+        towards their episodes and are not learned from.
+        """
+        length = self._agent.rollout_shape[0]
+        goal = self._steps + length
+        first_carry = self.carry
+        rows: list[Any] = []
+        real, episodes = [], []
+        act_seconds = 0.0
+        while len(rows) < length or (self._steps < goal).any():
+            if stopping():
+                raise Abandoned
+            refuse_flaws(self._inspector.in_view(self.view), self._steps)
+            started = time.perf_counter()
+            action, self.carry, extras = act(self.carry, self.view, len(rows))
+            action = jax.tree.map(np.asarray, action)
+            act_seconds += time.perf_counter() - started
+            stepped = self._batch.step(self._agent.spaces.action.to_env(action))
+            self._steps += stepped.real
+            refuse_flaws(self._inspector.in_outcome(stepped.outcome), self._steps)
+            episodes += self._ledger.record(stepped)
+            rows.append((self.view, action, extras, stepped.outcome))
+            real.append(stepped.real)
+            self.view = stepped.view
+        stacked = jax.tree.map(lambda *leaves: _stack(leaves), *rows)
+        if len(rows) > length:
+            kept = np.argsort(~np.array(real), axis=0, kind="stable")[:length]
+            stacked = jax.tree.map(lambda x: x[kept, np.arange(self._batch.size)], stacked)
+        return Rollout(Trajectory.of(stacked, first_carry), episodes, act_seconds)
+
+
+def _stack(leaves: tuple[Any, ...]) -> Any:
+    stacked = np.array([np.asarray(leaf) for leaf in leaves])
+    return stacked.astype(np.float32) if stacked.dtype == np.float64 else stacked

@@ -1,0 +1,136 @@
+"""What all runners share: the state of a seed, one learning step, and the form of the results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from upslope.core.counter import Counter
+from upslope.core.errors import UpslopeError
+from upslope.core.keys import as_key
+from upslope.core.protocols import Agent, Dials, Metrics
+from upslope.core.schedules import Linear
+from upslope.core.trajectory import Trajectory
+
+
+class RunState(NamedTuple):
+    """All that one seed needs in order to go on."""
+
+    agent: Any
+    root: Any
+    """The raw form of the key from which every draw derives, with the iteration."""
+    iteration: Counter
+    saw_masks: Any
+    """Whether any action was ever ruled out."""
+    world: Any
+    """The environments and the actor's carry, when they are arrays. Otherwise `None`."""
+
+
+class Chunk(NamedTuple):
+    """The result of a few iterations."""
+
+    state: RunState
+    measures: dict[str, NDArray[np.float64]]
+    """For each quantity and iteration: the count of values, their mean, and their variance."""
+    seconds: dict[str, float]
+    """Time spent in "env", "act" and "learn"."""
+
+
+class Runner(Protocol):
+    """Advances several seeds. A state is never changed in place, so a failed call loses nothing."""
+
+    @property
+    def longest_chunk(self) -> int:
+        """The most iterations that one `advance` can make."""
+
+    def start(self, seed: int, snapshot: Any | None) -> RunState:
+        """The state of a new seed, which acts like `snapshot` if one is given."""
+
+    def prepare(self, seeds: Sequence[int], states: Sequence[RunState]) -> None:
+        """Compile, and open whatever `advance` needs."""
+
+    def advance(
+        self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
+    ) -> list[Chunk]:
+        """Make so many iterations of each seed. Raises `Abandoned` if it heeds `stopping`."""
+
+    def close(self) -> None:
+        """Release environments and threads."""
+
+
+class Abandoned(Exception):  # noqa: N818
+    """A rollout was dropped because the run is stopping."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Timetable:
+    """Every dial's schedule, as one input of the program."""
+
+    names: tuple[str, ...] = field(metadata={"static": True})
+    lines: Any
+    """Per dial: the start, the end, and the number of iterations between them."""
+
+    @classmethod
+    def of(cls, schedules: Mapping[str, Linear], iterations: int) -> "Timetable":
+        """Lay schedules over a run of so many iterations."""
+        lines = [(s.start, s.end, s.fraction * iterations) for s in schedules.values()]
+        return cls(tuple(schedules), np.array(lines, np.float32).reshape(-1, 3))
+
+    def at(self, iterations_made: Any) -> Dials:
+        """The dials at a point in the run."""
+        start, end, span = self.lines.T
+        values = start + (end - start) * (iterations_made / span).clip(max=1)
+        return dict(zip(self.names, values, strict=True))
+
+
+class Keys(NamedTuple):
+    """The keys of one iteration."""
+
+    act: Array
+    env: Array
+    learn: Array
+    init: Array
+
+    @classmethod
+    def of(cls, root: Any, iteration: Counter) -> "Keys":
+        """They depend on the iteration alone, so it does not matter where chunks are cut."""
+        key = jax.random.fold_in(jax.random.fold_in(as_key(root), iteration.high), iteration.low)
+        return cls(*jax.random.split(key, 4))
+
+
+def start_state(agent: Agent, root: Any, timetable: Timetable, snapshot: Any | None) -> RunState:
+    """A new seed's state, without a world."""
+    zero = Counter.of(0)
+    state = agent.init(Keys.of(root, zero).init, timetable.at(np.float32(0)), snapshot)
+    return RunState(state, root, zero, np.False_, None)
+
+
+def learn(
+    agent: Agent, state: RunState, trajectory: Trajectory, timetable: Timetable
+) -> tuple[RunState, Metrics, Array]:
+    """Finish an iteration. The flag says whether its metrics and its policy are finite."""
+    dials = timetable.at(state.iteration.as_float())
+    key = Keys.of(state.root, state.iteration).learn
+    learned, metrics = agent.learn(state.agent, trajectory, dials, key)
+    arrays = jax.tree.leaves((metrics, agent.snapshot(learned)))
+    floats = [x.ravel() for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
+    finite = jnp.isfinite(jnp.concatenate([jnp.zeros(0), *floats])).all()
+    saw_masks = state.saw_masks | ~trajectory.mask.all()
+    state = state._replace(agent=learned, iteration=state.iteration.plus(1), saw_masks=saw_masks)
+    return state, metrics, finite
+
+
+def divergence_error(agent: Agent, iteration: int) -> UpslopeError:
+    """The refusal to go on from non-finite weights or losses."""
+    steps, num_envs = agent.rollout_shape
+    return UpslopeError(
+        f"Training diverged by step {iteration * steps * num_envs:,}: a loss or a weight is not "
+        "finite, and the update was discarded. Lower learning_rate, or look for enormous "
+        "observations or rewards."
+    )

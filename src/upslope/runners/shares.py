@@ -1,0 +1,83 @@
+"""Where a compiled program's time goes.
+
+No clock can be read inside the program. So the environment and the actor are each timed alone,
+once, and learning is charged with the rest.
+"""
+
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from upslope.core.keys import as_key
+from upslope.core.protocols import Agent
+from upslope.envs.compiled import CompiledEnv
+from upslope.runners.runner import RunState
+
+
+class Stopwatch:
+    """Times a rollout's worth of environment steps, and of actions."""
+
+    def __init__(self, agent: Agent, env: CompiledEnv) -> None:
+        self._agent, self._env = agent, env
+        self._program = jax.jit(self._alone)
+        self._seconds_per_rollout: dict[str, float] = {}
+
+    def compile(self, state: RunState) -> None:
+        """Compile the timing program."""
+        self._time(state, 0, 0)
+
+    def measure(self, state: RunState) -> None:
+        """Take the timings, while nothing else is running."""
+        if not self._seconds_per_rollout:
+            steps = self._agent.rollout_shape[0]
+            idle, env, act = (
+                min(self._time(state, *counts) for _ in range(2))
+                for counts in ((0, 0), (steps, 0), (0, steps))
+            )
+            self._seconds_per_rollout = {"env": max(env - idle, 0), "act": max(act - idle, 0)}
+
+    def split(self, seconds: float, iterations: int) -> dict[str, float]:
+        """Divide the measured time of a chunk between "env", "act" and "learn"."""
+        parts = {name: each * iterations for name, each in self._seconds_per_rollout.items()}
+        collecting = sum(parts.values())
+        shrink = seconds / collecting if collecting > seconds else 1
+        parts = {name: part * shrink for name, part in parts.items()}
+        return {**parts, "learn": max(seconds - collecting, 0)}
+
+    def _time(self, state: RunState, env_steps: int, act_steps: int) -> float:
+        started = time.perf_counter()
+        jax.block_until_ready(self._program(state, np.int32(env_steps), np.int32(act_steps)))
+        return time.perf_counter() - started
+
+    def _alone(self, state: RunState, env_steps: Array, act_steps: Array) -> Any:
+        key, world = as_key(state.root), state.world
+        snapshot = self._agent.snapshot(state.agent)
+        space = self._env.spaces.action
+        idle = space.map(lambda leaf: jnp.zeros((len(world.returns), *leaf.shape), jnp.int32))
+
+        def step(t: Array, loop: Any) -> Any:
+            state, _, view, _ = self._env.step(
+                jax.random.fold_in(key, t), loop[0], space.to_env(idle, jnp)
+            )
+            return state, view
+
+        def act(t: Array, loop: Any) -> Any:
+            # An input that changes keeps the compiler from lifting the network out of the loop.
+            obs = jax.tree.map(lambda x: x + (t & 1).astype(x.dtype), world.view.obs)
+            action, carry, _ = self._agent.actor.act(
+                snapshot,
+                loop[1],
+                world.view._replace(obs=obs),
+                jax.random.fold_in(key, t),
+                explore=True,
+            )
+            return loop[0] + sum(x.sum() for x in jax.tree.leaves(action)), carry
+
+        return (
+            jax.lax.fori_loop(0, env_steps, step, (world.env, world.view)),
+            jax.lax.fori_loop(0, act_steps, act, (jnp.float32(0), world.carry)),
+        )

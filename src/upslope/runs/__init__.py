@@ -1,0 +1,1 @@
+"""The front door: training, resuming, evaluating, and the files they leave."""

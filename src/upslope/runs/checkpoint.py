@@ -1,0 +1,50 @@
+"""Where one seed stands, and the file that lets it go on from there."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from upslope.core.errors import UpslopeError
+from upslope.core.protocols import Agent
+from upslope.runners.runner import RunState
+from upslope.runs import files, records
+from upslope.runs.tally import Tally
+
+
+class Position(NamedTuple):
+    """A seed between two iterations."""
+
+    seed: int
+    state: RunState
+    iteration: int
+    tally: Tally
+    seconds: float
+    """Wall time so far, over every start of the run."""
+
+
+def save_checkpoint(path: Path, agent: Agent, position: Position) -> None:
+    """Write a seed's position."""
+    header = {
+        "seed": position.seed,
+        "rollout_shape": agent.rollout_shape,
+        "spaces": records.record_spaces(agent.spaces),
+        "tally": position.tally._asdict(),
+        "seconds": position.seconds,
+    }
+    files.save(path, "checkpoint", header, position.state)
+
+
+def read_checkpoint(path: Path, agent: Agent, start: Position) -> Position:
+    """Read a seed's position, refusing one made for another seed, agent or environment."""
+    saved = files.read(path, "checkpoint")
+    with files.understanding(path):
+        header = saved.header
+        records.recall_spaces(header["spaces"]).require_match(agent.spaces, "The checkpoint")
+        found = header["seed"], *header["rollout_shape"]
+        if found != (start.seed, *agent.rollout_shape):
+            raise UpslopeError(
+                "it was saved with seed {}, rollout_steps {} and num_envs {}, which cannot change "
+                "during a run.".format(*found)
+            )
+        tally, seconds = Tally(**header["tally"]), float(header["seconds"])
+    state = saved.fill(start.state)
+    return Position(start.seed, state, int(state.iteration), tally, seconds)

@@ -1,0 +1,125 @@
+"""The run folder: its layout, its lock and its metrics."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from upslope.core.errors import UpslopeError
+from upslope.runs import files
+from upslope.runs.tally import Row
+
+CONFIG, INIT = "config.yaml", "init.safetensors"
+POLICY, BEST, CHECKPOINT = "policy.safetensors", "best.safetensors", "checkpoint.safetensors"
+METRICS = "metrics.jsonl"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """`config.yaml`, and a folder `seed-N` for each seed."""
+
+    path: Path
+
+    @property
+    def resume_command(self) -> str:
+        """What a user types to go on with the run."""
+        return f"upslope resume {shlex.quote(str(self.path))}"
+
+    def file(self, seed: int, name: str) -> Path:
+        """One of a seed's files."""
+        return self.path / f"seed-{seed}" / name
+
+    def require_free(self) -> None:
+        """Refuse a folder that already holds a run."""
+        if (self.path / CONFIG).exists() or _seed_folders(self.path):
+            raise UpslopeError(
+                f"{self.path} already holds a run. Choose another folder, or continue it with: "
+                f"{self.resume_command}"
+            )
+
+    def require_run(self) -> None:
+        """Refuse a folder that holds no run."""
+        if not (self.path / CONFIG).is_file():
+            parents = [x for x in self.path.parents[:2] if (x / CONFIG).is_file()]
+            hint = f"Did you mean {parents[0]}?" if parents else "Give the `out` folder of a run."
+            raise UpslopeError(f"{self.path} is not a run folder: it has no {CONFIG}. {hint}")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out, and clear away the partial files of a killed one."""
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        with files.writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise UpslopeError(
+                    f"{self.path} is in use by a run that is still going. Stop that one first."
+                ) from None
+        try:
+            for folder in (self.path, *_seed_folders(self.path)):
+                for partial in folder.glob(f".{'?' * 12}{files.PARTIAL_SUFFIX}"):
+                    partial.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def append_row(self, row: Row) -> None:
+        """Add a line to a seed's metrics."""
+        path = self.file(row["seed"], METRICS)
+        with files.writing(path), path.open("a", encoding="utf-8", newline="\n") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def sync_rows(self, seed: int) -> None:
+        """Put a seed's metrics on disk, ahead of the checkpoint that counts them."""
+        path = self.file(seed, METRICS)
+        with files.writing(path):
+            path.parent.mkdir(exist_ok=True)
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+
+    def rewind_rows(self, seed: int, steps: int) -> list[Row]:
+        """A seed's rows up to its checkpoint. Later ones are dropped, to be made again."""
+        path = self.file(seed, METRICS)
+        rows: list[Row] = []
+        length = 0
+        if not path.exists():
+            return rows
+        lines = path.read_bytes().splitlines(keepends=True)
+        for number, line in enumerate(lines, 1):
+            try:
+                row = json.loads(line)
+                if row["steps"] > steps:
+                    break
+            except (ValueError, LookupError, TypeError, RecursionError):
+                if number == len(lines):  # Cut short by a kill.
+                    break
+                raise UpslopeError(
+                    f"{path} is damaged at line {number}. Remove that line."
+                ) from None
+            rows.append(row)
+            length += len(line)
+        with files.writing(path):
+            os.truncate(path, length)
+        return rows
+
+
+def policy_files(path: Path, name: str = POLICY) -> list[Path]:
+    """The policy file at `path`, or those of a seed's folder or of every seed of a run."""
+    if not path.is_dir():
+        return [path]
+    found = [x / name for x in (path, *_seed_folders(path)) if (x / name).is_file()]
+    if not found:
+        raise UpslopeError(f"{path} holds no {name}. Give a policy file or a run folder.")
+    return found
+
+
+def _seed_folders(path: Path) -> list[Path]:
+    numbered = [x for x in path.glob("seed-*") if re.fullmatch(r"seed-[0-9]+", x.name)]
+    return sorted(numbered, key=lambda x: int(x.name.removeprefix("seed-")))

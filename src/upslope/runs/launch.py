@@ -1,0 +1,192 @@
+"""From a plan to a finished run: the checks before training, and what is said around it."""
+
+import contextlib
+import math
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from upslope.agents.registry import build
+from upslope.core.errors import UpslopeError, UpslopeWarning, brief
+from upslope.core.protocols import Agent
+from upslope.envs.source import Source, resolve
+from upslope.runs.cache import use_compile_cache
+from upslope.runs.config import write_config
+from upslope.runs.folder import CONFIG, INIT, RunFolder
+from upslope.runs.plan import Plan
+from upslope.runs.policy import Policy, load, parts_of, snapshot_template
+from upslope.runs.progress import Progress
+from upslope.runs.signals import HeldSignals
+from upslope.runs.tally import Row, lack_of_progress
+from upslope.runs.trainer import Trainer
+
+Callback = Callable[[Row], Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `train` and `resume` return."""
+
+    policies: tuple[Policy, ...] = field(repr=False)
+    """Each seed's final policy."""
+    history: list[Row] = field(repr=False)
+    """The rows of `metrics.jsonl`, ordered by steps and then by seed."""
+    steps: int
+    """Transitions made per seed."""
+    path: Path | None
+    compiled: bool
+    """Whether the environment ran inside the compiled program."""
+
+    @property
+    def policy(self) -> Policy:
+        """The first seed's final policy."""
+        return self.policies[0]
+
+
+def launch(
+    plan: Plan,
+    folder: RunFolder | None,
+    *,
+    resuming: bool = False,
+    callback: Callback | None = None,
+    progress: bool | None = None,
+) -> Run:
+    """Check everything that can be checked, and only then write or train."""
+    if not (callback is None or callable(callback)):
+        raise UpslopeError(f"callback must be a function of one report, not {brief(callback)}.")
+    use_compile_cache()
+    source = resolve(plan.env, plan.env_kwargs, plan.options.compiled)
+    plan = plan.settled(source)
+    agent = build(plan.agent, source.spaces)
+    _refuse_oversize(agent)
+    init = _starting_policy(plan, agent)
+    trainer = Trainer(plan, agent, source, _eval_source(plan, source), folder)
+
+    with HeldSignals() as signals, contextlib.ExitStack() as stack:
+        stack.callback(trainer.close)
+        if folder:
+            stack.enter_context(folder.locked())
+            if not resuming:
+                folder.require_free()
+                if init:
+                    init.save(folder.path / INIT)
+                write_config(folder.path / CONFIG, plan.to_values(INIT))
+        total = trainer.cadence.last * trainer.cadence.steps_per_iteration
+        display = Progress(total, shown=progress is not False)
+        stack.callback(display.close)
+        for note in (_introduction(plan, source, total), *agent.notes):
+            display.note(note)
+        display.compiling()
+        trainer.begin(parts_of(init).snapshot if init else None)
+        if folder and resuming:
+            _take_up(plan, source, trainer, folder, display)
+        try:
+            _train(trainer, display, callback, signals.arrived)
+        finally:
+            trainer.save()
+        if folder and signals.arrived():
+            display.note(f"Saved at step {trainer.steps:,}. Go on with: {folder.resume_command}")
+
+    _warn_of_no_progress(trainer)
+    policies = tuple(map(trainer.policy, trainer.positions))
+    path = folder.path if folder else None
+    return Run(policies, trainer.history, trainer.steps, path, source.compiled is not None)
+
+
+def _train(
+    trainer: Trainer, display: Progress, callback: Callback | None, stopping: Callable[[], bool]
+) -> None:
+    returns: dict[int, float] = {}
+    display.start(trainer.steps)
+    for rows in trainer.chunks(stopping):
+        returns.update({row["seed"]: row["episode/return"] for row in rows if row["episode/count"]})
+        display.update(trainer.steps, sum(returns.values()) / len(returns) if returns else None)
+        answers = [callback(dict(row)) for row in rows] if callback else []
+        if any(answers):
+            return
+
+
+def _introduction(plan: Plan, source: Source, total: int) -> str:
+    seeds = f"{plan.options.seeds} seeds" if plan.options.seeds > 1 else f"seed {plan.options.seed}"
+    if source.is_twin:
+        where = f"the built-in compiled twin of {plan.env} (compiled=False steps Gymnasium's own)"
+    else:
+        where = "a compiled JAX environment" if source.compiled else "a Python environment"
+    return f"Training {plan.agent.name} for {total:,} steps, {seeds}, on {where}."
+
+
+def _take_up(
+    plan: Plan, source: Source, trainer: Trainer, folder: RunFolder, display: Progress
+) -> None:
+    """The checkpoints fit, so the config can take the new total."""
+    if trainer.steps > trainer.cadence.last * trainer.cadence.steps_per_iteration:
+        raise UpslopeError(
+            f"steps is the new total, and the run has already made {trainer.steps:,}, more than "
+            f"{plan.options.steps:,}. Give a larger number."
+        )
+    write_config(folder.path / CONFIG, plan.to_values(INIT))
+    restart = "" if source.compiled else " Open episodes of a Python environment start again."
+    display.note(f"Resuming from step {trainer.steps:,}.{restart}")
+    rate = plan.agent.dials().get("learning_rate")
+    if rate and not rate.end and trainer.cadence.steps > trainer.cadence.schedule_steps:
+        warnings.warn(
+            f"The learning rate holds at 0 after step {trainer.cadence.schedule_steps:,}, so the "
+            "added steps will learn nothing. Start a new run with init= instead.",
+            UpslopeWarning,
+            stacklevel=4,
+        )
+
+
+def _eval_source(plan: Plan, source: Source) -> Source:
+    if plan.eval_env is None:
+        return source
+    other = resolve(plan.eval_env, None, None if source.compiled else False)
+    source.spaces.require_match(other.spaces, "eval_env does not fit. The policy")
+    return other
+
+
+def _starting_policy(plan: Plan, agent: Agent) -> Policy | None:
+    if plan.init is None:
+        return None
+    is_path = isinstance(plan.init, str | os.PathLike)
+    policy: Policy = load(plan.init, agent=plan.agent) if is_path else plan.init
+    trained = parts_of(policy, "init")
+    trained.agent.spaces.require_match(agent.spaces, "The init policy")
+
+    def shapes(snapshot: Any) -> Any:
+        return [(path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(snapshot)]
+
+    ours, theirs = plan.agent.network(), trained.settings.network()
+    changed = [f"{name}={theirs.get(name)!r}" for name in ours if ours[name] != theirs.get(name)]
+    if changed or shapes(trained.snapshot) != shapes(snapshot_template(plan.agent, agent)):
+        raise UpslopeError(
+            f"The init policy has another network ({', '.join(changed) or 'another encoder'}). "
+            "Train with the same network, for example by passing init.agent as the agent."
+        )
+    return policy
+
+
+def _refuse_oversize(agent: Agent) -> None:
+    leaves = agent.spaces.observation.leaves
+    rows = math.prod(agent.rollout_shape)
+    needed = 2 * rows * sum(leaf.size * leaf.stored.itemsize for leaf in leaves)
+    with contextlib.suppress(AttributeError, ValueError):  # Not every system can tell its memory.
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if needed > memory / 2 or rows >= 2**31:
+            raise UpslopeError(
+                f"A rollout of {rows:,} transitions needs {needed / 2**30:,.1f} GiB for its "
+                "observations, more than half of this machine's memory. Lower num_envs or "
+                "rollout_steps."
+            )
+
+
+def _warn_of_no_progress(trainer: Trainer) -> None:
+    for position in trainer.positions:
+        rows = [row for row in trainer.history if row["seed"] == position.seed]
+        if rows and (verdict := lack_of_progress(rows)):
+            warnings.warn(f"Seed {position.seed}: {verdict}", UpslopeWarning, stacklevel=4)

@@ -1,0 +1,246 @@
+"""A trained policy: raw observation in, action for the environment out."""
+
+import functools
+import os
+import secrets
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from upslope.agents.registry import build, settings_class
+from upslope.core.errors import UpslopeError, UpslopeWarning
+from upslope.core.flaws import Inspector
+from upslope.core.keys import Stream, as_key, key_data
+from upslope.core.masks import MaskLayout, mask_in
+from upslope.core.protocols import Actor, Agent
+from upslope.core.settings import Settings, checked_seed
+from upslope.core.spaces import Tree
+from upslope.core.trajectory import View
+from upslope.envs.compiled import conform_traced
+from upslope.runners.runner import Timetable, start_state
+from upslope.runs import files, records
+from upslope.runs.cache import use_compile_cache
+from upslope.runs.folder import policy_files
+
+
+class Origin(NamedTuple):
+    """Where a policy came from, as plain data."""
+
+    env: Any
+    env_kwargs: Any
+    seed: int
+    steps: int
+    saw_masks: bool
+    eval_return: float | None = None
+
+
+class Trained(NamedTuple):
+    """All that a policy is."""
+
+    settings: Settings
+    agent: Agent
+    snapshot: Any
+    origin: Origin
+
+
+class Play:
+    """A policy acting in a batch of environments, with its memory and its random stream."""
+
+    def __init__(self, trained: Trained, size: int, seed: int) -> None:
+        self._snapshot = trained.snapshot
+        self._act = _jitted_act(trained.agent.actor)
+        self._carry = trained.agent.actor.init_carry(size)
+        self.seed(seed)
+
+    def seed(self, seed: int) -> None:
+        """Restart the random stream."""
+        self._key, self._calls = key_data(seed, Stream.SAMPLING), 0
+
+    def act(self, view: View, *, sample: bool) -> Tree:
+        """Internal actions for the batch."""
+        self._calls = (self._calls + sample) % 2**32
+        action, self._carry = self._act(
+            self._snapshot, self._carry, view, self._key, np.uint32(self._calls), sample
+        )
+        return jax.tree.map(np.asarray, action)
+
+
+@functools.lru_cache(maxsize=16)
+def _jitted_act(actor: Actor) -> Any:
+    def act(snapshot: Any, carry: Any, view: View, data: Any, count: Any, sample: bool) -> Any:
+        key = jax.random.fold_in(as_key(data), count)
+        return actor.act(snapshot, carry, view, key, explore=sample)[:2]
+
+    return jax.jit(act, static_argnums=5)
+
+
+class Policy:
+    """Weights and normalisation statistics, from `train` or `load`. It needs no environment."""
+
+    def __init__(self, trained: Trained) -> None:
+        self._trained = trained
+        self._spaces = trained.agent.spaces
+        self._masks = MaskLayout(self._spaces.action)
+        self._inspector = Inspector(self._spaces)
+        self._first = True
+
+    @property
+    def agent(self) -> Settings:
+        """The settings it was trained with."""
+        return self._trained.settings
+
+    @property
+    def observation_space(self) -> gym.Space[Any]:
+        """The space it reads."""
+        return self._spaces.observation.gym
+
+    @property
+    def action_space(self) -> gym.Space[Any]:
+        """The space it acts in."""
+        return self._spaces.action.gym
+
+    def reset(self, seed: int | None = None) -> None:
+        """Clear the memory, at the start of each episode. A seed makes sampling repeatable."""
+        self._first = True
+        if seed is not None:
+            self._play.seed(checked_seed(seed))
+
+    def act(
+        self, obs: Any, *, mask: Any = None, sample: bool = False, reward: float | None = None
+    ) -> Any:
+        """The likeliest action for one observation, or a sampled one.
+
+        `mask` may be left out when the observation holds it. `reward` is the one that came with
+        `obs`; only a policy trained with `see_last_reward` needs it.
+        """
+        if reward is None and not self._first:
+            self._require_no_reward()
+        view = View(
+            self._spaces.observation.map(lambda leaf, x: leaf.conform(x)[None], obs),
+            self._masks.read(self._mask_of(obs, mask))[None],
+            np.array([self._first]),
+            np.full(1, 0 if reward is None else reward, np.float32),
+        )
+        for flaw, flags in self._inspector.in_view(view).items():
+            if np.count_nonzero(flags):
+                raise UpslopeError(f"The policy was given {flaw}.")
+        action = self._play.act(view, sample=bool(sample))
+        self._first = False
+        return self._spaces.action.unbatch(self._spaces.action.to_env(action))[0]
+
+    def init_carry(self, batch_size: int) -> Any:
+        """Empty memory for `step`."""
+        return self._trained.agent.actor.init_carry(batch_size)
+
+    def step(
+        self,
+        carry: Any,
+        obs: Any,
+        first: Any,
+        *,
+        mask: Any = None,
+        reward: Any = None,
+        key: Array | None = None,
+    ) -> tuple[Any, Any]:
+        """Actions for a batch, and the next carry. It is pure, so it works under `jax.jit`.
+
+        `first` [B] marks the starts of episodes. With a `key`, actions are sampled.
+        """
+        first = jnp.asarray(first, bool)
+        if first.ndim != 1:
+            raise UpslopeError(
+                f"first must hold one flag per observation, not shape {first.shape}."
+            )
+        if reward is None:
+            self._require_no_reward()
+        view = View(
+            self._spaces.observation.map(lambda leaf, x: conform_traced(leaf, x, first.shape), obs),
+            self._masks.read(self._mask_of(obs, mask), first.shape, jnp),
+            first,
+            jnp.broadcast_to(
+                jnp.asarray(0 if reward is None else reward, jnp.float32), first.shape
+            ),
+        )
+        action, carry, _ = self._trained.agent.actor.act(
+            self._trained.snapshot,
+            carry,
+            view,
+            as_key(np.zeros(1, np.uint32)) if key is None else key,
+            explore=key is not None,
+        )
+        return self._spaces.action.to_env(action, jnp), carry
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, which `load` reads without running any stored code."""
+        settings, agent, snapshot, origin = self._trained
+        header = {
+            "agent": settings.name,
+            "settings": records.record_settings(settings),
+            "spaces": records.record_spaces(agent.spaces),
+            "origin": origin._asdict(),
+        }
+        files.save(Path(path).expanduser(), "policy", header, snapshot)
+
+    def __repr__(self) -> str:
+        return f"Policy({self.agent.name}, {self._trained.origin.steps:,} steps)"
+
+    @functools.cached_property
+    def _play(self) -> Play:
+        return Play(self._trained, 1, secrets.randbits(63))
+
+    def _mask_of(self, obs: Any, mask: Any) -> Any:
+        mask = mask_in(obs) if mask is None else mask
+        if mask is None and self._trained.origin.saw_masks:
+            warnings.warn(
+                "This policy was trained with action masks and may choose an illegal action "
+                "without one. Pass mask=.",
+                UpslopeWarning,
+                stacklevel=3,
+            )
+        return mask
+
+    def _require_no_reward(self) -> None:
+        if getattr(self.agent, "see_last_reward", False):
+            raise UpslopeError(
+                "This policy was trained with see_last_reward. Pass the reward that came with "
+                "the observation as reward=."
+            )
+
+
+def parts_of(policy: Any, role: str = "policy") -> Trained:
+    """What is inside a policy, for the rest of the package."""
+    if not isinstance(policy, Policy):
+        raise UpslopeError(
+            f"{role} must be a Policy, such as run.policy or up.load(path), not a "
+            f"{type(policy).__name__}."
+        )
+    return policy._trained  # noqa: SLF001
+
+
+def snapshot_template(settings: Settings, agent: Agent) -> Any:
+    """The shapes of an agent's snapshot. Nothing is allocated."""
+    timetable = Timetable.of(settings.dials(), 1)
+    root = key_data(0, Stream.TRAINING)
+    return jax.eval_shape(lambda: agent.snapshot(start_state(agent, root, timetable, None).agent))
+
+
+def load(path: str | os.PathLike[str], *, agent: Settings | None = None) -> Policy:
+    """Read a policy file, or the first seed's policy in a run folder.
+
+    A policy trained with your own encoder needs it again: `agent=up.PPO(encoder=MyEncoder)`.
+    """
+    use_compile_cache()
+    saved = files.read(policy_files(Path(path).expanduser())[0], "policy")
+    with files.understanding(saved.path):
+        header = saved.header
+        settings = settings_class(header["agent"])(**records.recall(header["settings"]))
+        settings = records.with_code(settings, agent, "up.load(path, agent={})").resolved(None)
+        origin = Origin(**header["origin"])
+        built = build(settings, records.recall_spaces(header["spaces"]))
+    return Policy(Trained(settings, built, saved.fill(snapshot_template(settings, built)), origin))

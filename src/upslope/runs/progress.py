@@ -1,0 +1,68 @@
+"""What a run shows on standard error: a bar on a terminal or in a notebook, else plain lines."""
+
+import logging
+import sys
+import time
+
+from tqdm import tqdm
+
+_LOG = logging.getLogger("upslope")
+_SECONDS_BETWEEN_LINES = 5.0
+
+
+class Progress:
+    """Steps, return, speed and time left. Notes also go to the "upslope" logger."""
+
+    def __init__(self, total_steps: int, *, shown: bool) -> None:
+        self._total = total_steps
+        self._shown = shown and sys.stderr is not None
+        self._bar = None
+        self._last_line = -_SECONDS_BETWEEN_LINES
+        self._started: tuple[float, int] | None = None
+        if self._shown and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+            self._bar = tqdm(
+                total=total_steps,
+                bar_format="{percentage:3.0f}% |{bar}| {desc}",
+                dynamic_ncols=True,
+                miniters=0,
+                file=sys.stderr,
+            )
+
+    def note(self, text: str) -> None:
+        """Say something once."""
+        _LOG.info("%s", text)
+        if self._shown:
+            tqdm.write(text, file=sys.stderr)
+            sys.stderr.flush()
+
+    def compiling(self) -> None:
+        """Say why nothing moves yet."""
+        if self._bar is None:
+            self.note("Compiling...")
+        else:
+            self._bar.set_description_str("compiling...")
+
+    def start(self, steps: int) -> None:
+        """Start the clock, after compiling."""
+        self._started = time.monotonic(), steps
+
+    def update(self, steps: int, mean_return: float | None) -> None:
+        """Show where the run stands."""
+        if not self._shown or self._started is None:
+            return
+        now = time.monotonic()
+        speed = (steps - self._started[1]) / max(now - self._started[0], 1e-9)
+        left = tqdm.format_interval((self._total - steps) / speed) if speed else "?"
+        score = "-" if mean_return is None else f"{mean_return:.5g}"
+        text = f"{steps:,}/{self._total:,} steps, return {score}, {speed:,.0f} steps/s, {left} left"
+        if self._bar is not None:
+            self._bar.set_description_str(text, refresh=False)
+            self._bar.update(steps - self._bar.n)
+        elif now - self._last_line >= _SECONDS_BETWEEN_LINES or steps >= self._total:
+            self._last_line = now
+            print(text, file=sys.stderr, flush=True)  # noqa: T201
+
+    def close(self) -> None:
+        """Leave the bar as it stands."""
+        if self._bar is not None:
+            self._bar.close()

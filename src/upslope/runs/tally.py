@@ -1,0 +1,86 @@
+"""From each iteration's measures to the rows of `metrics.jsonl`, and what the rows add up to."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from upslope.runners.runner import Chunk
+
+Row = dict[str, Any]
+
+_LEAST_EPISODES = 20
+
+
+class Tally(NamedTuple):
+    """What has been measured since the last row. It is plain data, and goes into checkpoints."""
+
+    sums: dict[str, list[float]]
+    """For each quantity: the count, the sum and the sum of squares."""
+    seconds: dict[str, float]
+    iterations: int
+
+    @classmethod
+    def empty(cls) -> "Tally":
+        """Nothing yet."""
+        return cls({}, {}, 0)
+
+    def plus(self, chunk: Chunk, iterations: int) -> "Tally":
+        """Add iterations one by one, so that the sums do not depend on where chunks are cut."""
+        sums = dict(self.sums)
+        for name, table in chunk.measures.items():
+            count, mean, variance = table.T
+            terms = np.stack([count, count * mean, count * (variance + mean**2)], axis=1)
+            sums[name] = np.vstack([sums.get(name, [0.0] * 3), terms]).cumsum(axis=0)[-1].tolist()
+        seconds = {name: self.seconds.get(name, 0) + x for name, x in chunk.seconds.items()}
+        return Tally(sums, seconds, self.iterations + iterations)
+
+    def means(self) -> Row:
+        """The mean of each quantity that had a value, with the count and spread of the returns."""
+        row = {name: total / count for name, (count, total, _) in self.sums.items() if count}
+        count, total, squares = self.sums.get("episode/return", (0, 0, 0))
+        row["episode/count"] = int(count)
+        if count:
+            row["episode/return_std"] = math.sqrt(max(0, squares / count - (total / count) ** 2))
+        return dict(sorted(row.items()))
+
+    def times(self, steps_per_iteration: int) -> Row:
+        """Where the time went, and the speed."""
+        speed = self.iterations * steps_per_iteration / max(sum(self.seconds.values()), 1e-9)
+        parts = {f"time/{name}_seconds": round(x, 6) for name, x in self.seconds.items()}
+        return {**parts, "time/steps_per_second": round(speed, 1)}
+
+
+def lack_of_progress(rows: Sequence[Row]) -> str | None:
+    """Says so if one seed's last episodes are no better than its first, to two standard errors."""
+    scored = [row for row in rows if row["episode/count"]]
+    if not scored:
+        return (
+            "no episode ended, so there is no sign of learning. Train for longer, or give the "
+            "environment a time limit."
+        )
+    if len(scored) < 2:
+        return None
+    half = len(scored) // 2
+    before, before_error = _pooled(scored[:half], 1)
+    after, after_error = _pooled(scored[half:][::-1], len(scored) // 10)
+    if after - before > 2 * math.hypot(before_error, after_error) + 1e-6 * abs(before):
+        return None
+    return (
+        f"the run ended no better than it began, within noise: the mean return went from "
+        f"{before:.4g} to {after:.4g}. Train for longer, and check that the reward depends on the "
+        "actions and that the observation shows what matters."
+    )
+
+
+def _pooled(rows: Sequence[Row], least_rows: int) -> tuple[float, float]:
+    """The mean return and its standard error, over as many leading rows as give enough episodes."""
+    counts = np.array([row["episode/count"] for row in rows])
+    used = max(least_rows, int(np.searchsorted(counts.cumsum(), _LEAST_EPISODES)) + 1)
+    means, spreads = np.array(
+        [(row["episode/return"], row["episode/return_std"]) for row in rows[:used]]
+    ).T
+    mean = np.average(means, weights=counts[:used])
+    variance = np.average(spreads**2 + (means - mean) ** 2, weights=counts[:used])
+    return float(mean), math.sqrt(variance / max(counts[:used].sum() - 1, 1))

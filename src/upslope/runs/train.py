@@ -1,0 +1,158 @@
+"""`train` and `resume`."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from upslope.core.errors import UpslopeError, brief
+from upslope.core.settings import Settings
+from upslope.runs import files, records
+from upslope.runs.config import read_config
+from upslope.runs.folder import CONFIG, RunFolder
+from upslope.runs.launch import Callback, Run, launch
+from upslope.runs.plan import Options, Plan, refuse_recorded_code, settings_for
+from upslope.runs.policy import Policy
+
+
+def train(
+    agent: str | Settings,
+    env: Any,
+    *,
+    steps: float | None = None,
+    seed: int = 0,
+    seeds: int = 1,
+    addons: Sequence[Any] = (),
+    out: str | os.PathLike[str] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    compiled: bool | None = None,
+    env_workers: int | None = None,
+    runner: Any = None,
+    init: Policy | str | os.PathLike[str] | None = None,
+    eval_env: Any = None,
+    eval_every: float | None = None,
+    eval_episodes: int = 10,
+    checkpoint_every: float | None = None,
+    callback: Callback | None = None,
+    progress: bool | None = None,
+) -> Run:
+    """Train an agent. Every count and interval is in transitions per seed.
+
+    Args:
+        agent: Settings such as `PPO()`, or a name, which means the environment's preset if it has
+            one and the defaults otherwise.
+        env: A Gymnasium id, "file.py:Name", a class or factory, an instance, a vector
+            environment, a `JaxEnv` or a gymnax environment.
+        steps: Rounded up to a whole iteration. `None` is the preset's budget.
+        seed: The first seed.
+        seeds: How many consecutive seeds to run. On CPU each equals its solo run.
+        addons: Changes to the agent's losses or rules.
+        out: A new folder for the config, metrics, policies and checkpoints.
+        env_kwargs: Arguments for the id, class or factory.
+        compiled: `None` uses an id's compiled twin if it has one, `False` never does, and `True`
+            refuses to step a Python environment.
+        env_workers: Processes that step Python environments. `None` decides by timing a step.
+            Results do not depend on it.
+        runner: Where the run executes. `None` is this process.
+        init: A policy to start from, or its file.
+        eval_env: The environment for evaluations, if it is not `env`.
+        eval_every: Transitions between evaluations. With only `eval_env`, a tenth of the run.
+        eval_episodes: Episodes in each evaluation.
+        checkpoint_every: `None` is every tenth of the run, and at least every five minutes.
+        callback: Is given each row of the history, and stops the run by returning true.
+        progress: `False` prints nothing.
+    """
+    _refuse_extensions(addons, runner)
+    numbers: dict[str, Any] = {
+        "steps": steps,
+        "seed": seed,
+        "seeds": seeds,
+        "compiled": compiled,
+        "env_workers": env_workers,
+        "eval_every": eval_every,
+        "eval_episodes": eval_episodes,
+        "checkpoint_every": checkpoint_every,
+    }
+    plan = Plan(
+        agent=settings_for(agent, env),
+        env=env,
+        options=Options(**numbers),
+        env_kwargs=env_kwargs,
+        eval_env=eval_env,
+        init=init,
+    )
+    folder = None if out is None else RunFolder(Path(out).expanduser())
+    if folder:
+        folder.require_free()
+    return launch(plan, folder, callback=callback, progress=progress)
+
+
+def resume(
+    path: str | os.PathLike[str],
+    *,
+    steps: float | None = None,
+    env: Any = None,
+    agent: Settings | None = None,
+    addons: Sequence[Any] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    env_workers: int | None = None,
+    runner: Any = None,
+    eval_env: Any = None,
+    callback: Callback | None = None,
+    progress: bool | None = None,
+) -> Run:
+    """Go on with the run in a folder, up to its own total or to a new total of `steps`.
+
+    A folder holds no code: pass `env`, `eval_env`, `env_kwargs` or `agent` again if they held
+    yours. A compiled run goes on bit for bit. A Python environment starts new episodes.
+    """
+    _refuse_extensions(addons or (), runner)
+    folder = RunFolder(Path(path).expanduser())
+    given: dict[str, Any] = {"steps": steps, "env_workers": env_workers}
+    given |= {"env": env, "env_kwargs": env_kwargs, "eval_env": eval_env}
+    plan = recorded_plan(folder, {name: x for name, x in given.items() if x is not None})
+    settings = records.with_code(plan.agent, agent, "up.resume(path, agent={})")
+    if agent is not None:
+        _refuse_changed_settings(settings, agent)
+    plan = dataclasses.replace(plan, agent=settings)
+    return launch(plan, folder, resuming=True, callback=callback, progress=progress)
+
+
+def recorded_plan(folder: RunFolder, given: Mapping[str, Any]) -> Plan:
+    """The plan in a run's config, with the values that the user has passed again or changed."""
+    folder.require_run()
+    values = read_config(folder.path / CONFIG)
+    for name in ("env", "eval_env", "env_kwargs"):
+        if name not in given:
+            flag = name.replace("_", "-")
+            refuse_recorded_code(
+                values.get(name), name, f"up.resume(path, {name}=...), or --{flag}."
+            )
+    with files.understanding(folder.path / CONFIG):
+        before = Plan.from_values(values).options
+    plan = Plan.from_values({**values, **given})
+    if plan.options.steps == before.steps:
+        return plan
+    span = before.schedule_steps or before.steps  # Schedules keep to the original total.
+    return dataclasses.replace(plan, options=dataclasses.replace(plan.options, schedule_steps=span))
+
+
+def _refuse_changed_settings(recorded: Settings, given: Any) -> None:
+    """A setting left at its default takes the recorded value. Any other must equal it."""
+    if type(given) is not type(recorded):
+        raise UpslopeError(f"agent must be up.{type(recorded).__name__}(...), not {brief(given)}.")
+    defaults, before = type(recorded)().values(), recorded.values()
+    for name, value in given.values().items():
+        if value not in (defaults[name], before[name]):
+            raise UpslopeError(
+                f"The run has {name}={before[name]}, not {value}, and resuming keeps its settings. "
+                "To change them, start a new run from its policy with init=."
+            )
+
+
+def _refuse_extensions(addons: Sequence[Any], runner: Any) -> None:
+    if addons:
+        raise UpslopeError(f"{brief(addons)} is not a list of upslope add-ons. Leave addons out.")
+    if runner is not None:
+        raise UpslopeError(f"{brief(runner)} is not an upslope runner. Leave runner out.")

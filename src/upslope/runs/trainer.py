@@ -1,0 +1,226 @@
+"""The training loop: all seeds advance together, chunk by chunk, and report between chunks."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from upslope.core.errors import UpslopeError
+from upslope.core.keys import Stream, env_seed
+from upslope.core.protocols import Agent
+from upslope.core.schedules import Linear
+from upslope.envs.source import Source
+from upslope.runners.compiled import CompiledRunner
+from upslope.runners.host import HostRunner
+from upslope.runners.runner import Abandoned, Chunk, Runner, Timetable
+from upslope.runs import files, records
+from upslope.runs.cadence import Cadence
+from upslope.runs.checkpoint import Position, read_checkpoint, save_checkpoint
+from upslope.runs.evaluate import EvalOptions, play_episodes
+from upslope.runs.folder import BEST, CHECKPOINT, METRICS, POLICY, RunFolder
+from upslope.runs.plan import Plan
+from upslope.runs.policy import Origin, Policy, Trained
+from upslope.runs.tally import Row, Tally
+
+_CHUNK_SECONDS = 0.25  # Long enough to hide the loop's cost, short enough for Ctrl-C.
+_MOST_SECONDS_UNSAVED = 300.0
+
+
+class Trainer:
+    """Owns the runner and each seed's position. With a folder, it keeps the files up to date."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        agent: Agent,
+        source: Source,
+        eval_source: Source,
+        folder: RunFolder | None,
+    ) -> None:
+        options = plan.options
+        assert options.steps
+        self._plan, self._agent, self._eval_source, self._folder = plan, agent, eval_source, folder
+        self.cadence = Cadence(
+            int(np.prod(agent.rollout_shape)),
+            options.steps,
+            options.schedule_steps or options.steps,
+            options.eval_every,
+            options.checkpoint_every,
+        )
+        span = self.cadence.iterations_in(self.cadence.schedule_steps)
+        self._timetable = Timetable.of(plan.agent.dials(), span)
+        self._runner = _runner_for(plan, agent, source, self._timetable)
+        self.positions: list[Position] = []
+        self.history: list[Row] = []
+        self._best: dict[int, float] = {}
+        self._saved: dict[int, tuple[int, float]] = {}
+        self._clock = time.monotonic()
+        self._compile_seconds = 0.0
+
+    @property
+    def steps(self) -> int:
+        """The transitions that every seed has made."""
+        return self._iteration * self.cadence.steps_per_iteration
+
+    def begin(self, snapshot: Any | None) -> None:
+        """Start each seed, or take it up from its checkpoint."""
+        options = self._plan.options
+        for seed in range(options.seed, options.seed + options.seeds):
+            start = Position(seed, self._runner.start(seed, snapshot), 0, Tally.empty(), 0.0)
+            self.positions.append(self._restored(self._folder, start) if self._folder else start)
+        if self._folder:
+            for position in self.positions:
+                steps = position.iteration * self.cadence.steps_per_iteration
+                self.history += self._folder.rewind_rows(position.seed, steps)
+            self.history.sort(key=lambda row: (row["steps"], row["seed"]))
+        self.save()
+        if self._iteration < self.cadence.last:
+            seeds = [position.seed for position in self.positions]
+            self._runner.prepare(seeds, [position.state for position in self.positions])
+        self._compile_seconds = time.monotonic() - self._clock
+
+    def chunks(self, stopping: Callable[[], bool]) -> Iterator[list[Row]]:
+        """Train to the end, giving the new rows, if any, after each chunk."""
+        length = 1
+        while (now := self._iteration) < self.cadence.last and not stopping():
+            goal = min(
+                now + length, self.cadence.next_report(now), self.cadence.next_checkpoint(now)
+            )
+            started = time.monotonic()
+            try:
+                rows = self._advance_to(goal, stopping)
+            except Abandoned:
+                return
+            pace = (goal - now) / max(time.monotonic() - started, 1e-6)
+            length = int(np.clip(pace * _CHUNK_SECONDS, 1, self._runner.longest_chunk))
+            yield rows
+
+    def save(self) -> None:
+        """Checkpoint every seed that has moved since its last checkpoint."""
+        for position in self.positions:
+            if self._saved.get(position.seed, (-1,))[0] != position.iteration:
+                self._save(position)
+
+    def policy(self, position: Position, eval_return: float | None = None) -> Policy:
+        """A seed's policy as it stands."""
+        return Policy(self._trained(position, eval_return))
+
+    def close(self) -> None:
+        """Release the environments."""
+        self._runner.close()
+
+    @property
+    def _iteration(self) -> int:
+        return min(position.iteration for position in self.positions)
+
+    def _advance_to(self, goal: int, stopping: Callable[[], bool]) -> list[Row]:
+        """After a kill some seeds may be ahead. They wait for the others."""
+        counts = [max(0, goal - position.iteration) for position in self.positions]
+        chunks = self._runner.advance([x.state for x in self.positions], counts, stopping)
+        elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
+        rows = []
+        for index, (chunk, count) in enumerate(zip(chunks, counts, strict=True)):
+            if count:
+                rows += self._commit(index, chunk, count, elapsed, stopping)
+        return rows
+
+    def _commit(
+        self, index: int, chunk: Chunk, count: int, elapsed: float, stopping: Callable[[], bool]
+    ) -> list[Row]:
+        """A position is adopted only once its row is written, so no checkpoint can lose a row."""
+        seed, _, before, tally, seconds = self.positions[index]
+        position = Position(
+            seed, chunk.state, before + count, tally.plus(chunk, count), seconds + elapsed
+        )
+        rows = []
+        if position.iteration == self.cadence.next_report(before):
+            evaluating = position.iteration == self.cadence.next_evaluation(before)
+            rows.append(
+                self._row(position, self._evaluate(position, stopping) if evaluating else {})
+            )
+            position = position._replace(tally=Tally.empty())
+            if self._folder:
+                self._folder.append_row(rows[0])
+        self.positions[index] = position
+        self.history += rows
+        overdue = (
+            not self.cadence.checkpoint_every
+            and time.monotonic() - self._saved[seed][1] > _MOST_SECONDS_UNSAVED
+        )
+        if overdue or position.iteration == self.cadence.next_checkpoint(before):
+            self._save(position)
+        return rows
+
+    def _row(self, position: Position, evaluation: Row) -> Row:
+        dials = self._timetable.at(np.float32(position.iteration - 1))
+        scheduled = [n for n, x in self._plan.agent.values().items() if isinstance(x, Linear)]
+        return {
+            "seed": position.seed,
+            "steps": position.iteration * self.cadence.steps_per_iteration,
+            **position.tally.means(),
+            **{f"schedule/{name}": float(dials[name]) for name in scheduled},
+            **evaluation,
+            **position.tally.times(self.cadence.steps_per_iteration),
+            "time/compile_seconds": round(self._compile_seconds, 3),
+            "time/total_seconds": round(position.seconds, 3),
+        }
+
+    def _evaluate(self, position: Position, stopping: Callable[[], bool]) -> Row:
+        """On the same episodes each time, and on other ones than `evaluate` plays."""
+        options = EvalOptions(episodes=self._plan.options.eval_episodes)
+        seed = env_seed(position.seed, Stream.EVALUATION, 1)
+        result = play_episodes(self._trained(position), self._eval_source, options, seed, stopping)
+        if self._folder and result.mean >= self._best.get(position.seed, -np.inf):
+            self.policy(position, result.mean).save(self._folder.file(position.seed, BEST))
+            self._best[position.seed] = result.mean
+        return {"eval/return": result.mean, "eval/length": float(result.lengths.mean())}
+
+    def _trained(self, position: Position, eval_return: float | None = None) -> Trained:
+        origin = Origin(
+            records.record_env(self._plan.env),
+            records.record(dict(self._plan.env_kwargs or {})),
+            position.seed,
+            position.iteration * self.cadence.steps_per_iteration,
+            bool(position.state.saw_masks),
+            eval_return,
+        )
+        snapshot = self._agent.snapshot(position.state.agent)
+        return Trained(self._plan.agent, self._agent, snapshot, origin)
+
+    def _save(self, position: Position) -> None:
+        """The checkpoint goes last, so whatever it implies is already on disk."""
+        if self._folder:
+            self._folder.sync_rows(position.seed)
+            self.policy(position).save(self._folder.file(position.seed, POLICY))
+            save_checkpoint(self._folder.file(position.seed, CHECKPOINT), self._agent, position)
+        self._saved[position.seed] = position.iteration, time.monotonic()
+
+    def _restored(self, folder: RunFolder, start: Position) -> Position:
+        path, metrics = folder.file(start.seed, CHECKPOINT), folder.file(start.seed, METRICS)
+        if not path.exists():  # A kill before the first checkpoint leaves no rows either.
+            if metrics.exists() and metrics.stat().st_size:
+                raise UpslopeError(
+                    f"{path} is missing, so this seed cannot go on. Restore the file, or start a "
+                    "new run from its policy with init."
+                )
+            return start
+        position = read_checkpoint(path, self._agent, start)
+        with contextlib.suppress(UpslopeError):  # With no best policy, the next evaluation is it.
+            best = files.read(folder.file(start.seed, BEST), "policy")
+            self._best[start.seed] = best.header["origin"]["eval_return"]
+        return position
+
+
+def _runner_for(plan: Plan, agent: Agent, source: Source, timetable: Timetable) -> Runner:
+    if source.compiled:
+        return CompiledRunner(agent, source.compiled, timetable)
+    open_batch = functools.partial(
+        source.open_with_workers,
+        agent.rollout_shape[1],
+        plan.options.env_workers,
+        plan.options.steps or 0,
+    )
+    return HostRunner(agent, open_batch, timetable)
