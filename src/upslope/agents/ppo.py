@@ -70,7 +70,8 @@ class ClippedPolicyGradient(ActorCritic):
             }
             return terms, diagnostics
 
-        adam = optax.adam(dials["learning_rate"], eps=1e-5)
+        # On one flat vector, Adam is a few kernels and not a few for every array.
+        adam = optax.flatten(optax.adam(dials["learning_rate"], eps=1e-5))
         main = Phase(
             name="main",
             groups=("encoder", "actor", "critic"),

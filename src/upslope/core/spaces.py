@@ -153,6 +153,8 @@ class Space:
 
     def map(self, function: Callable[..., Any], *trees: Tree) -> Tree:
         """Call `function(leaf, *parts)` for each leaf and nest the results."""
+        if not self.leaves[0].path:  # The common case, which a host loop meets at every step.
+            return function(self.leaves[0], *trees)
         return self._build(
             [function(leaf, *[leaf.pick(tree) for tree in trees]) for leaf in self.leaves]
         )

@@ -151,7 +151,7 @@ def _info_of(info: Any, copy: int, only: str | None = None) -> dict[Any, Any]:
             continue
         if isinstance(value, Mapping):
             share[key] = _info_of(value, copy)
-        elif isinstance(value, list) or getattr(value, "shape", ()):
+        elif isinstance(value, list) or (hasattr(value, "ndim") and value.ndim):
             share[key] = value[copy] if copy < len(value) else None
     return share
 

@@ -137,7 +137,9 @@ def run_epochs(
     shuffle_key, step_key = jax.random.split(key)
     order = permutations(shuffle_key, phase.epochs, total)[:, np.minimum(slots, total - 1)]
 
-    def step(carry: tuple[Params, Any], turn: tuple[Array, Array]) -> tuple[Any, Metrics]:
+    names: list[str] = []  # Metrics leave the loop as one array, which compiles faster than many.
+
+    def step(carry: tuple[Params, Any], turn: tuple[Array, Array]) -> tuple[Any, Array]:
         number, picks = turn
         rows, weight = jax.tree.map(lambda x: _take(x, picks, 1), (windows.rows, windows.weight))
         if size * count > total:
@@ -147,11 +149,12 @@ def run_epochs(
         params, rule_state, metrics = phase.step(
             *carry, batch, jax.random.fold_in(step_key, number)
         )
-        return (params, rule_state), metrics
+        names[:] = metrics
+        return (params, rule_state), jnp.stack(list(metrics.values()))
 
     turns = jnp.arange(phase.epochs * count), order.reshape(-1, size)
-    (params, rule_state), metrics = jax.lax.scan(step, (params, rule_state), turns)
-    return params, rule_state, {name: values.mean() for name, values in metrics.items()}
+    (params, rule_state), table = jax.lax.scan(step, (params, rule_state), turns)
+    return params, rule_state, dict(zip(names, table.mean(axis=0), strict=True))
 
 
 def _take(x: Array, picks: Array, axis: int) -> Array:

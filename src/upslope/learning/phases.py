@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -21,11 +22,13 @@ class Batch(NamedTuple):
     weight: Array | None = None
     """[T, B]: 0 for padding and 1 for the rest. `None` when nothing is padding."""
 
-    def mean(self, items: Array) -> Array:
-        """The mean over real rows of one value per row [T, B]."""
-        if self.weight is None or not jnp.ndim(items):
-            return jnp.mean(items)
-        return (items * self.weight).sum() / self.weight.sum()
+    def means(self, items: dict[str, Array]) -> dict[str, Array]:
+        """The mean over real rows of each quantity [T, B], all in one product."""
+        shape = jax.tree.leaves(self.rows)[0].shape[:2]
+        weight = jnp.ones(shape, jnp.float32) if self.weight is None else self.weight
+        table = jnp.array([jnp.broadcast_to(x, shape).ravel() for x in items.values()], jnp.float32)
+        means = jnp.matmul(table.reshape(-1, weight.size), weight.ravel(), precision="highest")
+        return dict(zip(items, means / weight.sum(), strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +55,7 @@ class Phase:
 
         def means(trained: Params) -> tuple[Losses, Metrics]:
             losses, diagnostics = self.losses({**params, **trained}, batch)
-            return (
-                {name: batch.mean(items) for name, items in losses.items()},
-                {name: batch.mean(items) for name, items in diagnostics.items()},
-            )
+            return batch.means(losses), batch.means(diagnostics)
 
         trained, rule_state, report = self.rule.step(
             Objective(means), self._trained(params), rule_state, key

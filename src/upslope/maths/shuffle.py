@@ -22,7 +22,8 @@ def permutations(key: Array, count: int, size: int) -> Array:
 
     start = jax.lax.broadcasted_iota(jnp.uint32, (count, size), 1)
     shuffled, _ = jax.lax.scan(swap_or_not, start, (words[:, 0] % size, words[:, 1]))
-    return jnp.asarray(shuffled, jnp.int32)
+    result: Array = shuffled.astype(jnp.int32)
+    return result
 
 
 def _mix(word: Array) -> Array:

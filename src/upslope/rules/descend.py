@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from upslope.core.protocols import Metrics
@@ -35,7 +36,7 @@ class Descend:
             return sum(losses.values(), jnp.float32(0)), (losses, diagnostics)
 
         gradient, (losses, diagnostics) = jax.grad(total, has_aux=True)(params)
-        norm = optax.tree.norm(gradient)
+        norm = jnp.linalg.norm(ravel_pytree(gradient)[0])
         shrink = jnp.float32(1) if self.max_norm is None else jnp.minimum(1, self.max_norm / norm)
         updates, state = self.optimizer.update(optax.tree.scale(shrink, gradient), state, params)
         metrics = {

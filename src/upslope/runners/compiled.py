@@ -51,8 +51,8 @@ class _Programs:
         self._agent, self._env = agent, env
         self._iterate = jax.jit(self._iteration)
         self.start = jax.jit(self._start)
-        self.chunk = jax.jit(self._chunk)
-        self.chunks = jax.jit(jax.vmap(self._chunk, in_axes=(0, 0, None)))
+        self.chunk = runner.jit_loops(self._chunk)
+        self.chunks = runner.jit_loops(jax.vmap(self._chunk, in_axes=(0, 0, None)))
         self.stopwatch = Stopwatch(agent, env)
 
     def _start(self, root: Array, timetable: Timetable, snapshot: Any) -> RunState:

@@ -19,7 +19,7 @@ from upslope.core.spaces import Tree
 from upslope.core.trajectory import Outcome, Trajectory, View
 from upslope.envs.host import Episode, HostBatch
 from upslope.runners import runner
-from upslope.runners.loop import Collector
+from upslope.runners.loop import Act, Collector
 from upslope.runners.runner import Chunk, Keys, RunState, Timetable
 
 
@@ -29,13 +29,15 @@ class _Programs:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self.start = jax.jit(functools.partial(runner.start_state, agent))
-        self.learn = jax.jit(functools.partial(runner.learn, agent))
+        self.learn = runner.jit_loops(functools.partial(runner.learn, agent))
         self.act = jax.jit(self._act)
         self.act_key = jax.jit(lambda *count: jax.random.key_data(Keys.of(*count).act))
 
     def _act(self, snapshot: Any, key: Array, carry: Any, view: View, t: Array) -> Any:
         step_key = jax.random.fold_in(as_key(key), t)
-        return self._agent.actor.act(snapshot, carry, view, step_key, explore=True)
+        action, carry, extras = self._agent.actor.act(snapshot, carry, view, step_key, explore=True)
+        # Every result costs microseconds per call, even an empty one.
+        return action, carry if any(x.size for x in jax.tree.leaves(carry)) else None, extras
 
 
 _programs = functools.lru_cache(maxsize=16)(_Programs)
@@ -89,10 +91,15 @@ class HostRunner:
         """Close the environments and their workers."""
         self._batches.close()
 
-    def _acting(self, state: RunState) -> Callable[[Any, View, int], tuple[Tree, Any, Any]]:
+    def _acting(self, state: RunState) -> Act:
         snapshot = self._agent.snapshot(state.agent)
         key = self._programs.act_key(state.root, state.iteration)
-        return functools.partial(self._programs.act, snapshot, key)
+
+        def act(carry: Any, view: View, t: int) -> tuple[Tree, Any, Any]:
+            action, next_carry, extras = self._programs.act(snapshot, key, carry, view, t)
+            return action, carry if next_carry is None else next_carry, extras
+
+        return act
 
     def _compile(self, state: RunState, collector: Collector) -> None:
         view, carry = collector.view, collector.carry

@@ -45,6 +45,7 @@ class Collector:
         towards their episodes and are not learned from.
         """
         length = self._agent.rollout_shape[0]
+        space = self._agent.spaces.action
         goal = self._steps + length
         first_carry = self.carry
         rows: list[Any] = []
@@ -56,9 +57,9 @@ class Collector:
             refuse_flaws(self._inspector.in_view(self.view), self._steps)
             started = time.perf_counter()
             action, self.carry, extras = act(self.carry, self.view, len(rows))
-            action = jax.tree.map(np.asarray, action)
+            action = space.map(lambda _, x: np.asarray(x), action)
             act_seconds += time.perf_counter() - started
-            stepped = self._batch.step(self._agent.spaces.action.to_env(action))
+            stepped = self._batch.step(space.to_env(action))
             self._steps += stepped.real
             refuse_flaws(self._inspector.in_outcome(stepped.outcome), self._steps)
             episodes += self._ledger.record(stepped)

@@ -104,6 +104,19 @@ class Keys(NamedTuple):
         return cls(*jax.random.split(key, 4))
 
 
+def jit_loops(function: Callable[..., Any]) -> Any:
+    """`jax.jit` for a program that is mostly loops.
+
+    On CPU, XLA lifts each loop-invariant scalar out as a kernel of its own. Without that pass PPO
+    compiles in about two thirds of the time, and runs no slower.
+    """
+    passes = "while-loop-invariant-code-motion,while-loop-expensive-invariant-code-motion"
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.jit(
+        function, compiler_options={"xla_disable_hlo_passes": passes} if on_cpu else None
+    )
+
+
 def start_state(agent: Agent, root: Any, timetable: Timetable, snapshot: Any | None) -> RunState:
     """A new seed's state, without a world."""
     zero = Counter.of(0)

@@ -15,7 +15,9 @@ from jax import Array
 from upslope.core.keys import as_key
 from upslope.core.protocols import Agent
 from upslope.envs.compiled import CompiledEnv
-from upslope.runners.runner import RunState
+from upslope.runners.runner import RunState, jit_loops
+
+_LEAST_SECONDS = 0.003  # Well above the cost of a call.
 
 
 class Stopwatch:
@@ -23,22 +25,20 @@ class Stopwatch:
 
     def __init__(self, agent: Agent, env: CompiledEnv) -> None:
         self._agent, self._env = agent, env
-        self._program = jax.jit(self._alone)
+        self._program = jit_loops(self._alone)
         self._seconds_per_rollout: dict[str, float] = {}
 
     def compile(self, state: RunState) -> None:
         """Compile the timing program."""
-        self._time(state, 0, 0)
+        self._time(state)
 
     def measure(self, state: RunState) -> None:
         """Take the timings, while nothing else is running."""
         if not self._seconds_per_rollout:
-            steps = self._agent.rollout_shape[0]
-            idle, env, act = (
-                min(self._time(state, *counts) for _ in range(2))
-                for counts in ((0, 0), (steps, 0), (0, steps))
-            )
-            self._seconds_per_rollout = {"env": max(env - idle, 0), "act": max(act - idle, 0)}
+            self._seconds_per_rollout = {
+                part: self._seconds_per_step(state, part) * self._agent.rollout_shape[0]
+                for part in ("env", "act")
+            }
 
     def split(self, seconds: float, iterations: int) -> dict[str, float]:
         """Divide the measured time of a chunk between "env", "act" and "learn"."""
@@ -48,9 +48,16 @@ class Stopwatch:
         parts = {name: part * shrink for name, part in parts.items()}
         return {**parts, "learn": max(seconds - collecting, 0)}
 
-    def _time(self, state: RunState, env_steps: int, act_steps: int) -> float:
+    def _seconds_per_step(self, state: RunState, part: str) -> float:
+        for steps in (4**power for power in range(9)):
+            seconds = min(self._time(state, **{part: steps}) for _ in range(2))
+            if seconds >= _LEAST_SECONDS:
+                break
+        return seconds / steps
+
+    def _time(self, state: RunState, env: int = 0, act: int = 0) -> float:
         started = time.perf_counter()
-        jax.block_until_ready(self._program(state, np.int32(env_steps), np.int32(act_steps)))
+        jax.block_until_ready(self._program(state, np.int32(env), np.int32(act)))
         return time.perf_counter() - started
 
     def _alone(self, state: RunState, env_steps: Array, act_steps: Array) -> Any:

@@ -16,7 +16,7 @@ from upslope.core.settings import Checked, setting
 from upslope.envs.host import Episode, HostBatch, Ledger
 from upslope.envs.source import Source, resolve
 from upslope.runners.runner import Abandoned
-from upslope.runs.cache import use_compile_cache
+from upslope.runs.backend import configure_jax
 from upslope.runs.policy import Play, Policy, Trained, parts_of
 
 DEFAULT_CAP = 10_000
@@ -75,7 +75,7 @@ def evaluate(
         max_episode_steps=max_episode_steps,
         compiled=compiled,
     )
-    use_compile_cache()
+    configure_jax()
     source = resolve(env, env_kwargs, options.compiled)
     trained.agent.spaces.require_match(source.spaces, "The policy")
     return play_episodes(trained, source, options, env_seed(options.seed, Stream.EVALUATION))

@@ -15,7 +15,7 @@ from upslope.agents.registry import build
 from upslope.core.errors import UpslopeError, UpslopeWarning, brief
 from upslope.core.protocols import Agent
 from upslope.envs.source import Source, resolve
-from upslope.runs.cache import use_compile_cache
+from upslope.runs.backend import configure_jax
 from upslope.runs.config import write_config
 from upslope.runs.folder import CONFIG, INIT, RunFolder
 from upslope.runs.plan import Plan
@@ -59,7 +59,7 @@ def launch(
     """Check everything that can be checked, and only then write or train."""
     if not (callback is None or callable(callback)):
         raise UpslopeError(f"callback must be a function of one report, not {brief(callback)}.")
-    use_compile_cache()
+    configure_jax()
     source = resolve(plan.env, plan.env_kwargs, plan.options.compiled)
     plan = plan.settled(source)
     agent = build(plan.agent, source.spaces)

@@ -25,7 +25,7 @@ from upslope.core.trajectory import View
 from upslope.envs.compiled import conform_traced
 from upslope.runners.runner import Timetable, start_state
 from upslope.runs import files, records
-from upslope.runs.cache import use_compile_cache
+from upslope.runs.backend import configure_jax
 from upslope.runs.folder import policy_files
 
 
@@ -235,7 +235,7 @@ def load(path: str | os.PathLike[str], *, agent: Settings | None = None) -> Poli
 
     A policy trained with your own encoder needs it again: `agent=up.PPO(encoder=MyEncoder)`.
     """
-    use_compile_cache()
+    configure_jax()
     saved = files.read(policy_files(Path(path).expanduser())[0], "policy")
     with files.understanding(saved.path):
         header = saved.header

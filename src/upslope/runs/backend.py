@@ -1,4 +1,4 @@
-"""JAX's persistent compile cache, switched on and bounded."""
+"""The two process-wide JAX options that upslope sets, unless the user has set them."""
 
 import contextlib
 import functools
@@ -13,7 +13,16 @@ MAX_BYTES = 512 * 2**20
 
 
 @functools.cache
-def use_compile_cache() -> None:
+def configure_jax() -> None:
+    """Switch on the compile cache, and run CPU programs on the calling thread."""
+    # Handing a small program to another thread takes longer than running it. JAX reads this when
+    # its backend starts, so it has no effect on a process that has already computed something.
+    if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+    _use_compile_cache()
+
+
+def _use_compile_cache() -> None:
     """Keep compiled programs under UPSLOPE_CACHE_DIR, unless that is "off" or JAX has a cache."""
     chosen = os.environ.get("UPSLOPE_CACHE_DIR")
     if chosen == "off" or jax.config.values["jax_compilation_cache_dir"]:
