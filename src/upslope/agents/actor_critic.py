@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,8 +24,10 @@ from upslope.maths.moments import Moments
 from upslope.nets.encoder import Carry, Encoder, EncoderSettings, Senses, Statistics
 from upslope.nets.heads import PolicyHead, ValueHead
 
-_RETURN_MEMORY = float(os.environ.get("RM", 0.05))
+_RETURN_MEMORY = 0.05
 """The least weight of a rollout in the statistics of the returns, which grow with the policy."""
+_LEVEL_ROWS = 256
+"""The rollout size at which half of the critic's mean error is believed."""
 _VALUES_AT_ONCE = 2**22
 """How many observed numbers the critic reads in one pass; a rollout of images takes several."""
 
@@ -47,7 +48,7 @@ class ActorCriticSettings(EncoderSettings, Settings):
         0.6, "First spread of continuous actions, whose range is [-1, 1].", above=0
     )
     gamma: float | Linear = setting(0.99, "Discount per step.", least=0, most=1)
-    gae_lambda: float | Linear = setting(0.95, "Trace decay of the advantages.", least=0, most=1)
+    gae_lambda: float | Linear = setting(0.9, "Trace decay of the advantages.", least=0, most=1)
     scale_rewards: bool = setting(True, "Learn values in units of the spread of the returns.")
     normalize_advantages: bool = setting(True, "Standardise each rollout's advantages.")
 
@@ -170,7 +171,16 @@ class ActorCritic(ABC):
         units = scales.returns
         if self._settings.scale_rewards:
             units = units.including(targets, _RETURN_MEMORY)
-            critic = self.critic.rescaled(params["critic"], scales.returns, units)
+            # Gradient steps move values by fractions of their spread, too slowly to follow a
+            # large common level. So the mean error is corrected directly.
+            trust = jnp.where(
+                scales.returns.is_empty, 1, targets.size / (targets.size + _LEVEL_ROWS)
+            )
+            shift = trust * advantages.mean()
+            critic, values = (
+                self.critic.rescaled(params["critic"], scales.returns, units, shift),
+                values + shift,
+            )
             model = Model({**params, "critic": critic}, scales._replace(returns=units))
         advantages, values, targets = (
             advantages / units.scale,

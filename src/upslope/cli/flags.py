@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
         group = self.add_argument_group(title)
         for field in dataclasses.fields(kind):
             if only is None or field.name in only:
-                doc = f"{field.metadata['doc']} Default: {_shown(field.default)}."
+                doc = f"{field.metadata['doc']} Default: {shown(field.default)}."
                 if field.type in (bool, bool | None):
                     self.flag(field.name, doc, "BOOL", group, nargs="?", const="true")
                 else:
@@ -71,7 +71,8 @@ class Parser(argparse.ArgumentParser):
         raise unknown("flag", flag, self._flags)
 
 
-def _shown(default: Any) -> str:
+def shown(default: Any) -> str:
+    """A default as it would be typed."""
     if isinstance(default, tuple):
         return ",".join(map(str, default))
     return str(default).lower() if default is None or isinstance(default, bool) else str(default)

@@ -13,6 +13,8 @@ from upslope.core.trajectory import Outcome, View
 Flaws = dict[str, Any]
 """A description of each possible flaw, with flags that are true wherever it occurs."""
 
+_BAD_REWARD = "a non-finite reward (NaN or inf)"
+
 
 class Inspector:
     """Finds flaws in views and outcomes with any batch axes, in NumPy or in JAX."""
@@ -25,6 +27,7 @@ class Inspector:
     def in_view(self, view: View) -> Flaws:
         """Flaws in what is about to be acted on."""
         flaws = self._in_observation(view.obs)
+        flaws[_BAD_REWARD] = ~self._xp.isfinite(view.last_reward)
         if self._masks.size:
             flaws["an action mask that leaves no legal action in a live episode"] = (
                 self._masks.nothing_legal(view.mask, self._xp)
@@ -34,7 +37,7 @@ class Inspector:
     def in_outcome(self, outcome: Outcome) -> Flaws:
         """Flaws in a step's result. An empty mask is harmless until someone must act on it."""
         flaws = self._in_observation(outcome.next_obs)
-        flaws["a non-finite reward (NaN or inf)"] = ~self._xp.isfinite(outcome.reward)
+        flaws[_BAD_REWARD] = ~self._xp.isfinite(outcome.reward)
         return flaws
 
     def _in_observation(self, obs: Tree) -> Flaws:
@@ -42,7 +45,8 @@ class Inspector:
         for leaf in self._space.leaves:
             value = leaf.pick(obs)
             if leaf.kind != "box":
-                low, high = leaf.low.astype(np.int32), leaf.high.astype(np.int32)
+                lead = (None,) * (value.ndim - len(leaf.shape))
+                low, high = leaf.low.astype(np.int32)[lead], leaf.high.astype(np.int32)[lead]
                 flaws[f"an {leaf.name} outside its space"] = (value < low) | (value > high)
             elif leaf.stored.kind == "f":
                 flaws[f"a non-finite {leaf.name} (NaN or inf)"] = ~self._xp.isfinite(value)

@@ -67,7 +67,7 @@ class Leaf:
         low, high = np.where(has_low, low, -_NO_BOUND), np.where(has_high, high, _NO_BOUND)
         bounded = has_low & has_high
         centre = np.where(bounded, (low + high) / 2, np.clip(0.0, low + 1, high - 1))
-        return centre, np.where(bounded, (high - low) / 2, 1.0)
+        return np.asarray(centre), np.where(bounded, (high - low) / 2, 1.0)
 
     def pick(self, tree: Tree) -> Any:
         """This leaf's part of a nested value."""
@@ -110,14 +110,15 @@ class Leaf:
     def to_env(self, action: Any, xp: ModuleType) -> Any:
         """An internal action as the environment takes it: in its units, bounds and dtype."""
         dtype = self.dtype if xp is np else _narrowed(self.dtype)
+        lead = (None,) * (action.ndim - len(self.shape))
         if self.kind != "box":
-            return xp.asarray(action + self.low.astype(np.int32), dtype)
-        centre, half_width = self.unit
+            return xp.asarray(action + self.low.astype(np.int32)[lead], dtype)
+        centre, half_width = self.unit[0][lead], self.unit[1][lead]
         value = centre + half_width * action
         if self.dtype.kind != "f":
             value = xp.round(value)
-        bounds = self.low.astype(np.float64), self.high.astype(np.float64)
-        return xp.asarray(xp.minimum(xp.maximum(value, bounds[0]), bounds[1]), dtype)
+        low, high = self.low.astype(np.float64)[lead], self.high.astype(np.float64)[lead]
+        return xp.asarray(xp.minimum(xp.maximum(value, low), high), dtype)
 
 
 class Space:

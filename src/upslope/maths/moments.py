@@ -30,7 +30,7 @@ class Moments(NamedTuple):
         rows = batch.reshape(
             math.prod(batch.shape[: batch.ndim - self.mean.ndim]), *self.mean.shape
         )
-        offsets = rows - rows[0]  # Keeps float32 sums accurate far from 0, and constants exact.
+        offsets = rows - rows[:1]  # Keeps float32 sums accurate far from 0, and constants exact.
         shift = rows[0] + offsets.mean(axis=0) - self.mean
         samples = self.samples.plus(len(rows))
         share = jnp.maximum(len(rows) / samples.as_float(), least_share)

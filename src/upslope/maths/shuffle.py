@@ -22,8 +22,7 @@ def permutations(key: Array, count: int, size: int) -> Array:
 
     start = jax.lax.broadcasted_iota(jnp.uint32, (count, size), 1)
     shuffled, _ = jax.lax.scan(swap_or_not, start, (words[:, 0] % size, words[:, 1]))
-    result: Array = shuffled.astype(jnp.int32)
-    return result
+    return jax.lax.convert_element_type(shuffled, jnp.int32)
 
 
 def _mix(word: Array) -> Array:

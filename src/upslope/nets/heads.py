@@ -91,12 +91,12 @@ class ValueHead:
         """Values [...]."""
         return self._mlp(params, features)[..., 0]
 
-    def rescaled(self, params: Params, old: Moments, new: Moments) -> Params:
-        """Weights that give the same raw values in new units (PopArt, van Hasselt et al. 2016).
+    def rescaled(self, params: Params, old: Moments, new: Moments, shift: Array) -> Params:
+        """Weights that give the old raw values, plus `shift`, in new units.
 
-        A new critic has no values worth keeping, and is better off starting at the new mean.
+        With no shift this is PopArt (van Hasselt et al. 2016).
         """
         ratio = old.scale / new.scale
         output = params["output"]
-        bias = output["bias"] * ratio + jnp.where(old.is_empty, 0, new.normalise(old.mean))
+        bias = output["bias"] * ratio + new.normalise(old.mean + shift)
         return {**params, "output": {"weight": output["weight"] * ratio, "bias": bias}}

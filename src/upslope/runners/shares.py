@@ -49,7 +49,7 @@ class Stopwatch:
         return {**parts, "learn": max(seconds - collecting, 0)}
 
     def _seconds_per_step(self, state: RunState, part: str) -> float:
-        for steps in (4**power for power in range(9)):
+        for steps in (1 << power for power in range(0, 17, 2)):
             seconds = min(self._time(state, **{part: steps}) for _ in range(2))
             if seconds >= _LEAST_SECONDS:
                 break

@@ -5,7 +5,8 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,6 +70,20 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    @contextlib.contextmanager
+    def kept_only_if(self, worth_keeping: Callable[[], bool]) -> Iterator[None]:
+        """Take back a new run that is refused before it learns, so the folder can be used again."""
+        had_init = (self.path / INIT).exists()
+        try:
+            yield
+        except UpslopeError:
+            if not worth_keeping():
+                for folder in _seed_folders(self.path):
+                    shutil.rmtree(folder)
+                for name in (CONFIG,) if had_init else (CONFIG, INIT):
+                    (self.path / name).unlink(missing_ok=True)
+            raise
 
     def append_row(self, row: Row) -> None:
         """Add a line to a seed's metrics."""

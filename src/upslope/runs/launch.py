@@ -73,6 +73,7 @@ def launch(
             stack.enter_context(folder.locked())
             if not resuming:
                 folder.require_free()
+                stack.enter_context(folder.kept_only_if(lambda: trainer.has_learned))
                 if init:
                     init.save(folder.path / INIT)
                 write_config(folder.path / CONFIG, plan.to_values(INIT))

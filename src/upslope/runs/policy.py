@@ -20,7 +20,7 @@ from upslope.core.keys import Stream, as_key, key_data
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.protocols import Actor, Agent
 from upslope.core.settings import Settings, checked_seed
-from upslope.core.spaces import Tree
+from upslope.core.spaces import Spaces, Tree
 from upslope.core.trajectory import View
 from upslope.envs.compiled import conform_traced
 from upslope.runners.runner import Timetable, start_state
@@ -187,6 +187,11 @@ class Policy:
         }
         files.save(Path(path).expanduser(), "policy", header, snapshot)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `copy` and for sending to another process. The copy starts with empty memory."""
+        settings, agent, snapshot, origin = self._trained
+        return _rebuilt, (settings, agent.spaces, jax.device_get(snapshot), origin)
+
     def __repr__(self) -> str:
         return f"Policy({self.agent.name}, {self._trained.origin.steps:,} steps)"
 
@@ -211,6 +216,10 @@ class Policy:
                 "This policy was trained with see_last_reward. Pass the reward that came with "
                 "the observation as reward=."
             )
+
+
+def _rebuilt(settings: Settings, spaces: Spaces, snapshot: Any, origin: Origin) -> Policy:
+    return Policy(Trained(settings, build(settings, spaces), jax.device_put(snapshot), origin))
 
 
 def parts_of(policy: Any, role: str = "policy") -> Trained:

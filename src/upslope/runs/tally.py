@@ -48,7 +48,7 @@ class Tally(NamedTuple):
     def times(self, steps_per_iteration: int) -> Row:
         """Where the time went, and the speed."""
         speed = self.iterations * steps_per_iteration / max(sum(self.seconds.values()), 1e-9)
-        parts = {f"time/{name}_seconds": round(x, 6) for name, x in self.seconds.items()}
+        parts = {f"time/{name}_seconds": round(x, 9) for name, x in self.seconds.items()}
         return {**parts, "time/steps_per_second": round(speed, 1)}
 
 

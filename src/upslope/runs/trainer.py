@@ -65,6 +65,11 @@ class Trainer:
         """The transitions that every seed has made."""
         return self._iteration * self.cadence.steps_per_iteration
 
+    @property
+    def has_learned(self) -> bool:
+        """Whether any seed has made an iteration."""
+        return any(position.iteration for position in self.positions)
+
     def begin(self, snapshot: Any | None) -> None:
         """Start each seed, or take it up from its checkpoint."""
         options = self._plan.options

@@ -1,0 +1,48 @@
+# Needs only Python 3.11+ and make. uv is installed into .tools/ if it is not on the PATH.
+PYTHON ?= python3
+UV := $(or $(shell command -v uv 2>/dev/null),.tools/bin/uv)
+RUN := $(UV) run --locked
+
+export UV_COMPILE_BYTECODE := 1
+
+.PHONY: demo install test test-slow test-gymnax test-install test-versions lint format bench
+
+demo: $(UV)  ## Install, train CartPole on the compiled path and check the score.
+	$(RUN) --no-dev python examples/cartpole.py
+
+install: $(UV)  ## Create .venv with the development tools.
+	$(UV) sync --locked
+
+test: $(UV)  ## Everything that needs only .venv, the docs' code included.
+	$(RUN) pytest --quiet --numprocesses 2 --dist worksteal
+
+test-slow: $(UV)  ## Learning checks over several seeds, with their controls, and the checks of exactness again.
+	XLA_FLAGS= $(RUN) pytest --quiet --numprocesses 2 --dist worksteal -m 'slow or exact'
+
+test-gymnax: $(UV)  ## gymnax caps jax and gymnasium, so it gets an environment of its own.
+	$(UV) run --isolated --no-project --python $(PYTHON) --with-editable . \
+		--with 'gymnax>=1,<2' --with pytest --with hypothesis \
+		pytest --quiet -m gymnax tests/envs/test_gymnax.py
+
+test-install: $(UV)  ## A wheel and a git install each run the main job outside the checkout.
+	UV=$(UV) PYTHON=$(PYTHON) bash .ci/check-install
+
+test-versions: $(UV)  ## The oldest jax and gymnasium allowed, and the newest on a newer Python.
+	UV=$(UV) PYTHON=$(PYTHON) bash .ci/check-versions
+
+lint: $(UV)
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+format: $(UV)
+	$(RUN) ruff format
+	$(RUN) ruff check --fix
+
+bench: $(UV)  ## Speed and memory beside the peers. Run nothing else meanwhile.
+	$(RUN) python benchmarks/speed.py
+
+.tools/bin/uv:
+	$(PYTHON) -m venv .tools && .tools/bin/python -m pip install --quiet uv \
+		|| $(PYTHON) -m pip install --quiet --upgrade --target .tools uv

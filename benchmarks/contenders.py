@@ -1,0 +1,167 @@
+"""One measurement of one library, in a process of its own: `contenders.py JOB LIBRARY SEED`.
+
+Each library runs in its own virtual environment, so imports stay inside the functions. The result
+is the last line of standard output, as JSON.
+"""
+
+import json
+import os
+import resource
+import sys
+import time
+from typing import Any
+
+CARTPOLE = "CartPole-v1"
+ROLLOUT = 16 * 128
+STEADY_STEPS = {"A": 500 * ROLLOUT, "B": 40 * ROLLOUT}
+EVAL_EVERY, EVAL_EPISODES, SOLVED = 4_096, 10, 475
+RAW_UNIT_STEPS = 200_000
+
+
+def upslope_speed(job: str, seed: int, steps: int | None = None) -> dict[str, float]:
+    """Workloads A and B through `train`, timed from its first report to its last."""
+    import upslope as up
+
+    marks: list[tuple[int, float]] = []
+    up.train(
+        up.PPO(num_envs=16, rollout_steps=128, epochs=4, minibatch_size=256, learning_rate=3e-4),
+        CARTPOLE,
+        steps=steps or STEADY_STEPS[job] + ROLLOUT,
+        seed=seed,
+        compiled=job == "A",
+        callback=lambda row: marks.append((row["steps"], time.perf_counter())),
+        progress=False,
+    )
+    speed = (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
+    return {"value": speed, "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+
+
+def rejax_speed(seed: int) -> dict[str, float]:
+    """Workload A, compiled beforehand and with evaluation switched off."""
+    import jax
+    from rejax import PPO
+
+    steps = STEADY_STEPS["A"]
+    agent = PPO.create(
+        env=CARTPOLE,
+        num_envs=16,
+        num_steps=128,
+        num_epochs=4,
+        num_minibatches=8,
+        max_grad_norm=0.5,
+        total_timesteps=steps,
+        eval_freq=steps,
+        skip_initial_evaluation=True,
+        agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
+    ).replace(eval_callback=lambda *_: 0.0)
+    key = jax.random.PRNGKey(seed)
+    program = jax.jit(agent.train).lower(key).compile()
+    started = time.perf_counter()
+    jax.block_until_ready(program(key))
+    return {"value": steps / (time.perf_counter() - started)}
+
+
+def baselines_ppo(library: str) -> Any:
+    """The PPO class of "sbx", or of "sb3-N" on N threads."""
+    if library == "sbx":
+        from sbx import PPO
+    else:
+        import torch
+        from stable_baselines3 import PPO
+
+        torch.set_num_threads(int(library.removeprefix("sb3-")))
+    return PPO
+
+
+def baselines_speed(library: str, seed: int) -> dict[str, float]:
+    """Workload B, after two iterations that compile or warm up."""
+    from stable_baselines3.common.env_util import make_vec_env
+
+    env = make_vec_env(CARTPOLE, 16, seed=seed)
+    model = baselines_ppo(library)(
+        "MlpPolicy", env, n_steps=128, n_epochs=4, batch_size=256, seed=seed, device="cpu"
+    )
+    model.learn(2 * ROLLOUT)
+    started = time.perf_counter()
+    model.learn(STEADY_STEPS["B"], reset_num_timesteps=False)
+    return {"value": STEADY_STEPS["B"] / (time.perf_counter() - started)}
+
+
+def upslope_solve(seed: int) -> dict[str, float]:
+    """Task F with the preset, stopping at the first evaluation that passes."""
+    import upslope as up
+
+    run = up.train(
+        "ppo",
+        CARTPOLE,
+        seed=seed,
+        eval_every=EVAL_EVERY,
+        eval_episodes=EVAL_EPISODES,
+        callback=lambda row: row.get("eval/return", 0) >= SOLVED,
+        progress=False,
+    )
+    return {"solved_at": time.time(), "return": run.history[-1]["eval/return"], "steps": run.steps}
+
+
+def baselines_solve(library: str, seed: int) -> dict[str, float]:
+    """Task F with the RL Baselines3 Zoo's settings at a constant learning rate."""
+    from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
+    from stable_baselines3.common.env_util import make_vec_env
+
+    zoo = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
+    env = make_vec_env(CARTPOLE, 8, seed=seed)
+    model = baselines_ppo(library)(
+        "MlpPolicy", env, learning_rate=1e-3, seed=seed, device="cpu", **zoo
+    )
+    judge = EvalCallback(
+        make_vec_env(CARTPOLE, EVAL_EPISODES, seed=seed + 1_000),
+        StopTrainingOnRewardThreshold(SOLVED),
+        n_eval_episodes=EVAL_EPISODES,
+        eval_freq=EVAL_EVERY // 8,
+        verbose=0,
+    )
+    model.learn(100_000, callback=judge)
+    score = float(judge.best_mean_reward)
+    return {"solved_at": time.time(), "return": score, "steps": model.num_timesteps}
+
+
+def upslope_raw_units(task: str, library: str, seed: int) -> dict[str, float]:
+    """The defaults on the bare task, or the control with both kinds of scaling off."""
+    from tasks import TASKS
+
+    import upslope as up
+
+    scaled = library == "upslope"
+    agent = up.PPO(normalize_observations=scaled, scale_rewards=scaled)
+    run = up.train(agent, TASKS[task], steps=RAW_UNIT_STEPS, seed=seed, progress=False)
+    return {"value": up.evaluate(run.policy, TASKS[task], episodes=200).mean}
+
+
+def expert_raw_units(task: str, seed: int) -> dict[str, float]:
+    """Stable-Baselines3 on the hand-rescaled task, under `VecNormalize`."""
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.vec_env import VecNormalize
+    from tasks import TASKS, rescaled
+
+    env = VecNormalize(make_vec_env(lambda: rescaled(TASKS[task]), 8, seed=seed))
+    model = baselines_ppo("sb3-1")("MlpPolicy", env, n_steps=256, seed=seed, device="cpu")
+    model.learn(RAW_UNIT_STEPS)
+    env.training = False
+    return {"value": float(evaluate_policy(model, env, 200)[0]) * TASKS[task].typical_reward}
+
+
+def measure(job: str, library: str, seed: int) -> dict[str, float]:
+    """Dispatch on the job and the library."""
+    ours = library.startswith("upslope")
+    if job in STEADY_STEPS and ours:
+        return upslope_speed(job, seed, int(os.environ.get("BENCHMARK_STEPS", "0")))
+    if job in STEADY_STEPS:
+        return rejax_speed(seed) if library == "rejax" else baselines_speed(library, seed)
+    if job == "F":
+        return upslope_solve(seed) if ours else baselines_solve(library, seed)
+    return upslope_raw_units(job, library, seed) if ours else expert_raw_units(job, seed)
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1], sys.argv[2], int(sys.argv[3]))))

@@ -1,0 +1,56 @@
+"""The peers' virtual environments, and a way to run a contender in the right one."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+# Peers get the jax that upslope runs on. rejax 0.1.3 works only with gymnax 0.0.9.
+_JAX = [f"jax=={version('jax')}", f"jaxlib=={version('jaxlib')}"]
+_REQUIREMENTS = {
+    "rejax": ["rejax==0.1.3", "gymnax==0.0.9", *_JAX],
+    "baselines": [
+        "torch==2.13.0",
+        "stable-baselines3==2.9.2",
+        "sb3-contrib==2.9.*",
+        "sbx-rl==0.28.*",
+        *_JAX,
+    ],
+}
+
+
+@functools.cache
+def python_for(library: str) -> Path:
+    """The interpreter that has a library, installing it under `.peers` on first use."""
+    if library.startswith("upslope"):
+        return Path(sys.executable)
+    name = "rejax" if library == "rejax" else "baselines"
+    folder, wanted = HERE / ".peers" / name, _REQUIREMENTS[name]
+    python, receipt = folder / "bin" / "python", folder / "receipt.txt"
+    if not receipt.exists() or receipt.read_text().split() != wanted:
+        print(f"Installing {' '.join(wanted)}", flush=True)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
+        receipt.write_text("\n".join(wanted))
+    return python
+
+
+def run(job: str, library: str, seed: int, **variables: str) -> dict[str, float]:
+    """One measurement. A time to solve counts from the start of the process."""
+    command = [python_for(library), HERE / "contenders.py", job, library, str(seed)]
+    environment = {**os.environ, **variables}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    started = time.time()
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{job} failed for {library}:\n{done.stderr}")
+    result: dict[str, float] = json.loads(done.stdout.splitlines()[-1])
+    if "solved_at" in result:
+        result["value"] = result["solved_at"] - started
+    return result

@@ -1,0 +1,38 @@
+"""The defaults on tasks in raw units, beside an expert's set-up."""
+
+import statistics
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import peers
+from speed import spread
+from tasks import TASKS
+
+SEEDS = range(5)
+CONTENDERS = {
+    "upslope": "upslope, defaults",
+    "sb3-1": "Stable-Baselines3, rescaled by hand, with VecNormalize",
+    "upslope-unscaled": "upslope, scaling off",
+}
+
+
+def main() -> int:
+    """Print the returns, and fail if the defaults' median is below the expert's worst seed."""
+    matched = True
+    for library in CONTENDERS:
+        peers.python_for(library)
+    for task in TASKS:
+        print(f"{task}: return after 200,000 steps, median and range of {len(SEEDS)} seeds")
+        returns = {}
+        for library, title in CONTENDERS.items():
+            with ThreadPoolExecutor(2) as threads:
+                results = threads.map(partial(peers.run, task, library), SEEDS)
+            returns[library] = [result["value"] for result in results]
+            print(f"  {title}: {spread(returns[library], 0)}", flush=True)
+        matched &= statistics.median(returns["upslope"]) >= min(returns["sb3-1"])
+    return 0 if matched else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

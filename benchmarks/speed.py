@@ -1,0 +1,106 @@
+"""upslope beside its peers: `python benchmarks/speed.py [A B F memory] [--rounds N]`.
+
+Contenders take turns within each round, and ratios are taken round by round, since a shared
+machine's speed drifts. Run nothing else meanwhile. The exit code is 1 if a target is missed.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from collections.abc import Sequence
+
+import contenders
+import peers
+
+BASELINES = ("sb3-1", "sb3-2", "sbx")
+
+
+def spread(values: Sequence[float], digits: int) -> str:
+    """The median, with the range."""
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
+
+
+def judge(title: str, ratios: Sequence[float], target: float, *, at_most: bool = False) -> bool:
+    """Print a ratio beside its target."""
+    median = statistics.median(ratios)
+    met = median <= target if at_most else median >= target
+    bound = f"{'at most' if at_most else 'at least'} {target:.2f}"
+    print(f"  {title}: {spread(ratios, 2)}; target {bound}: {'met' if met else 'MISSED'}")
+    return met
+
+
+def throughput(job: str, rivals: Sequence[str], target: float, rounds: int) -> bool:
+    """Transitions per second in the steady state."""
+    speeds: dict[str, list[float]] = {library: [] for library in ("upslope", *rivals)}
+    for seed in range(rounds):
+        for library, values in speeds.items():
+            values.append(peers.run(job, library, seed)["value"])
+    print(f"{job}. Transitions per second")
+    for library, values in speeds.items():
+        print(f"  {library}: {spread(values, 0)}")
+    best = max(rivals, key=lambda library: statistics.median(speeds[library]))
+    ratios = [ours / theirs for ours, theirs in zip(speeds["upslope"], speeds[best], strict=True)]
+    return judge(f"upslope / {best}", ratios, target)
+
+
+def time_to_solve(rounds: int) -> bool:
+    """Seconds from the start of the process to an evaluation of 475 on CartPole."""
+    ours = {"upslope, empty cache": 1.0, "upslope, second run": 1 / 3}
+    seconds: dict[str, list[float]] = {library: [] for library in (*ours, *BASELINES)}
+    for seed in range(rounds):
+        with tempfile.TemporaryDirectory() as cache:
+            for library, values in seconds.items():
+                result = peers.run("F", library, seed, UPSLOPE_CACHE_DIR=cache)
+                values.append(result["value"] if result["return"] >= contenders.SOLVED else 1e9)
+    print("F. Seconds to a trained policy")
+    for library, values in seconds.items():
+        print(f"  {library}: {spread(values, 1)}")
+    best = min(BASELINES, key=lambda library: statistics.median(seconds[library]))
+    verdicts = [
+        judge(
+            f"{name} / {best}",
+            [mine / theirs for mine, theirs in zip(seconds[name], seconds[best], strict=True)],
+            target,
+            at_most=True,
+        )
+        for name, target in ours.items()
+    ]
+    return all(verdicts)
+
+
+def memory() -> bool:
+    """Peak memory of a run, and of one ten times longer."""
+    print("Peak memory, MB")
+    verdicts = []
+    for job, steps in (("A", 1_000_000), ("B", 200_000)):
+        short, long = (
+            peers.run(job, "upslope", 0, BENCHMARK_STEPS=str(n), UPSLOPE_CACHE_DIR="off")[
+                "megabytes"
+            ]
+            for n in (steps, 10 * steps)
+        )
+        title = f"{job}: {long:.0f} at {10 * steps:,} steps / {short:.0f} at {steps:,}"
+        verdicts.append(judge(title, [long / short], 1.05, at_most=True))
+    return all(verdicts)
+
+
+def main() -> int:
+    """Run the chosen workloads."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["A", "B", "F", "memory"])
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    workloads = {
+        "A": lambda: throughput("A", ["rejax"], 1.0, arguments.rounds),
+        "B": lambda: throughput("B", BASELINES, 2.5, arguments.rounds),
+        "F": lambda: time_to_solve(arguments.rounds),
+        "memory": memory,
+    }
+    verdicts = [workloads[name]() for name in arguments.workloads]
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

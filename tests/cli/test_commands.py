@@ -1,0 +1,158 @@
+import json
+import os
+
+import pytest
+
+import upslope as up
+from tests.support import drive, probes, processes
+from upslope.cli.main import main
+from upslope.runs.config import read_config
+
+SMALL = [
+    "--num-envs",
+    "4",
+    "--rollout_steps",
+    "16",
+    "--hidden",
+    "16",
+    "--epochs",
+    "2",
+    "--minibatch-size",
+    "32",
+]
+PROBE = f"{probes.__file__}:Constant"
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_train_resume_and_eval(tmp_path, capsys):
+    assert main(["train", "ppo", "CartPole-v1", "--steps", "2.56e2", "--seeds=2", *SMALL]) == 0
+    folder = tmp_path / "runs" / "ppo-CartPole-v1"
+    assert sorted(path.name for path in (folder / "seed-1").iterdir()) == [
+        "best.safetensors",
+        "checkpoint.safetensors",
+        "metrics.jsonl",
+        "policy.safetensors",
+    ]
+    assert main(["resume", str(folder), "--steps", "512"]) == 0
+    assert "Seed 1: 512 steps" in capsys.readouterr().out
+
+    assert main(["eval", str(folder), "--episodes", "5", "--json"]) == 0
+    means = [
+        up.evaluate(up.load(folder / f"seed-{n}"), "CartPole-v1", episodes=5).mean for n in (0, 1)
+    ]
+    assert json.loads(capsys.readouterr().out)["mean"] == pytest.approx(sum(means) / 2)
+    assert main(["eval", str(folder), "--episodes", "5", "--best"]) == 0
+    assert "best.safetensors: mean return" in capsys.readouterr().out
+
+    assert main(["train", "--config", str(folder / "config.yaml")]) == 0
+    assert drive.same_weights(up.load("runs/ppo-CartPole-v1-2"), up.load(folder))
+
+
+def test_flags_override_the_config_which_overrides_the_preset(tmp_path):
+    (tmp_path / "c.yaml").write_text("gamma: 0.5\nclip_range: 0.3\nsteps: 64")
+    flags = ["--config", "c.yaml", "--gamma", "0.7", "--out", "run", "--quiet", *SMALL]
+    assert main(["train", "ppo", "CartPole-v1", *flags]) == 0
+    agent = up.load("run").agent
+    assert (agent.gamma, agent.clip_range) == (0.7, 0.3)
+    assert agent.gae_lambda == up.preset("ppo", "CartPole-v1").gae_lambda != up.PPO().gae_lambda
+
+
+def test_code_is_named_on_the_command_line_each_time(tmp_path, capsys):
+    kwargs = ["--env-kwargs", "{limit: 3}"]
+    assert main(["train", "ppo", PROBE, "--steps", "64", *kwargs, *SMALL]) == 0
+    assert read_config(tmp_path / "runs" / "ppo-Constant" / "config.yaml")["env"] == PROBE
+    for command in (
+        ["eval", "runs/ppo-Constant"],
+        ["resume", "runs/ppo-Constant"],
+        ["train", "--config", "runs/ppo-Constant/config.yaml"],
+    ):
+        assert main(command) == 1
+        assert "never imports code" in capsys.readouterr().err
+    assert main(["resume", "runs/ppo-Constant", "--env", PROBE, "--steps", "128"]) == 0
+    assert "upslope: warning: Seed 0: the run ended no better" in capsys.readouterr().err
+    assert main(["eval", "runs/ppo-Constant", "--env", PROBE, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["mean"] == 3
+
+
+def test_an_encoder_can_be_named(tmp_path, capsys):
+    (tmp_path / "net.py").write_text("def doubled(space, key): return lambda obs: 2 * obs")
+    encoder = ["--encoder", "net.py:doubled"]
+    assert main(["train", "ppo", PROBE, "--steps", "64", "--out", "run", *encoder, *SMALL]) == 0
+    for command in ("eval", "resume"):
+        assert main([command, "run", "--env", PROBE]) == 1
+        assert "--encoder FILE.py:NAME" in capsys.readouterr().err
+        assert main([command, "run", "--env", PROBE, *encoder]) == 0
+
+
+def test_run_names_are_legal_everywhere(tmp_path, monkeypatch):
+    gym = probes.gym
+    spec = gym.envs.registration.EnvSpec("ALE/Pong.x-v5", probes.Constant)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    assert main(["train", "ppo", f"json:{spec.id}", "--steps", "64", *SMALL]) == 0
+    assert [path.name for path in (tmp_path / "runs").iterdir()] == ["ppo-ALE-Pong-x-v5"]
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("trian", "Did you mean 'train'"),
+        ("train", "No agent is given"),
+        ("train ppo", "No env is given"),
+        ("train pop CartPole-v1", "Did you mean 'ppo'"),
+        ("train ppo CartPole-v9", "Did you mean 'CartPole-v1'"),
+        ("train ppo CartPole-v1 --gama 1", "Did you mean '--gamma'"),
+        ("train ppo CartPole-v1 --steps 1.5", "whole number"),
+        ("train ppo CartPole-v1 --learning-rate -1e-3", "at least 0"),
+        ("train ppo CartPole-v1 --steps", "expected one argument"),
+        ("train ppo CartPole-v1 --config none.yaml", "Cannot read the config"),
+        ("train ppo CartPole-v1 --env-kwargs {", "not valid YAML"),
+        ("train ppo CartPole-v1 --no-compiled --env-workers 99", "more than num_envs"),
+        ("resume nowhere", "not a run folder"),
+        ("eval nowhere", "Cannot read the policy"),
+        ("eval .", "holds no policy"),
+    ],
+)
+def test_a_refusal_is_one_message(command, words, tmp_path, capsys):
+    assert main(command.split()) == 1
+    (message,) = capsys.readouterr().err.splitlines()
+    assert message.startswith("upslope: error: ")
+    assert words in message
+    assert not list(tmp_path.iterdir())
+
+
+def test_list(capsys):
+    assert main(["list"]) == 0
+    assert {"ppo", "Pendulum-v1", "100,000"} <= set(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("command", ["train", "resume", "eval", "list"])
+def test_each_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert capsys.readouterr().out.startswith(f"usage: upslope {command}")
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys; from upslope.cli.main import main; main(['--help']); print(*sys.modules)"
+    words = processes.finish(processes.python("-c", script)).split()
+    assert "resume" in words
+    assert not {"jax", "numpy", "gymnasium"} & set(words)
+
+
+def test_importing_every_name_starts_no_backend():
+    script = "from upslope import *; import upslope.cli.commands; PPO()"
+    environment = {**os.environ, "JAX_PLATFORMS": "nonexistent"}
+    processes.finish(processes.python("-c", script, env=environment))
+    failing = processes.python("-c", "import jax; jax.devices()", env=environment)
+    assert "nonexistent" in failing.communicate()[1]
+
+
+@pytest.mark.parametrize(("own", "expected"), [(None, "false"), ("true", "true")])
+def test_gpu_memory_is_not_preallocated_unless_the_user_says_so(own, expected, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"XLA_PYTHON_CLIENT_PREALLOCATE": own} if own else {})
+    main(["list"])
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == expected

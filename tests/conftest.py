@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+
+# Set before any run, and inherited by the processes that tests start.
+os.environ["UPSLOPE_CACHE_DIR"] = str(Path(__file__).parents[1] / ".compile_cache")
+
+# Compiling is most of the suite's time. These flags make it several times quicker and the programs
+# slower. `make test-slow` sets XLA_FLAGS itself, to test the compiler as users have it.
+_OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{_OLD_EMITTERS}")
+
+# Silent broadcasting is the commonest bug in a loss.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=30, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure():
+    from upslope.runs.backend import configure_jax
+
+    configure_jax()

@@ -1,0 +1,132 @@
+"""Runners know nothing about agents: a fake one that only counts goes through each."""
+
+import contextlib
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import upslope as up
+from tests.support import drive, probes
+from upslope.agents.registry import build
+from upslope.core.counter import Counter
+from upslope.core.spaces import Spaces
+from upslope.envs.source import resolve
+from upslope.runners.compiled import CompiledRunner, _programs
+from upslope.runners.host import HostRunner
+from upslope.runners.runner import Timetable
+
+
+@dataclass(frozen=True)
+class Counting:
+    spaces = Spaces.of(probes.UNIT, probes.Constant.action_space)
+    rollout_shape = (4, 3)
+    actor = property(lambda self: self)
+
+    def init(self, key, dials, snapshot=None):
+        return jnp.int32(0)
+
+    def snapshot(self, state):
+        return state
+
+    def init_carry(self, num_envs):
+        return np.zeros(num_envs, np.int32)
+
+    def act(self, snapshot, carry, view, key, *, explore):
+        return carry * 0, carry + 1, {"acted": carry, "version": carry * 0 + snapshot}
+
+    def learn(self, state, trajectory, dials, key):
+        metrics = {
+            "carry": trajectory.carry[0],
+            "acted": trajectory.extras["acted"][-1, 0],
+            "version": trajectory.extras["version"].min(),
+            "dial": dials["dial"],
+        }
+        return state + 1, metrics
+
+
+def counting_runner(kind, iterations):
+    timetable = Timetable.of({"dial": up.Linear(8, 0, 0.5)}, iterations)
+    if kind == "host":
+        return HostRunner(
+            Counting(), lambda: resolve(probes.Constant, None, None).open(3), timetable
+        )
+    env = resolve(probes.JaxConstant, None, None).compiled
+    return CompiledRunner(Counting(), env, timetable, vmap=kind == "vmap")
+
+
+def advance(runner, states, iterations):
+    runner.prepare(range(len(states)), states)
+    results = []
+    for _ in range(iterations):
+        chunks = runner.advance(states, [1] * len(states), lambda: False)
+        states = [chunk.state for chunk in chunks]
+        results.append(chunks[-1].measures)
+    return states[-1], results
+
+
+@pytest.mark.parametrize("kind", ["host", "threads", "vmap"])
+def test_carries_snapshots_dials_and_episodes_pass_through(kind):
+    with contextlib.closing(counting_runner(kind, 8)) as runner:
+        _, results = advance(runner, [runner.start(seed, None) for seed in (0, 1)], 6)
+    seen = {
+        name: [x[name][0, 1] for x in results] for name in ("carry", "acted", "version", "dial")
+    }
+    assert seen == {
+        "carry": [0, 4, 8, 12, 16, 20],
+        "acted": [3, 7, 11, 15, 19, 23],
+        "version": [0, 1, 2, 3, 4, 5],
+        "dial": [8, 6, 4, 2, 0, 0],
+    }
+    assert results[1]["episode/return"].tolist() == [[3, 5, 0]]
+
+
+@pytest.mark.parametrize("kind", ["host", "threads"])
+@pytest.mark.parametrize("start", [2**31 - 2, 2**32 - 2])
+def test_the_clock_keeps_rising(kind, start):
+    with contextlib.closing(counting_runner(kind, 4 * start)) as runner:
+        state = runner.start(0, None)._replace(iteration=Counter.of(start))
+        state, results = advance(runner, [state], 4)
+    assert int(state.iteration) == start + 4
+    assert results[-1]["dial"][0, 1] == pytest.approx(4)
+
+
+def cartpole_runner(settings, **options):
+    source = resolve("CartPole-v1", None, True)
+    timetable = Timetable.of(settings.dials(), 20)
+    return CompiledRunner(build(settings, source.spaces), source.compiled, timetable, **options)
+
+
+@pytest.mark.exact
+def test_results_do_not_depend_on_where_chunks_are_cut():
+    finals = []
+    with contextlib.closing(cartpole_runner(drive.small())) as runner:
+        for cuts in ([12], [1, 0, 7, 4]):
+            state = runner.start(0, None)
+            for count in cuts:
+                state = runner.advance([state], [count], lambda: False)[0].state
+            finals.append(state)
+    drive.assert_trees_close(*finals)
+
+
+def test_seeds_under_vmap_follow_their_solo_runs():
+    finals = []
+    for vmap in (True, False):
+        with contextlib.closing(cartpole_runner(drive.small(), vmap=vmap)) as runner:
+            states = [runner.start(seed, None) for seed in (0, 1)]
+            finals.append([x.state for x in runner.advance(states, [2, 1], lambda: False)])
+    drive.assert_trees_close(*finals, 1e-3)
+
+
+def test_the_program_does_not_grow_with_loop_counts():
+    sizes = []
+    for epochs, rollout_steps in ((2, 16), (1_000, 1_024)):
+        settings = drive.small(epochs=epochs, rollout_steps=rollout_steps)
+        source = resolve("CartPole-v1", None, True)
+        programs = _programs(build(settings, source.spaces), source.compiled)
+        timetable = Timetable.of(settings.dials(), 1)
+        state = jax.eval_shape(programs.start, drive.root(0), timetable, None)
+        sizes.append(programs.chunk.lower(state, np.int32(1), timetable).as_text().count("\n"))
+    assert sizes[1] < 1.05 * sizes[0]

@@ -1,0 +1,82 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import upslope as up
+from upslope.runs.config import read_config, write_config
+from upslope.runs.plan import Plan
+from upslope.runs.records import record
+
+PLAIN = (
+    "agent: ppo\nenv: CartPole-v1\nsteps: 1000000\nlearning_rate: 0.0003\nscale_rewards: false\n"
+)
+
+
+def plan_of(content, tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Plan.from_values(read_config(path))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PLAIN.replace("0.0003", "3e-4").replace("1000000", "1e6"),
+        PLAIN.replace("1000000", "1_000_000").replace("false", '"false"'),
+        PLAIN.replace("1000000", "01000000").replace("false", "no"),
+        PLAIN.replace("0.0003", "'3E-4'  # tuned").replace("ppo", "PPO"),
+        PLAIN.replace("learning_rate", "Learning-Rate"),
+        PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
+        PLAIN.encode("utf-16"),
+        f"---\n{PLAIN}\n\n",
+    ],
+)
+def test_files_as_people_save_them_give_the_same_plan(content, tmp_path):
+    plan = plan_of(content, tmp_path)
+    assert plan == plan_of(PLAIN, tmp_path)
+    assert (plan.options.steps, plan.agent.learning_rate) == (10**6, 3e-4)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (PLAIN + "gama: 0.9", "Unknown setting 'gama'. Did you mean 'gamma'"),
+        (PLAIN + "seed: 1.5", "seed must be a whole number"),
+        (PLAIN + "seed: 1:30", "seed must be a whole number"),
+        (PLAIN + "gamma: 0,9", "gamma must be a finite number"),
+        (PLAIN + "steps: 5", "line 6 sets steps a second time"),
+        (PLAIN + "Steps: 5", "steps is set twice"),
+        (PLAIN + "format_version: 2", "newer upslope"),
+        (PLAIN + "hidden: [64", "not valid YAML.*line 6"),
+        (PLAIN + "seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+        (PLAIN + "a: &a [1]\nb: *a", "aliases"),
+        (PLAIN + "env_kwargs: " + "[" * 100_000, "nested more than 16"),
+        (PLAIN + "#" * 2**18, "at most 256 KiB"),
+        (PLAIN.encode() + b"# caf\xe9", "line 6 is not UTF-8"),
+        ("- ppo", "name: value"),
+        ("", "No agent is given"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_a_bad_file_is_refused_with_the_cause(content, words, tmp_path):
+    with pytest.raises(up.UpslopeError, match=words):
+        plan_of(content, tmp_path)
+
+
+AWKWARD_TEXT = st.sampled_from(["3e-4", "no", "null", "010", "1:30", "", "code", "tuple", "é: #"])
+DATA = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | AWKWARD_TEXT,
+    lambda items: (
+        st.lists(items, max_size=3)
+        | st.lists(items, max_size=3).map(tuple)
+        | st.dictionaries(AWKWARD_TEXT, items, max_size=3)
+    ),
+    max_leaves=6,
+)
+
+
+@given(DATA)
+def test_arguments_come_back_with_their_types(tmp_path_factory, value):
+    path = tmp_path_factory.getbasetemp() / "round-trip.yaml"
+    write_config(path, {"env_kwargs": record({"x": value})})
+    assert repr(read_config(path)["env_kwargs"]["x"]) == repr(value)

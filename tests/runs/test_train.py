@@ -1,0 +1,204 @@
+import io
+import math
+import os
+import sys
+import warnings
+
+import numpy as np
+import pytest
+
+import upslope as up
+from tests.support import drive, probes, processes
+from upslope.runs import backend, files
+from upslope.runs.cadence import Cadence
+from upslope.runs.presets import PRESETS
+
+
+def test_the_main_job(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with warnings.catch_warnings(action="error"):
+        run = up.train("ppo", "CartPole-v1", steps=100_000, seed=0, progress=False)
+    assert run.compiled
+    assert up.evaluate(run.policy, "CartPole-v1", episodes=100).mean >= 475
+    assert run.path is None
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("agent", "env"), PRESETS)
+def test_a_name_means_the_preset(agent, env):
+    tuned = up.preset(agent, env)
+    assert tuned != up.preset(agent, "Unknown-v0") == up.PPO()
+    assert up.preset(agent.upper(), env, gamma=0.5).gamma == 0.5
+
+
+@pytest.mark.parametrize("env", [probes.Track, probes.JaxTrack])
+def test_rows_hold_every_metric(env):
+    run = drive.train(drive.small(max_grad_norm=0.01), env, steps=100)
+    assert run.steps == 128
+    row = run.history[-1]
+    assert row.keys() == {
+        *("seed", "steps", "info/place", "schedule/learning_rate", "value/explained_variance"),
+        *(f"episode/{name}" for name in ("count", "length", "return", "return_std")),
+        *(f"loss/{name}" for name in ("entropy", "policy", "value")),
+        *(f"main/{name}" for name in ("grad_norm", "clipped_grad_norm", "clipped_share")),
+        *(f"policy/{name}" for name in ("entropy", "kl", "clipped_share")),
+        *(f"time/{name}_seconds" for name in ("env", "act", "learn", "compile", "total")),
+        "time/steps_per_second",
+    }
+    assert row["main/grad_norm"] > row["main/clipped_grad_norm"] == pytest.approx(0.01)
+    assert min(row["time/env_seconds"], row["time/act_seconds"]) > 0
+
+
+def test_episode_metrics_are_raw_and_taken_at_the_end():
+    returns = []
+
+    class Reporting(probes.Lottery):
+        def reset(self, **options):
+            self.total = 0
+            return super().reset(**options)
+
+        def step(self, action):
+            obs, reward, terminated, truncated, _ = super().step(action)
+            self.total += 1_000 * reward
+            returns.extend([self.total] * truncated)
+            info = {"total": np.float32(self.total), "name": "x", "bad": np.nan, "ok": True}
+            return obs, 1_000 * reward, terminated, truncated, info
+
+    (row,) = drive.train(drive.small(), Reporting, steps=64, env_workers=0).history
+    assert row["episode/count"] == len(returns)
+    assert row["episode/return"] == row["info/total"] == pytest.approx(np.mean(returns))
+    assert row["episode/return_std"] == pytest.approx(np.std(returns))
+    assert [name for name in row if name.startswith("info/")] == ["info/ok", "info/total"]
+
+
+@pytest.mark.parametrize("per_iteration", [1, 7, 32, 2_500])
+@pytest.mark.parametrize("start", [0, 2**31 - 3_000])
+def test_intervals_count_transitions_and_fire_on_crossing(per_iteration, start):
+    cadence = Cadence(per_iteration, start + 5_000, start + 5_000, 1_000, 1_000)
+    iterations = range(start // per_iteration + 1, cadence.last + 1)
+    crossing = [
+        n for n in iterations if n * per_iteration // 1_000 > (n - 1) * per_iteration // 1_000
+    ]
+    for due in (cadence.next_evaluation, cadence.next_checkpoint):
+        assert [n for n in iterations if due(n - 1) == n] == sorted({*crossing, cadence.last})
+
+
+def test_the_best_policy_is_kept(tmp_path):
+    run = drive.train(drive.small(), "CartPole-v1", steps=3_000, eval_every=500, out=tmp_path)
+    scores = {row["steps"]: row["eval/return"] for row in run.history if "eval/return" in row}
+    assert list(scores) == [64 * math.ceil(n / 64) for n in range(500, 3_001, 500)]
+    origin = files.read(tmp_path / "seed-0" / "best.safetensors", "policy").header["origin"]
+    assert origin["eval_return"] == scores[origin["steps"]] == max(scores.values())
+
+
+def test_a_callback_sees_every_row_and_can_stop_all_seeds():
+    seen = []
+    run = drive.train(
+        drive.small(),
+        "CartPole-v1",
+        seeds=2,
+        callback=lambda row: seen.append(row) or len(seen) > 2,
+    )
+    assert seen == run.history
+    assert (run.steps, len(seen), len(run.policies)) == (128, 4, 2)
+
+
+def test_training_can_start_from_a_policy(tmp_path):
+    first = drive.train(drive.small(), probes.Lottery, steps=20_000).policy
+    first.save(tmp_path / "first.safetensors")
+    for init in (first, tmp_path / "first.safetensors", None):
+        row = drive.train(drive.small(), probes.Lottery, steps=64, init=init).history[0]
+        assert (row["episode/return"] > 4) == (init is not None)
+    with pytest.raises(up.UpslopeError, match=r"another network \(activation='tanh'\)"):
+        drive.train(drive.small(activation="relu"), probes.Lottery, init=first)
+
+
+@pytest.mark.parametrize(
+    ("settings", "env", "words"),
+    [
+        (drive.small(learning_rate=0), probes.Lottery, "no better than it began"),
+        (drive.small(), probes.Constant, "from 5 to 5"),
+        (drive.small(), lambda: probes.Constant(limit=-1), "no episode ended"),
+    ],
+)
+def test_a_run_that_learned_nothing_says_so(settings, env, words):
+    with pytest.warns(up.UpslopeWarning, match=words):
+        up.train(settings, env, steps=5_000, progress=False)
+
+
+@pytest.mark.parametrize(
+    ("agent", "options", "words"),
+    [
+        ("pop", {}, "Did you mean 'ppo'"),
+        (up.PPO, {}, r"up.PPO\(\)"),
+        ("ppo", {"steps": None}, "no ppo preset"),
+        ("ppo", {"steps": 1.5}, "steps must be a whole number"),
+        ("ppo", {"steps": 0}, "steps must be at least 1"),
+        ("ppo", {"seed": -1}, "seed must be at least 0"),
+        ("ppo", {"seeds": [1, 2]}, "seeds must be a whole number"),
+        ("ppo", {"callback": 3}, "callback must be a function"),
+        ("ppo", {"init": 3}, "init must be a Policy"),
+        ("ppo", {"env_kwargs": [1]}, "env_kwargs must map"),
+        ("ppo", {"addons": [3]}, "add-on"),
+        ("ppo", {"runner": 3}, "runner"),
+        (up.PPO(num_envs=10**6, rollout_steps=10**7), {}, "Lower num_envs"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_is_written(agent, options, words, tmp_path):
+    with pytest.raises(up.UpslopeError, match=words):
+        drive.train(agent, probes.Constant, out=tmp_path / "run", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(up.UpslopeError, match="Cannot write"):
+        drive.train(drive.small(), probes.Constant, out=tmp_path / "file")
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize("stream", [Terminal, io.StringIO])
+def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(stream, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", stream())
+    drive.train(drive.small(), "CartPole-v1", progress=None)
+    shown = sys.stderr.getvalue()
+    for words in ("compiled twin", "compiling", "256/256 steps, return", "steps/s", "00:00 left"):
+        assert words in shown.lower()
+    assert ("\r" in shown) == ("100% |" in shown) == (stream is Terminal)
+
+
+def test_progress_can_be_silenced(capsys):
+    drive.train(drive.small(), "CartPole-v1", progress=False)
+    assert capsys.readouterr() == ("", "")
+
+
+CACHE_SCRIPT = """
+import jax, jax.monitoring
+from tests.support import drive, probes
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+drive.train(drive.small(), probes.Constant, steps=1)
+print(events.count("/jax/compilation_cache/cache_hits"), jax.config.jax_compilation_cache_max_size)
+"""
+
+
+def test_a_second_process_finds_its_programs_in_the_bounded_cache(tmp_path):
+    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
+    del environment["UPSLOPE_CACHE_DIR"]
+    first, second = (
+        processes.finish(processes.python("-c", CACHE_SCRIPT, env=environment)).split()
+        for _ in range(2)
+    )
+    assert first == ["0", str(backend.MAX_BYTES)]
+    assert int(second[0]) >= 2
+
+    torn, *whole = (tmp_path / "upslope").glob("*-cache")
+    torn.with_name(torn.name.removesuffix("-cache") + "-atime").unlink()
+    (tmp_path / "upslope" / "someone-elses-cache").touch()
+    backend.drop_torn_entries(tmp_path / "upslope")
+    left = {path.name for path in (tmp_path / "upslope").glob("*-cache")}
+    assert left == {"someone-elses-cache", *(path.name for path in whole)}

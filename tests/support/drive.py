@@ -1,0 +1,149 @@
+"""Ways to run agents and look inside the results."""
+
+import contextlib
+import functools
+import warnings
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import upslope as up
+from upslope.agents.registry import build
+from upslope.core.counter import Counter
+from upslope.core.keys import Stream, key_data
+from upslope.core.masks import MaskLayout
+from upslope.core.trajectory import opening_view
+from upslope.envs.source import resolve
+from upslope.runners import scan
+from upslope.runners.loop import Collector
+from upslope.runners.runner import Keys, Timetable, start_state
+from upslope.runs.plan import Options, Plan
+from upslope.runs.policy import parts_of
+from upslope.runs.trainer import Trainer
+
+# Tests share these shapes wherever they can, and so share compiled programs.
+SMALL = {"num_envs": 4, "rollout_steps": 16, "hidden": (16,), "epochs": 2, "minibatch_size": 32}
+
+
+def small(**changes):
+    return up.PPO(**{**SMALL, **changes})
+
+
+def train(agent, env, **options):
+    """`up.train` without a word: short runs have seldom learned anything."""
+    with quietly():
+        return up.train(agent, env, **{"steps": 256, "progress": False, **options})
+
+
+def resume(path, **options):
+    with quietly():
+        return up.resume(path, progress=False, **options)
+
+
+@contextlib.contextmanager
+def quietly():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Seed [0-9]+:", up.UpslopeWarning)
+        yield
+
+
+def weights(policy):
+    return [np.asarray(leaf) for leaf in jax.tree.leaves(parts_of(policy).snapshot)]
+
+
+def same_weights(one, other):
+    return all(map(np.array_equal, weights(one), weights(other)))
+
+
+def untimed(rows):
+    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in rows]
+
+
+class Learned(NamedTuple):
+    agent: object
+    state: object
+    history: list
+
+
+def learned(settings, env, steps, **options):
+    """Train, and keep the whole state."""
+    source = resolve(env, None, None)
+    plan = Plan(agent=settings, env=env, options=Options(steps=steps, **options)).settled(source)
+    agent = build(plan.agent, source.spaces)
+    with contextlib.closing(Trainer(plan, agent, source, source, None)) as trainer:
+        trainer.begin(None)
+        list(trainer.chunks(lambda: False))
+    return Learned(agent, trainer.positions[0].state.agent, trainer.history)
+
+
+def dials(settings):
+    return Timetable.of(settings.dials(), 1).at(np.float32(0))
+
+
+def fresh(settings, spaces, *, shaken=True):
+    """An agent and a state. Shaken weights make the policy depend on everything it is shown."""
+    agent = build(settings.resolved(None), spaces)
+    timetable = Timetable.of(settings.dials(), 1)
+    state = jax.jit(lambda root: start_state(agent, root, timetable, None).agent)(root(0))
+    if not shaken:
+        return agent, state
+    noise = np.random.default_rng(0)
+    params = jax.tree.map(
+        lambda x: np.asarray(x) + noise.normal(0, 0.3, x.shape).astype(x.dtype), state.model.params
+    )
+    return agent, state._replace(model=state.model._replace(params=params))
+
+
+def root(seed):
+    return key_data(seed, Stream.TRAINING)
+
+
+def rollouts(agent, state, source, count, workers=0):
+    """Consecutive rollouts by whichever collector suits the source, with the same keys in both."""
+    snapshot = agent.snapshot(state)
+    keys = [Keys.of(root(0), Counter.of(i)) for i in range(count)]
+    trajectories = []
+    if source.compiled:
+        collect = jax.jit(functools.partial(scan.collect, agent, source.compiled, snapshot))
+        world = jax.jit(functools.partial(scan.start_world, agent, source.compiled))(keys[0].init)
+        for key in keys:
+            world, trajectory, _ = collect(world, key)
+            trajectories.append(jax.device_get(trajectory))
+        return trajectories
+
+    @jax.jit
+    def act(key, carry, view, t):
+        return agent.actor.act(snapshot, carry, view, jax.random.fold_in(key, t), explore=True)
+
+    with contextlib.closing(source.open_with_workers(agent.rollout_shape[1], workers, 0)) as batch:
+        collector = Collector(agent, batch, seed=0)
+        for key in keys:
+            rollout = collector.collect(functools.partial(act, key.act), lambda: False)
+            trajectories.append(jax.device_get(rollout.trajectory))
+    return trajectories
+
+
+def view_of(spaces, obs):
+    """A batch of observations as the start of episodes, with every action legal."""
+    size = len(jax.tree.leaves(obs)[0])
+    return opening_view(obs, MaskLayout(spaces.action).read(None, (size,)), np)
+
+
+def assert_trees_close(ours, theirs, tolerance=0.0):
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    for (path, a), b in zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(theirs), strict=True):
+        assert a.dtype == b.dtype, path
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, err_msg=str(path))
+
+
+def play(policy, env, sample=False):
+    """The actions of one episode."""
+    obs, info = env.reset(seed=0)
+    policy.reset(seed=0)
+    actions, reward, ended = [], 0.0, False
+    while not ended:
+        actions.append(policy.act(obs, mask=info.get("action_mask"), sample=sample, reward=reward))
+        obs, reward, terminated, truncated, info = env.step(actions[-1])
+        ended = terminated or truncated
+    return actions

@@ -1,0 +1,141 @@
+"""Environments with known answers, each written for Gymnasium and, separately, for JAX."""
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+import upslope as up
+
+UNIT = spaces.Box(-np.inf, np.inf, (1,))
+
+
+class Constant(gym.Env):
+    """Pays 1 for ever. Every `limit` steps it raises the flags named in `ending`."""
+
+    observation_space, action_space = UNIT, spaces.Discrete(2)
+
+    def __init__(self, limit=5, ending=("truncated",)):
+        self.limit, self.ending = limit, ending
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def observe(self):
+        return np.zeros(1, np.float32)
+
+    def pay(self, action):
+        return 1.0
+
+    def step(self, action):
+        self.time += 1
+        flags = [self.time == self.limit and x in self.ending for x in ("terminated", "truncated")]
+        return self.observe(), self.pay(action), *flags, {}
+
+
+class JaxConstant(up.JaxEnv):
+    observation_space, action_space = UNIT, spaces.Discrete(2)
+
+    def __init__(self, limit=5, ending=("truncated",)):
+        self.limit, self.ending = limit, ending
+
+    def reset(self, key):
+        return 0, self.observe(0), {}
+
+    def observe(self, time):
+        return jnp.zeros(1)
+
+    def pay(self, time, action):
+        return 1.0
+
+    def step(self, key, state, action):
+        time = state + 1
+        flags = [(time == self.limit) & (x in self.ending) for x in ("terminated", "truncated")]
+        return time, self.observe(time), self.pay(time, action), *flags, {}
+
+
+class Counter(Constant):
+    """Shows the steps taken in the episode."""
+
+    def observe(self):
+        return np.array([self.time], np.float32)
+
+
+class JaxCounter(JaxConstant):
+    def observe(self, time):
+        return jnp.array([time], jnp.float32)
+
+
+class Lottery(Constant):
+    """Shows noise and pays for matching its sign, so every random stream matters."""
+
+    def observe(self):
+        self.last, self.shown = getattr(self, "shown", 0), self.np_random.normal()
+        return np.array([self.shown], np.float32)
+
+    def pay(self, action):
+        return float(action == (self.last > 0))
+
+
+class Track(gym.Env):
+    """Deterministic, with nesting, masks, both kinds of ending and an info. All sums are exact."""
+
+    observation_space = spaces.Dict(
+        [("place", spaces.Box(-8, 8, (1,))), ("clock", spaces.Discrete(8, start=1))]
+    )
+    action_space = spaces.Dict(move=spaces.Discrete(3, start=-1), tip=spaces.Box(0, 4, (1,)))
+
+    def reset(self, *, seed=None, options=None):
+        self.place, self.time = 0, 0
+        return self.show()
+
+    def show(self):
+        obs = {"place": np.array([self.place], np.float32), "clock": self.time + 1}
+        return obs, {"action_mask": [self.place > -1, True, True], "place": self.place}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.place += int(action["move"])
+        self.time += 1
+        assert self.place >= -1, "a masked move was taken"
+        obs, info = self.show()
+        reward = self.place + float(action["tip"][0] > 2)
+        return obs, reward, self.place == 2, self.time == 7, info
+
+
+class JaxTrack(up.JaxEnv):
+    observation_space, action_space = Track.observation_space, Track.action_space
+
+    def reset(self, key):
+        return (0, 0), *self.show(0, 0)
+
+    def show(self, place, time):
+        obs = {"place": jnp.array([place]), "clock": time + 1}
+        return obs, {"action_mask": jnp.array([place > -1, True, True]), "place": place}
+
+    def step(self, key, state, action):
+        place, time = state[0] + action["move"], state[1] + 1
+        obs, info = self.show(place, time)
+        return (place, time), obs, place + (action["tip"][0] > 2), place == 2, time == 7, info
+
+
+class CueAndRecall(up.JaxEnv):
+    """Shows a cue, then nothing for `delay` steps, then pays 1 for naming it. Chance is 0.5."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (2,)), spaces.Discrete(2)
+
+    def __init__(self, delay=5):
+        self.delay = delay
+
+    def reset(self, key):
+        cue = jax.random.randint(key, (), 0, 2)
+        return (cue, 0), jnp.array([2.0 * cue - 1, 0]), {}
+
+    def step(self, key, state, action):
+        cue, time = state
+        asked = time == self.delay
+        obs = jnp.array([0.0, time + 1 == self.delay])
+        return (cue, time + 1), obs, asked & (action == cue), asked, False, {}

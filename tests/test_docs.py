@@ -1,0 +1,61 @@
+"""The manual's code runs, page by page, and its links and tables are true."""
+
+import dataclasses
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import upslope as up
+from upslope.agents.registry import AGENTS
+from upslope.cli.flags import shown
+from upslope.cli.main import main
+from upslope.runs.config import read_config
+from upslope.runs.plan import Plan
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@each_page
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    """A Python block that opens with a file name is saved under it. Others share a namespace."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    namespace = {"__name__": "manual"}
+    for language, code in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text()):
+        assert language in ("python", "console", "yaml", "sh", "text")
+        if file := re.match(r"# (\w+\.py)\n", code):
+            Path(file[1]).write_text(code)
+        elif language == "python":
+            with jax.numpy_rank_promotion("allow"):
+                exec(compile(code, str(page), "exec"), namespace)
+        elif language == "console":
+            for command in re.findall(r"^\$ upslope (.*)", code, re.MULTILINE):
+                assert main(shlex.split(command)) == 0, command
+        elif language == "yaml":
+            Path("example.yaml").write_text(code)
+            Plan.from_values(read_config(Path("example.yaml")))
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / target).read_text() if target else page.read_text()
+        headings = [x.lower().replace(" ", "-") for x in re.findall(r"(?m)^#+ (.*)", text)]
+        assert not anchor or anchor in headings
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_an_agents_page_lists_every_setting_with_its_default(name):
+    text = (ROOT / "docs" / f"{name}.md").read_text()
+    for field in dataclasses.fields(AGENTS[name]):
+        assert f"| `{field.name}` | {shown(field.default)} |" in text
+
+
+def test_every_public_name_exists():
+    assert all(getattr(up, name).__name__ == name for name in up.__all__)
