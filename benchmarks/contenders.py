@@ -13,22 +13,30 @@ from typing import Any
 
 CARTPOLE = "CartPole-v1"
 ROLLOUT = 16 * 128
-STEADY_STEPS = {"A": 500 * ROLLOUT, "B": 40 * ROLLOUT}
+STEADY_STEPS = {"A": 500 * ROLLOUT, "B": 40 * ROLLOUT, "TRPO": 30 * 1_024}
 EVAL_EVERY, EVAL_EPISODES, SOLVED = 4_096, 10, 475
 RAW_UNIT_STEPS = 200_000
 
 
 def upslope_speed(job: str, seed: int, steps: int | None = None) -> dict[str, float]:
-    """Workloads A and B through `train`, timed from its first report to its last."""
+    """Workloads A and B."""
+    import upslope as up
+
+    agent = up.PPO(num_envs=16, rollout_steps=128, epochs=4, minibatch_size=256, learning_rate=3e-4)
+    return timed_run(agent, steps or STEADY_STEPS[job] + ROLLOUT, seed, compiled=job == "A")
+
+
+def timed_run(agent: Any, steps: int, seed: int, *, compiled: bool = False) -> dict[str, float]:
+    """A call of `train` on CartPole, timed from its first report to its last."""
     import upslope as up
 
     marks: list[tuple[int, float]] = []
     up.train(
-        up.PPO(num_envs=16, rollout_steps=128, epochs=4, minibatch_size=256, learning_rate=3e-4),
+        agent,
         CARTPOLE,
-        steps=steps or STEADY_STEPS[job] + ROLLOUT,
+        steps=steps,
         seed=seed,
-        compiled=job == "A",
+        compiled=compiled,
         callback=lambda row: marks.append((row["steps"], time.perf_counter())),
         progress=False,
     )
@@ -61,6 +69,32 @@ def rejax_speed(seed: int) -> dict[str, float]:
     return {"value": steps / (time.perf_counter() - started)}
 
 
+def trpo_speed(library: str, seed: int) -> dict[str, float]:
+    """TRPO on the Python CartPole with the RL Baselines3 Zoo's settings, after one iteration."""
+    steps = STEADY_STEPS["TRPO"]
+    if library == "upslope":
+        import upslope as up
+
+        return timed_run(up.preset("trpo", CARTPOLE, line_search_tries=10), steps + 1_024, seed)
+    import torch
+    from sb3_contrib import TRPO
+    from stable_baselines3.common.env_util import make_vec_env
+
+    torch.set_num_threads(int(library.removeprefix("sb3-")))
+    zoo = {"n_steps": 512, "batch_size": 512, "gae_lambda": 0.98, "n_critic_updates": 20}
+    env = make_vec_env(CARTPOLE, 2, seed=seed)
+    model = TRPO("MlpPolicy", env, cg_damping=1e-3, seed=seed, device="cpu", **zoo)
+    return timed_learning(model, 1_024, steps)
+
+
+def timed_learning(model: Any, warm_up: int, steps: int) -> dict[str, float]:
+    """The speed of a Stable-Baselines3 model, once it has compiled or warmed up."""
+    model.learn(warm_up)
+    started = time.perf_counter()
+    model.learn(steps, reset_num_timesteps=False)
+    return {"value": steps / (time.perf_counter() - started)}
+
+
 def baselines_ppo(library: str) -> Any:
     """The PPO class of "sbx", or of "sb3-N" on N threads."""
     if library == "sbx":
@@ -81,10 +115,7 @@ def baselines_speed(library: str, seed: int) -> dict[str, float]:
     model = baselines_ppo(library)(
         "MlpPolicy", env, n_steps=128, n_epochs=4, batch_size=256, seed=seed, device="cpu"
     )
-    model.learn(2 * ROLLOUT)
-    started = time.perf_counter()
-    model.learn(STEADY_STEPS["B"], reset_num_timesteps=False)
-    return {"value": STEADY_STEPS["B"] / (time.perf_counter() - started)}
+    return timed_learning(model, 2 * ROLLOUT, STEADY_STEPS["B"])
 
 
 def upslope_solve(seed: int) -> dict[str, float]:
@@ -154,6 +185,8 @@ def expert_raw_units(task: str, seed: int) -> dict[str, float]:
 def measure(job: str, library: str, seed: int) -> dict[str, float]:
     """Dispatch on the job and the library."""
     ours = library.startswith("upslope")
+    if job == "TRPO":
+        return trpo_speed(library, seed)
     if job in STEADY_STEPS and ours:
         return upslope_speed(job, seed, int(os.environ.get("BENCHMARK_STEPS", "0")))
     if job in STEADY_STEPS:

@@ -18,7 +18,7 @@ CONTENDERS = {
 
 
 def main() -> int:
-    """Print the returns, and fail if the defaults' median is below the expert's worst seed."""
+    """Print the returns, and fail if the defaults' median is over 2% below the expert's."""
     matched = True
     for library in CONTENDERS:
         peers.python_for(library)
@@ -30,7 +30,8 @@ def main() -> int:
                 results = threads.map(partial(peers.run, task, library), SEEDS)
             returns[library] = [result["value"] for result in results]
             print(f"  {title}: {spread(returns[library], 0)}", flush=True)
-        matched &= statistics.median(returns["upslope"]) >= min(returns["sb3-1"])
+        ours, expert = (statistics.median(returns[name]) for name in ("upslope", "sb3-1"))
+        matched &= ours >= expert - 0.02 * abs(expert)
     return 0 if matched else 1
 
 

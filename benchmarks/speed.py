@@ -1,4 +1,4 @@
-"""upslope beside its peers: `python benchmarks/speed.py [A B F memory] [--rounds N]`.
+"""upslope beside its peers: `python benchmarks/speed.py [A B F TRPO memory] [--rounds N]`.
 
 Contenders take turns within each round, and ratios are taken round by round, since a shared
 machine's speed drifts. Run nothing else meanwhile. The exit code is 1 if a target is missed.
@@ -89,13 +89,14 @@ def memory() -> bool:
 def main() -> int:
     """Run the chosen workloads."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["A", "B", "F", "memory"])
+    parser.add_argument("workloads", nargs="*", default=["A", "B", "F", "TRPO", "memory"])
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     workloads = {
         "A": lambda: throughput("A", ["rejax"], 1.0, arguments.rounds),
         "B": lambda: throughput("B", BASELINES, 2.5, arguments.rounds),
         "F": lambda: time_to_solve(arguments.rounds),
+        "TRPO": lambda: throughput("TRPO", BASELINES[:2], 2.5, arguments.rounds),
         "memory": memory,
     }
     verdicts = [workloads[name]() for name in arguments.workloads]

@@ -7,27 +7,40 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from upslope.addons.own import Loss, UseRule
+    from upslope.agents.a2c import A2C
     from upslope.agents.ppo import PPO
+    from upslope.agents.trpo import TRPO
     from upslope.core.errors import UpslopeError, UpslopeWarning
     from upslope.core.schedules import Linear
     from upslope.envs.jax_env import JaxEnv
+    from upslope.runners.devices import Devices
     from upslope.runs.evaluate import Evaluation, evaluate
     from upslope.runs.launch import Run
+    from upslope.runs.learner import Learner
     from upslope.runs.policy import Policy, load
     from upslope.runs.presets import preset
     from upslope.runs.train import resume, train
+    from upslope.runs.trajectory import Trajectory
 
 __version__ = "0.1.0.dev0"
 
 __all__ = [
+    "A2C",
     "PPO",
+    "TRPO",
+    "Devices",
     "Evaluation",
     "JaxEnv",
+    "Learner",
     "Linear",
+    "Loss",
     "Policy",
     "Run",
+    "Trajectory",
     "UpslopeError",
     "UpslopeWarning",
+    "UseRule",
     "evaluate",
     "load",
     "preset",
@@ -36,14 +49,21 @@ __all__ = [
 ]
 
 _HOMES = {
-    "PPO": "agents.ppo",
+    "A2C": "agents.a2c",
+    "Devices": "runners.devices",
     "Evaluation": "runs.evaluate",
     "JaxEnv": "envs.jax_env",
+    "Learner": "runs.learner",
     "Linear": "core.schedules",
+    "Loss": "addons.own",
+    "PPO": "agents.ppo",
     "Policy": "runs.policy",
     "Run": "runs.launch",
+    "TRPO": "agents.trpo",
+    "Trajectory": "runs.trajectory",
     "UpslopeError": "core.errors",
     "UpslopeWarning": "core.errors",
+    "UseRule": "addons.own",
     "evaluate": "runs.evaluate",
     "load": "runs.policy",
     "preset": "runs.presets",
@@ -53,6 +73,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("remat", "rules"):
+        return importlib.import_module(f"upslope.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'upslope' has no attribute {name!r}")
     return getattr(importlib.import_module(f"upslope.{_HOMES[name]}"), name)

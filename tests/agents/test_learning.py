@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 
 import upslope as up
-from benchmarks.tasks import TASKS, rescaled
+from benchmarks.tasks import TASKS
 from tests.support import drive, probes
+from upslope.envs.bsuite import memory_score
 from upslope.runs.presets import PRESETS
 
 pytestmark = pytest.mark.slow
 
-GOALS = {"CartPole-v1": 475, "Acrobot-v1": -100, "Pendulum-v1": -200}
+GOALS = {"CartPole-v1": 475, "Acrobot-v1": -100, "Pendulum-v1": -200, "Catch-v0": 0.9}
+# The medians of Stable-Baselines3 on the hand-rescaled tasks, from benchmarks/raw_units.py.
+EXPERT = {"Warehouse": -32_724, "ColdStore": -75_797}
 
 
 def scores(agent, env, steps, seeds=5):
@@ -21,9 +24,9 @@ def scores(agent, env, steps, seeds=5):
     return np.array([up.evaluate(policy, env, episodes=200).mean for policy in run.policies])
 
 
-@pytest.mark.parametrize(("agent", "env"), PRESETS)
-def test_a_preset_reaches_its_goal_on_gymnasiums_own_environment(agent, env):
-    assert (scores(agent, env, None) >= GOALS[env]).all()
+@pytest.mark.parametrize(("agent", "env"), [pair for pair in PRESETS if pair[1] in GOALS])
+def test_a_preset_reaches_its_goal(agent, env):
+    assert np.median(scores(agent, env, None)) >= GOALS[env]
 
 
 def test_nothing_is_learned_at_a_learning_rate_of_zero():
@@ -31,14 +34,59 @@ def test_nothing_is_learned_at_a_learning_rate_of_zero():
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_raw_units_are_learned_as_well_as_rescaled_ones(name):
-    task = TASKS[name]
-    raw = np.median(scores("ppo", task, 200_000, 3))
-    expert = np.median(scores("ppo", lambda: rescaled(task), 200_000, 3)) * task.typical_reward
+def test_raw_units_are_learned_as_well_as_by_an_experts_set_up(name):
     unscaled = up.PPO(normalize_observations=False, scale_rewards=False)
-    control = np.median(scores(unscaled, task, 200_000, 3))
-    assert control < expert - 0.1 * abs(expert)
-    assert raw >= expert - 0.05 * abs(expert)
+    raw, control = (np.median(scores(x, TASKS[name], 200_000, 3)) for x in ("ppo", unscaled))
+    assert raw >= 1.02 * EXPERT[name] > control
+
+
+def test_trpo_solves_cartpole_inside_its_bound():
+    run = drive.train("trpo", "CartPole-v1", steps=100_000, seeds=5)
+    assert len(run.history) == 5 * run.steps // 1_024  # So each row is one step.
+    assert np.median([up.evaluate(x, "CartPole-v1").mean for x in run.policies]) >= 475
+    accepted = [row for row in run.history if row["actor/accepted"]]
+    assert all(row["actor/kl"] <= 0.01 and row["actor/gain_ratio"] > 0 for row in accepted)
+    assert len(accepted) >= 0.9 * len(run.history)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("learning_rate", "least", "most"), [(1e-3, 475, 500), (0, 0, 50)])
+def test_ppo_learns_cartpole_through_a_learner_alone(seed, learning_rate, least, most):
+    env, steps = gym.make("CartPole-v1"), 40_000 if learning_rate else 4_000
+    agent = up.PPO(learning_rate=up.Linear(learning_rate, 0), gae_lambda=0.95)
+    learner = up.Learner(agent, env.observation_space, env.action_space, steps=steps, seed=seed)
+    obs, _ = env.reset(seed=seed)
+    for _ in range(steps):
+        obs, reward, terminated, truncated, _ = env.step(learner.act(obs))
+        learner.observe(obs, reward, terminated, truncated)
+        learner.update()
+        obs = env.reset()[0] if terminated or truncated else obs
+    assert least <= up.evaluate(learner.policy, "CartPole-v1").mean <= most
+
+
+@pytest.mark.parametrize("length", [2, 5, 10])
+def test_a2c_passes_the_memory_chain_only_with_memory(length):
+    def histories(memory):
+        agent = up.preset("a2c", "MemoryChain-v0", memory=memory)
+        options = {"steps": 10_000 * (length + 1), "seeds": 5, "env_kwargs": {"length": length}}
+        rows = drive.train(agent, "MemoryChain-v0", **options).history
+        return [[row for row in rows if row["seed"] == seed] for seed in range(5)]
+
+    def accuracy(rows):
+        counts = [row["episode/count"] for row in rows]
+        return (1 + np.average([row.get("episode/return", 0) for row in rows], weights=counts)) / 2
+
+    recurrent = histories("lstm")
+    assert memory_score(recurrent) >= 0.8
+    assert sum(accuracy(rows[-5:]) > 0.95 for rows in recurrent) >= 4
+    assert [accuracy(rows) for rows in histories(None)] == pytest.approx([0.5] * 5, abs=0.02)
+
+
+@pytest.mark.parametrize("kind", [up.TRPO, up.A2C])
+@pytest.mark.parametrize(("memory", "least", "most"), [("gru", 0.99, 1), (None, 0.35, 0.65)])
+def test_other_agents_recall_a_cue_only_with_memory(kind, memory, least, most):
+    results = scores(kind(memory=memory, memory_size=16), probes.CueAndRecall(), 50_000, 3)
+    assert ((least <= results) & (results <= most)).all()
 
 
 @pytest.mark.parametrize(

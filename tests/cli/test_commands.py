@@ -88,6 +88,15 @@ def test_an_encoder_can_be_named(tmp_path, capsys):
         assert main([command, "run", "--env", PROBE, *encoder]) == 0
 
 
+def test_add_ons_can_be_named(tmp_path):
+    (tmp_path / "more.py").write_text("import upslope as up; one = up.Loss('one', lambda *_: 1)")
+    addons = ["--addons", "more.py:one"]
+    assert main(["train", "trpo", "CartPole-v1", "--steps=64", "--out=run", *addons, *SMALL]) == 0
+    assert json.loads((tmp_path / "run/seed-0/metrics.jsonl").read_text())["loss/one"] == 1
+    assert main(["resume", "run"]) == 1
+    assert main(["resume", "run", *addons]) == 0
+
+
 def test_run_names_are_legal_everywhere(tmp_path, monkeypatch):
     gym = probes.gym
     spec = gym.envs.registration.EnvSpec("ALE/Pong.x-v5", probes.Constant)

@@ -1,6 +1,7 @@
 """What every agent promises. An agent joins by adding a line to `CONTRACTS`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -13,27 +14,24 @@ import upslope as up
 from tests.support import drive, probes
 from upslope.agents.registry import AGENTS, build
 from upslope.envs.source import resolve
-from upslope.learning.epochs import cut_windows
 
 
 def critic_value(learned, obs):
-    algorithm, (params, scales) = learned.agent.actor, learned.state.model
+    network, (params, scales) = learned.agent.actor.network, learned.state.model
     view = drive.view_of(learned.agent.spaces, np.array([[obs]], np.float32))
-    carry = algorithm.init_carry(1)
-    senses = algorithm.encoder.sense(view, carry)
-    features, _ = algorithm.encoder.step(params["encoder"], scales.latest, senses, carry.memory)
-    value = algorithm.critic(params["critic"], features)[0]
-    return float(scales.returns.mean + scales.returns.scale * value)
+    carry = network.init_carry(1)
+    senses = network.encoder.sense(view, carry)
+    outputs, _ = jax.jit(network.step)(params, scales.latest, senses, view.mask, carry.memory)
+    return float(scales.returns.mean + scales.returns.scale * outputs.value[0])
 
 
-def replayed_log_probs(agent, state, trajectory, dials):
+def replayed_log_probs(agent, state, rollout, dials):
     """The learner's log-probabilities and the recorded ones, in the windows that it trains on."""
-    model = agent.actor.observe(state.model, trajectory)
-    model, prepared = agent.actor.prepare(model, trajectory, dials)
-    batch = cut_windows(prepared.rows, prepared.memory, agent.window_steps)
-    replayed = agent.actor.replay(model.params, model.statistics, batch)[1]
-    weight = 1 if batch.weight is None else batch.weight
-    return weight * replayed, weight * batch.rows.log_prob
+    model, _, batch = drive.prepared(
+        agent, agent.actor.observe(state.model, rollout), rollout, dials
+    )
+    policy = agent.actor.replay(model.statistics, model.params, batch).policy
+    return batch.weights * policy.log_prob(batch.rows.action), batch.weights * batch.rows.log_prob
 
 
 class Contract(NamedTuple):
@@ -42,7 +40,10 @@ class Contract(NamedTuple):
     replay: Callable
 
 
-CONTRACTS = {"ppo": Contract(drive.small, critic_value, replayed_log_probs)}
+CONTRACTS = {
+    kind.name: Contract(partial(drive.small, kind), critic_value, replayed_log_probs)
+    for kind in (up.PPO, up.TRPO, up.A2C)
+}
 PROBE_STEPS = 20_000
 
 
@@ -71,7 +72,13 @@ ADAPTERS = {
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_values_bootstrap_through_a_time_limit(contract, adapter):
     env, options = ADAPTERS[adapter]
-    learned = drive.learned(contract.settings(gamma=0.9), env, PROBE_STEPS, **options)
+    learned = drive.learned(contract.settings(gamma=0.9), env, 5_000, **options)
+    assert contract.value(learned, 0) == pytest.approx(10, rel=0.03)
+
+
+def test_values_reach_the_same_level_by_gradient_alone(contract):
+    settings = contract.settings(gamma=0.9, scale_rewards=False, learning_rate=up.Linear(0.2, 0))
+    learned = drive.learned(settings, probes.Constant, PROBE_STEPS)
     assert contract.value(learned, 0) == pytest.approx(10, rel=0.03)
 
 
@@ -84,7 +91,8 @@ def test_values_bootstrap_through_a_time_limit(contract, adapter):
     ],
 )
 def test_values_are_discounted_and_stop_at_a_termination(contract, env, ending):
-    learned = drive.learned(contract.settings(gamma=0.9), lambda: env(3, ending), PROBE_STEPS)
+    settings = contract.settings(gamma=0.9, learning_rate=up.Linear(1e-2, 0))
+    learned = drive.learned(settings, lambda: env(3, ending), PROBE_STEPS)
     values = [contract.value(learned, time) for time in range(3)]
     assert values == pytest.approx([2.71, 1.9, 1.0], abs=0.05)
 
@@ -179,12 +187,12 @@ def test_replayed_log_probabilities_equal_the_acting_ones(contract, changes):
     (warm_up,) = drive.rollouts(agent, state, source, 1)
     state = state._replace(model=jax.jit(agent.actor.observe)(state.model, warm_up))
     replay = jax.jit(lambda rollout: contract.replay(agent, state, rollout, drive.dials(settings)))
-    for trajectory in drive.rollouts(agent, state, source, 3):
-        assert trajectory.first[1:].any()
-        replayed, recorded = replay(trajectory)
+    for rollout in drive.rollouts(agent, state, source, 3):
+        assert rollout.first[1:].any()
+        replayed, recorded = replay(rollout)
         assert recorded.std() > 0.1
         np.testing.assert_allclose(replayed, recorded, atol=2e-5)
-    assert not trajectory.first[0].all()
+    assert not rollout.first[0].all()
 
 
 @pytest.mark.parametrize(
@@ -198,3 +206,24 @@ def test_degenerate_batches_stay_finite(contract, shape):
     run = drive.train(contract.settings(**shape), probes.Constant, steps=130)
     assert all(np.isfinite(x).all() for x in drive.weights(run.policy))
     assert all(np.isfinite(list(row.values())).all() for row in run.history)
+
+
+def test_every_kind_of_space_with_masks_and_memory(contract, tmp_path):
+    settings = contract.settings(memory="lstm", see_last_action=True, see_last_reward=True)
+    run = drive.train(settings, probes.Everything, out=tmp_path, env_workers=0)
+    loaded = up.load(tmp_path)
+    assert loaded.action_space == probes.Everything().action_space
+    drive.assert_trees_close(
+        *(drive.play(x, probes.Everything(), True) for x in (run.policy, loaded))
+    )
+
+
+@pytest.mark.exact
+def test_both_collectors_give_the_same_weights_and_metrics(contract):
+    settings = contract.settings(memory="gru")
+    host, compiled = (drive.train(settings, x) for x in (probes.Track, probes.JaxTrack))
+    assert (host.compiled, compiled.compiled) == (False, True)
+    drive.assert_trees_close(drive.weights(compiled.policy), drive.weights(host.policy), 1e-4)
+    assert "info/place" in host.history[0]
+    for ours, theirs in zip(*map(drive.untimed, (compiled.history, host.history)), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)

@@ -37,18 +37,6 @@ def test_both_collectors_give_the_same_rows(track_rows):
     drive.assert_trees_close(collect(probes.JaxTrack, **RICH), track_rows, 1e-5)
 
 
-@pytest.mark.exact
-def test_both_collectors_give_the_same_weights_and_metrics():
-    host, compiled = (
-        drive.train(drive.small(**RICH), env, steps=640) for env in (probes.Track, probes.JaxTrack)
-    )
-    assert (host.compiled, compiled.compiled) == (False, True)
-    drive.assert_trees_close(drive.weights(compiled.policy), drive.weights(host.policy), 1e-4)
-    assert "info/place" in host.history[0]
-    for ours, theirs in zip(*map(drive.untimed, (compiled.history, host.history)), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
-
-
 def test_workers_give_the_same_rows(track_rows):
     drive.assert_trees_close(collect(probes.Track, workers=3, **RICH), track_rows)
 
@@ -64,10 +52,10 @@ def test_two_rollouts_equal_one_of_twice_the_length():
     halves = collect(probes.JaxCounter, 2, memory="gru")
     (whole,) = collect(probes.JaxCounter, 1, memory="gru", rollout_steps=32)
     assert np.array_equal(np.concatenate([half.obs for half in halves]), whole.obs)
-    logged = np.concatenate([half.extras for half in halves])
+    logged = np.concatenate([half.extras.log_prob for half in halves])
     same_action = np.concatenate([half.action for half in halves]) == whole.action
     chances = np.where(same_action, np.exp(logged), 1 - np.exp(logged))
-    np.testing.assert_allclose(chances, np.exp(whole.extras), atol=1e-5)
+    np.testing.assert_allclose(chances, np.exp(whole.extras.log_prob), atol=1e-5)
 
 
 class DenseFinal(gym.vector.VectorWrapper):

@@ -53,6 +53,13 @@ def test_a_mask_that_would_be_misread_is_refused(space, mask, words):
         layout(space).read(mask)
 
 
+def test_a_batch_of_masks_may_be_a_list_or_one_array_per_entry():
+    expected = [[1, 0, 0, 0, 1], [1, 1, 0, 1, 0]]
+    by_entry = np.array(expected)[:, :2], np.array(expected)[:, 2:]
+    for mask in (expected, by_entry):
+        assert layout(TWO_THREE).read(mask, (2,)).tolist() == expected
+
+
 def test_each_entry_needs_a_legal_choice():
     masks = np.array([[1, 0, 0, 0, 1], [1, 1, 0, 0, 0], [0, 0, 1, 1, 1]], bool)
     assert layout(TWO_THREE).nothing_legal(masks).tolist() == [[0, 0], [0, 1], [1, 0]]

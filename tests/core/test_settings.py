@@ -51,6 +51,7 @@ def test_values_take_their_fields_type(name, given, expected):
         ({"learning_rate": lambda step: 1}, "schedule such as Linear"),
         ({"scale_rewards": "maybe"}, "true or false"),
         ({"memory": "lsmt"}, "Did you mean 'lstm'"),
+        ({"n_steps": 1}, "Did you mean 'rollout_steps'"),
         ({"learning_rte": 1}, "Did you mean 'learning_rate'"),
     ],
 )

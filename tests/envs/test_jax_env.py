@@ -49,6 +49,22 @@ class GrowingState(probes.JaxConstant):
         return jnp.zeros(2), *super().step(key, state, action)[1:]
 
 
+class Dimmed(probes.JaxConstant):
+    observation_space = probes.spaces.Box(0, 255, (1,), np.uint8)
+
+
+class Fractional(probes.JaxConstant):
+    observation_space = probes.spaces.Discrete(9)
+
+    def observe(self, time):
+        return time / 2
+
+
+class Additive(probes.JaxConstant):
+    def action_masks(self, state):
+        return jnp.array([0, -1e9])
+
+
 class Branching(probes.JaxConstant):
     def pay(self, time, action):
         return 1.0 if action else 0.0
@@ -60,6 +76,9 @@ class Branching(probes.JaxConstant):
         (FiveValues, "must return 6 values"),
         (WrongShape, r"observation has shape \(2,\)"),
         (GrowingState, "must be the same"),
+        (Dimmed, "is float32, but its space declares uint8"),
+        (Fractional, "outside its space at its step 1"),
+        (Additive, "must hold 0 or 1"),
         (Branching, r"(?s)TracerBoolConversionError.*return 1.0 if action"),
     ],
 )

@@ -90,6 +90,13 @@ def test_a_mask_may_be_missing_from_some_infos():
     assert drive.train(drive.small(), Late).history[-1]["policy/entropy"] < 0.2
 
 
+def test_a_mask_may_be_a_property():
+    class Bare(probes.Constant):
+        action_masks = property(lambda self: [self.time < 0, True])
+
+    assert drive.train(drive.small(), Bare).history[-1]["policy/entropy"] == 0
+
+
 def without_mode():
     env = SyncVectorEnv([probes.Constant])
     del env.metadata["autoreset_mode"]
@@ -140,6 +147,11 @@ class Unseedable(probes.Constant):
         return np.zeros(1), {}
 
 
+class Swapped(probes.Constant):
+    def step(self, action):
+        return self.observe(), False, 0.7, False, {}
+
+
 class TwoRewards(probes.Constant):
     def pay(self, action):
         return np.ones(2)
@@ -150,6 +162,7 @@ class TwoRewards(probes.Constant):
     [
         (OldReset, r"must return \(observation, info\)"),
         (Unseedable, "takes no seed"),
+        (Swapped, "must be true or false, not 0.7"),
         (TwoRewards, "reward must be one number"),
     ],
 )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import integrate, special, stats
 
+from tests.support import drive
 from upslope.maths.distributions import Categorical, Gaussian
 
 LOGITS, OTHER_LOGITS = np.array([0.3, 9.0, -1.0, 1.2]), np.array([1.0, 0.0, 0.5, -2.0])
@@ -21,7 +22,7 @@ def test_a_masked_categorical_matches_scipy_on_the_legal_choices():
     assert ours.entropy() == pytest.approx(stats.entropy(p), rel=1e-5)
     assert ours.kl(categorical(OTHER_LOGITS)) == pytest.approx(stats.entropy(p, q), rel=1e-5)
     assert ours.mode().tolist() == [3]
-    draws = jax.vmap(ours.sample)(jax.random.split(jax.random.key(0, impl="philox2x32"), 20_000))
+    draws = jax.vmap(ours.sample)(jax.random.split(drive.key(), 20_000))
     counts = np.bincount(draws[:, 0], minlength=4)
     assert counts[1] == 0
     assert stats.chisquare(counts[LEGAL], p * 20_000).pvalue > 0.001
@@ -43,6 +44,6 @@ def test_a_gaussian_matches_scipy_on_its_free_entries():
     assert ours.entropy() == pytest.approx(p.entropy(), rel=1e-5)
     kl = integrate.quad(lambda x: p.pdf(x) * (p.logpdf(x) - q.logpdf(x)), -10, 10)[0]
     assert ours.kl(other) == pytest.approx(kl, rel=1e-5)
-    draws = jax.vmap(ours.sample)(jax.random.split(jax.random.key(0, impl="philox2x32"), 5_000))
+    draws = jax.vmap(ours.sample)(jax.random.split(drive.key(), 5_000))
     assert stats.kstest(draws[:, 0], p.cdf).pvalue > 0.001
     assert not draws[:, 1].any()

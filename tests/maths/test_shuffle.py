@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from tests.support import drive
 from upslope.maths.shuffle import permutations
 
-KEY = jax.random.key(0, impl="philox2x32")
+KEY = drive.key()
 shuffled = jax.jit(permutations, static_argnums=(1, 2))
 
 

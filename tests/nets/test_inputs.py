@@ -52,6 +52,15 @@ def test_one_picture_in_three_forms_is_one_input(normalise):
         np.testing.assert_allclose(result, results[0], atol=1e-4)
 
 
+def test_one_wild_reading_does_not_flatten_an_entry():
+    inputs, random = inputs_for(spaces.Box(-np.inf, np.inf, (2,))), np.random.default_rng(0)
+    calm = random.normal(size=(5_000, 2)) * [1, 0]
+    later = random.normal(size=(5_000, 2)) * [1, 1e6]  # An entry that was constant may wake up.
+    later[7, 0] = 1e9
+    (moments,) = inputs.observe(inputs.observe(inputs.init(), calm), later)
+    assert moments.scale.tolist() == pytest.approx([2**0.5, 1e6 / 2**0.5], rel=0.05)
+
+
 def test_choices_are_shifted_before_they_become_one_hot():
     inputs = inputs_for(spaces.MultiDiscrete([2, 3], start=[10, -1]))
     (indices,) = inputs([], np.array([[11, -1], [10, 1]]))

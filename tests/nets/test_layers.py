@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from tests.support import drive
 from upslope.core.counter import Counter
 from upslope.core.spaces import Space
 from upslope.maths.moments import Moments
-from upslope.nets.convolution import convolve_by_product, convolve_natively
+from upslope.nets.convolution import ConvNet, convolve_by_product, convolve_natively
 from upslope.nets.heads import PolicyHead, ValueHead
+from upslope.nets.layers import Layers
 from upslope.nets.memory import Memory
 
-KEY = jax.random.key(0, impl="philox2x32")
+KEY = drive.key()
 RANDOM = np.random.default_rng(0)
 
 
@@ -39,6 +41,13 @@ def test_both_forms_of_convolution_agree(size, stride):
     )
     for ours, native in zip(*results, strict=True):
         np.testing.assert_allclose(ours, native, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(5, 7, 1), (19, 17, 2), (43, 40, 1)])
+def test_every_pixel_is_seen(shape):
+    net = ConvNet(shape)
+    params = jax.tree.map(lambda x: np.full(x.shape, 0.01, "f"), jax.eval_shape(net.init, KEY))
+    assert jax.jit(jax.grad(lambda image: net(params, image).sum()))(np.ones(shape, "f")).all()
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
@@ -75,13 +84,13 @@ def test_nothing_carries_across_an_episode_start(kind):
 
 def test_a_composite_actions_probabilities_sum_to_one():
     space = spaces.Dict(b=spaces.MultiDiscrete([[2], [3]]), a=spaces.Tuple([spaces.MultiBinary(2)]))
-    head = PolicyHead(Space(space, "action"), 3, (4,), "tanh")
+    head = PolicyHead(Space(space, "action"), Layers(3, (4,), "tanh"))
     params = shaken(jax.eval_shape(head.init, KEY, 1.0))
     choices = np.array(list(itertools.product(range(2), range(2), range(2), range(3))))
     action = {"a": (choices[:, :2],), "b": choices[:, 2:, None]}
     mask = np.tile(np.array([1, 1, 1, 1, 1, 1, 1, 0, 1], bool), (24, 1))
     policy = head(params, np.tile(noise(3), (24, 1)), mask)
-    chances = np.exp(policy.log_prob(head.flatten(action)))
+    chances = np.exp(policy.log_prob(action))
     assert chances.sum() == pytest.approx(1, abs=1e-5)
     assert np.array_equal(chances == 0, choices[:, 3] == 1)
     legal = chances[chances > 0]
@@ -89,7 +98,7 @@ def test_a_composite_actions_probabilities_sum_to_one():
 
 
 def test_new_units_change_the_critics_values_only_by_the_shift():
-    head = ValueHead(3, (4,), "tanh")
+    head = ValueHead(Layers(3, (4,), "tanh"))
     params, features = shaken(jax.eval_shape(head.init, KEY)), noise(5, 3)
     old = Moments(Counter.of(9), jnp.float32(-40), jnp.float32(9))
     new = Moments(Counter.of(18), jnp.float32(7), jnp.float32(100))

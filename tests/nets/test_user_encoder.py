@@ -32,7 +32,9 @@ def test_it_is_trained_and_must_be_passed_again(tmp_path):
     assert drive.same_weights(up.load(tmp_path, agent=again), first.policy)
 
     later = drive.resume(tmp_path, steps=512, env=probes.Track, agent=again)
-    before, after = (parts_of(run.policy).snapshot.encoder["perception"] for run in (first, later))
+    before, after = (
+        parts_of(run.policy).snapshot.params["encoder"]["perception"] for run in (first, later)
+    )
     assert len(before) == 5
     assert not any(np.array_equal(before[name], after[name]) for name in before)
 

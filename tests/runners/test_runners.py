@@ -15,6 +15,7 @@ from upslope.core.counter import Counter
 from upslope.core.spaces import Spaces
 from upslope.envs.source import resolve
 from upslope.runners.compiled import CompiledRunner, _programs
+from upslope.runners.devices import Placement
 from upslope.runners.host import HostRunner
 from upslope.runners.runner import Timetable
 
@@ -37,11 +38,11 @@ class Counting:
     def act(self, snapshot, carry, view, key, *, explore):
         return carry * 0, carry + 1, {"acted": carry, "version": carry * 0 + snapshot}
 
-    def learn(self, state, trajectory, dials, key):
+    def learn(self, state, rollout, dials, key, *, by_item):
         metrics = {
-            "carry": trajectory.carry[0],
-            "acted": trajectory.extras["acted"][-1, 0],
-            "version": trajectory.extras["version"].min(),
+            "carry": rollout.carry[0],
+            "acted": rollout.extras["acted"][-1, 0],
+            "version": rollout.extras["version"].min(),
             "dial": dials["dial"],
         }
         return state + 1, metrics
@@ -51,10 +52,10 @@ def counting_runner(kind, iterations):
     timetable = Timetable.of({"dial": up.Linear(8, 0, 0.5)}, iterations)
     if kind == "host":
         return HostRunner(
-            Counting(), lambda: resolve(probes.Constant, None, None).open(3), timetable
+            Counting(), lambda: resolve(probes.Constant, None, None).open(3), timetable, Placement()
         )
     env = resolve(probes.JaxConstant, None, None).compiled
-    return CompiledRunner(Counting(), env, timetable, vmap=kind == "vmap")
+    return CompiledRunner(Counting(), env, timetable, Placement(), vmap=kind == "vmap")
 
 
 def advance(runner, states, iterations):
@@ -96,7 +97,9 @@ def test_the_clock_keeps_rising(kind, start):
 def cartpole_runner(settings, **options):
     source = resolve("CartPole-v1", None, True)
     timetable = Timetable.of(settings.dials(), 20)
-    return CompiledRunner(build(settings, source.spaces), source.compiled, timetable, **options)
+    return CompiledRunner(
+        build(settings, source.spaces), source.compiled, timetable, Placement(), **options
+    )
 
 
 @pytest.mark.exact

@@ -83,10 +83,11 @@ def test_kills_at_random_moments_and_in_mid_save_change_nothing(unbroken, tmp_pa
     assert_same_as(unbroken, tmp_path)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_a_checkpoint(unbroken, tmp_path, number):
     never = SCRIPT.replace("'checkpoint_every': 700", "'checkpoint_every': 10**9")
     never = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + never
+    never = "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); " + never
     with processes.python("-c", never, tmp_path, 0) as process:
         reported = [int(process.stdout.readline()) for _ in range(9)][-1]
         process.send_signal(number)
@@ -139,6 +140,12 @@ def test_a_python_environment_says_that_it_restarts(tmp_path, capsys):
     with drive.quietly():
         assert not up.resume(tmp_path, steps=512).compiled
     assert "Open episodes of a Python environment start again" in capsys.readouterr().err
+
+
+def test_going_on_with_another_environment_is_pointed_out(tmp_path):
+    drive.train(drive.small(), probes.Constant, out=tmp_path)
+    with pytest.warns(up.UpslopeWarning, match="trained on Constant .* goes on with Counter"):
+        drive.resume(tmp_path, env=probes.Counter)
 
 
 def test_recorded_code_is_never_imported(tmp_path):

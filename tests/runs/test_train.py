@@ -27,7 +27,9 @@ def test_the_main_job(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("agent", "env"), PRESETS)
 def test_a_name_means_the_preset(agent, env):
     tuned = up.preset(agent, env)
-    assert tuned != up.preset(agent, "Unknown-v0") == up.PPO()
+    assert tuned != up.preset(agent, "Unknown-v0") == type(tuned)()
+    with pytest.warns(up.UpslopeWarning, match=f"Did you mean '{env}'"):
+        up.preset(agent, env.lower()[0] + env[1:])
     assert up.preset(agent.upper(), env, gamma=0.5).gamma == 0.5
 
 
@@ -91,6 +93,18 @@ def test_the_best_policy_is_kept(tmp_path):
     assert origin["eval_return"] == scores[origin["steps"]] == max(scores.values())
 
 
+def test_a_separate_eval_env_does_not_take_the_arguments():
+    options = {"env_kwargs": {"max_episode_steps": 3}, "eval_env": "CartPole-v1"}
+    row = drive.train(drive.small(), "CartPole-v1", **options).history[-1]
+    assert row["eval/length"] > row["episode/length"] == 3
+
+
+def test_a_run_survives_a_change_of_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = drive.train(drive.small(), "CartPole-v1", out="run", callback=lambda _: os.chdir(os.sep))
+    assert drive.same_weights(up.load(tmp_path / "run"), run.policy)
+
+
 def test_a_callback_sees_every_row_and_can_stop_all_seeds():
     seen = []
     run = drive.train(
@@ -117,6 +131,7 @@ def test_training_can_start_from_a_policy(tmp_path):
     ("settings", "env", "words"),
     [
         (drive.small(learning_rate=0), probes.Lottery, "no better than it began"),
+        (drive.small(learning_rate=0, num_envs=64, rollout_steps=8), "CartPole-v1", "no better"),
         (drive.small(), probes.Constant, "from 5 to 5"),
         (drive.small(), lambda: probes.Constant(limit=-1), "no episode ended"),
     ],

@@ -11,10 +11,11 @@ import numpy as np
 import upslope as up
 from upslope.agents.registry import build
 from upslope.core.counter import Counter
-from upslope.core.keys import Stream, key_data
+from upslope.core.keys import Stream, as_key, key_data
 from upslope.core.masks import MaskLayout
-from upslope.core.trajectory import opening_view
+from upslope.core.rollout import opening_view
 from upslope.envs.source import resolve
+from upslope.learning.batching import Split, cut_windows
 from upslope.runners import scan
 from upslope.runners.loop import Collector
 from upslope.runners.runner import Keys, Timetable, start_state
@@ -26,8 +27,14 @@ from upslope.runs.trainer import Trainer
 SMALL = {"num_envs": 4, "rollout_steps": 16, "hidden": (16,), "epochs": 2, "minibatch_size": 32}
 
 
-def small(**changes):
-    return up.PPO(**{**SMALL, **changes})
+def small(kind=up.PPO, **changes):
+    """Small settings. A2C takes one step on each rollout, so it has no epochs or minibatches."""
+    skipped = {"epochs", "minibatch_size"} if kind is up.A2C else set()
+    return kind(**{name: x for name, x in {**SMALL, **changes}.items() if name not in skipped})
+
+
+def key(seed=0):
+    return as_key(root(seed))
 
 
 def train(agent, env, **options):
@@ -95,6 +102,20 @@ def fresh(settings, spaces, *, shaken=True):
     return agent, state._replace(model=state.model._replace(params=params))
 
 
+def prepared(agent, model, rollout, dials):
+    """The model and the windows that the phases would be given."""
+    split = Split.evenly(len(rollout.reward), agent.window_steps)
+    model, result = agent.actor.prepare(model, rollout, dials, split)
+    return model, result.rows, cut_windows(result.rows, result.memory, split)
+
+
+def mlp(params, x):
+    """The library's MLP, in NumPy."""
+    for layer in params["hidden"]:
+        x = np.tanh(x @ layer["weight"] + layer["bias"])
+    return x @ params["output"]["weight"] + params["output"]["bias"]
+
+
 def root(seed):
     return key_data(seed, Stream.TRAINING)
 
@@ -103,14 +124,14 @@ def rollouts(agent, state, source, count, workers=0):
     """Consecutive rollouts by whichever collector suits the source, with the same keys in both."""
     snapshot = agent.snapshot(state)
     keys = [Keys.of(root(0), Counter.of(i)) for i in range(count)]
-    trajectories = []
+    made = []
     if source.compiled:
         collect = jax.jit(functools.partial(scan.collect, agent, source.compiled, snapshot))
         world = jax.jit(functools.partial(scan.start_world, agent, source.compiled))(keys[0].init)
         for key in keys:
-            world, trajectory, _ = collect(world, key)
-            trajectories.append(jax.device_get(trajectory))
-        return trajectories
+            world, rollout, _ = collect(world, key)
+            made.append(jax.device_get(rollout))
+        return made
 
     @jax.jit
     def act(key, carry, view, t):
@@ -119,9 +140,9 @@ def rollouts(agent, state, source, count, workers=0):
     with contextlib.closing(source.open_with_workers(agent.rollout_shape[1], workers, 0)) as batch:
         collector = Collector(agent, batch, seed=0)
         for key in keys:
-            rollout = collector.collect(functools.partial(act, key.act), lambda: False)
-            trajectories.append(jax.device_get(rollout.trajectory))
-    return trajectories
+            collected = collector.collect(functools.partial(act, key.act), lambda: False)
+            made.append(jax.device_get(collected.rollout))
+    return made
 
 
 def view_of(spaces, obs):

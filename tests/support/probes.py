@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 import upslope as up
+from tests.support.strategies import EVERY_KIND
 
 UNIT = spaces.Box(-np.inf, np.inf, (1,))
 
@@ -139,3 +140,26 @@ class CueAndRecall(up.JaxEnv):
         asked = time == self.delay
         obs = jnp.array([0.0, time + 1 == self.delay])
         return (cue, time + 1), obs, asked & (action == cue), asked, False, {}
+
+
+class Everything(gym.Env):
+    """Every kind of leaf, in the observation and in the action, with an image and a mask."""
+
+    def __init__(self):
+        image = spaces.Box(0, 255, (2, 6, 5), np.uint8)
+        self.observation_space = spaces.Tuple([EVERY_KIND, image])
+        self.action_space = spaces.Dict(rest=EVERY_KIND, pick=spaces.Discrete(3, start=5))
+        self.mask = {"pick": [1, 0, 1], "rest": {"z": [None] * 11, "a/b": {2: None}}}
+        self.mask["rest"]["a"] = {"b": (None, None)}
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        self.time = 0
+        return self.observation_space.sample(), {"action_mask": self.mask}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        assert action["pick"] != 6
+        self.time += 1
+        info = {"action_mask": self.mask}
+        return self.observation_space.sample(), float(action["pick"]), False, self.time == 3, info

@@ -1,61 +1,61 @@
-"""What on-policy actor-critics share: the networks, acting, and advantages."""
+"""What on-policy actor-critics share: acting, running statistics, and advantages."""
 
 import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from upslope.agents.exposed import Minibatch, Net
 from upslope.core.protocols import Dials, Params
+from upslope.core.rollout import Known, Rollout, View
 from upslope.core.schedules import Linear
 from upslope.core.settings import Settings, setting
 from upslope.core.spaces import Spaces, Tree
-from upslope.core.trajectory import Trajectory, View
-from upslope.learning.epochs import EpochAgent, Model, Prepared
+from upslope.learning.algorithm import Model, Prepared
+from upslope.learning.batching import Split
+from upslope.learning.epochs import EpochAgent
 from upslope.learning.phases import Batch, Phase
 from upslope.maths import returns
-from upslope.maths.distributions import Joint
 from upslope.maths.moments import Moments
-from upslope.nets.encoder import Carry, Encoder, EncoderSettings, Senses, Statistics
-from upslope.nets.heads import PolicyHead, ValueHead
+from upslope.nets.actor_critic import Network, NetworkSettings, Outputs, Sharing
+from upslope.nets.encoder import Carry, Senses, Statistics
+from upslope.nets.reading import read_rollout
 
 _RETURN_MEMORY = 0.05
 """The least weight of a rollout in the statistics of the returns, which grow with the policy."""
 _LEVEL_ROWS = 256
 """The rollout size at which half of the critic's mean error is believed."""
-_VALUES_AT_ONCE = 2**22
-"""How many observed numbers the critic reads in one pass; a rollout of images takes several."""
+_LEAST_SLOPE = 1e-4
+"""Below this, advantages hardly depend on the critic's level: gamma is 1 and nothing terminated."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActorCriticSettings(EncoderSettings, Settings):
+class ActorCriticSettings(NetworkSettings, Settings):
     """Settings common to the on-policy agents."""
+
+    usual_rollout: ClassVar[int]
+    """Transitions in an iteration, when `rollout_steps` is automatic."""
 
     rollout_steps: int | None = setting(
         None, "Steps per copy between updates; none is automatic.", least=1, most=10_000_000
     )
-    hidden: tuple[int, ...] = setting(
-        (64, 64), "Layer widths of the actor and of the critic.", least=1, most=65_536, network=True
-    )
-    activation: Literal["tanh", "relu"] = setting("tanh", "tanh or relu.", network=True)
     memory_steps: int = setting(64, "How far gradients reach back through memory.", least=1)
-    initial_std: float = setting(
-        0.6, "First spread of continuous actions, whose range is [-1, 1].", above=0
-    )
     gamma: float | Linear = setting(0.99, "Discount per step.", least=0, most=1)
     gae_lambda: float | Linear = setting(0.9, "Trace decay of the advantages.", least=0, most=1)
+    reward_clip: float | None = setting(None, "Learn from rewards cut to this size.", above=0)
     scale_rewards: bool = setting(True, "Learn values in units of the spread of the returns.")
     normalize_advantages: bool = setting(True, "Standardise each rollout's advantages.")
 
     def resolved(self, num_envs: int | None) -> Self:
-        """Default to 8 copies, and to rollouts of 1,024 transitions but at least 32 steps."""
+        """Default to 8 copies, and to the usual rollout but at least 32 steps."""
         num_envs = self.num_envs or num_envs or 8
-        rollout_steps = self.rollout_steps or max(32, math.ceil(1024 / num_envs))
+        rollout_steps = self.rollout_steps or max(32, math.ceil(self.usual_rollout / num_envs))
         return dataclasses.replace(self, num_envs=num_envs, rollout_steps=rollout_steps)
 
     def in_epochs(self, algorithm: "ActorCritic", spaces: Spaces) -> EpochAgent:
@@ -78,8 +78,7 @@ class Scales(NamedTuple):
 class Snapshot(NamedTuple):
     """The policy."""
 
-    encoder: Params
-    actor: Params
+    params: Params
     statistics: Statistics
     returns: Moments
 
@@ -94,18 +93,17 @@ class Rows(NamedTuple):
     advantage: Array
     value: Array
     value_target: Array
+    outcome: Any
+    """Only a user's own loss reads it."""
 
 
 class ActorCritic(ABC):
-    """An actor and a critic on one encoder. A subclass adds the phases."""
+    """All of an on-policy algorithm but its phases."""
 
-    def __init__(self, settings: ActorCriticSettings, spaces: Spaces) -> None:
+    def __init__(self, settings: ActorCriticSettings, spaces: Spaces, sharing: Sharing) -> None:
         self._settings = settings
-        self.encoder = Encoder(settings, spaces)
-        shape = self.encoder.size, settings.hidden, settings.activation
-        self.policy = PolicyHead(spaces.action, *shape)
-        self.critic = ValueHead(*shape)
-        self.notes = self.encoder.inputs.notes
+        self.network = Network(settings, spaces, sharing)
+        self.notes = self.network.encoder.inputs.notes
 
     @abstractmethod
     def phases(self, statistics: Scales, dials: Dials) -> Sequence[Phase]:
@@ -113,123 +111,125 @@ class ActorCritic(ABC):
 
     def init(self, key: Array, dials: Dials, snapshot: Snapshot | None) -> Model:
         """A fresh model, which acts like `snapshot` if one is given."""
-        encoder_key, actor_key, critic_key = jax.random.split(key, 3)
-        encoder, actor, statistics, moments = snapshot or (
-            self.encoder.init(encoder_key),
-            self.policy.init(actor_key, dials["initial_std"]),
-            self.encoder.init_statistics(),
-            Moments.empty(),
+        params = self.network.init(key, dials["initial_std"]) | (
+            snapshot.params if snapshot else {}
         )
-        params = {"encoder": encoder, "actor": actor, "critic": self.critic.init(critic_key)}
-        return Model(params, Scales(statistics, statistics, moments))
+        statistics = snapshot.statistics if snapshot else self.network.encoder.init_statistics()
+        return Model(params, Scales(statistics, statistics, Moments.empty()))
 
     def snapshot(self, model: Model) -> Snapshot:
         """All that acting needs."""
-        params, scales = model
-        return Snapshot(params["encoder"], params["actor"], scales.latest, scales.returns)
+        params = {group: model.params[group] for group in self.network.acting_groups}
+        return Snapshot(params, model.statistics.latest, model.statistics.returns)
 
     def init_carry(self, num_envs: int) -> Carry:
         """Empty memory."""
-        return self.encoder.init_carry(num_envs)
+        return self.network.init_carry(num_envs)
 
     def act(
         self, snapshot: Snapshot, carry: Carry, view: View, key: Array, *, explore: bool
-    ) -> tuple[Tree, Carry, Array]:
+    ) -> tuple[Tree, Carry, Known]:
         """A sampled or the likeliest action, the next carry, and the action's log-probability."""
-        features, memory = self.encoder.step(
-            snapshot.encoder, snapshot.statistics, self.encoder.sense(view, carry), carry.memory
+        encoder = self.network.encoder
+        policy, memory = self.network.policy(
+            snapshot.params,
+            snapshot.statistics,
+            encoder.sense(view, carry),
+            view.mask,
+            carry.memory,
         )
-        policy = self.policy(snapshot.actor, features, view.mask)
-        values = policy.sample(key) if explore else policy.mode()
-        action = self.policy.nest(values)
-        carry = Carry(memory, self.encoder.action_features(action, view.first.shape))
-        return action, carry, policy.log_prob(values)
+        action = policy.sample(key) if explore else policy.mode()
+        carry = Carry(memory, encoder.action_features(action, view.first.shape))
+        return action, carry, Known(policy.log_prob(action))
 
-    def observe(self, model: Model, trajectory: Trajectory) -> Model:
+    def observe(self, model: Model, rollout: Rollout) -> Model:
         """Add a rollout to the statistics.
 
         A new policy ignores its input, so the first rollout can be learned from with its own
         statistics and still start from ratios of 1. Raw units never reach a gradient.
         """
         before = model.statistics.latest
-        latest = self.encoder.observe(before, trajectory)
+        latest = self.network.encoder.observe(before, rollout)
         fresh = before.rewards.is_empty
         acted = jax.tree.map(lambda new, old: jnp.where(fresh, new, old), latest, before)
         return model._replace(statistics=Scales(latest, acted, model.statistics.returns))
 
-    def prepare(self, model: Model, trajectory: Trajectory, dials: Dials) -> tuple[Model, Prepared]:
+    def prepare(
+        self, model: Model, rollout: Rollout, dials: Dials, windows: Split
+    ) -> tuple[Model, Prepared]:
         """Advantages by GAE in raw units, then the move to the critic's new units."""
-        params, scales = model
-        senses, next_senses = self.encoder.senses(trajectory)
-        values, next_values, memory = self._values(model, senses, next_senses, trajectory.carry)
-        discounts = jnp.where(trajectory.terminated, 0, dials["gamma"])
-        errors = returns.td_errors(trajectory.reward, discounts, values, next_values)
-        ended = trajectory.terminated | trajectory.truncated
+        known: Known = rollout.extras
+        units = model.statistics.returns
+        read = read_rollout(self.network, model.params, model.statistics.acted, rollout, *windows)
+        values, next_values = (units.mean + units.scale * x for x in (read.value, read.next_value))
+        rewards = rollout.reward
+        if "reward_clip" in dials:
+            rewards = rewards.clip(-dials["reward_clip"], dials["reward_clip"])
+        discounts = jnp.where(rollout.terminated, 0, dials["gamma"])
+        errors = returns.td_errors(rewards, discounts, values, next_values)
+        ended = rollout.terminated | rollout.truncated
         advantages = returns.gae(errors, discounts, ended, dials["gae_lambda"])
-        targets = advantages + values
-
-        units = scales.returns
+        level = jnp.float32(0)
         if self._settings.scale_rewards:
-            units = units.including(targets, _RETURN_MEMORY)
-            # Gradient steps move values by fractions of their spread, too slowly to follow a
-            # large common level. So the mean error is corrected directly.
-            trust = jnp.where(
-                scales.returns.is_empty, 1, targets.size / (targets.size + _LEVEL_ROWS)
-            )
-            shift = trust * advantages.mean()
-            critic, values = (
-                self.critic.rescaled(params["critic"], scales.returns, units, shift),
-                values + shift,
-            )
-            model = Model({**params, "critic": critic}, scales._replace(returns=units))
-        advantages, values, targets = (
-            advantages / units.scale,
-            units.normalise(values),
-            units.normalise(targets),
-        )
+            # A new critic starts at the constant that fits best. Bootstrapping up to a large one
+            # would take hundreds of rollouts, whose advantages would show little but that climb.
+            slopes = returns.gae(1 - discounts, discounts, ended, dials["gae_lambda"])
+            solvable = units.is_empty & (slopes.mean() > _LEAST_SLOPE)
+            level = jnp.where(solvable, advantages.mean() / slopes.mean(), 0)
+            advantages -= level * slopes
+        targets = advantages + values + level if known.value_target is None else known.value_target
+
+        if self._settings.scale_rewards:
+            model, values = self._in_new_units(model, values, targets)
+        units = model.statistics.returns
+        advantages /= units.scale
         if self._settings.normalize_advantages:
             advantages = returns.standardise(advantages)
-        log_prob = trajectory.extras
         rows = Rows(
-            senses, trajectory.mask, trajectory.action, log_prob, advantages, values, targets
+            read.senses,
+            rollout.mask,
+            rollout.action,
+            read.log_prob if known.log_prob is None else known.log_prob,
+            advantages if known.advantage is None else known.advantage,
+            units.normalise(values),
+            units.normalise(targets),
+            rollout.outcome,
         )
-        metrics = {"value/explained_variance": returns.explained_variance(values, targets)}
-        return model, Prepared(rows, memory, metrics)
+        explained = returns.explained_variance(rows.value, rows.value_target)
+        return model, Prepared(rows, read.memory, {"value/explained_variance": explained})
 
-    def replay(self, params: Params, scales: Scales, batch: Batch) -> tuple[Joint, Array, Array]:
-        """The policy, the log-probability of the recorded action, and the value, at each row."""
+    def replay(self, scales: Scales, params: Params, batch: Batch) -> Outputs:
+        """The network at each row of a minibatch."""
         rows: Rows = batch.rows
-        features, _ = self.encoder.unroll(
-            params["encoder"], scales.acted, rows.senses, batch.memory
-        )
-        policy = self.policy(params["actor"], features, rows.mask)
-        log_prob = policy.log_prob(self.policy.flatten(rows.action))
-        return policy, log_prob, self.critic(params["critic"], features)
+        return self.network.unroll(params, scales.acted, rows.senses, rows.mask, batch.memory)[0]
 
-    def _values(
-        self, model: Model, senses: Senses, next_senses: Senses, carry: Carry
-    ) -> tuple[Array, Array, Array]:
-        """Raw values of each row and of its successor, and the memory before each row."""
+    def expose(self, statistics: Scales, params: Params, batch: Batch) -> tuple[Net, Minibatch]:
+        """The networks and the minibatch, as a user's own loss sees them."""
+        rows: Rows = batch.rows
+
+        def outputs(obs: Tree, mask: Any) -> Outputs:
+            changed = rows._replace(senses=rows.senses._replace(obs=obs), mask=mask)
+            return self.replay(statistics, params, batch._replace(rows=changed))
+
+        minibatch = Minibatch(
+            obs=rows.senses.obs,
+            mask=rows.mask,
+            action=rows.action,
+            log_prob=rows.log_prob,
+            advantage=rows.advantage,
+            value_target=rows.value_target,
+            key=batch.key,
+            **rows.outcome._asdict(),
+        )
+        return Net(params, outputs, minibatch), minibatch
+
+    def _in_new_units(self, model: Model, values: Array, targets: Array) -> tuple[Model, Array]:
+        """The model with the targets in its statistics, and its raw values afterwards."""
         params, scales = model
-
-        def raw_value(features: Array) -> Array:
-            value = self.critic(params["critic"], features)
-            return jnp.asarray(scales.returns.mean + scales.returns.scale * value)
-
-        def read(memory: Array, part: tuple[Senses, Senses]) -> tuple[Array, Any]:
-            features, after = self.encoder.unroll(params["encoder"], scales.acted, part[0], memory)
-            # The successor is read with the memory from before any reset.
-            next_features, _ = self.encoder.step(params["encoder"], scales.acted, part[1], after)
-            before = jnp.concatenate([memory[None], after[:-1]])
-            return after[-1], (raw_value(features), raw_value(next_features), before)
-
-        steps = len(senses.first)
-        per_step = sum(x.size for x in jax.tree.leaves(senses.obs)) // steps
-        longest = min(steps, max(1, _VALUES_AT_ONCE // per_step))
-        span = next(n for n in range(longest, 0, -1) if steps % n == 0)
-        parts = jax.tree.map(
-            lambda x: x.reshape(steps // span, span, *x.shape[1:]), (senses, next_senses)
-        )
-        _, results = jax.lax.scan(read, carry.memory, parts)
-        values, next_values, memory = (x.reshape(steps, *x.shape[2:]) for x in results)
-        return values, next_values, memory
+        units = scales.returns.including(targets, _RETURN_MEMORY)
+        # Gradient steps move values by fractions of their spread, too slowly to follow a large
+        # common level. So the mean error is corrected directly.
+        trust = jnp.where(scales.returns.is_empty, 1, targets.size / (targets.size + _LEVEL_ROWS))
+        shift = trust * (targets - values).mean()
+        critic = self.network.critic.rescaled(params["critic"], scales.returns, units, shift)
+        return Model({**params, "critic": critic}, scales._replace(returns=units)), values + shift

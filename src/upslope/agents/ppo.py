@@ -13,7 +13,7 @@ from upslope.core.settings import setting
 from upslope.core.spaces import Spaces
 from upslope.learning.phases import Batch, Phase
 from upslope.maths.surrogates import clipped_surrogate, value_error
-from upslope.rules.descend import Descend
+from upslope.rules import descend
 from upslope.rules.rule import Losses
 
 
@@ -22,6 +22,7 @@ class PPO(ActorCriticSettings):
     """Proximal policy optimisation, for any observation and action space."""
 
     name: ClassVar[str] = "ppo"
+    usual_rollout: ClassVar[int] = 1024
 
     epochs: int = setting(8, "Passes over each rollout.", least=1, most=100_000)
     minibatch_size: int = setting(128, "Most transitions in one gradient step.", least=1)
@@ -45,7 +46,7 @@ class ClippedPolicyGradient(ActorCritic):
     """One phase, which trains every group on three losses."""
 
     def __init__(self, settings: PPO, spaces: Spaces) -> None:
-        super().__init__(settings, spaces)
+        super().__init__(settings, spaces, sharing="encoder")
         self._epochs, self._minibatch_size = settings.epochs, settings.minibatch_size
 
     def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
@@ -53,8 +54,8 @@ class ClippedPolicyGradient(ActorCritic):
 
         def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
             rows: Rows = batch.rows
-            policy, log_prob, value = self.replay(params, statistics, batch)
-            log_ratio = log_prob - rows.log_prob
+            policy, value, _ = self.replay(statistics, params, batch)
+            log_ratio = policy.log_prob(rows.action) - rows.log_prob
             ratio = jnp.exp(log_ratio)
             entropy = policy.entropy()
             error = value_error(value, rows.value_target, rows.value, dials.get("value_clip_range"))
@@ -76,7 +77,8 @@ class ClippedPolicyGradient(ActorCritic):
             name="main",
             groups=("encoder", "actor", "critic"),
             losses=losses,
-            rule=Descend(adam, dials.get("max_grad_norm")),
+            policy=lambda params, batch: self.replay(statistics, params, batch).policy,
+            rule=descend(adam, max_norm=dials.get("max_grad_norm")),
             epochs=self._epochs,
             minibatch_size=self._minibatch_size,
         )

@@ -1,15 +1,20 @@
 """Agents by name, and built agents by what shapes them."""
 
 import functools
+from collections.abc import Sequence
 
+from upslope.agents.a2c import A2C
 from upslope.agents.ppo import PPO
+from upslope.agents.trpo import TRPO
 from upslope.core.convert import plain_name
 from upslope.core.errors import unknown
 from upslope.core.protocols import Agent
+from upslope.core.schedules import Linear
 from upslope.core.settings import Settings
 from upslope.core.spaces import Spaces
+from upslope.learning.algorithm import Addon
 
-AGENTS: dict[str, type[Settings]] = {agent.name: agent for agent in (PPO,)}
+AGENTS: dict[str, type[Settings]] = {agent.name: agent for agent in (PPO, TRPO, A2C)}
 
 
 def settings_class(name: object) -> type[Settings]:
@@ -20,16 +25,21 @@ def settings_class(name: object) -> type[Settings]:
         raise unknown("agent", name, AGENTS) from None
 
 
-def build(settings: Settings, spaces: Spaces) -> Agent:
+def all_dials(settings: Settings, addons: Sequence[Addon]) -> dict[str, Linear]:
+    """The schedules of an agent and its add-ons."""
+    return settings.dials() | {name: x for addon in addons for name, x in addon.dials().items()}
+
+
+def build(settings: Settings, spaces: Spaces, addons: Sequence[Addon] = ()) -> Agent:
     """The agent for resolved settings.
 
     Equal structures give the same object, so runners reuse its programs. Users' code is built
     afresh, since it may have changed under the same name.
     """
     structure = settings.structure()
-    if any(map(callable, structure.values().values())):
-        return structure.build(spaces)
-    return _build_once(structure, spaces)
+    has_code = any(map(callable, structure.values().values()))
+    agent = structure.build(spaces) if has_code else _build_once(structure, spaces)
+    return agent.with_addons(addons) if addons else agent
 
 
 @functools.lru_cache(maxsize=16)

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from upslope.agents.ppo import PPO
 from upslope.agents.registry import AGENTS
 from upslope.cli.flags import Parser
-from upslope.core.convert import Code
 from upslope.core.errors import UpslopeError
+from upslope.envs import bsuite
 from upslope.envs.classic import TWINS
 from upslope.envs.naming import load_object
+from upslope.runners.devices import Devices
 from upslope.runs import config, records
 from upslope.runs.evaluate import EvalOptions, evaluate
 from upslope.runs.folder import BEST, POLICY, RunFolder, policy_files
@@ -36,27 +38,32 @@ def run_train(arguments: Sequence[str]) -> None:
     parser = Parser("train", "AGENT ENV [--steps N] [--out DIR] [--config FILE] [--SETTING VALUE]")
     parser.add_argument("agent", nargs="?", metavar="AGENT", help=f"One of: {', '.join(AGENTS)}.")
     parser.add_argument("env", nargs="?", metavar="ENV", help=_ENV)
+    parser.flag("env", "The same as ENV.", "ENV", dest="env_flag")
     parser.flag("out", "The run folder. Default: a new one under runs/.", "DIR")
     parser.flag("config", "A YAML file of the values below, such as a run's config.yaml.", "FILE")
     parser.flag("init", "A policy to start from.", "FILE")
     _add_environment_flags(parser)
     parser.flag("eval_env", _EVAL_ENV, "ENV")
+    parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     parser.flag("quiet", _QUIET, action="store_true")
-    parser.fields(Options, "run options (evaluation is every tenth of the run unless set)")
-    for name, agent in AGENTS.items():
-        parser.fields(agent, f"{name} settings (a preset may change the defaults)")
+    parser.fields(Options, "run options")
+    named = [name for name in AGENTS if name in map(str.lower, arguments[:1])]
+    for name in (*named, *AGENTS):  # A flag is described by the first agent that has it.
+        parser.fields(AGENTS[name], f"{name} settings (a preset may change the defaults)")
     given = _with_objects(parser.read(arguments))
+    if "env_flag" in given:
+        given["env"] = given.pop("env_flag")
     out, quiet = given.pop("out", None), given.pop("quiet", False)
     values = config.read_config(Path(given.pop("config")).expanduser()) if "config" in given else {}
     for name, value in values.items():
         if name not in given:
-            how = "as ENV." if name == "env" else f"with --{name.replace('_', '-')}."
-            refuse_recorded_code(value, name, f"on the command line, {how}")
+            refuse_recorded_code(value, name, f"--{name.replace('_', '-')} on the command line.")
+    for name, derived in (("steps", "schedule_steps"), ("env", "compiled")):
+        if given.get(name, values.get(name)) != values.get(name) and name in values:
+            values.pop(derived, None)  # It was worked out for the value that is being replaced.
     values |= given
-    if "eval_every" not in values and not values.get("eval_env"):
-        values["eval_env"] = values.get("env")
-    plan = Plan.from_values(values)
-    folder = RunFolder(Path(out).expanduser() if out else _new_folder(plan))
+    plan = dataclasses.replace(Plan.from_values(values), evaluates="eval_every" not in values)
+    folder = RunFolder.at(out or _new_folder(plan))
     folder.require_free()
     _summarise(launch(plan, folder, progress=not quiet))
 
@@ -70,10 +77,11 @@ def run_resume(arguments: Sequence[str]) -> None:
     _add_environment_flags(parser)
     parser.flag("eval_env", _EVAL_ENV, "ENV")
     parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
+    parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     parser.flag("quiet", _QUIET, action="store_true")
-    parser.fields(Options, "run options", only=["env_workers", "checkpoint_every"])
+    parser.fields(Options, "run options", only=["env_workers", "devices", "checkpoint_every"])
     given = _with_objects(parser.read(arguments))
-    folder, quiet = RunFolder(Path(given.pop("path")).expanduser()), given.pop("quiet", False)
+    folder, quiet = RunFolder.at(given.pop("path")), given.pop("quiet", False)
     plan = recorded_plan(folder, given)
     settings = records.with_code(plan.agent, None, "up.resume(path, agent={})")
     plan = dataclasses.replace(plan, agent=settings)
@@ -93,7 +101,7 @@ def run_eval(arguments: Sequence[str]) -> None:
     given = _with_objects(parser.read(arguments))
     names = [field.name for field in dataclasses.fields(EvalOptions)]
     options = EvalOptions(**{name: given[name] for name in names if name in given}).values()
-    agent = AGENTS["ppo"](encoder=given["encoder"]) if "encoder" in given else None  # type: ignore[call-arg]
+    agent = PPO(encoder=given.get("encoder"))  # Only its code is read, whichever agent was saved.
     results = {}
     for file in policy_files(Path(given["path"]).expanduser(), BEST if "best" in given else POLICY):
         policy = load(file, agent=agent)
@@ -125,7 +133,7 @@ def run_list(arguments: Sequence[str]) -> None:
     for name, agent in AGENTS.items():
         print(f"  {name:10}{(agent.__doc__ or '').splitlines()[0]}")
     print("\nCompiled environments (any other Gymnasium id is stepped in Python):")
-    for env_id in TWINS:
+    for env_id in sorted([*TWINS, *bsuite.TASKS]):
         print(f"  {env_id}")
     print("\nPresets:")
     for (name, env_id), tuned in PRESETS.items():
@@ -138,6 +146,8 @@ def _add_environment_flags(parser: Parser) -> None:
 
 def _with_objects(given: dict[str, Any]) -> dict[str, Any]:
     """Flags with the values that text cannot be. Only the command line may name code to import."""
+    if "devices" in given:
+        Devices(given["devices"])  # The user's files may compute something as they are imported.
     if "env_kwargs" in given:
         try:
             given["env_kwargs"] = config.parse(given["env_kwargs"])
@@ -145,6 +155,8 @@ def _with_objects(given: dict[str, Any]) -> dict[str, Any]:
             raise UpslopeError(f"--env-kwargs: {error}") from None
     if given.get("encoder", "none").lower() != "none":
         given["encoder"] = load_object(given["encoder"])
+    if "addons" in given:
+        given["addons"] = load_object(given["addons"])
     return given
 
 
@@ -154,8 +166,7 @@ def _environment_of(origin: Mapping[str, Any], given: Mapping[str, Any]) -> tupl
     if "env" not in given:
         refuse_recorded_code(recorded, "env", "--env FILE.py:NAME")
     env = given.get("env", recorded)
-    name = recorded.name.replace(".", ":") if isinstance(recorded, Code) else str(recorded)
-    if "env_kwargs" in given or name.rpartition(":")[2] != str(env).rpartition(":")[2]:
+    if "env_kwargs" in given or records.short_name(recorded) != records.short_name(env):
         return env, given.get("env_kwargs")
     env_kwargs = records.recall(origin["env_kwargs"])
     refuse_recorded_code(env_kwargs, "env_kwargs", "--env-kwargs, or call up.evaluate.")
@@ -164,7 +175,7 @@ def _environment_of(origin: Mapping[str, Any], given: Mapping[str, Any]) -> tupl
 
 def _new_folder(plan: Plan) -> Path:
     """A short name that is legal on every system. The config keeps the real id."""
-    env = re.sub(r"[^A-Za-z0-9_]+", "-", str(plan.env).rpartition(":")[2]).strip("-")[:40]
+    env = re.sub(r"[^A-Za-z0-9_]+", "-", records.short_name(plan.env)).strip("-")[:40]
     stem = f"{plan.agent.name}-{env}".rstrip("-")
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     return next(path for name in names if not (path := Path("runs", name)).exists())

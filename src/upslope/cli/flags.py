@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from upslope.cli.main import COMMANDS
 from upslope.core.errors import UpslopeError, unknown
+from upslope.core.settings import THEIR_NAMES
 
 
 class Parser(argparse.ArgumentParser):
@@ -38,7 +39,8 @@ class Parser(argparse.ArgumentParser):
         group = self.add_argument_group(title)
         for field in dataclasses.fields(kind):
             if only is None or field.name in only:
-                doc = f"{field.metadata['doc']} Default: {shown(field.default)}."
+                doc = field.metadata["doc"]
+                doc += "" if field.default is None else f" Default: {shown(field.default)}."
                 if field.type in (bool, bool | None):
                     self.flag(field.name, doc, "BOOL", group, nargs="?", const="true")
                 else:
@@ -68,6 +70,9 @@ class Parser(argparse.ArgumentParser):
             return flag + equals + value
         if not equals and f"--{flag.removeprefix('--no-')}" in self._flags:
             return f"--{flag.removeprefix('--no-')}=false"
+        if (ours := THEIR_NAMES.get(flag[2:].replace("-", "_"))) is not None:
+            flag = f"--{ours.replace('_', '-')}"
+            raise UpslopeError(f"Unknown flag {word!r}. Did you mean {flag!r}?")
         raise unknown("flag", flag, self._flags)
 
 

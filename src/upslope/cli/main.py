@@ -2,9 +2,12 @@
 
 import importlib
 import os
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 
 import upslope
 from upslope.core.errors import UpslopeError, UpslopeWarning, unknown
@@ -42,13 +45,24 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise unknown("command", command, COMMANDS)
         with warnings.catch_warnings():
             _show_warnings_plainly()
-            getattr(importlib.import_module("upslope.cli.commands"), f"run_{command}")(arguments)
+            getattr(_commands(), f"run_{command}")(arguments)
     except UpslopeError as error:
         print(f"upslope: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _commands() -> ModuleType:
+    """Import the commands. Meanwhile Ctrl-C ends the process, since JAX would swallow it."""
+    if threading.current_thread() is not threading.main_thread():
+        return importlib.import_module("upslope.cli.commands")
+    previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        return importlib.import_module("upslope.cli.commands")
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def _show_warnings_plainly() -> None:

@@ -1,7 +1,9 @@
 """Refusals and warnings."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from typing import Any
 
 
 class UpslopeError(Exception):
@@ -20,6 +22,28 @@ def unknown(kind: str, name: object, known: Iterable[str], otherwise: str = "") 
     otherwise = otherwise or f"Known: {', '.join(names)}."
     hint = f"Did you mean {by_lower[nearest[0]]!r}?" if nearest else otherwise
     return UpslopeError(f"Unknown {kind} {brief(name)}. {hint}")
+
+
+def one_of(kind: str, name: Any, known: Iterable[str]) -> str:
+    """`name`, if it is among a few valid ones. Otherwise a refusal that lists them."""
+    if name not in (names := list(known)):
+        raise UpslopeError(f"Unknown {kind} {brief(name)}. Valid: {', '.join(map(str, names))}.")
+    return str(name)
+
+
+def blame(who: str, error: Exception) -> UpslopeError:
+    """Report what went wrong in users' code. An exception of theirs keeps its own traceback."""
+    if isinstance(error, UpslopeError):
+        return UpslopeError(f"{who.rstrip(',')}: {error}")
+    frames = error.__traceback__
+    while frames and frames.tb_next and _is_plumbing(frames.tb_frame.f_globals.get("__name__", "")):
+        frames = frames.tb_next
+    trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    return UpslopeError(f"{who} raised {type(error).__name__}: {error}\n{trace}")
+
+
+def _is_plumbing(module: str) -> bool:
+    return module.startswith(("upslope.", "gymnasium.wrappers.", "gymnasium.core", "importlib."))
 
 
 def brief(value: object) -> str:

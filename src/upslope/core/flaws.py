@@ -7,12 +7,13 @@ import numpy as np
 
 from upslope.core.errors import UpslopeError
 from upslope.core.masks import MaskLayout
+from upslope.core.rollout import Outcome, View
 from upslope.core.spaces import Spaces, Tree
-from upslope.core.trajectory import Outcome, View
 
 Flaws = dict[str, Any]
 """A description of each possible flaw, with flags that are true wherever it occurs."""
 
+_BAD_MASK = "a mask with no legal action in a live episode (it must hold 0 or 1, and some 1)"
 _BAD_REWARD = "a non-finite reward (NaN or inf)"
 
 
@@ -29,9 +30,7 @@ class Inspector:
         flaws = self._in_observation(view.obs)
         flaws[_BAD_REWARD] = ~self._xp.isfinite(view.last_reward)
         if self._masks.size:
-            flaws["an action mask that leaves no legal action in a live episode"] = (
-                self._masks.nothing_legal(view.mask, self._xp)
-            )
+            flaws[_BAD_MASK] = self._masks.nothing_legal(view.mask, self._xp)
         return flaws
 
     def in_outcome(self, outcome: Outcome) -> Flaws:

@@ -1,9 +1,4 @@
-"""Random streams, all derived from one seed.
-
-Keys are Philox 2x32. On CPU it compiles several times faster than JAX's default and needs no loop.
-Its keys are only 32 bits wide, so a chain of splits would soon cycle: always derive a key from the
-root and a count.
-"""
+"""Random streams, all derived from one seed."""
 
 from enum import IntEnum
 from typing import Any
@@ -12,6 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
+
+from upslope.core.threefry import THREEFRY_13
 
 
 class Stream(IntEnum):
@@ -25,13 +22,13 @@ class Stream(IntEnum):
 
 def key_data(seed: int, stream: Stream, *counts: int) -> NDArray[np.uint32]:
     """The raw form of a key, made without touching a device."""
-    words = np.random.SeedSequence(seed, spawn_key=(stream, *counts)).generate_state(1)
+    words = np.random.SeedSequence(seed, spawn_key=(stream, *counts)).generate_state(2)
     return words.astype(np.uint32)
 
 
 def as_key(data: Any) -> Array:
     """The key with this raw form."""
-    key: Array = jax.random.wrap_key_data(data, impl="philox2x32")
+    key: Array = jax.random.wrap_key_data(data, impl=THREEFRY_13)
     return key
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from upslope.core.errors import UpslopeError, brief
 from upslope.core.spaces import Leaf, Space
 
-MASK_KEY = "action_mask"
+MASK_KEYS = ("action_mask", "action_masks")
 
 
 class MaskLayout:
@@ -35,7 +35,8 @@ class MaskLayout:
         """The flat form [*lead, size] of a mask; `None` allows everything."""
         if mask is None or not self.size:
             return xp.ones((*lead, self.size), bool)
-        if self._action.leaves[0].path and _is_nested(mask):
+        is_batch = bool(lead) and isinstance(mask, list)
+        if self._action.leaves[0].path and _is_nested(mask) and not is_batch:
             parts = {leaf: _find(leaf, mask) for leaf in self.slices}
         else:  # A flat mask lists the leaves as declared, like `gymnasium.spaces.flatten`.
             flat = _flags(mask, self._action.name, self.size, lead, xp)
@@ -57,12 +58,23 @@ class MaskLayout:
         legal_so_far = xp.cumsum(mask, axis=-1)[..., self._ends - 1]
         return xp.diff(legal_so_far, axis=-1, prepend=0) == 0
 
+    def rules_out(self, mask: Any, action: Any) -> Any:
+        """Whether a NumPy mask [..., size] forbids any part of an internal action."""
+        legal = np.ones(mask.shape[:-1], bool)
+        for leaf, span in self.slices.items():
+            starts = span.start + leaf.counts.cumsum() - leaf.counts.ravel()
+            chosen = starts + leaf.pick(action).reshape(*legal.shape, leaf.size)
+            legal &= np.take_along_axis(mask, chosen, axis=-1).all(axis=-1)
+        return ~legal
+
 
 def mask_in(*holders: Any) -> Any:
     """The "action_mask" entry of the first info or observation that has one, or `None`."""
     for holder in holders:
-        if isinstance(holder, dict) and holder.get(MASK_KEY) is not None:
-            return holder[MASK_KEY]
+        if isinstance(holder, dict) and holder:
+            for key in MASK_KEYS:
+                if holder.get(key) is not None:
+                    return holder[key]
     return None
 
 
@@ -99,10 +111,14 @@ def _flags(mask: Any, name: str, size: int, lead: tuple[int, ...], xp: ModuleTyp
     flags = flat != 0
     if xp is np and flat.dtype != bool and (flags != flat).any():
         raise UpslopeError(f"The mask for {name} must hold only 0 and 1, but is {brief(mask)}.")
-    return flags
+    # Compiled code cannot refuse here, so it empties such a mask, which is refused later.
+    return flags if xp is np else flags & (flags == flat).all(axis=-1, keepdims=True)
 
 
 def _ravel(mask: Any, lead: tuple[int, ...], xp: ModuleType) -> Any:
-    if isinstance(mask, list | tuple) and _is_nested(mask):
+    """In a batch, a list is the batch axis, and only a tuple holds one array per entry."""
+    if isinstance(mask, tuple if lead else list | tuple) and _is_nested(mask):
         return xp.concatenate([_ravel(part, lead, xp) for part in mask], axis=-1)
-    return xp.asarray(mask).reshape(*lead, -1)
+    if (flags := xp.asarray(mask)).shape[: len(lead)] != lead:
+        raise UpslopeError(f"The mask has shape {flags.shape}, but must start with {lead}.")
+    return flags.reshape(*lead, -1)

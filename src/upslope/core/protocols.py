@@ -1,17 +1,19 @@
 """The boundary between agents and runners. Every method is pure and none is jitted."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 from jax import Array
 
+from upslope.core.rollout import Rollout, View
 from upslope.core.spaces import Spaces, Tree
-from upslope.core.trajectory import Trajectory, View
 
 Params = dict[str, Any]
 Metrics = dict[str, Array]
 Dials = Mapping[str, Array]
 """The value that each numeric setting has now."""
+
+ITEMS = "items/"
 
 
 class Actor(Hashable, Protocol):
@@ -23,7 +25,7 @@ class Actor(Hashable, Protocol):
     def act(
         self, snapshot: Any, carry: Any, view: View, key: Array, *, explore: bool
     ) -> tuple[Tree, Any, Any]:
-        """Internal actions [B, ...], the next carry, and extras to record in the trajectory."""
+        """Internal actions [B, ...], the next carry, and extras to record in the rollout."""
 
 
 class Agent(Hashable, Protocol):
@@ -45,6 +47,12 @@ class Agent(Hashable, Protocol):
     def notes(self) -> tuple[str, ...]:
         """What was guessed while building, for the user to see."""
 
+    def with_addons(self, addons: Sequence[Any]) -> "Agent":
+        """The same agent, with its losses or rules changed."""
+
+    def batch_sizes(self, dials: Dials) -> dict[str, int]:
+        """The sizes that devices would have to share equally, each with what it counts."""
+
     def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> Any:
         """A fresh state, which acts like `snapshot` if one is given."""
 
@@ -52,6 +60,6 @@ class Agent(Hashable, Protocol):
         """All that acting needs."""
 
     def learn(
-        self, state: Any, trajectory: Trajectory, dials: Dials, key: Array
+        self, state: Any, rollout: Rollout, dials: Dials, key: Array, *, by_item: bool = False
     ) -> tuple[Any, Metrics]:
-        """Learn from one fresh rollout."""
+        """Learn from one rollout. With `by_item`, metrics include `ITEMS` + each loss [T, B]."""

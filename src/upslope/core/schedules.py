@@ -27,3 +27,8 @@ class Linear:
     def __str__(self) -> str:
         fraction = "" if self.fraction == 1 else f", {self.fraction!r}"
         return f"Linear({self.start!r}, {self.end!r}{fraction})"
+
+
+def as_schedule(value: float | Linear) -> Linear:
+    """A number as the schedule that holds it."""
+    return value if isinstance(value, Linear) else Linear(value, value)

@@ -3,16 +3,37 @@
 import copy
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from upslope.core.convert import convert
 from upslope.core.errors import UpslopeError, unknown
-from upslope.core.schedules import Linear
+from upslope.core.schedules import Linear, as_schedule
 
 if TYPE_CHECKING:
     from upslope.core.protocols import Agent
     from upslope.core.spaces import Spaces
+
+
+THEIR_NAMES = {
+    "batch_size": "minibatch_size",
+    "ent_coef": "entropy_weight",
+    "lr": "learning_rate",
+    "n_envs": "num_envs",
+    "n_epochs": "epochs",
+    "n_steps": "rollout_steps",
+    "total_timesteps": "steps",
+    "vf_coef": "value_weight",
+}
+"""Names from other libraries, for which the nearest spelling would be the wrong setting."""
+
+
+def unknown_setting(kind: str, name: str, known: Collection[str]) -> UpslopeError:
+    """Refuse a name, with ours for the same idea or else the nearest one."""
+    if THEIR_NAMES.get(name, name) in known:
+        return UpslopeError(f"Unknown {kind} {name!r}. Did you mean {THEIR_NAMES[name]!r}?")
+    return unknown(kind, name, known)
 
 
 def setting(
@@ -41,7 +62,7 @@ class Checked:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in given:
             if name not in known:
-                raise unknown(f"{cls.__name__} setting", name, known)
+                raise unknown_setting(f"{cls.__name__} setting", name, known)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -102,7 +123,7 @@ class Settings(Checked, ABC):
     def dials(self) -> dict[str, Linear]:
         """Every dial as a schedule."""
         return {
-            name: value if isinstance(value, Linear) else Linear(value, value)
+            name: as_schedule(value)
             for name, value in self.values().items()
             if isinstance(value, float | Linear)
         }

@@ -5,6 +5,7 @@ This module imports no JAX, so that environment workers start quickly; functions
 collectors take the array module as `xp`.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -106,6 +107,20 @@ class Leaf:
                 f"{self.name} has shape {shape}, but its space calls for {lead + self.shape}. "
                 "Correct the value or the space."
             )
+
+    def from_env(self, action: Any, lead: tuple[int, ...]) -> NDArray[Any]:
+        """The inverse of `to_env`, for a batch of actions. A Box action may be out of bounds."""
+        if self.kind == "box":
+            given = dataclasses.replace(self, dtype=np.dtype(np.float32)).conform(action, lead)
+            centre, half_width = self.unit
+            if not np.isfinite(given).all():
+                raise UpslopeError(f"{self.name} is not finite.")
+            scaled = (given - centre) / np.where(half_width > 0, half_width, np.inf)
+            return np.asarray(scaled, np.float32)
+        given = self.conform(action, lead)
+        if ((given < self.low) | (given > self.high)).any():
+            raise UpslopeError(f"{self.name} is outside its space, {self.low} to {self.high}.")
+        return np.asarray(given - self.low, np.int32)
 
     def to_env(self, action: Any, xp: ModuleType) -> Any:
         """An internal action as the environment takes it: in its units, bounds and dtype."""

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.core.errors import UpslopeError
+from upslope.core.errors import UpslopeError, blame
 from upslope.core.keys import Stream, as_key, key_data, standard_keys
 from upslope.core.masks import MaskLayout, mask_in
+from upslope.core.rollout import Outcome, View, following_view, opening_view
 from upslope.core.spaces import Leaf, Spaces, Tree
-from upslope.core.trajectory import Outcome, View, following_view, opening_view
-from upslope.envs.host import Stepped, blame, describe_count, info_entries, numbers_in
+from upslope.envs.host import Stepped, describe_count, info_entries, numbers_in
 from upslope.envs.jax_env import JaxEnv
 
 
@@ -128,7 +128,12 @@ def conform_traced(leaf: Leaf, value: Any, lead: tuple[int, ...] = ()) -> Array:
     """`Leaf.conform` for JAX arrays, whose values cannot be checked here."""
     value = jnp.asarray(value)
     leaf.check_shape(value.shape, lead)
-    return jnp.reshape(value, lead + leaf.shape).astype(leaf.stored)
+    value = jnp.reshape(value, lead + leaf.shape)
+    if leaf.stored.kind != "f" and jnp.issubdtype(value.dtype, jnp.floating):
+        if leaf.kind == "box":
+            raise UpslopeError(f"{leaf.name} is {value.dtype}, but its space declares uint8.")
+        value = jnp.where(value == jnp.round(value), value, -(2.0**31))  # Found later, as outside.
+    return jnp.asarray(value, leaf.stored)
 
 
 def _expect(result: Any, *names: str) -> Any:

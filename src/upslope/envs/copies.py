@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from upslope.core.errors import UpslopeError, brief
+from upslope.core.errors import UpslopeError, blame, brief
 from upslope.core.masks import MaskLayout, mask_in
+from upslope.core.rollout import Outcome, View, following_view, opening_view
 from upslope.core.spaces import Spaces, Tree
-from upslope.core.trajectory import Outcome, View, following_view, opening_view
-from upslope.envs.host import Stepped, blame, numbers_in, unpack_reset, unpack_step
+from upslope.envs.host import Stepped, numbers_in, unpack_reset, unpack_step
 
 
 class Copies:
@@ -30,7 +30,7 @@ class Copies:
         self._spaces = spaces
         self._leaves = spaces.observation.leaves
         self._masks = MaskLayout(spaces.action)
-        self._mask_methods = [_mask_method(env) for env in envs]
+        self._mask_methods: list[Callable[[], Any] | None] = [None] * self.size
         self._owned = owned
         self._first_copy = first_copy
         self._steps = 0
@@ -73,7 +73,7 @@ class Copies:
                 seen, reward, is_terminal, is_cut, info = unpack_step(self._envs[i].step(action))
                 rewards.append(reward if isinstance(reward, float) else _as_reward(reward))
                 if is_terminal or is_cut:
-                    terminated[i], truncated[i] = bool(is_terminal), bool(is_cut)
+                    terminated[i], truncated[i] = _as_flag(is_terminal), _as_flag(is_cut)
                     infos[i] = numbers_in(info)
                 self._write(i, seen, info, next_obs, next_mask)
             except Exception as error:
@@ -105,7 +105,7 @@ class Copies:
             if seed is not None:
                 _require_seed_argument(env)
             seen, info = unpack_reset(env.reset() if seed is None else env.reset(seed=seed))
-            mask[i] = True
+            mask[i], self._mask_methods[i] = True, self._mask_methods[i] or _mask_method(env)
             self._write(i, seen, info, obs, mask)
         except Exception as error:
             raise blame(self._who(i, "in reset"), error) from error
@@ -135,11 +135,13 @@ class Copies:
 
 def _mask_method(env: Any) -> Callable[[], Any] | None:
     """`action_masks` of the outermost wrapper that has it; wrappers do not forward attributes."""
+    find = getattr(env, "get_wrapper_attr", env.__getattribute__)
     try:
-        method = getattr(env, "get_wrapper_attr", env.__getattribute__)("action_masks")
+        if callable(method := find("action_masks")):
+            return method  # type: ignore[no-any-return]
     except AttributeError:
         return None
-    return method if callable(method) else None
+    return lambda: find("action_masks")  # A property or a plain attribute.
 
 
 def _require_seed_argument(env: Any) -> None:
@@ -150,6 +152,15 @@ def _require_seed_argument(env: Any) -> None:
             "reset takes no seed, as in the old Gym API. Declare it as "
             "reset(self, *, seed=None, options=None) and call super().reset(seed=seed)."
         ) from None
+
+
+def _as_flag(flag: Any) -> bool:
+    if flag and flag != 1:
+        raise UpslopeError(
+            f"terminated and truncated must be true or false, not {brief(flag)}. The order is "
+            "observation, reward, terminated, truncated, info."
+        )
+    return bool(flag)
 
 
 def _as_reward(reward: Any) -> float:

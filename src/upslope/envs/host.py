@@ -1,7 +1,6 @@
 """What every batch of environments stepped from Python looks like, whatever is behind it."""
 
 import math
-import traceback
 from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple, Protocol
@@ -9,10 +8,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from upslope.core.errors import UpslopeError
-from upslope.core.masks import MASK_KEY
+from upslope.core.errors import UpslopeError, brief
+from upslope.core.masks import MASK_KEYS
+from upslope.core.rollout import Outcome, View
 from upslope.core.spaces import Tree
-from upslope.core.trajectory import Outcome, View
 
 _MAX_INFO_DEPTH = 3
 
@@ -80,7 +79,7 @@ def info_entries(info: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         for key, value in info.items():
             if isinstance(value, Mapping):
                 yield from info_entries(value, f"{prefix}{key}/")
-            elif key != MASK_KEY:
+            elif key not in MASK_KEYS:
                 yield f"{prefix}{key}", value
 
 
@@ -93,21 +92,6 @@ def numbers_in(info: Any) -> dict[str, float]:
         if isinstance(value, Real) and math.isfinite(value):
             numbers[name] = float(value)
     return numbers
-
-
-def blame(who: str, error: Exception) -> UpslopeError:
-    """Report what went wrong in users' code. An exception of theirs keeps its own traceback."""
-    if isinstance(error, UpslopeError):
-        return UpslopeError(f"{who.rstrip(',')}: {error}")
-    frames = error.__traceback__
-    while frames and frames.tb_next and _is_plumbing(frames.tb_frame.f_globals.get("__name__", "")):
-        frames = frames.tb_next
-    trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    return UpslopeError(f"{who} raised {type(error).__name__}: {error}\n{trace}")
-
-
-def _is_plumbing(module: str) -> bool:
-    return module.startswith(("upslope.", "gymnasium.wrappers.", "gymnasium.core", "importlib."))
 
 
 def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:
@@ -123,16 +107,16 @@ def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:
 
 def unpack_reset(result: Any) -> tuple[Any, Any]:
     """Refuse anything but Gymnasium's observation and info."""
-    if not (isinstance(result, tuple | list) and len(result) == 2 and _is_info(result[1])):
+    if not (isinstance(result, tuple | list) and len(result) == 2):
         raise UpslopeError(
-            "reset must return (observation, info), where info is a dict, but returned "
-            f"{describe_count(result)}. Returning the observation alone is the old Gym API."
+            f"reset must return (observation, info), but returned {describe_count(result)}. "
+            "Returning the observation alone is the old Gym API."
+        )
+    if not isinstance(result[1], Mapping | None):
+        raise UpslopeError(
+            f"reset must return (observation, info), with a dict as info, not {brief(result[1])}."
         )
     return result[0], result[1]
-
-
-def _is_info(value: Any) -> bool:
-    return value is None or isinstance(value, Mapping)
 
 
 def describe_count(result: Any) -> str:

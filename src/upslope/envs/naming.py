@@ -13,9 +13,8 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
-from upslope.core.errors import UpslopeError, unknown
-from upslope.envs import gymnax
-from upslope.envs.host import blame
+from upslope.core.errors import UpslopeError, blame, unknown
+from upslope.envs import bsuite, gymnax
 
 _EXTRAS = ("box2d", "mujoco")
 
@@ -29,6 +28,8 @@ def factory_for(name: str) -> Any:
     """A callable that takes the environment's keyword arguments, or the object a file names."""
     if name.startswith(gymnax.PREFIX):
         return partial(gymnax.make_gymnax, name)
+    if name in bsuite.TASKS and name not in gym.registry:
+        return bsuite.TASKS[name]
     if name.rpartition(":")[0].endswith(".py") or name.endswith(".py"):
         return load_object(name)
     return _registered(name)
@@ -68,7 +69,7 @@ def _registered(name: str) -> Callable[..., Any]:
             raise blame(f"Importing {module}", error) from error
     if env_id not in gym.registry:
         forms = "Give a registered id, module:Id-v0 to import its package first, or file.py:Name."
-        raise unknown("environment", env_id, gym.registry, otherwise=forms)
+        raise unknown("environment", env_id, [*gym.registry, *bsuite.TASKS], otherwise=forms)
     spec = gym.spec(env_id)
     if isinstance(spec.entry_point, str):
         # Resolved here, because a worker has neither this registry nor this `__main__`.

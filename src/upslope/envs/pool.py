@@ -20,8 +20,8 @@ import cloudpickle
 import numpy as np
 
 from upslope.core.errors import UpslopeError
+from upslope.core.rollout import Outcome, View
 from upslope.core.spaces import Spaces, Tree
-from upslope.core.trajectory import Outcome, View
 from upslope.envs.host import Stepped
 
 _PROGRAM = (

@@ -13,13 +13,13 @@ import gymnasium as gym
 import jax
 import numpy as np
 
-from upslope.core.errors import UpslopeError, brief
+from upslope.core.errors import UpslopeError, blame, brief
 from upslope.core.spaces import Spaces
 from upslope.envs.classic import TWINS
 from upslope.envs.compiled import CompiledEnv, SteppedFromPython
 from upslope.envs.copies import Copies
 from upslope.envs.gymnax import Gymnax, is_gymnax
-from upslope.envs.host import HostBatch, blame
+from upslope.envs.host import HostBatch
 from upslope.envs.jax_env import JaxEnv
 from upslope.envs.naming import factory_for
 from upslope.envs.pool import Pool
@@ -172,8 +172,9 @@ def _of_object(env: Any, factory: Callable[[], Any] | None) -> Source:
             time_limit=_time_limit(env),
         )
     finally:
-        if factory and hasattr(env, "close"):
-            env.close()
+        if factory:
+            with contextlib.suppress(Exception):  # It was never reset, which `close` may count on.
+                env.close()
 
 
 def _of_vector(env: Any, factory: Callable[[], Any] | None) -> Source:

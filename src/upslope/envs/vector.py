@@ -8,11 +8,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
-from upslope.core.errors import UpslopeError
-from upslope.core.masks import MASK_KEY, MaskLayout, mask_in
+from upslope.core.errors import UpslopeError, blame
+from upslope.core.masks import MASK_KEYS, MaskLayout, mask_in
+from upslope.core.rollout import Outcome, View, following_view, opening_view
 from upslope.core.spaces import Spaces, Tree
-from upslope.core.trajectory import Outcome, View, following_view, opening_view
-from upslope.envs.host import Stepped, blame, numbers_in, unpack_reset, unpack_step
+from upslope.envs.host import Stepped, numbers_in, unpack_reset, unpack_step
 
 
 def autoreset_mode(env: Any) -> AutoresetMode:
@@ -99,7 +99,7 @@ class Vector:
         if self._mask_method:
             given = self._mask_method()
         elif mask_in(info) is not None:
-            given = [mask_in(_info_of(info, i, only=MASK_KEY)) for i in range(self.size)]
+            given = [mask_in(_info_of(info, i, only=MASK_KEYS)) for i in range(self.size)]
         else:
             return obs, self._masks.read(mask_in(seen), (self.size,))
         return obs, np.stack([self._masks.read(mask) for mask in given])
@@ -141,10 +141,10 @@ def _mask_method(env: Any) -> Any:
     return None
 
 
-def _info_of(info: Any, copy: int, only: str | None = None) -> dict[Any, Any]:
+def _info_of(info: Any, copy: int, only: tuple[str, ...] = ()) -> dict[Any, Any]:
     """One copy's share of a vector info, where "_key" flags the copies that have "key"."""
     share: dict[Any, Any] = {}
-    for key in [only] if only else info:
+    for key in [key for key in only if key in info] if only else info:
         value, present = info[key], info.get(f"_{key}")
         is_flag = isinstance(key, str) and key.startswith("_") and key[1:] in info
         if is_flag or (present is not None and not present[copy]):

@@ -8,9 +8,8 @@ import threading
 import time
 from typing import Any
 
-from upslope.core.errors import UpslopeError
+from upslope.core.errors import UpslopeError, blame
 from upslope.envs.copies import Copies
-from upslope.envs.host import blame
 
 
 def serve() -> None:

@@ -1,61 +1,20 @@
 """The on-policy feed: each rollout is shuffled and walked through for some epochs, then dropped."""
 
-import math
+import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from upslope.core.protocols import Actor, Dials, Metrics, Params
+from upslope.core.protocols import ITEMS, Dials, Metrics
+from upslope.core.rollout import Rollout
 from upslope.core.spaces import Spaces
-from upslope.core.trajectory import Trajectory
-from upslope.learning.phases import Batch, Phase
-from upslope.maths.shuffle import permutations
-
-
-class Model(NamedTuple):
-    """What an algorithm has learned."""
-
-    params: Params
-    """By parameter group. Only phases change them by gradient."""
-    statistics: Any
-
-
-class Prepared(NamedTuple):
-    """A rollout with its fixed targets."""
-
-    rows: Any
-    """[T, B, ...]."""
-    memory: Array
-    """The recurrent state before each row, [T, B, ...]."""
-    metrics: Metrics
-
-
-class Algorithm(Actor, Protocol):
-    """Actions, targets and named losses, with no say in which batches come when."""
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        """What was guessed while building."""
-
-    def init(self, key: Array, dials: Dials, snapshot: Any | None) -> Model:
-        """A fresh model, which acts like `snapshot` if one is given."""
-
-    def snapshot(self, model: Model) -> Any:
-        """All that acting needs."""
-
-    def observe(self, model: Model, trajectory: Trajectory) -> Model:
-        """Update running statistics, once per fresh rollout."""
-
-    def prepare(self, model: Model, trajectory: Trajectory, dials: Dials) -> tuple[Model, Prepared]:
-        """Work out the targets that stay fixed while the phases run."""
-
-    def phases(self, statistics: Any, dials: Dials) -> Sequence[Phase]:
-        """The phases, in the order in which they run."""
+from upslope.learning.algorithm import Addon, Algorithm, Model
+from upslope.learning.batching import Split, cut_windows, join_windows, minibatches, run_epochs
+from upslope.learning.phases import Phase, refuse_repeats
 
 
 class State(NamedTuple):
@@ -74,16 +33,31 @@ class EpochAgent:
     rollout_shape: tuple[int, int]
     window_steps: int
     """The longest run of consecutive rows in a minibatch."""
+    addons: tuple[Addon, ...] = ()
 
     @property
     def notes(self) -> tuple[str, ...]:
         """What was guessed while building."""
         return self.actor.notes
 
+    def with_addons(self, addons: Sequence[Addon]) -> "EpochAgent":
+        """The same agent, with its phases changed by each add-on in turn."""
+        return dataclasses.replace(self, addons=(*self.addons, *addons))
+
+    def batch_sizes(self, dials: Dials) -> dict[str, int]:
+        """The sizes that devices would have to share equally."""
+        steps, num_envs = self.rollout_shape
+        count, length = Split.evenly(steps, self.window_steps)
+        sizes = {"environments": num_envs}
+        for phase in self._phases(None, dials):
+            what = f"{'windows' if length > 1 else 'rows'} per minibatch of phase {phase.name}"
+            sizes[what] = minibatches(phase, length, count * num_envs)[1].size
+        return sizes
+
     def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> State:
         """A fresh state, which acts like `snapshot` if one is given."""
         model = self.actor.init(key, dials, snapshot)
-        phases = self.actor.phases(model.statistics, dials)
+        phases = self._phases(model.statistics, dials)
         return State(model, {phase.name: phase.init(model.params) for phase in phases})
 
     def snapshot(self, state: State) -> Any:
@@ -91,71 +65,28 @@ class EpochAgent:
         return self.actor.snapshot(state.model)
 
     def learn(
-        self, state: State, trajectory: Trajectory, dials: Dials, key: Array
+        self, state: State, rollout: Rollout, dials: Dials, key: Array, *, by_item: bool = False
     ) -> tuple[State, Metrics]:
-        """Run every phase on one fresh rollout."""
-        model = self.actor.observe(state.model, trajectory)
-        model, prepared = self.actor.prepare(model, trajectory, dials)
-        windows = cut_windows(prepared.rows, prepared.memory, self.window_steps)
+        """Run every phase on one rollout of any shape."""
+        steps, num_envs = rollout.reward.shape
+        split = Split.evenly(steps, self.window_steps)
+        model = self.actor.observe(state.model, rollout)
+        model, prepared = self.actor.prepare(model, rollout, dials, split)
+        windows = cut_windows(prepared.rows, prepared.memory, split)
         params, rules, metrics = model.params, {}, dict(prepared.metrics)
-        for index, phase in enumerate(self.actor.phases(model.statistics, dials)):
-            params, rules[phase.name], means = run_epochs(
-                phase, params, state.rules[phase.name], windows, jax.random.fold_in(key, index)
+        for index, phase in enumerate(self._phases(model.statistics, dials)):
+            phase_key = jax.random.fold_in(key, index)
+            params, rules[phase.name], means, items = run_epochs(
+                phase, params, state.rules[phase.name], windows, phase_key, by_item=by_item
             )
-            metrics.update(means)
+            refuse_repeats([*metrics, *means])
+            metrics |= means
+            metrics |= {ITEMS + name: join_windows(x, steps, num_envs) for name, x in items.items()}
         return State(model._replace(params=params), rules), metrics
 
-
-def cut_windows(rows: Any, memory: Array, longest: int) -> Batch:
-    """Cut a rollout [T, B] into equal windows [L, N], padding the last ones in time."""
-    steps, num_envs = memory.shape[:2]
-    count = math.ceil(steps / longest)
-    length = math.ceil(steps / count)
-    padding = count * length - steps
-
-    def cut(x: Array, mode: str = "edge") -> Array:
-        if padding:
-            x = jnp.pad(x, [(0, padding)] + [(0, 0)] * (x.ndim - 1), mode=mode)
-        x = x.reshape(count, length, *x.shape[1:]).swapaxes(0, 1)
-        return x.reshape(length, count * num_envs, *x.shape[3:])
-
-    weight = cut(jnp.ones((steps, num_envs), jnp.float32), "constant") if padding else None
-    return Batch(jax.tree.map(cut, rows), cut(memory)[0], weight)
-
-
-def run_epochs(
-    phase: Phase, params: Params, rule_state: Any, windows: Batch, key: Array
-) -> tuple[Params, Any, Metrics]:
-    """Use every window once per epoch, in minibatches as equal as can be, and average the metrics.
-
-    Minibatches that would be a window short are filled with a repeat of weight 0.
-    """
-    length, total = jax.tree.leaves(windows.rows)[0].shape[:2]
-    count = math.ceil(total / max(1, phase.minibatch_size // length))
-    size = math.ceil(total / count)
-    slots = np.arange(size * count).reshape(size, count).T  # Spare slots fall one per minibatch.
-    shuffle_key, step_key = jax.random.split(key)
-    order = permutations(shuffle_key, phase.epochs, total)[:, np.minimum(slots, total - 1)]
-
-    names: list[str] = []  # Metrics leave the loop as one array, which compiles faster than many.
-
-    def step(carry: tuple[Params, Any], turn: tuple[Array, Array]) -> tuple[Any, Array]:
-        number, picks = turn
-        rows, weight = jax.tree.map(lambda x: _take(x, picks, 1), (windows.rows, windows.weight))
-        if size * count > total:
-            real = (jnp.arange(size) * count + number % count < total).astype(jnp.float32)
-            weight = jnp.broadcast_to(real, (length, size)) * (1 if weight is None else weight)
-        batch = Batch(rows, _take(windows.memory, picks, 0), weight)
-        params, rule_state, metrics = phase.step(
-            *carry, batch, jax.random.fold_in(step_key, number)
-        )
-        names[:] = metrics
-        return (params, rule_state), jnp.stack(list(metrics.values()))
-
-    turns = jnp.arange(phase.epochs * count), order.reshape(-1, size)
-    (params, rule_state), table = jax.lax.scan(step, (params, rule_state), turns)
-    return params, rule_state, dict(zip(names, table.mean(axis=0), strict=True))
-
-
-def _take(x: Array, picks: Array, axis: int) -> Array:
-    return jnp.take(x, picks, axis=axis, mode="clip")
+    def _phases(self, statistics: Any, dials: Dials) -> list[Phase]:
+        phases = {phase.name: phase for phase in self.actor.phases(statistics, dials)}
+        for addon in self.addons:
+            changed = addon.apply(phases, functools.partial(self.actor.expose, statistics), dials)
+            phases = {**phases, changed.name: changed}
+        return list(phases.values())

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Metrics, Params
 from upslope.rules.rule import Losses, Objective, Rule
 
@@ -21,14 +22,28 @@ class Batch(NamedTuple):
     """The recurrent state before each window, [B, ...]."""
     weight: Array | None = None
     """[T, B]: 0 for padding and 1 for the rest. `None` when nothing is padding."""
+    key: Any = None
+    """For a loss that draws noise."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """T and B."""
+        return tuple(jax.tree.leaves(self.rows)[0].shape[:2])
+
+    @property
+    def weights(self) -> Array:
+        """`weight`, with no `None`."""
+        return jnp.ones(self.shape, jnp.float32) if self.weight is None else self.weight
+
+    def table(self, items: dict[str, Array]) -> Array:
+        """Quantities that have one value per row, or one for all rows, as [quantity, T, B]."""
+        rows = [jnp.broadcast_to(x, self.shape) for x in items.values()]
+        return jnp.array(rows, jnp.float32).reshape(len(items), *self.shape)
 
     def means(self, items: dict[str, Array]) -> dict[str, Array]:
-        """The mean over real rows of each quantity [T, B], all in one product."""
-        shape = jax.tree.leaves(self.rows)[0].shape[:2]
-        weight = jnp.ones(shape, jnp.float32) if self.weight is None else self.weight
-        table = jnp.array([jnp.broadcast_to(x, shape).ravel() for x in items.values()], jnp.float32)
-        means = jnp.matmul(table.reshape(-1, weight.size), weight.ravel(), precision="highest")
-        return dict(zip(items, means / weight.sum(), strict=True))
+        """The mean over real rows of each quantity, all in one product."""
+        totals = jnp.tensordot(self.table(items), self.weights, precision="highest")
+        return dict(zip(items, totals / self.weights.sum(), strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +56,13 @@ class Phase:
     losses: Callable[[Params, Batch], tuple[Losses, Metrics]]
     """Named losses and diagnostics, each with one value per row."""
     rule: Rule
-    epochs: int
-    minibatch_size: int
+    policy: Callable[[Params, Batch], Any] | None = None
+    """The distribution whose movement a trust region bounds, if the phase moves one."""
+    epochs: int = 1
+    minibatch_size: int | None = None
+    """`None` is the whole rollout."""
+    subsample: int = 1
+    """Each epoch uses one window in so many."""
 
     def init(self, params: Params) -> Any:
         """The rule's state."""
@@ -57,8 +77,14 @@ class Phase:
             losses, diagnostics = self.losses({**params, **trained}, batch)
             return batch.means(losses), batch.means(diagnostics)
 
+        def divergence(trained: Params) -> Array:
+            assert self.policy
+            old, new = self.policy(params, batch), self.policy({**params, **trained}, batch)
+            return batch.means({"kl": old.kl(new)})["kl"]
+
+        objective = Objective(means, divergence if self.policy else None)
         trained, rule_state, report = self.rule.step(
-            Objective(means), self._trained(params), rule_state, key
+            objective, self._trained(params), rule_state, key
         )
         metrics = {
             **{f"loss/{name}": value for name, value in report.losses.items()},
@@ -69,3 +95,10 @@ class Phase:
 
     def _trained(self, params: Params) -> Params:
         return {group: params[group] for group in self.groups}
+
+
+def refuse_repeats(names: list[str]) -> None:
+    """Losses and metrics are told apart by name alone."""
+    for name in names:
+        if names.count(name) > 1:
+            raise UpslopeError(f"The name {name!r} is used twice. Give your loss another.")

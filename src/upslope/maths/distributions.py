@@ -1,12 +1,14 @@
 """Distributions over actions. Each has batch axes first and sums over its event's entries."""
 
 import math
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from upslope.core.spaces import Space, Tree
 
 # Finite, so that 0 * log p and its gradient are 0, and a row with nothing legal is uniform.
 _ILLEGAL = -1e9
@@ -81,23 +83,33 @@ class Gaussian(NamedTuple):
         return jnp.where(self.free, terms, 0).sum(axis=-1)
 
 
-class Joint(NamedTuple):
-    """Independent parts, one per leaf of an action, which together give one ratio."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Joint:
+    """Independent parts, one per leaf of an action space, which together give one ratio.
 
+    Actions are nested like the space and on the internal scale.
+    """
+
+    space: Space = field(metadata={"static": True})
     parts: tuple[Any, ...]
 
-    def sample(self, key: Array) -> list[Array]:
-        """A draw from each part."""
+    def sample(self, key: Array) -> Tree:
+        """A drawn action."""
         keys = jax.random.split(key, len(self.parts)) if len(self.parts) > 1 else [key]
-        return [part.sample(k) for part, k in zip(self.parts, keys, strict=True)]
+        return self._nest([part.sample(k) for part, k in zip(self.parts, keys, strict=True)])
 
-    def mode(self) -> list[Array]:
-        """The likeliest value of each part."""
-        return [part.mode() for part in self.parts]
+    def mode(self) -> Tree:
+        """The likeliest action."""
+        return self._nest([part.mode() for part in self.parts])
 
-    def log_prob(self, values: Sequence[Array]) -> Array:
-        """Log-probability [...] of one value per part."""
-        return _sum([part.log_prob(x) for part, x in zip(self.parts, values, strict=True)])
+    def log_prob(self, action: Tree) -> Array:
+        """Log-probability [...]."""
+        terms = []
+        for leaf, part in zip(self.space.leaves, self.parts, strict=True):
+            x = leaf.pick(action)
+            terms.append(part.log_prob(x.reshape(*x.shape[: x.ndim - len(leaf.shape)], leaf.size)))
+        return _sum(terms)
 
     def entropy(self) -> Array:
         """Entropy [...], in nats."""
@@ -106,6 +118,10 @@ class Joint(NamedTuple):
     def kl(self, other: "Joint") -> Array:
         """KL(self || other) [...]."""
         return _sum([p.kl(q) for p, q in zip(self.parts, other.parts, strict=True)])
+
+    def _nest(self, values: list[Array]) -> Tree:
+        pairs = zip(self.space.leaves, values, strict=True)
+        return self.space.nest([x.reshape(x.shape[:-1] + leaf.shape) for leaf, x in pairs])
 
 
 def _sum(terms: list[Array]) -> Array:

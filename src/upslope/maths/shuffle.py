@@ -21,11 +21,12 @@ def permutations(key: Array, count: int, size: int) -> Array:
         return jnp.where(swap == 1, mirror, indices), None
 
     start = jax.lax.broadcasted_iota(jnp.uint32, (count, size), 1)
-    shuffled, _ = jax.lax.scan(swap_or_not, start, (words[:, 0] % size, words[:, 1]))
-    return jax.lax.convert_element_type(shuffled, jnp.int32)
+    shuffled: Array = jax.lax.scan(swap_or_not, start, (words[:, 0] % size, words[:, 1]))[0]
+    return shuffled.astype(jnp.int32)
 
 
 def _mix(word: Array) -> Array:
     """Let every bit of a word affect its top bit, with MurmurHash3's finishing multipliers."""
     word = (word ^ (word >> 16)) * jnp.uint32(0x85EBCA6B)
-    return (word ^ (word >> 13)) * jnp.uint32(0xC2B2AE35)
+    mixed: Array = (word ^ (word >> 13)) * jnp.uint32(0xC2B2AE35)
+    return mixed

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from upslope import remat
 from upslope.core.protocols import Params
 from upslope.nets.layers import dense, init_dense
 
 
 class Filter(NamedTuple):
-    """One unpadded, square convolution. `size` is a multiple of `stride`."""
+    """One square convolution. `size` is a multiple of `stride`."""
 
     size: int
     stride: int
@@ -55,6 +56,7 @@ class ConvNet:
 
     shape: tuple[int, ...]
     """Height, width and channels."""
+    recompute: remat.Mode | None = None
 
     @property
     def filters(self) -> tuple[Filter, ...]:
@@ -79,7 +81,7 @@ class ConvNet:
         for layer_key, (size, stride, outputs) in zip(keys, self.filters, strict=True):
             layer = init_dense(layer_key, size * size * channels, outputs)
             layers.append({**layer, "weight": layer["weight"].reshape(size, size, channels, -1)})
-            height, width = (height - size) // stride + 1, (width - size) // stride + 1
+            height, width = (math.ceil((side - size) / stride) + 1 for side in (height, width))
             channels = outputs
         output = init_dense(last_key, height * width * channels, self.size)
         return {"filters": layers, "output": output}
@@ -87,13 +89,20 @@ class ConvNet:
     def __call__(self, params: Params, images: Array) -> Array:
         """Features [..., size] of images [..., H, W, C]."""
         lead = images.shape[:-3]
-        x = images.reshape(math.prod(lead), *self.shape)
-        for layer, (_, stride, _) in zip(params["filters"], self.filters, strict=True):
-            x = jax.lax.platform_dependent(
-                x,
-                layer["weight"],
-                cpu=partial(convolve_by_product, stride=stride),
-                default=partial(convolve_natively, stride=stride),
-            )
-            x = jax.nn.relu(x + layer["bias"][None, None, None])
+        blocks = [
+            partial(_filtered, layer, stride)
+            for layer, (_, stride, _) in zip(params["filters"], self.filters, strict=True)
+        ]
+        x = remat.chain(blocks, images.reshape(math.prod(lead), *self.shape), self.recompute)
         return jax.nn.relu(dense(params["output"], x.reshape(*lead, -1)))
+
+
+def _filtered(layer: Params, stride: int, images: Array) -> Array:
+    rows, columns = (-side % stride for side in images.shape[1:3])  # Else the far edges go unseen.
+    convolved = jax.lax.platform_dependent(
+        jnp.pad(images, [(0, 0), (0, rows), (0, columns), (0, 0)]),
+        layer["weight"],
+        cpu=partial(convolve_by_product, stride=stride),
+        default=partial(convolve_natively, stride=stride),
+    )
+    return jax.nn.relu(convolved + layer["bias"][None, None, None])

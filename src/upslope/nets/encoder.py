@@ -11,13 +11,15 @@ from jax import Array
 
 from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Params
+from upslope.core.rollout import Rollout, View
 from upslope.core.settings import Checked, setting
 from upslope.core.spaces import Spaces, Tree
-from upslope.core.trajectory import Trajectory, View
 from upslope.maths.moments import Moments
 from upslope.nets.inputs import ImageLayout, Inputs, bounded_score, flat_features, flat_size
+from upslope.nets.layers import Layers
 from upslope.nets.memory import Memory
 from upslope.nets.perception import Perception, UserPerception
+from upslope.remat import Mode, mark
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,9 @@ class EncoderSettings(Checked):
     see_last_reward: bool = setting(
         False, "Add the previous reward to each observation.", network=True
     )
+    remat: Mode | None = setting(
+        None, "Recompute activations to save memory: marked, products, segments or none."
+    )
 
 
 class Statistics(NamedTuple):
@@ -71,16 +76,24 @@ class Senses(NamedTuple):
 
 
 class Encoder:
-    """Features of what is seen now, followed by those of what is remembered."""
+    """Features of what is seen now, followed by those of what is remembered.
 
-    def __init__(self, settings: EncoderSettings, spaces: Spaces) -> None:
+    With `trunk`, they are instead bsuite's: those layers on what is seen, plus relu of the memory.
+    """
+
+    def __init__(
+        self,
+        settings: EncoderSettings,
+        spaces: Spaces,
+        trunk: Callable[[int], Layers] | None = None,
+    ) -> None:
         self.inputs = Inputs(
             spaces.observation, settings.normalize_observations, settings.image_layout
         )
         self._perception = (
-            UserPerception(self.inputs, settings.encoder)
+            UserPerception(self.inputs, settings.encoder, settings.remat)
             if settings.encoder
-            else Perception(self.inputs)
+            else Perception(self.inputs, settings.remat)
         )
         self._action_leaves = spaces.action.leaves if settings.see_last_action else ()
         self._action_size = sum(map(flat_size, self._action_leaves))
@@ -92,13 +105,17 @@ class Encoder:
                 "Use a Box for wide ranges of integers, or bring your own encoder."
             )
         self._memory = settings.memory and Memory(settings.memory, seen, settings.memory_size)
-        self.size = seen + (self._memory.size if self._memory else 0)
+        self._trunk = trunk(seen) if trunk else None
+        remembered = self._memory.size if self._memory else 0
+        self.size = self._trunk.size if self._trunk else seen + remembered
+        self.memory_size = self._memory.state_size if self._memory else 0
 
     def init(self, key: Array) -> Params:
-        """Weights under "perception" and "memory"; plain vectors need none."""
-        perception_key, memory_key = jax.random.split(key)
+        """Weights under "perception", "trunk" and "memory"; plain vectors need none."""
+        perception_key, trunk_key, memory_key = jax.random.split(key, 3)
         return {
             "perception": self._perception.init(perception_key),
+            "trunk": self._trunk.init(trunk_key) if self._trunk else [],
             "memory": self._memory.init(memory_key) if self._memory else {},
         }
 
@@ -106,18 +123,17 @@ class Encoder:
         """Statistics before any data."""
         return Statistics(self.inputs.init(), Moments.empty())
 
-    def observe(self, statistics: Statistics, trajectory: Trajectory) -> Statistics:
+    def observe(self, statistics: Statistics, rollout: Rollout) -> Statistics:
         """The statistics with a rollout added."""
         return Statistics(
-            self.inputs.observe(statistics.observations, trajectory.obs),
-            statistics.rewards.including(trajectory.reward),
+            self.inputs.observe(statistics.observations, rollout.obs),
+            statistics.rewards.including(rollout.reward),
         )
 
-    def init_carry(self, num_envs: int) -> Carry:
-        """Empty memory, in NumPy so that making it compiles nothing."""
-        width = self._memory.state_size if self._memory else 0
+    def init_carry(self, num_envs: int, copies: int = 1) -> Carry:
+        """Empty memory for so many copies of the encoder, in NumPy so that nothing compiles."""
         return Carry(
-            np.zeros((num_envs, width), np.float32),
+            np.zeros((num_envs, copies * self.memory_size), np.float32),
             np.zeros((num_envs, self._action_size), np.float32),
         )
 
@@ -126,14 +142,14 @@ class Encoder:
         parts = [flat_features(leaf, leaf.pick(action)) for leaf in self._action_leaves]
         return jnp.concatenate([jnp.zeros((*lead, 0), jnp.float32), *parts], axis=-1)
 
-    def senses(self, trajectory: Trajectory) -> tuple[Senses, Senses]:
+    def senses(self, rollout: Rollout) -> tuple[Senses, Senses]:
         """The input at each row of a rollout, and at each row's true successor."""
-        actions = self.action_features(trajectory.action, trajectory.reward.shape)
-        earlier = jnp.concatenate([trajectory.carry.last_action[None], actions[:-1]])
-        never = jnp.zeros_like(trajectory.first)
+        actions = self.action_features(rollout.action, rollout.reward.shape)
+        earlier = jnp.concatenate([rollout.carry.last_action[None], actions[:-1]])
+        never = jnp.zeros_like(rollout.first)
         return (
-            Senses(trajectory.obs, trajectory.first, earlier, trajectory.last_reward),
-            Senses(trajectory.next_obs, never, actions, trajectory.reward),
+            Senses(rollout.obs, rollout.first, earlier, rollout.last_reward),
+            Senses(rollout.next_obs, never, actions, rollout.reward),
         )
 
     def sense(self, view: View, carry: Carry) -> Senses:
@@ -165,8 +181,13 @@ class Encoder:
         if self._see_reward:
             history.append(bounded_score(statistics.rewards, senses.last_reward)[..., None])
         recent = jnp.where(senses.first[..., None], 0, jnp.concatenate(history, axis=-1))
-        seen = jnp.concatenate([self._perception(params["perception"], leaves), recent], axis=-1)
+        perceived = mark(self._perception(params["perception"], leaves))
+        seen = jnp.concatenate([perceived, recent], axis=-1)
+        features = self._trunk(params["trunk"], seen) if self._trunk else seen
         if not self._memory:
-            return seen, seen[..., :0]
-        memory = recur(self._memory, params["memory"], memory, seen, senses.first)
-        return jnp.concatenate([seen, self._memory.output(memory)], axis=-1), memory
+            return features, seen[..., :0]
+        memory = mark(recur(self._memory, params["memory"], memory, seen, senses.first))
+        remembered = self._memory.output(memory)
+        if self._trunk:
+            return features + jax.nn.relu(remembered), memory
+        return jnp.concatenate([features, remembered], axis=-1), memory

@@ -7,20 +7,20 @@ from jax.typing import ArrayLike
 
 from upslope.core.masks import MaskLayout
 from upslope.core.protocols import Params
-from upslope.core.spaces import Leaf, Space, Tree
+from upslope.core.spaces import Leaf, Space
 from upslope.maths.distributions import Categorical, Gaussian, Joint
 from upslope.maths.moments import Moments
-from upslope.nets.layers import MLP
+from upslope.nets.layers import MLP, Layers
 
 
 class PolicyHead:
     """A softmax for each choice and a Gaussian with a learned, constant spread for each number."""
 
-    def __init__(self, space: Space, inputs: int, hidden: tuple[int, ...], activation: str) -> None:
+    def __init__(self, space: Space, layers: Layers) -> None:
         self._space = space
         self._masks = MaskLayout(space)
         self._numbers = sum(leaf.size for leaf in space.leaves if leaf.kind == "box")
-        self._mlp = MLP(inputs, hidden, self._masks.size + self._numbers, activation)
+        self._mlp = MLP(layers, self._masks.size + self._numbers)
 
     def init(self, key: Array, std: ArrayLike) -> Params:
         """Weights that give the same distribution for every input."""
@@ -48,21 +48,7 @@ class PolicyHead:
                     _by_entry(leaf, mask[..., span]),
                 )
                 parts.append(Categorical.of(logits, legal))
-        return Joint(tuple(parts))
-
-    def nest(self, values: list[Array]) -> Tree:
-        """A value of the distribution, in the shape of the action space."""
-        return self._space.nest(
-            [
-                value.reshape(value.shape[:-1] + leaf.shape)
-                for leaf, value in zip(self._space.leaves, values, strict=True)
-            ]
-        )
-
-    def flatten(self, action: Tree) -> list[Array]:
-        """The inverse of `nest`."""
-        values = [(leaf, leaf.pick(action)) for leaf in self._space.leaves]
-        return [x.reshape(*x.shape[: x.ndim - len(leaf.shape)], leaf.size) for leaf, x in values]
+        return Joint(self._space, tuple(parts))
 
 
 def _by_entry(leaf: Leaf, flat: Array) -> Array:
@@ -80,8 +66,8 @@ def _by_entry(leaf: Leaf, flat: Array) -> Array:
 class ValueHead:
     """A value, in standard deviations from the mean of the returns."""
 
-    def __init__(self, inputs: int, hidden: tuple[int, ...], activation: str) -> None:
-        self._mlp = MLP(inputs, hidden, 1, activation)
+    def __init__(self, layers: Layers) -> None:
+        self._mlp = MLP(layers, 1)
 
     def init(self, key: Array) -> Params:
         """Weights that give 0 for every input."""

@@ -14,6 +14,7 @@ from upslope.maths.moments import Moments
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
 
 _MAX_DEVIATIONS = 10.0
+_MAX_COUNTED_DEVIATIONS = 100.0
 
 
 def layout_of(leaf: Leaf, wanted: ImageLayout) -> str | None:
@@ -77,7 +78,7 @@ class Inputs:
     def observe(self, moments: list[Moments], obs: Tree) -> list[Moments]:
         """The statistics with a batch of observations added."""
         return [
-            old.including(self._arrange(leaf, leaf.pick(obs)))
+            old.including(_without_outliers(old, self._arrange(leaf, leaf.pick(obs))))
             for leaf, old in zip(self._tracked, moments, strict=True)
         ]
 
@@ -110,6 +111,15 @@ def bounded_score(moments: Moments, values: Array) -> Array:
         1 / moments.scale, values
     )
     return jnp.clip(scores, -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+
+
+def _without_outliers(moments: Moments, values: Array) -> Array:
+    """One wild reading would otherwise inflate a scale, and flatten its entry for the whole run."""
+    unknown = moments.is_empty | (moments.variance == 0)
+    reach = jnp.where(unknown, jnp.inf, _MAX_COUNTED_DEVIATIONS * moments.scale)
+    return jnp.clip(
+        values, _like(moments.mean - reach, values), _like(moments.mean + reach, values)
+    )
 
 
 def flat_features(leaf: Leaf, value: Array) -> Array:

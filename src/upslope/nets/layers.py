@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from upslope import remat
 from upslope.core.protocols import Params
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
@@ -36,25 +38,43 @@ def dense(params: Params, x: Array) -> Array:
 
 
 @dataclass(frozen=True)
+class Layers:
+    """Dense layers, each followed by the activation."""
+
+    inputs: int
+    widths: tuple[int, ...]
+    activation: str
+    recompute: remat.Mode | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of outputs."""
+        return (self.inputs, *self.widths)[-1]
+
+    def init(self, key: Array) -> list[Params]:
+        """Weights, by layer."""
+        sizes = pairwise((self.inputs, *self.widths))
+        return [init_dense(jax.random.fold_in(key, i), *size) for i, size in enumerate(sizes)]
+
+    def __call__(self, params: list[Params], x: Array) -> Array:
+        """Outputs [..., size]."""
+        activation = ACTIVATIONS[self.activation]
+        blocks = [lambda x, layer=layer: activation(dense(layer, x)) for layer in params]
+        return jnp.asarray(remat.chain(blocks, x, self.recompute))
+
+
+@dataclass(frozen=True)
 class MLP:
     """Hidden layers and a linear output, which starts at exactly 0 for every input."""
 
-    inputs: int
-    hidden: tuple[int, ...]
+    hidden: Layers
     outputs: int
-    activation: str
 
     def init(self, key: Array) -> Params:
-        """Weights under "hidden", by layer, and "output"."""
-        sizes = (self.inputs, *self.hidden)
-        keys = jax.random.split(key, len(sizes))
-        return {
-            "hidden": [init_dense(keys[i], sizes[i], size) for i, size in enumerate(self.hidden)],
-            "output": init_dense(keys[-1], sizes[-1], self.outputs, gain=0),
-        }
+        """Weights under "hidden" and "output"."""
+        output = init_dense(key, self.hidden.size, self.outputs, gain=0)
+        return {"hidden": self.hidden.init(key), "output": output}
 
     def __call__(self, params: Params, x: Array) -> Array:
         """Outputs [..., outputs]."""
-        for layer in params["hidden"]:
-            x = ACTIVATIONS[self.activation](dense(layer, x))
-        return dense(params["output"], x)
+        return dense(params["output"], self.hidden(params["hidden"], x))

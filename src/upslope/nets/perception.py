@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from upslope import remat
 from upslope.core.convert import Code
 from upslope.core.errors import UpslopeError, brief
 from upslope.core.keys import standard_keys
@@ -19,10 +20,12 @@ from upslope.nets.inputs import Inputs, flat_features, flat_size
 class Perception:
     """Images through a convolutional network each, and everything else flattened beside them."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, recompute: remat.Mode | None) -> None:
         self._leaves = inputs.space.leaves
         self._nets = {
-            leaf: ConvNet(inputs.shape(leaf)) for leaf in self._leaves if inputs.layouts[leaf]
+            leaf: ConvNet(inputs.shape(leaf), recompute)
+            for leaf in self._leaves
+            if inputs.layouts[leaf]
         }
         self.size = sum(
             self._nets[leaf].size if leaf in self._nets else flat_size(leaf)
@@ -52,7 +55,10 @@ class UserPerception:
     The module is any callable pytree, such as an Equinox module. Its float arrays are the weights.
     """
 
-    def __init__(self, inputs: Inputs, make: Callable[..., Any]) -> None:
+    def __init__(
+        self, inputs: Inputs, make: Callable[..., Any], recompute: remat.Mode | None
+    ) -> None:
+        self._recompute = recompute
         self._inputs = inputs
         self._make = make
         self._name = Code.of(make).name
@@ -103,7 +109,8 @@ class UserPerception:
         space = self._inputs.space
         lead = values[0].shape[: values[0].ndim - len(self._inputs.shape(space.leaves[0]))]
         rows = [x.reshape(math.prod(lead), *x.shape[len(lead) :]) for x in values]
-        features = jax.vmap(lambda leaves: module(space.nest(leaves)))(rows)
+        encode = jax.vmap(lambda leaves: module(space.nest(leaves)))
+        features = remat.chain([encode], rows, self._recompute)
         if not isinstance(features, Array) or features.ndim != 2:
             found = (
                 f"shape {features.shape[1:]}" if isinstance(features, Array) else brief(features)

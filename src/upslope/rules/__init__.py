@@ -1,1 +1,17 @@
-"""How named losses become new parameters. Nothing here knows about reinforcement learning."""
+"""How named losses become new parameters, for any pytree of float arrays. No RL is in sight."""
+
+from upslope.rules.descent import descend
+from upslope.rules.fusion import bisector, pcgrad, upgrad
+from upslope.rules.rule import Objective, Report, Rule
+from upslope.rules.trust import trust_region
+
+__all__ = [
+    "Objective",
+    "Report",
+    "Rule",
+    "bisector",
+    "descend",
+    "pcgrad",
+    "trust_region",
+    "upgrad",
+]

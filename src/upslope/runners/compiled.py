@@ -15,10 +15,11 @@ from jax import Array
 from upslope.core.flaws import Inspector, flaw_error
 from upslope.core.keys import Stream, key_data
 from upslope.core.protocols import Agent, Metrics
-from upslope.core.trajectory import Trajectory
+from upslope.core.rollout import Rollout
 from upslope.envs.compiled import CompiledEnv
 from upslope.envs.source import usable_cores
 from upslope.runners import runner
+from upslope.runners.devices import Placement
 from upslope.runners.runner import Chunk, Keys, RunState, Timetable
 from upslope.runners.scan import collect, start_world
 from upslope.runners.shares import Stopwatch
@@ -63,16 +64,16 @@ class _Programs:
     def _iteration(self, state: RunState, timetable: Timetable) -> _Result:
         keys = Keys.of(state.root, state.iteration)
         snapshot = self._agent.snapshot(state.agent)
-        world, trajectory, episodes = collect(self._agent, self._env, snapshot, state.world, keys)
-        state, metrics, finite = runner.learn(self._agent, state, trajectory, timetable)
-        measures = _measures(metrics, episodes, trajectory.terminated | trajectory.truncated)
-        return _Result(state._replace(world=world), measures, self._flaws(trajectory), finite)
+        world, rollout, episodes = collect(self._agent, self._env, snapshot, state.world, keys)
+        state, metrics, finite = runner.learn(self._agent, state, rollout, timetable)
+        measures = _measures(metrics, episodes, rollout.terminated | rollout.truncated)
+        return _Result(state._replace(world=world), measures, self._flaws(rollout), finite)
 
-    def _flaws(self, trajectory: Trajectory) -> _Labelled:
+    def _flaws(self, rollout: Rollout) -> _Labelled:
         inspector = Inspector(self._agent.spaces, jnp)
-        before, after = inspector.in_view(trajectory.view), inspector.in_outcome(trajectory.outcome)
+        before, after = inspector.in_view(rollout.view), inspector.in_outcome(rollout.outcome)
         labels = [(flaw, 0) for flaw in before] + [(flaw, 1) for flaw in after]
-        rows = trajectory.reward.size
+        rows = rollout.reward.size
         flags = jnp.stack([x.reshape(rows, -1).any(1) for x in (*before.values(), *after.values())])
         return _Labelled(tuple(labels), jnp.where(flags, jnp.arange(rows)[None], rows).min(axis=1))
 
@@ -127,13 +128,22 @@ class CompiledRunner:
     longest_chunk = _LONGEST_CHUNK
 
     def __init__(
-        self, agent: Agent, env: CompiledEnv, timetable: Timetable, *, vmap: bool | None = None
+        self,
+        agent: Agent,
+        env: CompiledEnv,
+        timetable: Timetable,
+        placement: Placement,
+        *,
+        vmap: bool | None = None,
     ) -> None:
         self._agent = agent
         self._programs = _programs(agent, env)
         self._timetable = timetable
-        self._vmap = jax.default_backend() != "cpu" if vmap is None else vmap
-        self._threads = ThreadPoolExecutor(usable_cores(), "upslope")
+        self._placement = placement
+        on_accelerator = jax.default_backend() != "cpu" and not placement.is_sharded
+        self._vmap = on_accelerator if vmap is None else vmap
+        # Two sharded programs at once could each wait for a device that the other holds.
+        self._threads = ThreadPoolExecutor(1 if placement.is_sharded else usable_cores(), "upslope")
 
     def start(self, seed: int, snapshot: Any | None) -> RunState:
         """The state of a new seed."""
@@ -145,7 +155,7 @@ class CompiledRunner:
         """Compile, by running no iterations."""
         del seeds
         stopwatch = self._programs.stopwatch
-        compiling = self._threads.submit(stopwatch.compile, states[0])
+        compiling = self._threads.submit(stopwatch.compile, states[0])  # On one device.
         alike = states if self._vmap else states[:1]
         self._run(alike, [0] * len(alike))
         compiling.result()
@@ -162,7 +172,11 @@ class CompiledRunner:
             table = np.asarray(result.measures.values)[:count].astype(np.float64)
             measures = dict(zip(result.measures.labels, table.swapaxes(0, 1), strict=True))
             chunks.append(
-                Chunk(result.state, measures, self._programs.stopwatch.split(seconds, count))
+                Chunk(
+                    result.state,
+                    measures,
+                    self._programs.stopwatch.split(seconds, count / self._placement.count),
+                )
             )
         return chunks
 
@@ -184,7 +198,7 @@ class CompiledRunner:
 
     def _timed(self, program: Callable[..., Any], state: Any, count: Any) -> tuple[_Result, float]:
         started = time.perf_counter()
-        result = program(state, np.asarray(count, np.int32), self._timetable)
+        result = self._placement.call(program, state, np.asarray(count, np.int32), self._timetable)
         result.finite.block_until_ready()
         return result, time.perf_counter() - started
 
@@ -201,4 +215,4 @@ class CompiledRunner:
             row, delay, copy, flaw = min(found, key=lambda fault: fault[:2])
             raise flaw_error(flaw, copy, (int(result.state.iteration) - 1) * steps + row + delay)
         if not result.finite:
-            raise runner.divergence_error(self._agent, int(result.state.iteration))
+            raise runner.divergence_error(int(result.state.iteration) * steps * num_envs)

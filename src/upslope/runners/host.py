@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 
 from upslope.core.keys import Stream, as_key, env_seed, key_data
 from upslope.core.protocols import Agent
+from upslope.core.rollout import Outcome, Rollout, View
 from upslope.core.spaces import Tree
-from upslope.core.trajectory import Outcome, Trajectory, View
 from upslope.envs.host import Episode, HostBatch
 from upslope.runners import runner
+from upslope.runners.devices import Placement
 from upslope.runners.loop import Act, Collector
 from upslope.runners.runner import Chunk, Keys, RunState, Timetable
 
@@ -49,8 +50,13 @@ class HostRunner:
     longest_chunk = 1
 
     def __init__(
-        self, agent: Agent, open_batch: Callable[[], HostBatch], timetable: Timetable
+        self,
+        agent: Agent,
+        open_batch: Callable[[], HostBatch],
+        timetable: Timetable,
+        placement: Placement,
     ) -> None:
+        self._placement = placement
         self._agent = agent
         self._programs = _programs(agent)
         self._open_batch = open_batch
@@ -92,8 +98,10 @@ class HostRunner:
         self._batches.close()
 
     def _acting(self, state: RunState) -> Act:
-        snapshot = self._agent.snapshot(state.agent)
-        key = self._programs.act_key(state.root, state.iteration)
+        snapshot, *count = self._placement.for_acting(
+            (self._agent.snapshot(state.agent), state.root, state.iteration)
+        )
+        key = self._programs.act_key(*count)
 
         def act(carry: Any, view: View, t: int) -> tuple[Tree, Any, Any]:
             action, next_carry, extras = self._programs.act(snapshot, key, carry, view, t)
@@ -112,18 +120,23 @@ class HostRunner:
         )
         with ThreadPoolExecutor(1) as thread:
             acting = thread.submit(act, carry, view, 0)
-            self._programs.learn.lower(state, Trajectory.of(rows, carry), self._timetable).compile()
+            rollout = Rollout.of(rows, carry)
+            self._placement.call(
+                self._programs.learn.lower, state, rollout, self._timetable
+            ).compile()
             acting.result()
 
     def _iterate(
         self, state: RunState, collector: Collector, stopping: Callable[[], bool]
     ) -> Chunk:
         started = time.perf_counter()
-        trajectory, episodes, act_seconds = collector.collect(self._acting(state), stopping)
+        rollout, episodes, act_seconds = collector.collect(self._acting(state), stopping)
         collected = time.perf_counter()
-        state, metrics, finite = self._programs.learn(state, trajectory, self._timetable)
+        state, metrics, finite = self._placement.call(
+            self._programs.learn, state, rollout, self._timetable
+        )
         if not finite:
-            raise runner.divergence_error(self._agent, int(state.iteration))
+            raise runner.divergence_error(int(state.iteration) * rollout.reward.size)
         measures = _of_episodes(episodes)
         measures.update({name: np.array([[1, float(x), 0]]) for name, x in metrics.items()})
         seconds = {

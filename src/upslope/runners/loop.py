@@ -9,8 +9,8 @@ import numpy as np
 
 from upslope.core.flaws import Inspector, refuse_flaws
 from upslope.core.protocols import Agent
+from upslope.core.rollout import Rollout, View
 from upslope.core.spaces import Tree
-from upslope.core.trajectory import Trajectory, View
 from upslope.envs.host import Episode, HostBatch, Ledger
 from upslope.runners.runner import Abandoned
 
@@ -18,10 +18,10 @@ Act = Callable[[Any, View, int], tuple[Tree, Any, Any]]
 """From the carry, the view and the step's number in the rollout, to what `Actor.act` gives."""
 
 
-class Rollout(NamedTuple):
-    """A trajectory, the episodes that ended during it, and the time spent acting."""
+class Collected(NamedTuple):
+    """A rollout, the episodes that ended during it, and the time spent acting."""
 
-    trajectory: Trajectory
+    rollout: Rollout
     episodes: list[Episode]
     act_seconds: float
 
@@ -38,7 +38,7 @@ class Collector:
         self.view = batch.reset(seed)
         self.carry = agent.actor.init_carry(batch.size)
 
-    def collect(self, act: Act, stopping: Callable[[], bool]) -> Rollout:
+    def collect(self, act: Act, stopping: Callable[[], bool]) -> Collected:
         """Step until every copy has made T real transitions.
 
         Where copies spend steps on resets, those that are ahead make a few more; these count
@@ -47,7 +47,7 @@ class Collector:
         length = self._agent.rollout_shape[0]
         space = self._agent.spaces.action
         goal = self._steps + length
-        first_carry = self.carry
+        first_carry = jax.device_get(self.carry)
         rows: list[Any] = []
         real, episodes = [], []
         act_seconds = 0.0
@@ -70,7 +70,7 @@ class Collector:
         if len(rows) > length:
             kept = np.argsort(~np.array(real), axis=0, kind="stable")[:length]
             stacked = jax.tree.map(lambda x: x[kept, np.arange(self._batch.size)], stacked)
-        return Rollout(Trajectory.of(stacked, first_carry), episodes, act_seconds)
+        return Collected(Rollout.of(stacked, first_carry), episodes, act_seconds)
 
 
 def _stack(leaves: tuple[Any, ...]) -> Any:

@@ -14,8 +14,9 @@ from upslope.core.counter import Counter
 from upslope.core.errors import UpslopeError
 from upslope.core.keys import as_key
 from upslope.core.protocols import Agent, Dials, Metrics
+from upslope.core.rollout import Rollout
 from upslope.core.schedules import Linear
-from upslope.core.trajectory import Trajectory
+from upslope.core.sharding import everywhere, spread
 
 
 class RunState(NamedTuple):
@@ -125,25 +126,34 @@ def start_state(agent: Agent, root: Any, timetable: Timetable, snapshot: Any | N
 
 
 def learn(
-    agent: Agent, state: RunState, trajectory: Trajectory, timetable: Timetable
+    agent: Agent, state: RunState, rollout: Rollout, timetable: Timetable, *, by_item: bool = False
 ) -> tuple[RunState, Metrics, Array]:
     """Finish an iteration. The flag says whether its metrics and its policy are finite."""
     dials = timetable.at(state.iteration.as_float())
     key = Keys.of(state.root, state.iteration).learn
-    learned, metrics = agent.learn(state.agent, trajectory, dials, key)
+    learned, metrics = agent.learn(
+        state.agent, spread_rollout(rollout), dials, key, by_item=by_item
+    )
     arrays = jax.tree.leaves((metrics, agent.snapshot(learned)))
     floats = [x.ravel() for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
     finite = jnp.isfinite(jnp.concatenate([jnp.zeros(0), *floats])).all()
-    saw_masks = state.saw_masks | ~trajectory.mask.all()
-    state = state._replace(agent=learned, iteration=state.iteration.plus(1), saw_masks=saw_masks)
+    saw_masks = state.saw_masks | ~rollout.mask.all()
+    state = state._replace(
+        agent=everywhere(learned), iteration=state.iteration.plus(1), saw_masks=saw_masks
+    )
     return state, metrics, finite
 
 
-def divergence_error(agent: Agent, iteration: int) -> UpslopeError:
+def spread_rollout(rollout: Rollout) -> Rollout:
+    """On several devices, give each the rows of its own environments."""
+    rows: Rollout = spread(rollout._replace(carry=None), 1)
+    return rows._replace(carry=spread(rollout.carry, 0))
+
+
+def divergence_error(steps: int) -> UpslopeError:
     """The refusal to go on from non-finite weights or losses."""
-    steps, num_envs = agent.rollout_shape
     return UpslopeError(
-        f"Training diverged by step {iteration * steps * num_envs:,}: a loss or a weight is not "
+        f"Training diverged by step {steps:,}: a loss or a weight is not "
         "finite, and the update was discarded. Lower learning_rate, or look for enormous "
         "observations or rewards."
     )

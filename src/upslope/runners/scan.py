@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from upslope.core.protocols import Agent
-from upslope.core.trajectory import Trajectory, View
+from upslope.core.rollout import Rollout, View
+from upslope.core.sharding import spread
 from upslope.envs.compiled import CompiledEnv
 from upslope.runners.runner import Keys
 
@@ -32,7 +33,7 @@ def start_world(agent: Agent, env: CompiledEnv, key: Array) -> World:
 
 def collect(
     agent: Agent, env: CompiledEnv, snapshot: Any, world: World, keys: Keys
-) -> tuple[World, Trajectory, dict[str, Array]]:
+) -> tuple[World, Rollout, dict[str, Array]]:
     """A rollout, and values [T, B] that describe an episode wherever one ended."""
 
     def step(world: World, t: Array) -> tuple[World, Any]:
@@ -47,7 +48,7 @@ def collect(
         episodes.update({f"info/{name}": value for name, value in numbers.items()})
         returns, lengths = jnp.where(view.first, 0, returns), jnp.where(view.first, 0, lengths)
         row = world.view, action, extras, outcome
-        return World(state, view, carry, returns, lengths), (row, episodes)
+        return spread(World(state, view, carry, returns, lengths), 0), (row, episodes)
 
     after, (rows, episodes) = jax.lax.scan(step, world, jnp.arange(agent.rollout_shape[0]))
-    return after, Trajectory.of(rows, world.carry), episodes
+    return after, Rollout.of(rows, world.carry), episodes

@@ -40,9 +40,9 @@ class Stopwatch:
                 for part in ("env", "act")
             }
 
-    def split(self, seconds: float, iterations: int) -> dict[str, float]:
-        """Divide the measured time of a chunk between "env", "act" and "learn"."""
-        parts = {name: each * iterations for name, each in self._seconds_per_rollout.items()}
+    def split(self, seconds: float, rollouts: float) -> dict[str, float]:
+        """Divide the time in which one device made so many rollouts and learned from them."""
+        parts = {name: each * rollouts for name, each in self._seconds_per_rollout.items()}
         collecting = sum(parts.values())
         shrink = seconds / collecting if collecting > seconds else 1
         parts = {name: part * shrink for name, part in parts.items()}

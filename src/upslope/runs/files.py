@@ -1,4 +1,4 @@
-"""Policies and checkpoints on disk: named arrays and a JSON header, in one safetensors file."""
+"""Policies, checkpoints and learners: named arrays and a JSON header, in one safetensors file."""
 
 import json
 import os
@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 
 from upslope.core.errors import UpslopeError
 
-Kind = Literal["policy", "checkpoint"]
+Kind = Literal["policy", "checkpoint", "learner"]
 
-VERSIONS: dict[Kind, int] = {"policy": 1, "checkpoint": 1}
+VERSIONS: dict[Kind, int] = {"policy": 1, "checkpoint": 1, "learner": 1}
 MAX_HEADER_BYTES = 16 * 2**20
 PARTIAL_SUFFIX = ".partial"
 

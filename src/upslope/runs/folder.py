@@ -9,16 +9,20 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import filelock
 
-from upslope.core.errors import UpslopeError
+from upslope.core.errors import UpslopeError, brief
+from upslope.envs.naming import names_code
 from upslope.runs import files
+from upslope.runs.config import read_config
+from upslope.runs.records import code_in
 from upslope.runs.tally import Row
 
 CONFIG, INIT = "config.yaml", "init.safetensors"
 POLICY, BEST, CHECKPOINT = "policy.safetensors", "best.safetensors", "checkpoint.safetensors"
-METRICS = "metrics.jsonl"
+METRICS, _LOCK = "metrics.jsonl", ".lock"
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,23 @@ class RunFolder:
 
     path: Path
 
-    @property
-    def resume_command(self) -> str:
-        """What a user types to go on with the run."""
-        return f"upslope resume {shlex.quote(str(self.path))}"
+    @classmethod
+    def at(cls, path: Any) -> "RunFolder":
+        """The folder at a path, made absolute: environments may change the working directory."""
+        if not isinstance(path, str | os.PathLike):
+            raise UpslopeError(f"A run folder must be a path, not {brief(path)}.")
+        return cls(Path(path).expanduser().absolute())
+
+    def resume_hint(self) -> str:
+        """What a user types to go on with the run, naming any code that must be passed again."""
+        values = {}
+        with contextlib.suppress(UpslopeError):
+            values = read_config(self.path / CONFIG)
+        command = f"upslope resume {shlex.quote(str(self.path))}"
+        if isinstance(env := values.get("env"), str) and names_code(env):
+            command += f" --env {shlex.quote(env)}"
+        again = [name for name, value in values.items() if any(code_in(value))]
+        return f"{command} (or up.resume), passing {', '.join(again)} again" if again else command
 
     def file(self, seed: int, name: str) -> Path:
         """One of a seed's files."""
@@ -38,10 +55,16 @@ class RunFolder:
 
     def require_free(self) -> None:
         """Refuse a folder that already holds a run."""
-        if (self.path / CONFIG).exists() or _seed_folders(self.path):
+        if _seed_folders(self.path) or (
+            (self.path / CONFIG).exists() and (self.path / _LOCK).exists()
+        ):
             raise UpslopeError(
                 f"{self.path} already holds a run. Choose another folder, or continue it with: "
-                f"{self.resume_command}"
+                f"{self.resume_hint()}"
+            )
+        if (self.path / CONFIG).exists():
+            raise UpslopeError(
+                f"{self.path} holds a {CONFIG} that a run would replace. Choose another folder."
             )
 
     def require_run(self) -> None:
@@ -54,7 +77,7 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other processes out, and clear away the partial files of a killed one."""
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
         with files.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:

@@ -15,6 +15,7 @@ from upslope.agents.registry import build
 from upslope.core.errors import UpslopeError, UpslopeWarning, brief
 from upslope.core.protocols import Agent
 from upslope.envs.source import Source, resolve
+from upslope.runners.devices import Devices
 from upslope.runs.backend import configure_jax
 from upslope.runs.config import write_config
 from upslope.runs.folder import CONFIG, INIT, RunFolder
@@ -59,16 +60,21 @@ def launch(
     """Check everything that can be checked, and only then write or train."""
     if not (callback is None or callable(callback)):
         raise UpslopeError(f"callback must be a function of one report, not {brief(callback)}.")
+    Devices(plan.options.devices)  # On a CPU this creates them, which must come before all else.
     configure_jax()
     source = resolve(plan.env, plan.env_kwargs, plan.options.compiled)
     plan = plan.settled(source)
-    agent = build(plan.agent, source.spaces)
+    agent = build(plan.agent, source.spaces, plan.addons)
     _refuse_oversize(agent)
     init = _starting_policy(plan, agent)
     trainer = Trainer(plan, agent, source, _eval_source(plan, source), folder)
 
-    with HeldSignals() as signals, contextlib.ExitStack() as stack:
+    total = trainer.cadence.last * trainer.cadence.steps_per_iteration
+    display = Progress(total, shown=progress is not False)
+
+    with HeldSignals(display.stopping) as signals, contextlib.ExitStack() as stack:
         stack.callback(trainer.close)
+        stack.callback(display.close)
         if folder:
             stack.enter_context(folder.locked())
             if not resuming:
@@ -77,9 +83,6 @@ def launch(
                 if init:
                     init.save(folder.path / INIT)
                 write_config(folder.path / CONFIG, plan.to_values(INIT))
-        total = trainer.cadence.last * trainer.cadence.steps_per_iteration
-        display = Progress(total, shown=progress is not False)
-        stack.callback(display.close)
         for note in (_introduction(plan, source, total), *agent.notes):
             display.note(note)
         display.compiling()
@@ -90,10 +93,11 @@ def launch(
             _train(trainer, display, callback, signals.arrived)
         finally:
             trainer.save()
-        if folder and signals.arrived():
-            display.note(f"Saved at step {trainer.steps:,}. Go on with: {folder.resume_command}")
+            display.close()
+            if folder and signals.arrived():
+                display.note(f"Saved at step {trainer.steps:,}. Go on with: {folder.resume_hint()}")
 
-    _warn_of_no_progress(trainer)
+    _warn_of_no_progress(trainer, agent.rollout_shape[1])
     policies = tuple(map(trainer.policy, trainer.positions))
     path = folder.path if folder else None
     return Run(policies, trainer.history, trainer.steps, path, source.compiled is not None)
@@ -105,10 +109,12 @@ def _train(
     returns: dict[int, float] = {}
     display.start(trainer.steps)
     for rows in trainer.chunks(stopping):
-        returns.update({row["seed"]: row["episode/return"] for row in rows if row["episode/count"]})
+        returns |= {row["seed"]: row["episode/return"] for row in rows if row["episode/count"]}
+        returns |= {x.seed: r for x in trainer.positions if (r := x.tally.mean_return) is not None}
         display.update(trainer.steps, sum(returns.values()) / len(returns) if returns else None)
         answers = [callback(dict(row)) for row in rows] if callback else []
         if any(answers):
+            display.note(f"The callback returned true, so the run stops at step {trainer.steps:,}.")
             return
 
 
@@ -118,7 +124,8 @@ def _introduction(plan: Plan, source: Source, total: int) -> str:
         where = f"the built-in compiled twin of {plan.env} (compiled=False steps Gymnasium's own)"
     else:
         where = "a compiled JAX environment" if source.compiled else "a Python environment"
-    return f"Training {plan.agent.name} for {total:,} steps, {seeds}, on {where}."
+    devices = f", over {plan.options.devices} devices" if plan.options.devices > 1 else ""
+    return f"Training {plan.agent.name} for {total:,} steps, {seeds}{devices}, on {where}."
 
 
 def _take_up(
@@ -164,7 +171,9 @@ def _starting_policy(plan: Plan, agent: Agent) -> Policy | None:
 
     ours, theirs = plan.agent.network(), trained.settings.network()
     changed = [f"{name}={theirs.get(name)!r}" for name in ours if ours[name] != theirs.get(name)]
-    if changed or shapes(trained.snapshot) != shapes(snapshot_template(plan.agent, agent)):
+    if changed or shapes(trained.snapshot) != shapes(
+        snapshot_template(plan.agent, build(plan.agent, agent.spaces))
+    ):
         raise UpslopeError(
             f"The init policy has another network ({', '.join(changed) or 'another encoder'}). "
             "Train with the same network, for example by passing init.agent as the agent."
@@ -186,8 +195,8 @@ def _refuse_oversize(agent: Agent) -> None:
             )
 
 
-def _warn_of_no_progress(trainer: Trainer) -> None:
+def _warn_of_no_progress(trainer: Trainer, num_envs: int) -> None:
     for position in trainer.positions:
         rows = [row for row in trainer.history if row["seed"] == position.seed]
-        if rows and (verdict := lack_of_progress(rows)):
+        if rows and (verdict := lack_of_progress(rows, num_envs)):
             warnings.warn(f"Seed {position.seed}: {verdict}", UpslopeWarning, stacklevel=4)

@@ -1,15 +1,19 @@
 """A run as the user asked for it, and as its config records it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from upslope.addons.own import checked_addons
 from upslope.agents.registry import settings_class
-from upslope.core.errors import UpslopeError, brief, unknown
-from upslope.core.settings import Checked, Settings, setting
+from upslope.core.convert import Code
+from upslope.core.errors import UpslopeError, brief
+from upslope.core.settings import Checked, Settings, setting, unknown_setting
 from upslope.envs.naming import names_code
 from upslope.envs.source import Source
+from upslope.learning.algorithm import Addon
+from upslope.runners.devices import MOST_DEVICES
 from upslope.runs import records
 from upslope.runs.presets import PRESETS, preset
 
@@ -29,7 +33,10 @@ class Options(Checked):
     env_workers: int | None = setting(
         None, "Processes that step the environment; none is automatic.", least=0, most=1_000
     )
-    eval_every: int | None = setting(None, "Transitions between evaluations.", least=1)
+    devices: int = setting(1, "Devices to shard each seed over.", least=1, most=MOST_DEVICES)
+    eval_every: int | None = setting(
+        None, "Transitions between evaluations; the command line's default is steps / 10.", least=1
+    )
     eval_episodes: int = setting(10, "Episodes in each evaluation.", least=1, most=10_000_000)
     checkpoint_every: int | None = setting(
         None, "Transitions between checkpoints; none is automatic.", least=1
@@ -49,8 +56,12 @@ class Plan:
     env_kwargs: Mapping[str, Any] | None = None
     eval_env: Any = None
     init: Any = None
+    addons: tuple[Addon, ...] = ()
+    evaluates: bool = False
+    """Whether to evaluate every tenth of the run even with no `eval_every` or `eval_env`."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "addons", checked_addons(self.addons or ()))
         kwargs = self.env_kwargs
         if not (
             kwargs is None
@@ -63,11 +74,19 @@ class Plan:
         """From flat values, as a config or the command line gives them, on top of the preset."""
         for name in ("agent", "env"):
             if values.get(name) is None:
-                raise UpslopeError(f"No {name} is given. Name one, as in: train ppo CartPole-v1")
+                raise UpslopeError(
+                    f"No {name} is given. Name the agent and then the environment, as in: "
+                    "train ppo CartPole-v1"
+                )
         agent_fields = _field_names(settings_class(values["agent"]))
-        option_fields, own_fields = _field_names(Options), _field_names(cls) - {"agent", "options"}
+        option_fields, own_fields = (
+            _field_names(Options),
+            _field_names(cls) - {"agent", "options", "evaluates"},
+        )
         for name in values.keys() - agent_fields - option_fields - own_fields - {"agent"}:
-            raise unknown("setting", name, agent_fields | option_fields | own_fields | {"agent"})
+            raise unknown_setting(
+                "setting", name, agent_fields | option_fields | own_fields | {"agent"}
+            )
 
         def among(names: set[str]) -> dict[str, Any]:
             return {name: value for name, value in values.items() if name in names}
@@ -86,6 +105,7 @@ class Plan:
             "env_kwargs": records.record(dict(self.env_kwargs or {})),
             "eval_env": records.record_env(self.eval_env),
             "init": None if self.init is None else init_file,
+            "addons": [records.record(Code(addon.label)) for addon in self.addons],
             **self.options.values(),
             **records.record_settings(self.agent),
         }
@@ -99,20 +119,19 @@ class Plan:
                 f"env_workers={self.options.env_workers} is more than num_envs={agent.num_envs}, "
                 "and each worker needs a copy. Lower one or raise the other."
             )
-        steps = self.options.steps or self._budget()
-        wants_evaluation = self.eval_env is not None
+        steps = self._steps()
+        evaluates = self.eval_env is not None or (self.evaluates and not source.is_borrowed)
         options = dataclasses.replace(
             self.options,
             steps=steps,
             compiled=source.compiled is not None,
-            eval_every=self.options.eval_every
-            or (max(1, steps // 10) if wants_evaluation else None),
+            eval_every=self.options.eval_every or (max(1, steps // 10) if evaluates else None),
         )
-        same_env = isinstance(self.eval_env, str) and self.eval_env == self.env
-        eval_env = None if same_env else self.eval_env
-        return dataclasses.replace(self, agent=agent, options=options, eval_env=eval_env)
+        return dataclasses.replace(self, agent=agent, options=options)
 
-    def _budget(self) -> int:
+    def _steps(self) -> int:
+        if self.options.steps:
+            return self.options.steps
         tuned = PRESETS.get((self.agent.name, self.env)) if isinstance(self.env, str) else None
         if not tuned:
             raise UpslopeError(
@@ -161,7 +180,7 @@ def settings_for(agent: Any, env: Any, **overrides: Any) -> Settings:
     if isinstance(agent, Settings):
         return agent
     if isinstance(agent, str):
-        return preset(agent, env if isinstance(env, str) else "", **overrides)
+        return preset(agent, env if _has_preset(env) else "", **overrides)
     raise UpslopeError(
         f'agent must be a name or settings, as in "ppo" or up.PPO(), not {brief(agent)}.'
     )
@@ -174,9 +193,23 @@ def refuse_recorded_code(value: Any, name: str, how: str) -> None:
         named = code.name
     if named:
         raise UpslopeError(
-            f"The {name} on record holds your own code, {named}, and a saved file never imports "
-            f"code. Pass it again: {how}"
+            f"The {name} on record is your own code or object ({named}), and a saved file never "
+            f"imports code. Pass it again: {how}"
         )
+
+
+def refuse_other_addons(recorded: Sequence[str], given: Sequence[Addon]) -> None:
+    """Add-ons are code, so they are passed again, and must be the ones that were saved."""
+    labels = [addon.label for addon in given]
+    if labels != list(recorded):
+        raise UpslopeError(
+            f"This was saved with the add-ons [{', '.join(recorded)}], not [{', '.join(labels)}], "
+            "and a saved file holds no code. Pass the same ones again as addons=, or with --addons."
+        )
+
+
+def _has_preset(env: Any) -> bool:
+    return isinstance(env, str) and any(env == env_id for _, env_id in PRESETS)
 
 
 def _field_names(kind: Any) -> set[str]:

@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.agents.registry import build, settings_class
+from upslope.agents.registry import build
 from upslope.core.errors import UpslopeError, UpslopeWarning
 from upslope.core.flaws import Inspector
 from upslope.core.keys import Stream, as_key, key_data
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.protocols import Actor, Agent
+from upslope.core.rollout import View
 from upslope.core.settings import Settings, checked_seed
 from upslope.core.spaces import Spaces, Tree
-from upslope.core.trajectory import View
 from upslope.envs.compiled import conform_traced
 from upslope.runners.runner import Timetable, start_state
 from upslope.runs import files, records
@@ -171,7 +171,7 @@ class Policy:
             self._trained.snapshot,
             carry,
             view,
-            as_key(np.zeros(1, np.uint32)) if key is None else key,
+            as_key(np.zeros(2, np.uint32)) if key is None else key,
             explore=key is not None,
         )
         return self._spaces.action.to_env(action, jnp), carry
@@ -179,12 +179,7 @@ class Policy:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, which `load` reads without running any stored code."""
         settings, agent, snapshot, origin = self._trained
-        header = {
-            "agent": settings.name,
-            "settings": records.record_settings(settings),
-            "spaces": records.record_spaces(agent.spaces),
-            "origin": origin._asdict(),
-        }
+        header = {**records.record_agent(settings, agent.spaces), "origin": origin._asdict()}
         files.save(Path(path).expanduser(), "policy", header, snapshot)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -247,9 +242,6 @@ def load(path: str | os.PathLike[str], *, agent: Settings | None = None) -> Poli
     configure_jax()
     saved = files.read(policy_files(Path(path).expanduser())[0], "policy")
     with files.understanding(saved.path):
-        header = saved.header
-        settings = settings_class(header["agent"])(**records.recall(header["settings"]))
-        settings = records.with_code(settings, agent, "up.load(path, agent={})").resolved(None)
-        origin = Origin(**header["origin"])
-        built = build(settings, records.recall_spaces(header["spaces"]))
+        settings, spaces = records.recall_agent(saved.header, agent, "up.load(path, agent={})")
+        origin, built = Origin(**saved.header["origin"]), build(settings, spaces)
     return Policy(Trained(settings, built, saved.fill(snapshot_template(settings, built)), origin))

@@ -1,8 +1,14 @@
 """Settings tuned for particular environments."""
 
+import re
+import warnings
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+import gymnasium as gym
+
 from upslope.agents.registry import settings_class
+from upslope.core.errors import UpslopeWarning
 from upslope.core.schedules import Linear
 from upslope.core.settings import Settings
 
@@ -14,13 +20,33 @@ class Preset(NamedTuple):
     settings: dict[str, Any]
 
 
+_BSUITE = {
+    "num_envs": 1,
+    "rollout_steps": 32,
+    "share_layers": True,
+    "activation": "relu",
+    "memory": "lstm",
+    "learning_rate": 3e-3,
+    "normalize_observations": False,
+    "normalize_advantages": False,
+    "scale_rewards": False,
+}
+"""bsuite's recurrent actor-critic. The budgets are its 10,000 episodes, at the default sizes."""
+
 PRESETS: dict[tuple[str, str], Preset] = {
+    ("a2c", "CartPole-v1"): Preset(200_000, {"gae_lambda": 0.95}),
+    ("a2c", "Catch-v0"): Preset(90_000, _BSUITE),
+    ("a2c", "MemoryChain-v0"): Preset(110_000, _BSUITE),
     ("ppo", "Acrobot-v1"): Preset(200_000, {"learning_rate": Linear(2e-3, 1e-4)}),
     ("ppo", "CartPole-v1"): Preset(
         100_000,
         {"gae_lambda": 0.95, "learning_rate": Linear(2e-3, 1e-4), "clip_range": Linear(0.3, 0.05)},
     ),
     ("ppo", "Pendulum-v1"): Preset(200_000, {"gamma": 0.97}),
+    ("trpo", "CartPole-v1"): Preset(
+        100_000,
+        {"num_envs": 2, "gae_lambda": 0.98, "damping": 1e-3, "epochs": 20, "minibatch_size": 512},
+    ),
 }
 
 
@@ -28,4 +54,10 @@ def preset(name: str, env_id: str, **overrides: Any) -> Settings:
     """The settings tuned for an environment, or the agent's defaults if there are none."""
     agent = settings_class(name)
     tuned = PRESETS.get((agent.name, env_id))
+    is_known = (
+        env_id in gym.registry or any(env_id == x for _, x in PRESETS) or re.search("[:/]", env_id)
+    )
+    if not is_known and (near := get_close_matches(env_id, [x for _, x in PRESETS], 1, 0.8)):
+        message = f"There is no preset for {env_id!r}. Did you mean {near[0]!r}?"
+        warnings.warn(message, UpslopeWarning, stacklevel=2)
     return agent(**{**(tuned.settings if tuned else {}), **overrides})

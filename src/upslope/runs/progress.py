@@ -1,8 +1,11 @@
 """What a run shows on standard error: a bar on a terminal or in a notebook, else plain lines."""
 
+import contextlib
 import logging
+import os
 import sys
 import time
+from typing import Any
 
 from tqdm import tqdm
 
@@ -16,31 +19,37 @@ class Progress:
     def __init__(self, total_steps: int, *, shown: bool) -> None:
         self._total = total_steps
         self._shown = shown and sys.stderr is not None
-        self._bar = None
+        self._bar: Any = None
         self._last_line = -_SECONDS_BETWEEN_LINES
         self._started: tuple[float, int] | None = None
-        if self._shown and (sys.stderr.isatty() or "ipykernel" in sys.modules):
-            self._bar = tqdm(
-                total=total_steps,
-                bar_format="{percentage:3.0f}% |{bar}| {desc}",
-                dynamic_ncols=True,
-                miniters=0,
-                file=sys.stderr,
-            )
 
     def note(self, text: str) -> None:
         """Say something once."""
         _LOG.info("%s", text)
         if self._shown:
-            tqdm.write(text, file=sys.stderr)
-            sys.stderr.flush()
+            with contextlib.suppress(OSError):  # The terminal may have been closed.
+                tqdm.write(text, file=sys.stderr)
+                sys.stderr.flush()
+
+    def stopping(self) -> None:
+        """Answer a signal. A handler may interrupt a write, so this one goes around the buffer."""
+        if self._shown:
+            with contextlib.suppress(OSError):
+                os.write(2, b"\nStopping. Interrupt again to stop at once.\n")
 
     def compiling(self) -> None:
         """Say why nothing moves yet."""
-        if self._bar is None:
-            self.note("Compiling...")
+        if self._shown and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+            self._bar = tqdm(
+                desc="compiling...",
+                total=self._total,
+                bar_format="{percentage:3.0f}% |{bar}| {desc}",
+                dynamic_ncols=True,
+                miniters=0,
+                file=sys.stderr,
+            )
         else:
-            self._bar.set_description_str("compiling...")
+            self.note("Compiling...")
 
     def start(self, steps: int) -> None:
         """Start the clock, after compiling."""

@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from upslope.agents.registry import settings_class
 from upslope.core.convert import Code
 from upslope.core.errors import UpslopeError
 from upslope.core.schedules import Linear
@@ -77,6 +78,12 @@ def record_env(env: Any) -> Any:
     return record(Code.of(env if isinstance(env, type) else getattr(env, "unwrapped", env)))
 
 
+def short_name(env: Any) -> str:
+    """A recalled environment's name without its file or module, by which it is known again."""
+    name = env.name.replace(".", ":") if isinstance(env, Code) else str(env)
+    return name.rpartition(":")[2]
+
+
 def record_settings(settings: Settings) -> dict[str, Any]:
     """Every setting, in the form that a person would type."""
     return {
@@ -85,6 +92,20 @@ def record_settings(settings: Settings) -> dict[str, Any]:
         else record(list(value) if isinstance(value, tuple) else value)
         for name, value in settings.values().items()
     }
+
+
+def record_agent(settings: Settings, spaces: Spaces) -> dict[str, Any]:
+    """The part of a header that says how to build the agent again."""
+    recorded = record_settings(settings)
+    return {"agent": settings.name, "settings": recorded, "spaces": record_spaces(spaces)}
+
+
+def recall_agent(
+    header: Mapping[str, Any], given: Settings | None, how: str
+) -> tuple[Settings, Spaces]:
+    """The inverse of `record_agent`. `given` and `how` are as for `with_code`."""
+    saved = settings_class(header["agent"])(**recall(header["settings"]))
+    return with_code(saved, given, how).resolved(None), recall_spaces(header["spaces"])
 
 
 def with_code(saved: Settings, given: Settings | None, how: str) -> Settings:

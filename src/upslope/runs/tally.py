@@ -45,6 +45,12 @@ class Tally(NamedTuple):
             row["episode/return_std"] = math.sqrt(max(0, squares / count - (total / count) ** 2))
         return dict(sorted(row.items()))
 
+    @property
+    def mean_return(self) -> float | None:
+        """Of the episodes so far, if any has ended."""
+        count, total, _ = self.sums.get("episode/return", (0, 0, 0))
+        return total / count if count else None
+
     def times(self, steps_per_iteration: int) -> Row:
         """Where the time went, and the speed."""
         speed = self.iterations * steps_per_iteration / max(sum(self.seconds.values()), 1e-9)
@@ -52,8 +58,8 @@ class Tally(NamedTuple):
         return {**parts, "time/steps_per_second": round(speed, 1)}
 
 
-def lack_of_progress(rows: Sequence[Row]) -> str | None:
-    """Says so if one seed's last episodes are no better than its first, to two standard errors."""
+def lack_of_progress(rows: Sequence[Row], num_envs: int) -> str | None:
+    """Says so if one seed's last episodes are no better than its first, within noise."""
     scored = [row for row in rows if row["episode/count"]]
     if not scored:
         return (
@@ -63,24 +69,39 @@ def lack_of_progress(rows: Sequence[Row]) -> str | None:
     if len(scored) < 2:
         return None
     half = len(scored) // 2
-    before, before_error = _pooled(scored[:half], 1)
-    after, after_error = _pooled(scored[half:][::-1], len(scored) // 10)
-    if after - before > 2 * math.hypot(before_error, after_error) + 1e-6 * abs(before):
+    enough = max(_LEAST_EPISODES, 2 * num_envs)
+    before = _pooled(scored[:half], 1, enough)
+    after = _pooled(scored[half:][::-1], len(scored) // 10, enough)
+    noise = 2 * math.hypot(before.error, after.error) + 1e-6 * abs(before.mean)
+    if before.length != after.length:
+        # Short episodes end first, which biases the first mean by up to about this much.
+        noise += before.spread * min(1, num_envs / before.episodes)
+    if after.mean - before.mean > noise:
         return None
     return (
         f"the run ended no better than it began, within noise: the mean return went from "
-        f"{before:.4g} to {after:.4g}. Train for longer, and check that the reward depends on the "
-        "actions and that the observation shows what matters."
+        f"{before.mean:.4g} to {after.mean:.4g}. Train for longer, and check that the reward "
+        "depends on the actions and that the observation shows what matters."
     )
 
 
-def _pooled(rows: Sequence[Row], least_rows: int) -> tuple[float, float]:
-    """The mean return and its standard error, over as many leading rows as give enough episodes."""
-    counts = np.array([row["episode/count"] for row in rows])
-    used = max(least_rows, int(np.searchsorted(counts.cumsum(), _LEAST_EPISODES)) + 1)
-    means, spreads = np.array(
-        [(row["episode/return"], row["episode/return_std"]) for row in rows[:used]]
-    ).T
-    mean = np.average(means, weights=counts[:used])
-    variance = np.average(spreads**2 + (means - mean) ** 2, weights=counts[:used])
-    return float(mean), math.sqrt(variance / max(counts[:used].sum() - 1, 1))
+class _Pool(NamedTuple):
+    episodes: int
+    mean: float
+    spread: float
+    length: float
+
+    @property
+    def error(self) -> float:
+        return self.spread / math.sqrt(max(self.episodes - 1, 1))
+
+
+def _pooled(rows: Sequence[Row], least_rows: int, least_episodes: int) -> _Pool:
+    """The episodes of as many leading rows as give enough of them."""
+    names = ("count", "return", "return_std", "length")
+    table = np.array([[row[f"episode/{name}"] for name in names] for row in rows])
+    used = max(least_rows, int(np.searchsorted(table[:, 0].cumsum(), least_episodes)) + 1)
+    counts, means, spreads, lengths = table[:used].T
+    mean = np.average(means, weights=counts)
+    variance = np.average(spreads**2 + (means - mean) ** 2, weights=counts)
+    return _Pool(int(counts.sum()), mean, math.sqrt(variance), np.average(lengths, weights=counts))

@@ -2,17 +2,19 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from upslope.core.errors import UpslopeError, brief
+from upslope.addons.own import checked_addons
+from upslope.core.errors import UpslopeError, UpslopeWarning, brief
 from upslope.core.settings import Settings
+from upslope.runners.devices import Devices
 from upslope.runs import files, records
 from upslope.runs.config import read_config
 from upslope.runs.folder import CONFIG, RunFolder
 from upslope.runs.launch import Callback, Run, launch
-from upslope.runs.plan import Options, Plan, refuse_recorded_code, settings_for
+from upslope.runs.plan import Options, Plan, refuse_other_addons, refuse_recorded_code, settings_for
 from upslope.runs.policy import Policy
 
 
@@ -28,7 +30,7 @@ def train(
     env_kwargs: Mapping[str, Any] | None = None,
     compiled: bool | None = None,
     env_workers: int | None = None,
-    runner: Any = None,
+    runner: Devices | None = None,
     init: Policy | str | os.PathLike[str] | None = None,
     eval_env: Any = None,
     eval_every: float | None = None,
@@ -47,14 +49,14 @@ def train(
         steps: Rounded up to a whole iteration. `None` is the preset's budget.
         seed: The first seed.
         seeds: How many consecutive seeds to run. On CPU each equals its solo run.
-        addons: Changes to the agent's losses or rules.
+        addons: Changes to the agent's losses or rules: `Loss` and `UseRule`.
         out: A new folder for the config, metrics, policies and checkpoints.
         env_kwargs: Arguments for the id, class or factory.
         compiled: `None` uses an id's compiled twin if it has one, `False` never does, and `True`
             refuses to step a Python environment.
         env_workers: Processes that step Python environments. `None` decides by timing a step.
             Results do not depend on it.
-        runner: Where the run executes. `None` is this process.
+        runner: `Devices(n)` shards each seed over n devices. `None` is one device.
         init: A policy to start from, or its file.
         eval_env: The environment for evaluations, if it is not `env`.
         eval_every: Transitions between evaluations. With only `eval_env`, a tenth of the run.
@@ -63,13 +65,13 @@ def train(
         callback: Is given each row of the history, and stops the run by returning true.
         progress: `False` prints nothing.
     """
-    _refuse_extensions(addons, runner)
     numbers: dict[str, Any] = {
         "steps": steps,
         "seed": seed,
         "seeds": seeds,
         "compiled": compiled,
         "env_workers": env_workers,
+        "devices": _device_count(runner),
         "eval_every": eval_every,
         "eval_episodes": eval_episodes,
         "checkpoint_every": checkpoint_every,
@@ -81,8 +83,9 @@ def train(
         env_kwargs=env_kwargs,
         eval_env=eval_env,
         init=init,
+        addons=checked_addons(addons),
     )
-    folder = None if out is None else RunFolder(Path(out).expanduser())
+    folder = None if out is None else RunFolder.at(out)
     if folder:
         folder.require_free()
     return launch(plan, folder, callback=callback, progress=progress)
@@ -97,19 +100,20 @@ def resume(
     addons: Sequence[Any] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     env_workers: int | None = None,
-    runner: Any = None,
+    runner: Devices | None = None,
     eval_env: Any = None,
     callback: Callback | None = None,
     progress: bool | None = None,
 ) -> Run:
     """Go on with the run in a folder, up to its own total or to a new total of `steps`.
 
-    A folder holds no code: pass `env`, `eval_env`, `env_kwargs` or `agent` again if they held
-    yours. A compiled run goes on bit for bit. A Python environment starts new episodes.
+    A folder holds no code: pass `env`, `eval_env`, `env_kwargs`, `agent` or `addons` again if
+    they held yours. A compiled run goes on bit for bit. A Python environment starts new
+    episodes.
     """
-    _refuse_extensions(addons or (), runner)
-    folder = RunFolder(Path(path).expanduser())
+    folder = RunFolder.at(path)
     given: dict[str, Any] = {"steps": steps, "env_workers": env_workers}
+    given |= {"addons": addons, "devices": None if runner is None else _device_count(runner)}
     given |= {"env": env, "env_kwargs": env_kwargs, "eval_env": eval_env}
     plan = recorded_plan(folder, {name: x for name, x in given.items() if x is not None})
     settings = records.with_code(plan.agent, agent, "up.resume(path, agent={})")
@@ -129,13 +133,31 @@ def recorded_plan(folder: RunFolder, given: Mapping[str, Any]) -> Plan:
             refuse_recorded_code(
                 values.get(name), name, f"up.resume(path, {name}=...), or --{flag}."
             )
+    recorded_addons = [code.name for code in records.code_in(values.pop("addons", []))]
+    refuse_other_addons(recorded_addons, checked_addons(given.get("addons", ())))
     with files.understanding(folder.path / CONFIG):
         before = Plan.from_values(values).options
     plan = Plan.from_values({**values, **given})
+    _warn_of_another_environment(values, plan)
     if plan.options.steps == before.steps:
         return plan
     span = before.schedule_steps or before.steps  # Schedules keep to the original total.
     return dataclasses.replace(plan, options=dataclasses.replace(plan.options, schedule_steps=span))
+
+
+def _warn_of_another_environment(recorded: Mapping[str, Any], plan: Plan) -> None:
+    """It may be the same one, mended or moved, so it is not refused."""
+    before = records.short_name(recorded["env"]), records.record(recorded.get("env_kwargs") or {})
+    now = (
+        records.short_name(records.recall(records.record_env(plan.env))),
+        records.record(dict(plan.env_kwargs or {})),
+    )
+    if before != now:
+        warnings.warn(
+            "The run was trained on {} with {} and goes on with {} with {}.".format(*before, *now),
+            UpslopeWarning,
+            stacklevel=4,
+        )
 
 
 def _refuse_changed_settings(recorded: Settings, given: Any) -> None:
@@ -151,8 +173,7 @@ def _refuse_changed_settings(recorded: Settings, given: Any) -> None:
             )
 
 
-def _refuse_extensions(addons: Sequence[Any], runner: Any) -> None:
-    if addons:
-        raise UpslopeError(f"{brief(addons)} is not a list of upslope add-ons. Leave addons out.")
-    if runner is not None:
-        raise UpslopeError(f"{brief(runner)} is not an upslope runner. Leave runner out.")
+def _device_count(runner: Any) -> int:
+    if not isinstance(runner, Devices | None):
+        raise UpslopeError(f"runner must be up.Devices(n) or None, not {brief(runner)}.")
+    return runner.count if runner else 1

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from upslope.agents.registry import all_dials
 from upslope.core.errors import UpslopeError
 from upslope.core.keys import Stream, env_seed
 from upslope.core.protocols import Agent
-from upslope.core.schedules import Linear
 from upslope.envs.source import Source
 from upslope.runners.compiled import CompiledRunner
+from upslope.runners.devices import Placement
 from upslope.runners.host import HostRunner
 from upslope.runners.runner import Abandoned, Chunk, Runner, Timetable
 from upslope.runs import files, records
@@ -51,8 +52,11 @@ class Trainer:
             options.checkpoint_every,
         )
         span = self.cadence.iterations_in(self.cadence.schedule_steps)
-        self._timetable = Timetable.of(plan.agent.dials(), span)
-        self._runner = _runner_for(plan, agent, source, self._timetable)
+        self._dials = all_dials(plan.agent, plan.addons)
+        self._timetable = Timetable.of(self._dials, span)
+        sizes = agent.batch_sizes(self._timetable.at(np.float32(0)))
+        self._placement = Placement(options.devices, sizes)
+        self._runner = _runner_for(plan, agent, source, self._timetable, self._placement)
         self.positions: list[Position] = []
         self.history: list[Row] = []
         self._best: dict[int, float] = {}
@@ -161,7 +165,7 @@ class Trainer:
 
     def _row(self, position: Position, evaluation: Row) -> Row:
         dials = self._timetable.at(np.float32(position.iteration - 1))
-        scheduled = [n for n, x in self._plan.agent.values().items() if isinstance(x, Linear)]
+        scheduled = [name for name, line in self._dials.items() if line.start != line.end]
         return {
             "seed": position.seed,
             "steps": position.iteration * self.cadence.steps_per_iteration,
@@ -177,7 +181,12 @@ class Trainer:
         """On the same episodes each time, and on other ones than `evaluate` plays."""
         options = EvalOptions(episodes=self._plan.options.eval_episodes)
         seed = env_seed(position.seed, Stream.EVALUATION, 1)
-        result = play_episodes(self._trained(position), self._eval_source, options, seed, stopping)
+        try:
+            result = play_episodes(
+                self._trained(position), self._eval_source, options, seed, stopping
+            )
+        except UpslopeError as error:
+            raise UpslopeError(f"While evaluating: {error}") from error.__cause__
         if self._folder and result.mean >= self._best.get(position.seed, -np.inf):
             self.policy(position, result.mean).save(self._folder.file(position.seed, BEST))
             self._best[position.seed] = result.mean
@@ -192,7 +201,7 @@ class Trainer:
             bool(position.state.saw_masks),
             eval_return,
         )
-        snapshot = self._agent.snapshot(position.state.agent)
+        snapshot = self._placement.for_acting(self._agent.snapshot(position.state.agent))
         return Trained(self._plan.agent, self._agent, snapshot, origin)
 
     def _save(self, position: Position) -> None:
@@ -219,13 +228,15 @@ class Trainer:
         return position
 
 
-def _runner_for(plan: Plan, agent: Agent, source: Source, timetable: Timetable) -> Runner:
+def _runner_for(
+    plan: Plan, agent: Agent, source: Source, timetable: Timetable, placement: Placement
+) -> Runner:
     if source.compiled:
-        return CompiledRunner(agent, source.compiled, timetable)
+        return CompiledRunner(agent, source.compiled, timetable, placement)
     open_batch = functools.partial(
         source.open_with_workers,
         agent.rollout_shape[1],
         plan.options.env_workers,
         plan.options.steps or 0,
     )
-    return HostRunner(agent, open_batch, timetable)
+    return HostRunner(agent, open_batch, timetable, placement)

@@ -26,7 +26,16 @@ class Outcome(NamedTuple):
     next_mask: Any
 
 
-class Trajectory(NamedTuple):
+class Known(NamedTuple):
+    """The extras of an on-policy rollout, each [T, B]. The learner works out any that is `None`."""
+
+    log_prob: Any = None
+    """Of the action, under the policy that chose it."""
+    advantage: Any = None
+    value_target: Any = None
+
+
+class Rollout(NamedTuple):
     """Real transitions, time-major [T, B, ...], with raw observations and rewards.
 
     Bootstrapping stops on `terminated`; traces stop on either flag.
@@ -49,7 +58,7 @@ class Trajectory(NamedTuple):
     """The actor's memory before row 0, [B, ...]."""
 
     @classmethod
-    def of(cls, rows: tuple[View, Tree, Any, Outcome], carry: Any) -> "Trajectory":
+    def of(cls, rows: tuple[View, Tree, Any, Outcome], carry: Any) -> "Rollout":
         """Join the stacked views, actions, extras and outcomes of a rollout."""
         view, action, extras, outcome = rows
         return cls(*view, action, extras, *outcome, carry)

@@ -1,0 +1,1 @@
+"""Add-ons change the losses or the rule of a phase, and are no part of any agent."""

@@ -1,0 +1,115 @@
+"""The user's own loss and the user's own rule."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import jax.numpy as jnp
+
+from upslope.core.convert import convert
+from upslope.core.errors import UpslopeError, blame, brief, one_of
+from upslope.core.protocols import Dials, Metrics, Params
+from upslope.core.schedules import Linear, as_schedule
+from upslope.learning.algorithm import Addon, Expose
+from upslope.learning.phases import Batch, Phase, refuse_repeats
+from upslope.rules.descent import as_rule
+from upslope.rules.rule import Losses
+
+
+@dataclass(frozen=True)
+class UseRule(Addon):
+    """Replace the rule of a phase, its clip and learning rate included.
+
+    `rule` is a rule from `upslope.rules`, one of your own, or a plain optax transformation.
+    """
+
+    phase: str
+    rule: Any
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.phase, str):
+            raise UpslopeError('UseRule takes the phase first, as in UseRule("main", rule).')
+        object.__setattr__(self, "rule", as_rule(self.rule))
+
+    @property
+    def label(self) -> str:
+        """How a run's config names it."""
+        return f"UseRule({self.phase})"
+
+    def apply(self, phases: dict[str, Phase], expose: Expose, dials: Dials) -> Phase:
+        """The phase with its new rule."""
+        del expose, dials
+        return dataclasses.replace(phases[one_of("phase", self.phase, phases)], rule=self.rule)
+
+
+@dataclass(frozen=True)
+class Loss(Addon):
+    """Add `weight * function(net, batch)` to the losses of a phase, by default the first.
+
+    The function returns one value per row [T, B], or one for the whole minibatch.
+    """
+
+    name: str
+    function: Callable[[Any, Any], Any]
+    _: KW_ONLY
+    weight: float | Linear = 1.0
+    phase: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and re.fullmatch(r"[\w.-]{1,100}", self.name)):
+            raise UpslopeError(
+                f'A loss needs a short name first, as in Loss("smooth", f), not {brief(self.name)}.'
+            )
+        if not callable(self.function):
+            raise UpslopeError(f"The loss {self.name} must be a function of (net, batch).")
+        object.__setattr__(self, "weight", convert(self.weight, float | Linear, "weight"))
+
+    @property
+    def label(self) -> str:
+        """How a run's config names it."""
+        return f"Loss({self.name}, weight={self.weight}, phase={self.phase})"
+
+    def dials(self) -> dict[str, Linear]:
+        """The weight."""
+        return {f"loss/{self.name}": as_schedule(self.weight)}
+
+    def apply(self, phases: dict[str, Phase], expose: Expose, dials: Dials) -> Phase:
+        """The phase with one more loss."""
+        name = next(iter(phases)) if self.phase is None else one_of("phase", self.phase, phases)
+
+        def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
+            terms, diagnostics = phases[name].losses(params, batch)
+            refuse_repeats([*terms, self.name])
+            items = self._items(expose, params, batch)
+            return {**terms, self.name: dials[f"loss/{self.name}"] * items}, diagnostics
+
+        return dataclasses.replace(phases[name], losses=losses)
+
+    def _items(self, expose: Expose, params: Params, batch: Batch) -> Any:
+        try:
+            items = jnp.asarray(self.function(*expose(params, batch)), jnp.float32)
+        except Exception as error:
+            raise blame(f"The loss {self.name}", error) from error
+        if items.shape not in ((), batch.shape):
+            raise UpslopeError(
+                f"The loss {self.name} has shape {items.shape}. It must be a scalar, or have one "
+                f"value per row, {batch.shape}: sum or average its other axes."
+            )
+        return items
+
+
+def checked_addons(addons: Any) -> tuple[Addon, ...]:
+    """Read the `addons` argument."""
+    listed = addons if isinstance(addons, Sequence) and not isinstance(addons, str) else [addons]
+    for addon in listed:
+        if not isinstance(addon, Addon):
+            raise UpslopeError(
+                f"{brief(addon)} is not an add-on. Wrap a loss in up.Loss(name, function), and a "
+                "rule or an optimizer in up.UseRule(phase, rule)."
+            )
+    ruled = [addon.phase for addon in listed if isinstance(addon, UseRule)]
+    if len(set(ruled)) < len(ruled):
+        raise UpslopeError("Two UseRule add-ons name the same phase, which has one rule. Keep one.")
+    return tuple(listed)

@@ -1,0 +1,81 @@
+"""The advantage actor-critic with TD(λ), including bsuite's recurrent one (Osband et al. 2020)."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax.numpy as jnp
+import optax
+
+from upslope.agents.actor_critic import ActorCritic, ActorCriticSettings, Rows, Scales
+from upslope.core.errors import UpslopeError
+from upslope.core.protocols import Agent, Dials, Metrics, Params
+from upslope.core.schedules import Linear
+from upslope.core.settings import setting
+from upslope.core.spaces import Spaces
+from upslope.learning.phases import Batch, Phase
+from upslope.rules import descend
+from upslope.rules.rule import Losses
+
+
+@dataclass(frozen=True, kw_only=True)
+class A2C(ActorCriticSettings):
+    """The advantage actor-critic with TD(λ), for any observation and action space."""
+
+    name: ClassVar[str] = "a2c"
+    usual_rollout: ClassVar[int] = 32
+
+    share_layers: bool = setting(
+        False, "bsuite's network: linear heads on the hidden layers plus the memory.", network=True
+    )
+    learning_rate: float | Linear = setting(Linear(3e-3, 3e-4), "Adam's step size.", least=0)
+    entropy_weight: float | Linear = setting(0.0, "Weight of the entropy bonus.", least=0)
+    value_weight: float | Linear = setting(0.5, "Weight of the squared value error.", least=0)
+    max_grad_norm: float | Linear | None = setting(
+        5.0, "Clip on the gradient's global norm; none turns it off.", above=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.share_layers and self.memory and self.hidden[-1:] != (self.memory_size,):
+            raise UpslopeError(
+                f"share_layers adds the memory to the last hidden layer, so memory_size="
+                f"{self.memory_size} must equal that layer's width, and hidden is {self.hidden}."
+            )
+
+    def build(self, spaces: Spaces) -> Agent:
+        """A2C for these spaces."""
+        return self.in_epochs(PolicyGradient(self, spaces), spaces)
+
+
+class PolicyGradient(ActorCritic):
+    """One gradient step on each rollout. The TD(λ) return is the value target of GAE."""
+
+    def __init__(self, settings: A2C, spaces: Spaces) -> None:
+        super().__init__(settings, spaces, sharing="layers" if settings.share_layers else "encoder")
+        assert settings.rollout_steps
+        self._steps = settings.rollout_steps
+
+    def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
+        """The phase "main"."""
+
+        def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
+            rows: Rows = batch.rows
+            policy, value, _ = self.replay(statistics, params, batch)
+            entropy = policy.entropy()
+            terms = {
+                "policy": -rows.advantage * policy.log_prob(rows.action),
+                "value": dials["value_weight"] * jnp.square(value - rows.value_target),
+                "entropy": -dials["entropy_weight"] * entropy,
+            }
+            # A phase averages over rows. This makes that a sum over time, which the clip expects.
+            return {name: self._steps * x for name, x in terms.items()}, {"policy/entropy": entropy}
+
+        adam = optax.flatten(optax.adam(dials["learning_rate"]))
+        main = Phase(
+            name="main",
+            groups=("encoder", "actor", "critic"),
+            losses=losses,
+            policy=lambda params, batch: self.replay(statistics, params, batch).policy,
+            rule=descend(adam, max_norm=dials.get("max_grad_norm")),
+        )
+        return [main]

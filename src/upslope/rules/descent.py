@@ -1,0 +1,178 @@
+"""Gradient descent with any optax transformation."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from upslope.core.errors import UpslopeError, brief, one_of
+from upslope.core.protocols import Metrics
+from upslope.rules.fusion import Fuse, unit
+from upslope.rules.rule import Objective, Report, Rule, require_range
+
+Names = str | Sequence[str]
+
+
+def descend(
+    optimizer: optax.GradientTransformation,
+    *,
+    max_norm: float | Array | None = None,
+    per_tensor: bool = False,
+    fuse: Fuse | None = None,
+    against: Names | None = None,
+    scope: Names | Callable[[Any], Any] | None = None,
+) -> "Descent":
+    """Differentiate the sum of the losses, clip the gradient, and apply `optimizer`.
+
+    Args:
+        optimizer: Any optax transformation.
+        max_norm: Scale the gradient down to this global norm. `None` does not clip.
+        per_tensor: Clip each array to `max_norm` alone, which turns the gradient.
+        fuse: Combine two gradients with this, such as `bisector`, and not by adding them.
+        against: The losses that give the second gradient; the rest give the task's. It may be
+            left out when there are two losses, and then means the second.
+        scope: The parameters to fuse over, which should be those that both gradients reach: keys
+            of the parameter dict, or a function from the parameters to a tree of flags. The rest
+            get the plain sum. `None` is all of them.
+    """
+    if not _is_optax(optimizer):
+        raise UpslopeError(
+            f"descend needs an optax transformation, like optax.adam(3e-4), not {brief(optimizer)}."
+        )
+    if max_norm is not None:
+        require_range("max_norm", max_norm, lambda x: x > 0, "above 0, or None for no clip")
+    elif per_tensor:
+        raise UpslopeError("per_tensor says how to clip, so it needs max_norm.")
+    if not callable(fuse) and (fuse, against, scope) != (None, None, None):
+        raise UpslopeError("To fuse gradients, give fuse a function such as bisector or pcgrad.")
+    return Descent(optimizer, max_norm, per_tensor, fuse, against, scope)
+
+
+def as_rule(rule: Any) -> Rule:
+    """A rule as it is, and a plain optax transformation as `descend` of it."""
+    if _is_optax(rule):
+        return descend(rule)
+    if isinstance(rule, type) or not (hasattr(rule, "init") and hasattr(rule, "step")):
+        raise UpslopeError(
+            f"{brief(rule)} is not a rule. Give an optax transformation such as optax.adam(3e-4), "
+            "the result of descend or trust_region, or your own object with init and step."
+        )
+    checked: Rule = rule
+    return checked
+
+
+@dataclass(frozen=True)
+class Descent:
+    """What `descend` returns. Its halves may run apart, as when a worker holds a stale copy."""
+
+    optimizer: optax.GradientTransformation
+    max_norm: float | Array | None
+    per_tensor: bool
+    fuse: Fuse | None
+    against: Names | None
+    scope: Names | Callable[[Any], Any] | None
+
+    def init(self, params: Any) -> Any:
+        """The optimizer's state."""
+        return self.optimizer.init(params)
+
+    def step(
+        self, objective: Objective, params: Any, state: Any, key: Array | None = None
+    ) -> tuple[Any, Any, Report]:
+        """`gradient`, then `apply`."""
+        del key
+        gradient, report = self.gradient(objective, params)
+        params, state = self.apply(gradient, params, state)
+        return params, state, report
+
+    def gradient(self, objective: Objective, params: Any) -> tuple[Any, Report]:
+        """The fused and clipped gradient."""
+        if self.fuse:
+            gradient, report = self._fused(self.fuse, objective, params)
+        else:
+            gradient, (losses, diagnostics) = jax.grad(objective.total, has_aux=True)(params)
+            report = Report(losses, diagnostics, {})
+        gradient, metrics = self._clipped(gradient)
+        return gradient, report._replace(metrics={**report.metrics, **metrics})
+
+    def apply(self, gradient: Any, params: Any, state: Any) -> tuple[Any, Any]:
+        """New parameters and state."""
+        updates, state = self.optimizer.update(gradient, state, params)
+        return optax.apply_updates(params, updates), state
+
+    def _clipped(self, gradient: Any) -> tuple[Any, Metrics]:
+        leaves, structure = jax.tree.flatten(gradient)
+        parts = leaves if self.per_tensor else [ravel_pytree(leaves)[0]]
+        norms = jnp.stack([jnp.linalg.norm(part.ravel()) for part in parts])
+        limit = jnp.inf if self.max_norm is None else self.max_norm
+        shrinks = jnp.where(norms > limit, limit / norms, 1)
+        leaves = [(x * shrinks[i * self.per_tensor]).astype(x.dtype) for i, x in enumerate(leaves)]
+        return jax.tree.unflatten(structure, leaves), {
+            "grad_norm": jnp.linalg.norm(norms),
+            "clipped_grad_norm": jnp.linalg.norm(norms * shrinks),
+            "clipped_share": (shrinks < 1).any().astype(jnp.float32),
+        }
+
+    def _fused(self, fuse: Fuse, objective: Objective, params: Any) -> tuple[Any, Report]:
+        def sides(params: Any) -> tuple[Array, Any]:
+            losses, diagnostics = objective.total(params)[1]
+            second = self._second_losses(list(losses))
+            task = sum(loss for name, loss in losses.items() if name not in second)
+            return jnp.stack([task, sum(losses[name] for name in second)]), (losses, diagnostics)
+
+        totals, pull_back, (losses, diagnostics) = jax.vjp(sides, params, has_aux=True)
+        task, other = (jax.tree.leaves(pull_back(x)) for x in jnp.eye(2, dtype=totals.dtype))
+        inside = self._in_scope(params)
+        task_vector, unravel = ravel_pytree({i: task[i] for i in inside})
+        other_vector, _ = ravel_pytree({i: other[i] for i in inside})
+        fused = unravel(fuse(task_vector, other_vector))
+        leaves = [fused[i] if i in fused else task[i] + other[i] for i in range(len(task))]
+        task_direction, task_norm = unit(task_vector)
+        other_direction, other_norm = unit(other_vector)
+        metrics = {
+            "cosine": jnp.vdot(task_direction, other_direction),
+            "task_grad_norm": task_norm,
+            "other_grad_norm": other_norm,
+        }
+        gradient = jax.tree.unflatten(jax.tree.structure(params), leaves)
+        return gradient, Report(losses, diagnostics, metrics)
+
+    def _second_losses(self, names: list[str]) -> list[str]:
+        second = names[1:] if self.against is None and len(names) == 2 else _listed(self.against)
+        for name in second:
+            one_of("loss", name, names)
+        if not 0 < len(second) < len(names):
+            raise UpslopeError(
+                "Fusion needs losses on both sides. Name some, but not all, of these in against=: "
+                f"{', '.join(names)}."
+            )
+        return second
+
+    def _in_scope(self, params: Any) -> list[int]:
+        """The positions of the leaves to fuse over."""
+        flags: Any = True
+        if callable(self.scope):
+            flags = self.scope(params)
+        elif self.scope is not None:
+            if not isinstance(params, Mapping):
+                raise UpslopeError("These parameters are no dict, so give scope as a function.")
+            chosen = [one_of("parameter group", name, params) for name in _listed(self.scope)]
+            flags = {name: name in chosen for name in params}
+        pairs = zip(*map(jax.tree.leaves, (jax.tree.broadcast(flags, params), params)), strict=True)
+        inside = [i for i, (flag, leaf) in enumerate(pairs) if flag and jnp.size(leaf)]
+        if not inside:
+            raise UpslopeError(f"The scope {brief(self.scope)} holds no parameters to fuse over.")
+        return inside
+
+
+def _listed(names: Names | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names or ()))
+
+
+def _is_optax(value: Any) -> bool:
+    return isinstance(value, optax.GradientTransformation)

@@ -1,0 +1,279 @@
+"""An agent for users who own the loop."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from upslope.addons.own import checked_addons
+from upslope.agents.registry import all_dials, build
+from upslope.core.errors import UpslopeError
+from upslope.core.keys import Stream, as_key, key_data
+from upslope.core.protocols import ITEMS, Agent
+from upslope.core.rollout import Outcome, Rollout, View, following_view
+from upslope.core.settings import Settings
+from upslope.core.spaces import Spaces, Tree
+from upslope.runners import runner
+from upslope.runners.runner import RunState, Timetable
+from upslope.runs import files, records
+from upslope.runs.backend import configure_jax
+from upslope.runs.plan import Options, refuse_other_addons, settings_for
+from upslope.runs.policy import Origin, Policy, Trained
+from upslope.runs.trajectory import Reader, Trajectory, as_rollout
+
+
+@dataclass(frozen=True)
+class Update:
+    """What `Learner.update` returns."""
+
+    losses: dict[str, float]
+    """Each loss, as a mean over all minibatches."""
+    item_losses: dict[str, NDArray[np.float32]]
+    """Each loss at each transition, shaped like the rewards: a mean over the times it was used."""
+    metrics: dict[str, float]
+    """Everything that a run would report of the update."""
+
+
+class _Turn(NamedTuple):
+    """An action, with what it was chosen from. Once observed, it is a row of a rollout."""
+
+    view: View
+    action: Tree
+    extras: Any
+    carry: Any
+    outcome: Outcome | None
+
+
+class _Stream(NamedTuple):
+    """Where the open episodes stand."""
+
+    carry: Any
+    first: NDArray[np.bool_]
+    last_reward: NDArray[np.float32]
+
+
+class _Programs:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self.start = jax.jit(functools.partial(runner.start_state, agent))
+        self.act = jax.jit(self._act)
+        self.learn = runner.jit_loops(self._learn)
+
+    def _act(self, snapshot: Any, carry: Any, view: View, root: Array, turns: Array) -> Any:
+        key = jax.random.fold_in(jax.random.fold_in(as_key(root), turns[0]), turns[1])
+        return self._agent.actor.act(snapshot, carry, view, key, explore=True)
+
+    def _learn(self, state: RunState, rollout: Rollout, timetable: Timetable) -> Any:
+        """The state's clock counts transitions here, since batches come in any size."""
+        learned, metrics, finite = runner.learn(
+            self._agent, state, rollout, timetable, by_item=True
+        )
+        return (
+            learned._replace(iteration=state.iteration.plus(rollout.reward.size)),
+            metrics,
+            finite,
+        )
+
+
+_programs = functools.lru_cache(maxsize=16)(_Programs)
+
+
+class Learner:
+    """Call `act`, then `observe` what followed, and `update` whenever there is time to learn.
+
+    Values are for one environment. If the settings give `num_envs` above 1, they are batches with
+    that first axis. Schedules span `steps` transitions and then hold. A refused call changes
+    nothing.
+    """
+
+    def __init__(
+        self,
+        agent: str | Settings,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        steps: float,
+        seed: int = 0,
+        addons: Sequence[Any] = (),
+    ) -> None:
+        configure_jax()
+        numbers: dict[str, Any] = {"steps": steps, "seed": seed}
+        self._options = Options(**numbers)
+        if self._options.steps is None:
+            raise UpslopeError("steps must be a number: the transitions that schedules span.")
+        self._settings = settings_for(agent, None).resolved(1)
+        self._addons = checked_addons(addons)
+        spaces = Spaces.of(observation_space, action_space)
+        self._agent = build(self._settings, spaces, self._addons)
+        self._programs = _programs(self._agent)
+        self._timetable = Timetable.of(all_dials(self._settings, self._addons), self._options.steps)
+        root = key_data(self._options.seed, Stream.TRAINING)
+        self._state: RunState = self._programs.start(root, self._timetable, None)
+        self._acting_root = key_data(self._options.seed, Stream.SAMPLING)
+        self._length, size = self._agent.rollout_shape
+        self._lead = (size,) if size > 1 else ()
+        self._read = Reader(spaces, self._lead, (size,))
+        carry = self._agent.actor.init_carry(size)
+        self._stream = _Stream(carry, np.ones(size, bool), np.zeros(size, np.float32))
+        self._rows: list[_Turn] = []
+        self._pending: _Turn | None = None
+        self._turns = 0
+
+    @property
+    def steps(self) -> int:
+        """The transitions learned from so far."""
+        return int(self._state.iteration)
+
+    @property
+    def policy(self) -> Policy:
+        """The policy as it stands. Later updates do not change it."""
+        origin = Origin(None, {}, self._options.seed, self.steps, bool(self._state.saw_masks))
+        snapshot = self._agent.snapshot(self._state.agent)
+        return Policy(Trained(self._settings, self._agent, snapshot, origin))
+
+    def act(self, obs: Any, *, mask: Any = None) -> Any:
+        """An exploring action. After an episode has ended, `obs` starts the next one."""
+        if self._pending:
+            raise UpslopeError(
+                "act was called twice with no observe between. Call observe with what the last "
+                "action led to, or reset if the episode was abandoned."
+            )
+        carry, first, last_reward = self._stream
+        view = self._read.view(obs, mask, first, last_reward)
+        action, next_carry, extras = jax.tree.map(
+            np.asarray, self._programs.act(*self._acting(view))
+        )
+        self._pending = _Turn(view, action, extras, carry, None)
+        self._stream = self._stream._replace(carry=next_carry)
+        self._turns += 1
+        space = self._agent.spaces.action
+        return space.to_env(action) if self._lead else space.unbatch(space.to_env(action))[0]
+
+    def observe(self, next_obs: Any, reward: Any, terminated: Any, truncated: Any) -> None:
+        """Record what the last action led to. `next_obs` is the true successor, never a reset."""
+        if not self._pending:
+            raise UpslopeError("observe needs an action to follow. Call act first.")
+        outcome = self._read.outcome(reward, terminated, truncated, next_obs)
+        following = following_view(outcome, None, None, np)
+        self._rows.append(self._pending._replace(outcome=outcome))
+        self._stream = _Stream(self._stream.carry, following.first, following.last_reward)
+        self._pending = None
+
+    def reset(self) -> None:
+        """Abandon the open episodes, as if a time limit had ended them at the last `observe`."""
+        first = np.ones_like(self._stream.first)
+        if self._rows and (outcome := self._rows[-1].outcome):
+            self._rows[-1] = self._rows[-1]._replace(outcome=outcome._replace(truncated=first))
+        self._stream = _Stream(self._stream.carry, first, np.zeros_like(self._stream.last_reward))
+        self._pending = None
+
+    def update(self, batch: Trajectory | None = None) -> Update | None:
+        """Learn from `batch`, or else from each whole rollout that has been observed.
+
+        Returns `None` while fewer than `rollout_steps` steps are waiting; they are kept.
+        """
+        if batch is not None:
+            rollout, lead = as_rollout(batch, self._agent)
+            return self._learn([rollout], lead)
+        whole = len(self._rows) - len(self._rows) % self._length
+        if not whole:
+            return None
+        rollouts = []
+        for start in range(0, whole, self._length):
+            view, action, extras, _, outcome = _stacked(self._rows[start : start + self._length])
+            rollouts.append(Rollout.of((view, action, extras, outcome), self._rows[start].carry))
+        update = self._learn(rollouts, (whole, *self._lead))
+        del self._rows[:whole]
+        return update
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write everything, steps not yet learned from included, so that `load` goes on exactly."""
+        header = {
+            **records.record_agent(self._settings, self._agent.spaces),
+            "addons": [addon.label for addon in self._addons],
+            "steps": self._options.steps,
+            "seed": self._options.seed,
+            "turns": self._turns,
+            "rows": len(self._rows),
+            "pending": self._pending is not None,
+        }
+        rows = _stacked(self._rows) if self._rows else None
+        files.save(Path(path).expanduser(), "learner", header, self._arrays(rows, self._pending))
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        agent: Settings | None = None,
+        addons: Sequence[Any] = (),
+    ) -> "Learner":
+        """Read what `save` wrote. Files hold no code: pass your encoder and add-ons again."""
+        saved = files.read(Path(path).expanduser(), "learner")
+        with files.understanding(saved.path):
+            header = saved.header
+            settings, spaces = records.recall_agent(header, agent, "Learner.load(path, agent={})")
+            refuse_other_addons(header["addons"], checked_addons(addons))
+            gym_spaces = spaces.observation.gym, spaces.action.gym
+            self = cls(
+                settings, *gym_spaces, steps=header["steps"], seed=header["seed"], addons=addons
+            )
+            self._turns, count, pending = (
+                int(header["turns"]),
+                int(header["rows"]),
+                header["pending"],
+            )
+        row = self._blank_row()
+        rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), row)
+        template = self._arrays(
+            rows if count else None, row._replace(outcome=None) if pending else None
+        )
+        arrays = saved.fill(template)
+        self._state = arrays.pop("state")
+        self._stream, rows, self._pending = map(
+            jax.device_get(arrays).get, ("stream", "rows", "pending")
+        )
+        self._rows = [jax.tree.map(lambda x, t=t: x[t], rows) for t in range(count)]
+        return self
+
+    def _arrays(self, rows: Any, pending: Any) -> dict[str, Any]:
+        return {"state": self._state, "stream": self._stream, "rows": rows, "pending": pending}
+
+    def _acting(self, view: View) -> tuple[Any, ...]:
+        turns = np.array(divmod(self._turns, 2**32), np.uint32)
+        snapshot = self._agent.snapshot(self._state.agent)
+        return snapshot, self._stream.carry, view, self._acting_root, turns
+
+    def _blank_row(self) -> _Turn:
+        """The shapes of an observed turn."""
+        carry, first, reward = self._stream
+        space = self._agent.spaces.observation
+        obs = space.map(lambda leaf: np.zeros((len(first), *leaf.shape), leaf.stored))
+        view = View(obs, self._read.mask(None, None), first, reward)
+        action, _, extras = jax.eval_shape(self._programs.act, *self._acting(view))
+        return _Turn(view, action, extras, carry, Outcome(reward, first, first, obs, view.mask))
+
+    def _learn(self, rollouts: list[Rollout], lead: tuple[int, ...]) -> Update:
+        state, results = self._state, []
+        for rollout in rollouts:
+            state, metrics, finite = self._programs.learn(state, rollout, self._timetable)
+            if not finite:
+                raise runner.divergence_error(int(state.iteration))
+            results.append(metrics)
+        self._state = state
+        stacked = _stacked(results)
+        items = {name: x for name, x in stacked.items() if name.startswith(ITEMS)}
+        means = {name: float(x.mean()) for name, x in stacked.items() if name not in items}
+        item_losses = {name.removeprefix(ITEMS): x.reshape(lead) for name, x in items.items()}
+        return Update({name: means[f"loss/{name}"] for name in item_losses}, item_losses, means)
+
+
+def _stacked(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

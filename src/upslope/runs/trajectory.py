@@ -1,0 +1,162 @@
+"""Transitions made elsewhere, and the checks they pass before anything learns from them."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from upslope.core.errors import UpslopeError, brief
+from upslope.core.flaws import Flaws, Inspector
+from upslope.core.masks import MaskLayout, mask_in
+from upslope.core.protocols import Agent
+from upslope.core.rollout import Known, Outcome, Rollout, View
+from upslope.core.spaces import Space, Spaces, Tree
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trajectory:
+    """Consecutive transitions in the environment's own units, for `Learner.update`.
+
+    Every field starts with time, [T, ...], or with time and stream, [T, B, ...]. Observations and
+    actions are nested like their spaces. Memory starts empty at row 0 and after each episode's end.
+    """
+
+    obs: Any
+    action: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    next_obs: Any
+    """The true successor, never a reset observation."""
+    mask: Any = None
+    log_prob: Any = None
+    """Of each action under the policy that chose it. `None` means the learner's present policy."""
+    advantage: Any = None
+    """Used as given, without standardising. `None` means GAE."""
+    value_target: Any = None
+    """In the units of the rewards. `None` means the λ-return."""
+
+
+class Reader:
+    """Checks and copies a user's arrays, whose leading axes must be `lead`, into `shape`."""
+
+    def __init__(self, spaces: Spaces, lead: tuple[int, ...], shape: tuple[int, ...]) -> None:
+        self._spaces, self._lead, self._shape = spaces, lead, shape
+        self._masks = MaskLayout(spaces.action)
+
+    def observation(self, name: str, obs: Any) -> Tree:
+        """Observations in their stored dtypes."""
+        with naming(name):
+            space = self._spaces.observation
+            return space.map(lambda leaf, x: self._shaped(leaf.conform(x, self._lead)), obs)
+
+    def action(self, action: Any) -> Tree:
+        """Actions on the internal scale."""
+        with naming("action"):
+            space = self._spaces.action
+            return space.map(lambda leaf, x: self._shaped(leaf.from_env(x, self._lead)), action)
+
+    def mask(self, mask: Any, obs: Any) -> NDArray[Any]:
+        """The flat mask, taken from the observation if none is given."""
+        with naming("mask"):
+            return self._shaped(
+                self._masks.read(mask_in(obs) if mask is None else mask, self._lead)
+            )
+
+    def numbers(self, name: str, values: Any) -> NDArray[np.float32]:
+        """One finite number per row."""
+        try:
+            with np.errstate(over="ignore"):
+                numbers = np.array(values, np.float32)
+        except (TypeError, ValueError):
+            raise UpslopeError(f"{name} must be numbers, but is {brief(values)}.") from None
+        if numbers.shape != self._lead and (self._lead or numbers.size != 1):
+            raise UpslopeError(f"{name} has shape {numbers.shape}, but {self._lead} is expected.")
+        numbers = numbers.reshape(self._shape)
+        self.refuse(name, {"a non-finite value": ~np.isfinite(numbers)})
+        return numbers
+
+    def flags(self, name: str, values: Any) -> NDArray[np.bool_]:
+        """One boolean per row."""
+        numbers = self.numbers(name, values)
+        self.refuse(name, {"a value that is neither true nor false": numbers * numbers != numbers})
+        return numbers.astype(bool)
+
+    def outcome(self, reward: Any, terminated: Any, truncated: Any, next_obs: Any) -> Outcome:
+        """What actions led to."""
+        outcome = Outcome(
+            self.numbers("reward", reward),
+            self.flags("terminated", terminated),
+            self.flags("truncated", truncated),
+            self.observation("next_obs", next_obs),
+            self.mask(None, next_obs),
+        )
+        self.refuse("next_obs", Inspector(self._spaces).in_outcome(outcome))
+        return outcome
+
+    def view(self, obs: Any, mask: Any, first: Any, last_reward: Any) -> View:
+        """What was acted on."""
+        view = View(self.observation("obs", obs), self.mask(mask, obs), first, last_reward)
+        self.refuse("obs or mask", Inspector(self._spaces).in_view(view))
+        return view
+
+    def refuse(self, name: str, flaws: Flaws) -> None:
+        """Raise for the first flaw, with its position."""
+        for flaw, flags in flaws.items():
+            if np.count_nonzero(flags):
+                index = np.argwhere(flags)[0, : len(self._lead)].tolist()
+                raise UpslopeError(f"{name} holds {flaw}{f' at {index}' if index else ''}.")
+
+    def _shaped(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.reshape(self._shape + values.shape[len(self._lead) :])
+
+
+@contextlib.contextmanager
+def naming(field: str) -> Iterator[None]:
+    """Say which field a refusal is about."""
+    try:
+        yield
+    except UpslopeError as error:
+        raise UpslopeError(f"In {field}: {error}") from None
+
+
+def as_rollout(batch: Any, agent: Agent) -> tuple[Rollout, tuple[int, ...]]:
+    """A checked rollout [T, B], and the leading axes that the batch came with."""
+    if not isinstance(batch, Trajectory):
+        raise UpslopeError(f"The batch must be an up.Trajectory, not a {type(batch).__name__}.")
+    try:
+        lead = np.shape(batch.reward)
+    except ValueError:
+        raise UpslopeError(
+            "reward is ragged. Give streams of one length, or one at a time."
+        ) from None
+    if len(lead) not in (1, 2) or 0 in lead:
+        raise UpslopeError(
+            f"reward has shape {lead}, but (T,) or (T, B) is expected, and not empty."
+        )
+    steps, streams = (*lead, 1)[:2]
+    read = Reader(agent.spaces, lead, (steps, streams))
+    outcome = read.outcome(batch.reward, batch.terminated, batch.truncated, batch.next_obs)
+    first = np.vstack([np.ones(streams, bool), (outcome.terminated | outcome.truncated)[:-1]])
+    last_reward = np.where(first, 0, np.roll(outcome.reward, 1, axis=0))
+    view = read.view(batch.obs, batch.mask, first, last_reward)
+    action = read.action(batch.action)
+    illegal = MaskLayout(agent.spaces.action).rules_out(view.mask, action)
+    read.refuse("action", {"a choice that the mask rules out": illegal})
+    log_prob, advantage, value_target = (
+        None if getattr(batch, name) is None else read.numbers(name, getattr(batch, name))
+        for name in Known._fields
+    )
+    if log_prob is not None:
+        log_prob = log_prob + _log_scale(agent.spaces.action)
+    known = Known(log_prob, advantage, value_target)
+    return Rollout.of((view, action, known, outcome), agent.actor.init_carry(streams)), lead
+
+
+def _log_scale(space: Space) -> np.float32:
+    """What a log-density gains when Box actions move to the internal scale."""
+    widths = [leaf.unit[1] for leaf in space.leaves if leaf.kind == "box"]
+    return np.float32(sum(np.log(width[width > 0]).sum() for width in widths))
