@@ -46,10 +46,10 @@ def chain_bytes(length: int, mode: Any) -> int:
     return temporary_bytes(jax.grad(loss), [jnp.zeros((16, 16))] * length, jnp.zeros((4_096, 16)))
 
 
-def agent_bytes(length: int, mode: Any) -> int:
+def agent_bytes(length: int, mode: Any, **changes: Any) -> int:
     """A whole A2C update, with an LSTM of 512 units unrolled over 32 environments."""
     network = {"memory": "lstm", "memory_size": 512, "memory_steps": length, "remat": mode}
-    settings = up.A2C(num_envs=32, rollout_steps=length, **network)
+    settings = up.A2C(num_envs=32, rollout_steps=length, **network | changes)
     agent = build(settings, Spaces.of(spaces.Box(-1, 1, (2,)), spaces.Discrete(2)))
     dials, key = Timetable.of(settings.dials(), 1).at(np.float32(0)), as_key(np.zeros(2, np.uint32))
 

@@ -46,13 +46,16 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / target).read_text() if target else page.read_text()
-        headings = [x.lower().replace(" ", "-") for x in re.findall(r"(?m)^#+ (.*)", text)]
+        headings = [
+            re.sub("['`]", "", x.lower()).replace(" ", "-")
+            for x in re.findall(r"(?m)^#+ (.*)", text)
+        ]
         assert not anchor or anchor in headings
 
 
 @pytest.mark.parametrize("name", AGENTS)
 def test_an_agents_page_lists_every_setting_with_its_default(name):
-    text = (ROOT / "docs" / f"{name}.md").read_text()
+    text = (ROOT / "docs" / f"{name}.md").read_text() + (ROOT / "docs/on-policy.md").read_text()
     for field in dataclasses.fields(AGENTS[name]):
         assert f"| `{field.name}` | {shown(field.default)} |" in text
 

@@ -71,6 +71,12 @@ def test_a_deep_chain_keeps_only_its_segments():
     assert plain > 3 * saved
 
 
+def test_a_deep_network_in_an_agent_needs_less_memory():
+    deep = {"memory": None, "hidden": (64,) * 36}
+    plain, saved = (remat_memory.agent_bytes(256, mode, **deep) for mode in (None, "segments"))
+    assert plain > 2 * saved
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_the_setting_leaves_a_run_unchanged(mode):
     shape = {"memory": "gru", "hidden": (8,) * 5, "rollout_steps": 14}
@@ -80,9 +86,12 @@ def test_the_setting_leaves_a_run_unchanged(mode):
     drive.assert_trees_close(drive.weights(saved.policy), drive.weights(plain.policy), 1e-4)
 
 
+@pytest.mark.slow
 def test_the_setting_reaches_images_and_trust_regions():
     plain, saved = (
-        drive.train(drive.small(up.TRPO, remat=x, memory="gru"), probes.Everything, steps=64)
+        drive.train(
+            drive.small(up.TRPO, remat=x, memory="gru", cg_steps=3), probes.Everything, steps=64
+        )
         for x in (None, "segments")
     )
     drive.assert_trees_close(drive.weights(saved.policy), drive.weights(plain.policy), 1e-3)

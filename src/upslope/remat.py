@@ -69,8 +69,31 @@ def chain(blocks: Sequence[Callable[[Any], Any]], x: Any, mode: Mode | None = "s
         def segment(x: Any, start: int = start) -> Any:
             return functools.reduce(lambda x, block: block(x), blocks[start : start + size], x)
 
-        x = _recomputed(segment, mode)(x)
+        x = segment(x) if mode is None else _kept_apart(_recomputed(segment, mode), x)
     return x
+
+
+def _kept_apart(function: Callable[[Any], Any], x: Any) -> Any:
+    """`function(x)`, in a branch that is always taken.
+
+    Outside a loop, XLA's CPU compiler merges a recomputation with the first computation, and so
+    keeps every activation after all. It cannot do that across a branch.
+    """
+    floats = [
+        a
+        for a in jax.tree.leaves(x)
+        if jnp.size(a) and jnp.issubdtype(jnp.result_type(a), jnp.floating)
+    ]
+    if jax.default_backend() != "cpu" or not floats:
+        return function(x)
+    entry = jax.lax.stop_gradient(jnp.ravel(floats[0])[0])
+    shapes = jax.eval_shape(function, x)
+
+    def never(_: Any) -> Any:
+        return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+
+    always = ~(jnp.sin(entry) > 2)  # True of every number and of NaN, but the compiler cannot tell.
+    return jax.lax.cond(always, function, never, x)
 
 
 def _recomputed(function: Callable[..., Any], mode: Mode | None, prevent_cse: bool = True) -> Any:

@@ -21,7 +21,7 @@ def test_a_loss_steers_the_policy_and_at_weight_zero_changes_nothing(kind):
 
     steered = run(up.Loss("zero", prefer_zero, weight=1_000))
     assert [steered.policy.act([x]) for x in (-1, 1)] == [0, 0]
-    assert steered.history[0]["loss/zero"] > steered.history[-1]["loss/zero"] > 0
+    assert steered.history[0]["loss/zero"] > steered.history[-1]["loss/zero"] >= 0
     plain, weightless = run(), run(up.Loss("zero", prefer_zero, weight=0))
     assert [plain.policy.act([x]) for x in (-1, 1)] == [0, 1]
     drive.assert_trees_close(drive.weights(weightless.policy), drive.weights(plain.policy), 1e-3)

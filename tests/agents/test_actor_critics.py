@@ -158,7 +158,7 @@ def test_trpos_critic_cannot_move_its_policy():
         for params in (model.params, after.model.params)
     )
     assert metrics["actor/accepted"] == 1
-    assert 0.001 < old.kl(new).mean() == pytest.approx(metrics["actor/kl"], rel=1e-3)
+    assert 0.001 < float(old.kl(new).mean()) == pytest.approx(float(metrics["actor/kl"]), rel=1e-3)
     assert metrics["actor/kl"] <= 0.01
 
 

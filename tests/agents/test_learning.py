@@ -53,7 +53,7 @@ def test_trpo_solves_cartpole_inside_its_bound():
 @pytest.mark.parametrize(("learning_rate", "least", "most"), [(1e-3, 475, 500), (0, 0, 50)])
 def test_ppo_learns_cartpole_through_a_learner_alone(seed, learning_rate, least, most):
     env, steps = gym.make("CartPole-v1"), 40_000 if learning_rate else 4_000
-    agent = up.PPO(learning_rate=up.Linear(learning_rate, 0), gae_lambda=0.95)
+    agent = up.PPO(learning_rate=up.Linear(learning_rate, 0))
     learner = up.Learner(agent, env.observation_space, env.action_space, steps=steps, seed=seed)
     obs, _ = env.reset(seed=seed)
     for _ in range(steps):

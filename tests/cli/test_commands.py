@@ -58,7 +58,8 @@ def test_flags_override_the_config_which_overrides_the_preset(tmp_path):
     assert main(["train", "ppo", "CartPole-v1", *flags]) == 0
     agent = up.load("run").agent
     assert (agent.gamma, agent.clip_range) == (0.7, 0.3)
-    assert agent.gae_lambda == up.preset("ppo", "CartPole-v1").gae_lambda != up.PPO().gae_lambda
+    tuned = up.preset("ppo", "CartPole-v1")
+    assert agent.learning_rate == tuned.learning_rate != up.PPO().learning_rate
 
 
 def test_code_is_named_on_the_command_line_each_time(tmp_path, capsys):

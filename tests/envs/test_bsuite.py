@@ -1,5 +1,7 @@
 """Catch, the memory chain and their scores against the bsuite package."""
 
+from operator import itemgetter
+
 import jax
 import numpy as np
 import pandas as pd
@@ -27,7 +29,7 @@ def assert_same_episodes(ours, theirs):
         same = (starts == moment.observation).all(axis=(1, 2))
         if hasattr(states, "query"):
             same &= states.query == theirs._query  # noqa: SLF001
-        state = jax.tree.map(lambda x, i=np.flatnonzero(same)[0]: x[i], states)
+        state = jax.tree.map(itemgetter(np.flatnonzero(same)[0]), states)
         while not moment.last():
             action = int(random.integers(ours.action_space.n))
             moment = theirs.step(action)

@@ -56,7 +56,7 @@ def start():
 def test_one_batch_gives_the_same_weights_on_one_two_and_four_devices(name, start):
     sure = up.Loss("sure", lambda net, batch: net.policy().entropy(), weight=0.3)
     options = {"steps": 64, "init": start, "addons": [up.UseRule("main", RULES[name]), sure]}
-    settings = drive.small(clip_range=0.01)
+    settings = drive.small(clip_range=1e-3)
     one, *more = (drive.train(settings, Uneven, runner=up.Devices(n), **options) for n in (1, 2, 4))
     (row,) = drive.untimed(one.history)
     assert row.get("main/clipped_share", row.get("main/accepted")) == 1

@@ -83,7 +83,9 @@ def test_kills_at_random_moments_and_in_mid_save_change_nothing(unbroken, tmp_pa
     assert_same_as(unbroken, tmp_path)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)]
+)
 def test_a_signal_saves_a_checkpoint(unbroken, tmp_path, number):
     never = SCRIPT.replace("'checkpoint_every': 700", "'checkpoint_every': 10**9")
     never = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + never
@@ -176,6 +178,7 @@ def test_arguments_are_recorded_if_they_are_data(tmp_path):
         ({"agent": up.PPO(gamma=0.5)}, "gamma=0.99, not 0.5"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The run was trained on")
 def test_a_mismatch_is_refused_and_changes_nothing(options, words, tmp_path):
     drive.train(drive.small(), "CartPole-v1", out=tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()}

@@ -153,7 +153,8 @@ class Everything(gym.Env):
         self.mask["rest"]["a"] = {"b": (None, None)}
 
     def reset(self, *, seed=None, options=None):
-        self.observation_space.seed(seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
         self.time = 0
         return self.observation_space.sample(), {"action_mask": self.mask}
 

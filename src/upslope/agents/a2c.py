@@ -24,6 +24,7 @@ class A2C(ActorCriticSettings):
     name: ClassVar[str] = "a2c"
     usual_rollout: ClassVar[int] = 32
 
+    gae_lambda: float | Linear = setting(0.9, "The λ of TD(λ).", least=0, most=1)
     share_layers: bool = setting(
         False, "bsuite's network: linear heads on the hidden layers plus the memory.", network=True
     )

@@ -47,7 +47,7 @@ class ActorCriticSettings(NetworkSettings, Settings):
     )
     memory_steps: int = setting(64, "How far gradients reach back through memory.", least=1)
     gamma: float | Linear = setting(0.99, "Discount per step.", least=0, most=1)
-    gae_lambda: float | Linear = setting(0.9, "Trace decay of the advantages.", least=0, most=1)
+    gae_lambda: float | Linear = setting(0.95, "Trace decay of the advantages.", least=0, most=1)
     reward_clip: float | None = setting(None, "Learn from rewards cut to this size.", above=0)
     scale_rewards: bool = setting(True, "Learn values in units of the spread of the returns.")
     normalize_advantages: bool = setting(True, "Standardise each rollout's advantages.")

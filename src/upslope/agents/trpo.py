@@ -23,7 +23,6 @@ class TRPO(ActorCriticSettings):
     name: ClassVar[str] = "trpo"
     usual_rollout: ClassVar[int] = 1024
 
-    gae_lambda: float | Linear = setting(0.95, "Trace decay of the advantages.", least=0, most=1)
     max_kl: float | Linear = setting(0.01, "Bound on the mean KL of a step.", above=0)
     damping: float | Linear = setting(0.1, "Added to the Fisher matrix's diagonal.", least=0)
     cg_steps: int = setting(15, "Most rounds of conjugate gradients.", least=1, most=100_000)

@@ -30,7 +30,7 @@ class NetworkSettings(EncoderSettings):
     )
     activation: Literal["tanh", "relu"] = setting("tanh", "tanh or relu.", network=True)
     initial_std: float = setting(
-        0.6, "First spread of continuous actions, whose range is [-1, 1].", above=0
+        1.0, "First spread of continuous actions, whose range is [-1, 1].", above=0
     )
 
 

@@ -40,7 +40,7 @@ PRESETS: dict[tuple[str, str], Preset] = {
     ("ppo", "Acrobot-v1"): Preset(200_000, {"learning_rate": Linear(2e-3, 1e-4)}),
     ("ppo", "CartPole-v1"): Preset(
         100_000,
-        {"gae_lambda": 0.95, "learning_rate": Linear(2e-3, 1e-4), "clip_range": Linear(0.3, 0.05)},
+        {"learning_rate": Linear(2e-3, 1e-4), "clip_range": Linear(0.3, 0.05)},
     ),
     ("ppo", "Pendulum-v1"): Preset(200_000, {"gamma": 0.97}),
     ("trpo", "CartPole-v1"): Preset(
