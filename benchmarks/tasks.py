@@ -1,4 +1,4 @@
-"""Two tasks in the units that a business would use. Only ColdStore helped to choose the defaults."""
+"""Two tasks in the units that a business would use."""
 
 from typing import Any
 

@@ -66,6 +66,18 @@ def test_marks_and_products_decide_what_is_kept():
     assert [kept("marked", False), kept("marked", True), kept("products", False)] == [0, 1, 1]
 
 
+def test_a_chains_gradients_are_unchanged():
+    weights = list(np.random.default_rng(0).normal(size=(7, 3, 3)).astype(np.float32))
+
+    def loss(weights, mode):
+        blocks = [lambda x, w=w: x + 0.3 * remat.mark(jnp.tanh(x @ w)) for w in weights]
+        return jnp.sum(remat.chain(blocks, jnp.eye(3), mode) ** 2)
+
+    plain, *others = (jax.jit(jax.grad(loss), static_argnums=1)(weights, x) for x in (None, *MODES))
+    for gradient in others:
+        drive.assert_trees_close(gradient, plain, 1e-5)
+
+
 def test_a_deep_chain_keeps_only_its_segments():
     plain, saved = (remat_memory.chain_bytes(100, mode) for mode in (None, "segments"))
     assert plain > 3 * saved

@@ -44,6 +44,18 @@ def test_a_loss_sees_raw_rows_and_the_networks():
         assert [row[f"loss/{name}"] for name in checks] == pytest.approx([weight] * 7, rel=0.02)
 
 
+def test_a_loss_has_the_scale_of_the_agents_own_and_a_key_of_its_own():
+    addons = [
+        up.Loss("mine", lambda net, batch: -net.policy().entropy(), weight=0.01),
+        *(up.Loss(name, lambda net, batch: jax.random.uniform(batch.key)) for name in "ab"),
+    ]
+    row = drive.train(
+        drive.small(up.A2C, entropy_weight=0.01), probes.Lottery, addons=addons
+    ).history[0]
+    assert row["loss/mine"] == row["loss/entropy"] == pytest.approx(-16 * 0.01 * np.log(2))
+    assert row["loss/a"] != row["loss/b"]
+
+
 class Frozen:
     """A user's own rule, which leaves everything as it is and counts its steps."""
 

@@ -64,7 +64,7 @@ def test_targets_and_losses_match_numpy(kind):
     }[kind]
     losses = {}
     for phase in agent.actor.phases(model.statistics, drive.dials(settings)):
-        losses |= jax.jit(phase.losses)(moved, batch)[0]
+        losses |= jax.jit(phase.for_rollout(16).losses)(moved, batch)[0]
     assert losses.keys() == expected.keys()
     for name, items in losses.items():
         np.testing.assert_allclose(items[0], expected[name].ravel(), 1e-4, 1e-4, err_msg=name)
@@ -122,9 +122,10 @@ def test_reading_a_rollout_in_parts_changes_nothing(monkeypatch):
     drive.assert_trees_close(prepared(settings)[3:], whole, 1e-5)
 
 
-def test_every_update_starts_from_ratios_of_one():
+@pytest.mark.parametrize("memory", [None, "lstm"])
+def test_every_update_starts_from_ratios_of_one(memory):
     """Large steps make the policy depend on the statistics, which are still moving."""
-    agent = drive.small(epochs=1, minibatch_size=64, learning_rate=0.1)
+    agent = drive.small(epochs=1, minibatch_size=64, learning_rate=0.1, memory=memory)
     run = drive.train(agent, probes.Lottery, steps=640)
     assert run.history[-1]["policy/entropy"] < 0.5
     assert all(abs(row["policy/kl"]) < 1e-7 for row in run.history)
@@ -160,6 +161,23 @@ def test_trpos_critic_cannot_move_its_policy():
     assert metrics["actor/accepted"] == 1
     assert 0.001 < float(old.kl(new).mean()) == pytest.approx(float(metrics["actor/kl"]), rel=1e-3)
     assert metrics["actor/kl"] <= 0.01
+
+
+def test_trpos_steps_are_inside_the_bound_by_an_independent_measure():
+    settings, source = (
+        drive.small(up.TRPO, normalize_observations=False),
+        resolve(probes.Lottery, None, None),
+    )
+    agent, state = drive.fresh(settings, source.spaces)
+    learn = jax.jit(agent.learn)
+    for rollout in drive.rollouts(agent, state, source, 8):
+        before = state
+        state, _ = learn(state, rollout, drive.dials(settings), drive.key())
+        old, new = (
+            special.softmax(drive.mlp(jax.device_get(x.model.params["actor"]), rollout.obs), -1)
+            for x in (before, state)
+        )
+        assert 0 < special.rel_entr(old, new).sum(-1).mean() <= 0.01 + 1e-6
 
 
 def test_bsuites_network_is_the_layers_plus_the_relu_of_the_memory():

@@ -74,6 +74,29 @@ def test_steps_equal_plain_optax(optimizer):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), ours, theirs)
 
 
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.lbfgs(),
+        optax.MultiSteps(optax.sgd(0.4), 2),
+        optax.chain(optax.sgd(0.4), optax.contrib.reduce_on_plateau()),
+    ],
+)
+def test_optimizers_that_need_more_than_a_gradient(optimizer):
+    rule, params = descend(optimizer), jnp.zeros(2)
+    step = jax.jit(lambda *x: rule.step(Objective(lambda p: {"x": jnp.sum((p - 3) ** 2)}), *x)[:2])
+    state = rule.init(params)
+    for _ in range(12):
+        params, state = step(params, state)
+    np.testing.assert_allclose(params, 3, atol=1e-3)
+
+
+def test_a_half_precision_gradient_is_clipped_without_overflow():
+    rule, params = descend(SGD, max_norm=1), jnp.zeros(1, jnp.float16)
+    objective = Objective(lambda p: {"x": 1_000 * p[0]})
+    assert rule.step(objective, params, rule.init(params))[0].tolist() == [-1]
+
+
 def test_a_stale_gradient_can_be_applied_to_other_parameters():
     rule = descend(SGD)
     gradient, _ = rule.gradient(Objective(lambda x: {"square": x**2}), jnp.float32(3))
@@ -106,6 +129,7 @@ def test_losses_are_grouped_by_name_and_clipped_after_fusing():
         ({"max_norm": 0}, "max_norm must be above 0"),
         ({"max_norm": "1"}, "max_norm must be above 0"),
         ({"per_tensor": True}, "needs max_norm"),
+        ({"fuse": pcgrad, "scope": {"actor": True}}, "list of keys"),
         ({"against": "b"}, "give fuse a function"),
         ({"fuse": pcgrad}, "Name some, but not all, of these in against=: a, b, c"),
         ({"fuse": pcgrad, "against": ["a", "b", "c"]}, "both sides"),

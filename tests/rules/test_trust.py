@@ -51,6 +51,10 @@ def test_five_logits_by_hand(float64, damping, length, first_kl, cost, steps, ju
     assert (len(chances), chances[-2]) == (steps, pytest.approx(just_before, abs=1e-4))
 
 
+def test_the_first_step_in_float32():
+    np.testing.assert_allclose(step(jnp.zeros(5))[0], 0.163299 * np.linspace(1, -1, 5), atol=1e-5)
+
+
 UNEVEN = np.array([1, 0, -1, 0.5, -0.5])
 
 

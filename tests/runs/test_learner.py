@@ -166,6 +166,7 @@ MALFORMED = [
     ("mask", lambda x: x.T, r"In mask: .* must start with \(16,\)"),
     ("mask", lambda x: np.tile([0, 0, 1], (16, 1)), "a choice that the mask rules out"),
     ("log_prob", lambda _: np.zeros((16, 2)), r"log_prob has shape \(16, 2\)"),
+    ("log_prob", lambda _: np.full(16, np.inf), "log_prob holds a non-finite value"),
     ("advantage", lambda _: ["high"] * 16, "advantage must be numbers"),
     ("log_prob", lambda _: np.full(16, -1e4), "diverged"),
 ]
@@ -180,6 +181,24 @@ def test_a_malformed_batch_is_refused_and_changes_nothing(field, change, words, 
     untouched = up.Learner.load(tmp_path / "before")
     assert learner.update().losses == untouched.update().losses
     assert drive.same_weights(learner.policy, untouched.policy)
+
+
+def test_a_rollout_that_diverges_does_not_block_the_rest():
+    learner = learner_for(probes.Lottery())
+    for reward in np.repeat([1, 1e30, 1], 16) * np.tile([0, 1], 24):
+        learner.act([0])
+        learner.observe([0], reward, False, False)
+    with pytest.raises(up.UpslopeError, match="diverged"):
+        learner.update()
+    assert learner.steps == 16
+    assert learner.update()
+    assert learner.steps == 32
+
+
+def test_probabilities_are_not_taken_for_their_logarithms():
+    learner, batch = observed(probes.Lottery())
+    with pytest.raises(up.UpslopeError, match="no log-probability"):
+        learner.update(dataclasses.replace(batch, log_prob=np.full(16, 0.5)))
 
 
 def test_calls_out_of_order_are_refused_and_reset_cuts_the_episode():
@@ -200,10 +219,11 @@ def test_calls_out_of_order_are_refused_and_reset_cuts_the_episode():
 
 
 @pytest.mark.parametrize(("steps", "mid_step"), [(0, False), (21, False), (32, True), (37, True)])
-def test_save_load_and_continue_matches_an_unbroken_run(steps, mid_step, tmp_path):
-    whole = learner_for(probes.Track(), **RICH)
+@pytest.mark.parametrize("kind", [up.PPO, up.TRPO, up.A2C])
+def test_save_load_and_continue_matches_an_unbroken_run(kind, steps, mid_step, tmp_path):
+    whole = learner_for(probes.Track(), kind, **RICH)
     Loop(probes.Track()).run(whole, 64)
-    first, loop = learner_for(probes.Track(), **RICH), Loop(probes.Track())
+    first, loop = learner_for(probes.Track(), kind, **RICH), Loop(probes.Track())
     loop.run(first, steps)
     if mid_step:
         loop.act(first)
@@ -222,6 +242,8 @@ def test_add_ons_apply_and_are_passed_again(tmp_path):
     learner.save(tmp_path / "learner")
     with pytest.raises(up.UpslopeError, match="Pass the same ones again"):
         up.Learner.load(tmp_path / "learner")
+    with pytest.raises(up.UpslopeError, match="keeps its settings"):
+        up.Learner.load(tmp_path / "learner", agent=up.PPO(gamma=0.1), addons=addons)
     with pytest.raises(up.UpslopeError, match="it is an upslope learner"):
         up.load(tmp_path / "learner")
     update = up.Learner.load(tmp_path / "learner", addons=addons).update()

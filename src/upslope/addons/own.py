@@ -2,10 +2,12 @@
 
 import dataclasses
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from upslope.core.convert import convert
@@ -88,6 +90,9 @@ class Loss(Addon):
         return dataclasses.replace(phases[name], losses=losses)
 
     def _items(self, expose: Expose, params: Params, batch: Batch) -> Any:
+        batch = batch._replace(
+            key=jax.random.fold_in(batch.key, zlib.crc32(self.name.encode()) >> 1)
+        )
         try:
             items = jnp.asarray(self.function(*expose(params, batch)), jnp.float32)
         except Exception as error:

@@ -53,8 +53,6 @@ class PolicyGradient(ActorCritic):
 
     def __init__(self, settings: A2C, spaces: Spaces) -> None:
         super().__init__(settings, spaces, sharing="layers" if settings.share_layers else "encoder")
-        assert settings.rollout_steps
-        self._steps = settings.rollout_steps
 
     def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
         """The phase "main"."""
@@ -68,8 +66,7 @@ class PolicyGradient(ActorCritic):
                 "value": dials["value_weight"] * jnp.square(value - rows.value_target),
                 "entropy": -dials["entropy_weight"] * entropy,
             }
-            # A phase averages over rows. This makes that a sum over time, which the clip expects.
-            return {name: self._steps * x for name, x in terms.items()}, {"policy/entropy": entropy}
+            return terms, {"policy/entropy": entropy}
 
         adam = optax.flatten(optax.adam(dials["learning_rate"]))
         main = Phase(
@@ -78,5 +75,6 @@ class PolicyGradient(ActorCritic):
             losses=losses,
             policy=lambda params, batch: self.replay(statistics, params, batch).policy,
             rule=descend(adam, max_norm=dials.get("max_grad_norm")),
+            sums_over_time=True,
         )
         return [main]

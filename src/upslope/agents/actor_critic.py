@@ -218,6 +218,7 @@ class ActorCritic(ABC):
             log_prob=rows.log_prob,
             advantage=rows.advantage,
             value_target=rows.value_target,
+            weight=batch.weights,
             key=batch.key,
             **rows.outcome._asdict(),
         )

@@ -29,6 +29,8 @@ class Minibatch:
     advantage: Array
     value_target: Array
     """In the units of `Net.value`."""
+    weight: Array
+    """0 for rows that only pad the minibatch, and 1 for the rest."""
     key: Array
 
 

@@ -26,7 +26,9 @@ class TRPO(ActorCriticSettings):
     max_kl: float | Linear = setting(0.01, "Bound on the mean KL of a step.", above=0)
     damping: float | Linear = setting(0.1, "Added to the Fisher matrix's diagonal.", least=0)
     cg_steps: int = setting(15, "Most rounds of conjugate gradients.", least=1, most=100_000)
-    line_search_shrink: float = setting(0.8, "What a refused step is scaled by.", above=0, most=1)
+    line_search_shrink: float = setting(
+        0.8, "What a refused step is scaled by.", above=0, most=0.99
+    )
     line_search_tries: int = setting(15, "Most steps tried.", least=1, most=100_000)
     subsample: int = setting(1, "The policy step uses one transition in so many.", least=1)
     epochs: int = setting(10, "The critic's passes over each rollout.", least=1, most=100_000)

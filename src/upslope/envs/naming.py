@@ -71,6 +71,7 @@ def _registered(name: str) -> Callable[..., Any]:
         forms = "Give a registered id, module:Id-v0 to import its package first, or file.py:Name."
         raise unknown("environment", env_id, [*gym.registry, *bsuite.TASKS], otherwise=forms)
     spec = gym.spec(env_id)
+    spec = dataclasses.replace(spec, order_enforce=False)  # A call saved per step; we always reset.
     if isinstance(spec.entry_point, str):
         # Resolved here, because a worker has neither this registry nor this `__main__`.
         try:

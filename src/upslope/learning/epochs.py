@@ -77,7 +77,12 @@ class EpochAgent:
         for index, phase in enumerate(self._phases(model.statistics, dials)):
             phase_key = jax.random.fold_in(key, index)
             params, rules[phase.name], means, items = run_epochs(
-                phase, params, state.rules[phase.name], windows, phase_key, by_item=by_item
+                phase.for_rollout(steps),
+                params,
+                state.rules[phase.name],
+                windows,
+                phase_key,
+                by_item=by_item,
             )
             refuse_repeats([*metrics, *means])
             metrics |= means

@@ -1,7 +1,7 @@
 """A phase: which parameters learn, from which named losses, by which rule."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -63,6 +63,17 @@ class Phase:
     """`None` is the whole rollout."""
     subsample: int = 1
     """Each epoch uses one window in so many."""
+    sums_over_time: bool = False
+    """Whether losses are sums over a rollout's steps, and means only over its copies."""
+
+    def for_rollout(self, steps: int) -> "Phase":
+        """With losses whose mean over the rows of such a rollout is what the rule should see."""
+
+        def scaled(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
+            losses, diagnostics = self.losses(params, batch)
+            return {name: steps * items for name, items in losses.items()}, diagnostics
+
+        return replace(self, losses=scaled) if self.sums_over_time else self
 
     def init(self, params: Params) -> Any:
         """The rule's state."""

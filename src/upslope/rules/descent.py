@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from upslope.core.errors import UpslopeError, brief, one_of
 from upslope.core.protocols import Metrics
 from upslope.rules.fusion import Fuse, unit
-from upslope.rules.rule import Objective, Report, Rule, require_range
+from upslope.rules.rule import Objective, Report, Rule, require_objective, require_range
 
 Names = str | Sequence[str]
 
@@ -34,8 +34,8 @@ def descend(
         max_norm: Scale the gradient down to this global norm. `None` does not clip.
         per_tensor: Clip each array to `max_norm` alone, which turns the gradient.
         fuse: Combine two gradients with this, such as `bisector`, and not by adding them.
-        against: The losses that give the second gradient; the rest give the task's. It may be
-            left out when there are two losses, and then means the second.
+        against: The losses that give the second gradient; the rest give the task's. If one loss
+            is named "task", it may be left out, and then means all the others.
         scope: The parameters to fuse over, which should be those that both gradients reach: keys
             of the parameter dict, or a function from the parameters to a tree of flags. The rest
             get the plain sum. `None` is all of them.
@@ -50,6 +50,8 @@ def descend(
         raise UpslopeError("per_tensor says how to clip, so it needs max_norm.")
     if not callable(fuse) and (fuse, against, scope) != (None, None, None):
         raise UpslopeError("To fuse gradients, give fuse a function such as bisector or pcgrad.")
+    if isinstance(scope, Mapping):
+        raise UpslopeError("scope is a list of keys, or a function that returns the tree of flags.")
     return Descent(optimizer, max_norm, per_tensor, fuse, against, scope)
 
 
@@ -87,11 +89,20 @@ class Descent:
         """`gradient`, then `apply`."""
         del key
         gradient, report = self.gradient(objective, params)
-        params, state = self.apply(gradient, params, state)
+        params, state = self.apply(
+            gradient,
+            params,
+            state,
+            # For line searches and for schedules that watch the loss. Others ignore them.
+            value=sum(report.losses.values()),
+            grad=gradient,
+            value_fn=lambda params: objective.total(params)[0],
+        )
         return params, state, report
 
     def gradient(self, objective: Objective, params: Any) -> tuple[Any, Report]:
         """The fused and clipped gradient."""
+        require_objective(objective)
         if self.fuse:
             gradient, report = self._fused(self.fuse, objective, params)
         else:
@@ -100,15 +111,17 @@ class Descent:
         gradient, metrics = self._clipped(gradient)
         return gradient, report._replace(metrics={**report.metrics, **metrics})
 
-    def apply(self, gradient: Any, params: Any, state: Any) -> tuple[Any, Any]:
-        """New parameters and state."""
-        updates, state = self.optimizer.update(gradient, state, params)
+    def apply(self, gradient: Any, params: Any, state: Any, **extra: Any) -> tuple[Any, Any]:
+        """New parameters and state. `extra` goes to an optimizer that takes more arguments."""
+        updates, state = optax.with_extra_args_support(self.optimizer).update(
+            gradient, state, params, **extra
+        )
         return optax.apply_updates(params, updates), state
 
     def _clipped(self, gradient: Any) -> tuple[Any, Metrics]:
         leaves, structure = jax.tree.flatten(gradient)
         parts = leaves if self.per_tensor else [ravel_pytree(leaves)[0]]
-        norms = jnp.stack([jnp.linalg.norm(part.ravel()) for part in parts])
+        norms = jnp.stack([unit(part.ravel())[1] for part in parts])
         limit = jnp.inf if self.max_norm is None else self.max_norm
         shrinks = jnp.where(norms > limit, limit / norms, 1)
         leaves = [(x * shrinks[i * self.per_tensor]).astype(x.dtype) for i, x in enumerate(leaves)]
@@ -130,7 +143,7 @@ class Descent:
         inside = self._in_scope(params)
         task_vector, unravel = ravel_pytree({i: task[i] for i in inside})
         other_vector, _ = ravel_pytree({i: other[i] for i in inside})
-        fused = unravel(fuse(task_vector, other_vector))
+        fused = unravel(jnp.asarray(fuse(task_vector, other_vector), task_vector.dtype))
         leaves = [fused[i] if i in fused else task[i] + other[i] for i in range(len(task))]
         task_direction, task_norm = unit(task_vector)
         other_direction, other_norm = unit(other_vector)
@@ -143,7 +156,10 @@ class Descent:
         return gradient, Report(losses, diagnostics, metrics)
 
     def _second_losses(self, names: list[str]) -> list[str]:
-        second = names[1:] if self.against is None and len(names) == 2 else _listed(self.against)
+        """By name and never by position, since JAX sorts a dict that passes through it."""
+        second = _listed(self.against)
+        if self.against is None and "task" in names:
+            second = [name for name in names if name != "task"]
         for name in second:
             one_of("loss", name, names)
         if not 0 < len(second) < len(names):
@@ -175,4 +191,4 @@ def _listed(names: Names | None) -> list[str]:
 
 
 def _is_optax(value: Any) -> bool:
-    return isinstance(value, optax.GradientTransformation)
+    return hasattr(value, "init") and hasattr(value, "update") and not isinstance(value, type)

@@ -51,5 +51,6 @@ def upgrad(task: Array, other: Array) -> Array:
 
 def unit(vector: Array) -> tuple[Array, Array]:
     """A vector's direction and norm. The direction of 0 is 0."""
+    vector = vector.astype(jnp.promote_types(vector.dtype, jnp.float32))  # Squares overflow in 16.
     norm = jnp.linalg.norm(vector)
     return vector / jnp.where(norm == 0, 1, norm), norm

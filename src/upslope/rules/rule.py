@@ -28,7 +28,7 @@ class Objective(NamedTuple):
         losses, diagnostics = result if is_pair else (result, {})
         if not isinstance(losses, Mapping) or not losses:
             raise UpslopeError(
-                f'An objective must return named losses, as in {{"fit": x}}, not {brief(result)}.'
+                f"An objective must return a dict of named losses, not {type(result).__name__}."
             )
         for name, loss in losses.items():
             if jnp.shape(loss):
@@ -58,7 +58,13 @@ class Rule(Protocol):
         """New parameters, the new state, and what happened."""
 
 
+def require_objective(objective: Any) -> None:
+    """Refuse the bare function that an objective would hold."""
+    if not isinstance(objective, Objective):
+        raise UpslopeError(f"A rule takes Objective(losses), not a {type(objective).__name__}.")
+
+
 def require_range(name: str, value: Any, holds: Callable[[Any], bool], expected: str) -> None:
     """Check a rule's number. A traced one comes from a setting, which has been checked."""
     if not isinstance(value, Array) and not (isinstance(value, Real) and holds(value)):
-        raise UpslopeError(f"{name} must be {expected}, not {brief(value)}.")
+        raise UpslopeError(f"{name} must be {expected} (a plain number), not {brief(value)}.")

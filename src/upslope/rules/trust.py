@@ -11,7 +11,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from upslope.core.errors import UpslopeError
-from upslope.rules.rule import Objective, Report, require_range
+from upslope.rules.rule import Objective, Report, require_objective, require_range
 
 _RESIDUAL_TOLERANCE = 1e-6
 
@@ -69,6 +69,7 @@ class TrustRegion:
     ) -> tuple[Any, Any, Report]:
         """One step. If none is acceptable, the parameters come back bit for bit."""
         del key
+        require_objective(objective)
         if (divergence := objective.divergence) is None:
             raise UpslopeError(
                 "trust_region needs an objective with a divergence. Of an agent's phases, only "

@@ -154,6 +154,6 @@ def divergence_error(steps: int) -> UpslopeError:
     """The refusal to go on from non-finite weights or losses."""
     return UpslopeError(
         f"Training diverged by step {steps:,}: a loss or a weight is not "
-        "finite, and the update was discarded. Lower learning_rate, or look for enormous "
-        "observations or rewards."
+        "finite, and the update was discarded. Look for enormous observations or rewards, a "
+        "learning_rate that is too high, or a loss of your own with a NaN value or gradient."
     )

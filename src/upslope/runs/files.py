@@ -58,7 +58,7 @@ class Saved(NamedTuple):
 
     def _mismatch(self, what: str) -> UpslopeError:
         return UpslopeError(
-            f"{self.path} {what}. Use the settings, encoder and environment it was saved with."
+            f"{self.path} {what}. Use the settings, code and environment it was saved with."
         )
 
 

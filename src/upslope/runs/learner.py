@@ -24,7 +24,7 @@ from upslope.runners import runner
 from upslope.runners.runner import RunState, Timetable
 from upslope.runs import files, records
 from upslope.runs.backend import configure_jax
-from upslope.runs.plan import Options, refuse_other_addons, settings_for
+from upslope.runs.plan import Options, refuse_changed_settings, refuse_other_addons, settings_for
 from upslope.runs.policy import Origin, Policy, Trained
 from upslope.runs.trajectory import Reader, Trajectory, as_rollout
 
@@ -177,21 +177,19 @@ class Learner:
     def update(self, batch: Trajectory | None = None) -> Update | None:
         """Learn from `batch`, or else from each whole rollout that has been observed.
 
-        Returns `None` while fewer than `rollout_steps` steps are waiting; they are kept.
+        Returns `None` while fewer than `rollout_steps` steps are waiting; they are kept. A waiting
+        rollout that makes the update diverge is dropped.
         """
         if batch is not None:
             rollout, lead = as_rollout(batch, self._agent)
-            return self._learn([rollout], lead)
-        whole = len(self._rows) - len(self._rows) % self._length
-        if not whole:
-            return None
-        rollouts = []
-        for start in range(0, whole, self._length):
-            view, action, extras, _, outcome = _stacked(self._rows[start : start + self._length])
-            rollouts.append(Rollout.of((view, action, extras, outcome), self._rows[start].carry))
-        update = self._learn(rollouts, (whole, *self._lead))
-        del self._rows[:whole]
-        return update
+            return _summary([self._learn(rollout)], lead)
+        results = []
+        while len(self._rows) >= self._length:
+            # Taken off first, so that a rollout that diverges cannot block those behind it.
+            rows, self._rows = self._rows[: self._length], self._rows[self._length :]
+            view, action, extras, _, outcome = _stacked(rows)
+            results.append(self._learn(Rollout.of((view, action, extras, outcome), rows[0].carry)))
+        return _summary(results, (-1, *self._lead)) if results else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write everything, steps not yet learned from included, so that `load` goes on exactly."""
@@ -220,6 +218,8 @@ class Learner:
         with files.understanding(saved.path):
             header = saved.header
             settings, spaces = records.recall_agent(header, agent, "Learner.load(path, agent={})")
+            if agent is not None:
+                refuse_changed_settings(settings, agent)
             refuse_other_addons(header["addons"], checked_addons(addons))
             gym_spaces = spaces.observation.gym, spaces.action.gym
             self = cls(
@@ -260,19 +260,20 @@ class Learner:
         action, _, extras = jax.eval_shape(self._programs.act, *self._acting(view))
         return _Turn(view, action, extras, carry, Outcome(reward, first, first, obs, view.mask))
 
-    def _learn(self, rollouts: list[Rollout], lead: tuple[int, ...]) -> Update:
-        state, results = self._state, []
-        for rollout in rollouts:
-            state, metrics, finite = self._programs.learn(state, rollout, self._timetable)
-            if not finite:
-                raise runner.divergence_error(int(state.iteration))
-            results.append(metrics)
+    def _learn(self, rollout: Rollout) -> Any:
+        state, metrics, finite = self._programs.learn(self._state, rollout, self._timetable)
+        if not finite:
+            raise runner.divergence_error(int(state.iteration))
         self._state = state
-        stacked = _stacked(results)
-        items = {name: x for name, x in stacked.items() if name.startswith(ITEMS)}
-        means = {name: float(x.mean()) for name, x in stacked.items() if name not in items}
-        item_losses = {name.removeprefix(ITEMS): x.reshape(lead) for name, x in items.items()}
-        return Update({name: means[f"loss/{name}"] for name in item_losses}, item_losses, means)
+        return metrics
+
+
+def _summary(results: Sequence[Any], lead: tuple[int, ...]) -> Update:
+    stacked = _stacked(results)
+    items = {name: x for name, x in stacked.items() if name.startswith(ITEMS)}
+    means = {name: float(x.mean()) for name, x in stacked.items() if name not in items}
+    item_losses = {name.removeprefix(ITEMS): x.reshape(lead) for name, x in items.items()}
+    return Update({name: means[f"loss/{name}"] for name in item_losses}, item_losses, means)
 
 
 def _stacked(trees: Sequence[Any]) -> Any:

@@ -198,6 +198,19 @@ def refuse_recorded_code(value: Any, name: str, how: str) -> None:
         )
 
 
+def refuse_changed_settings(recorded: Settings, given: Any) -> None:
+    """A setting left at its default takes the recorded value. Any other must equal it."""
+    if type(given) is not type(recorded):
+        raise UpslopeError(f"agent must be up.{type(recorded).__name__}(...), not {brief(given)}.")
+    defaults, before = type(recorded)().values(), recorded.values()
+    for name, value in given.values().items():
+        if value not in (defaults[name], before[name]):
+            raise UpslopeError(
+                f"This was saved with {name}={before[name]}, not {value}, and keeps its settings. "
+                "To change them, start a new run from its policy with init=."
+            )
+
+
 def refuse_other_addons(recorded: Sequence[str], given: Sequence[Addon]) -> None:
     """Add-ons are code, so they are passed again, and must be the ones that were saved."""
     labels = [addon.label for addon in given]

@@ -14,7 +14,14 @@ from upslope.runs import files, records
 from upslope.runs.config import read_config
 from upslope.runs.folder import CONFIG, RunFolder
 from upslope.runs.launch import Callback, Run, launch
-from upslope.runs.plan import Options, Plan, refuse_other_addons, refuse_recorded_code, settings_for
+from upslope.runs.plan import (
+    Options,
+    Plan,
+    refuse_changed_settings,
+    refuse_other_addons,
+    refuse_recorded_code,
+    settings_for,
+)
 from upslope.runs.policy import Policy
 
 
@@ -118,7 +125,7 @@ def resume(
     plan = recorded_plan(folder, {name: x for name, x in given.items() if x is not None})
     settings = records.with_code(plan.agent, agent, "up.resume(path, agent={})")
     if agent is not None:
-        _refuse_changed_settings(settings, agent)
+        refuse_changed_settings(settings, agent)
     plan = dataclasses.replace(plan, agent=settings)
     return launch(plan, folder, resuming=True, callback=callback, progress=progress)
 
@@ -158,19 +165,6 @@ def _warn_of_another_environment(recorded: Mapping[str, Any], plan: Plan) -> Non
             UpslopeWarning,
             stacklevel=4,
         )
-
-
-def _refuse_changed_settings(recorded: Settings, given: Any) -> None:
-    """A setting left at its default takes the recorded value. Any other must equal it."""
-    if type(given) is not type(recorded):
-        raise UpslopeError(f"agent must be up.{type(recorded).__name__}(...), not {brief(given)}.")
-    defaults, before = type(recorded)().values(), recorded.values()
-    for name, value in given.values().items():
-        if value not in (defaults[name], before[name]):
-            raise UpslopeError(
-                f"The run has {name}={before[name]}, not {value}, and resuming keeps its settings. "
-                "To change them, start a new run from its policy with init=."
-            )
 
 
 def _device_count(runner: Any) -> int:

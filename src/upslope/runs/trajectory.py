@@ -74,7 +74,10 @@ class Reader:
         except (TypeError, ValueError):
             raise UpslopeError(f"{name} must be numbers, but is {brief(values)}.") from None
         if numbers.shape != self._lead and (self._lead or numbers.size != 1):
-            raise UpslopeError(f"{name} has shape {numbers.shape}, but {self._lead} is expected.")
+            like = ", as for reward" if len(self._shape) == 2 else ""
+            raise UpslopeError(
+                f"{name} has shape {numbers.shape}, but {self._lead} is expected{like}."
+            )
         numbers = numbers.reshape(self._shape)
         self.refuse(name, {"a non-finite value": ~np.isfinite(numbers)})
         return numbers
@@ -151,6 +154,10 @@ def as_rollout(batch: Any, agent: Agent) -> tuple[Rollout, tuple[int, ...]]:
         for name in Known._fields
     )
     if log_prob is not None:
+        if all(leaf.kind != "box" for leaf in agent.spaces.action.leaves):
+            read.refuse(
+                "log_prob", {"a value above 0, which is no log-probability": log_prob > 1e-5}
+            )
         log_prob = log_prob + _log_scale(agent.spaces.action)
     known = Known(log_prob, advantage, value_target)
     return Rollout.of((view, action, known, outcome), agent.actor.init_carry(streams)), lead
