@@ -27,6 +27,7 @@ _BSUITE = {
     "activation": "relu",
     "memory": "lstm",
     "learning_rate": 3e-3,
+    "entropy_weight": 0.01,  # bsuite has none, and then some runs stop exploring too early.
     "normalize_observations": False,
     "normalize_advantages": False,
     "scale_rewards": False,
