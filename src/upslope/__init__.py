@@ -9,7 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from upslope.addons.own import Loss, UseRule
     from upslope.agents.a2c import A2C
+    from upslope.agents.dqn import DQN
     from upslope.agents.ppo import PPO
+    from upslope.agents.pqn import PQN
+    from upslope.agents.sac import SAC
+    from upslope.agents.td3 import DDPG, TD3
     from upslope.agents.trpo import TRPO
     from upslope.core.errors import UpslopeError, UpslopeWarning
     from upslope.core.schedules import Linear
@@ -27,7 +31,12 @@ __version__ = "0.1.0.dev0"
 
 __all__ = [
     "A2C",
+    "DDPG",
+    "DQN",
     "PPO",
+    "PQN",
+    "SAC",
+    "TD3",
     "TRPO",
     "Devices",
     "Evaluation",
@@ -50,6 +59,8 @@ __all__ = [
 
 _HOMES = {
     "A2C": "agents.a2c",
+    "DDPG": "agents.td3",
+    "DQN": "agents.dqn",
     "Devices": "runners.devices",
     "Evaluation": "runs.evaluate",
     "JaxEnv": "envs.jax_env",
@@ -57,8 +68,11 @@ _HOMES = {
     "Linear": "core.schedules",
     "Loss": "addons.own",
     "PPO": "agents.ppo",
+    "PQN": "agents.pqn",
     "Policy": "runs.policy",
     "Run": "runs.launch",
+    "SAC": "agents.sac",
+    "TD3": "agents.td3",
     "TRPO": "agents.trpo",
     "Trajectory": "runs.trajectory",
     "UpslopeError": "core.errors",

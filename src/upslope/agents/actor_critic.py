@@ -1,21 +1,21 @@
 """What on-policy actor-critics share: acting, running statistics, and advantages."""
 
-import dataclasses
-import math
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.agents.exposed import Minibatch, Net
+from upslope.agents.exposed import Exposed, Minibatch, Net
+from upslope.agents.settings import AgentSettings
 from upslope.core.protocols import Dials, Params
 from upslope.core.rollout import Known, Rollout, View
 from upslope.core.schedules import Linear
-from upslope.core.settings import Settings, setting
+from upslope.core.settings import setting
 from upslope.core.spaces import Spaces, Tree
 from upslope.learning.algorithm import Model, Prepared
 from upslope.learning.batching import Split
@@ -25,7 +25,7 @@ from upslope.maths import returns
 from upslope.maths.moments import Moments
 from upslope.nets.actor_critic import Network, NetworkSettings, Outputs, Sharing
 from upslope.nets.encoder import Carry, Senses, Statistics
-from upslope.nets.reading import read_rollout
+from upslope.nets.reading import Span, read_rollout
 
 _RETURN_MEMORY = 0.05
 """The least weight of a rollout in the statistics of the returns, which grow with the policy."""
@@ -36,34 +36,16 @@ _LEAST_SLOPE = 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActorCriticSettings(NetworkSettings, Settings):
-    """Settings common to the on-policy agents."""
+class ActorCriticSettings(NetworkSettings, AgentSettings):
+    """Settings common to PPO, TRPO and A2C."""
 
-    usual_rollout: ClassVar[int]
-    """Transitions in an iteration, when `rollout_steps` is automatic."""
-
-    rollout_steps: int | None = setting(
-        None, "Steps per copy between updates; none is automatic.", least=1, most=10_000_000
-    )
-    memory_steps: int = setting(64, "How far gradients reach back through memory.", least=1)
-    gamma: float | Linear = setting(0.99, "Discount per step.", least=0, most=1)
     gae_lambda: float | Linear = setting(0.95, "Trace decay of the advantages.", least=0, most=1)
-    reward_clip: float | None = setting(None, "Learn from rewards cut to this size.", above=0)
     scale_rewards: bool = setting(True, "Learn values in units of the spread of the returns.")
     normalize_advantages: bool = setting(True, "Standardise each rollout's advantages.")
 
-    def resolved(self, num_envs: int | None) -> Self:
-        """Default to 8 copies, and to the usual rollout but at least 32 steps."""
-        num_envs = self.num_envs or num_envs or 8
-        rollout_steps = self.rollout_steps or max(32, math.ceil(self.usual_rollout / num_envs))
-        return dataclasses.replace(self, num_envs=num_envs, rollout_steps=rollout_steps)
-
     def in_epochs(self, algorithm: "ActorCritic", spaces: Spaces) -> EpochAgent:
         """Join an algorithm to the epoch feed."""
-        assert self.rollout_steps
-        assert self.num_envs
-        window_steps = self.memory_steps if self.memory else 1
-        return EpochAgent(algorithm, spaces, (self.rollout_steps, self.num_envs), window_steps)
+        return EpochAgent(algorithm, spaces, self.rollout_shape, self.window_steps)
 
 
 class Scales(NamedTuple):
@@ -130,24 +112,21 @@ class ActorCritic(ABC):
         self, snapshot: Snapshot, carry: Carry, view: View, key: Array, *, explore: bool
     ) -> tuple[Tree, Carry, Known]:
         """A sampled or the likeliest action, the next carry, and the action's log-probability."""
-        encoder = self.network.encoder
+        senses = self.network.encoder.sense(view, carry)
         policy, memory = self.network.policy(
-            snapshot.params,
-            snapshot.statistics,
-            encoder.sense(view, carry),
-            view.mask,
-            carry.memory,
+            snapshot.params, snapshot.statistics, senses, view.mask, carry.memory
         )
         action = policy.sample(key) if explore else policy.mode()
-        carry = Carry(memory, encoder.action_features(action, view.first.shape))
+        carry = self.network.encoder.carry_on(senses, memory, action)
         return action, carry, Known(policy.log_prob(action))
 
-    def observe(self, model: Model, rollout: Rollout) -> Model:
+    def observe(self, model: Model, rollout: Rollout, dials: Dials) -> Model:
         """Add a rollout to the statistics.
 
         A new policy ignores its input, so the first rollout can be learned from with its own
         statistics and still start from ratios of 1. Raw units never reach a gradient.
         """
+        del dials
         before = model.statistics.latest
         latest = self.network.encoder.observe(before, rollout)
         fresh = before.rewards.is_empty
@@ -160,11 +139,11 @@ class ActorCritic(ABC):
         """Advantages by GAE in raw units, then the move to the critic's new units."""
         known: Known = rollout.extras
         units = model.statistics.returns
-        read = read_rollout(self.network, model.params, model.statistics.acted, rollout, *windows)
-        values, next_values = (units.mean + units.scale * x for x in (read.value, read.next_value))
-        rewards = rollout.reward
-        if "reward_clip" in dials:
-            rewards = rewards.clip(-dials["reward_clip"], dials["reward_clip"])
+        senses, (log_prob, *outputs), memory = read_rollout(
+            self.network.encoder, functools.partial(self._read, model), rollout, *windows
+        )
+        values, next_values = (units.mean + units.scale * x for x in outputs)
+        rewards = self._settings.clipped(rollout.reward, dials)
         discounts = jnp.where(rollout.terminated, 0, dials["gamma"])
         errors = returns.td_errors(rewards, discounts, values, next_values)
         ended = rollout.terminated | rollout.truncated
@@ -186,30 +165,33 @@ class ActorCritic(ABC):
         if self._settings.normalize_advantages:
             advantages = returns.standardise(advantages)
         rows = Rows(
-            read.senses,
+            senses,
             rollout.mask,
             rollout.action,
-            read.log_prob if known.log_prob is None else known.log_prob,
+            log_prob if known.log_prob is None else known.log_prob,
             advantages if known.advantage is None else known.advantage,
             units.normalise(values),
             units.normalise(targets),
             rollout.outcome,
         )
         explained = returns.explained_variance(rows.value, rows.value_target)
-        return model, Prepared(rows, read.memory, {"value/explained_variance": explained})
+        return model, Prepared(rows, memory, {"value/explained_variance": explained})
 
     def replay(self, scales: Scales, params: Params, batch: Batch) -> Outputs:
         """The network at each row of a minibatch."""
         rows: Rows = batch.rows
         return self.network.unroll(params, scales.acted, rows.senses, rows.mask, batch.memory)[0]
 
-    def expose(self, statistics: Scales, params: Params, batch: Batch) -> tuple[Net, Minibatch]:
+    def expose(
+        self, statistics: Scales, dials: Dials, params: Params, batch: Batch
+    ) -> tuple[Net, Minibatch]:
         """The networks and the minibatch, as a user's own loss sees them."""
+        del dials
         rows: Rows = batch.rows
 
-        def outputs(obs: Tree, mask: Any) -> Outputs:
+        def outputs(obs: Tree, mask: Any) -> Exposed:
             changed = rows._replace(senses=rows.senses._replace(obs=obs), mask=mask)
-            return self.replay(statistics, params, batch._replace(rows=changed))
+            return Exposed(*self.replay(statistics, params, batch._replace(rows=changed)))
 
         minibatch = Minibatch(
             obs=rows.senses.obs,
@@ -223,6 +205,13 @@ class ActorCritic(ABC):
             **rows.outcome._asdict(),
         )
         return Net(params, outputs, minibatch), minibatch
+
+    def _read(self, model: Model, span: Span, memory: Array) -> tuple[Any, Array]:
+        """Each row's log-probability, its value and its successor's, and the memory after it."""
+        weights = model.params, model.statistics.acted
+        outputs, after = self.network.unroll(*weights, span.now, span.mask, memory)
+        successor, _ = self.network.step(*weights, span.following, span.mask, after)
+        return (outputs.policy.log_prob(span.action), outputs.value, successor.value), after
 
     def _in_new_units(self, model: Model, values: Array, targets: Array) -> tuple[Model, Array]:
         """The model with the targets in its statistics, and its raw values afterwards."""

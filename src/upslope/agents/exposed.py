@@ -2,14 +2,37 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import Array
 
+from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Params
 from upslope.core.spaces import Tree
-from upslope.maths.distributions import Joint
-from upslope.nets.actor_critic import Outputs
+
+
+class Exposed(NamedTuple):
+    """An agent's outputs [T, B, ...]. One that it does not have is `None`."""
+
+    policy: Any
+    value: Array
+    features: Array
+    q_values: Array | None = None
+
+
+@dataclass(frozen=True)
+class Acts:
+    """The actor of DDPG, TD3 or SAC. Continuous actions carry gradients."""
+
+    choose: Callable[[Array | None], Tree]
+
+    def mode(self) -> Tree:
+        """The action that evaluation takes."""
+        return self.choose(None)
+
+    def sample(self, key: Array) -> Tree:
+        """A drawn action; from a deterministic actor, the same one."""
+        return self.choose(key)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +48,9 @@ class Minibatch:
     truncated: Array
     next_obs: Tree
     next_mask: Array
-    log_prob: Array
-    advantage: Array
+    log_prob: Array | None = None
+    advantage: Array | None = None
+    """Only PPO, TRPO and A2C have these two."""
     value_target: Array
     """In the units of `Net.value`."""
     weight: Array
@@ -41,24 +65,32 @@ class Net:
     """
 
     def __init__(
-        self, params: Params, outputs: Callable[[Tree, Any], Outputs], batch: Minibatch
+        self, params: Params, outputs: Callable[[Tree, Any], Exposed], batch: Minibatch
     ) -> None:
         self.params = params
         self._outputs, self._batch = outputs, batch
 
-    def policy(self, obs: Tree = None, mask: Array | None = None) -> Joint:
-        """The distribution over actions, with `mode`, `sample`, `log_prob`, `entropy` and `kl`."""
-        return self._at(obs, mask).policy
+    def policy(self, obs: Tree = None, mask: Array | None = None) -> Any:
+        """Has `mode` and `sample`; for PPO, TRPO and A2C, `log_prob`, `entropy` and `kl` too."""
+        if (policy := self._at(obs, mask).policy) is None:
+            raise UpslopeError("A Q-learner has no policy network. Use net.q_values().")
+        return policy
+
+    def q_values(self, obs: Tree = None) -> Array:
+        """The value of every action [T, B, actions]."""
+        if (values := self._at(obs, None).q_values) is None:
+            raise UpslopeError("Only DQN and PQN have q_values. Use net.value() or net.policy().")
+        return values
 
     def value(self, obs: Tree = None) -> Array:
-        """The critic's output [T, B]."""
+        """The critic's output [T, B]: of the state, or for an off-policy agent of the action."""
         return self._at(obs, None).value
 
     def features(self, obs: Tree = None) -> Array:
         """The output of the group "encoder" [T, B, n]."""
         return self._at(obs, None).features
 
-    def _at(self, obs: Tree, mask: Array | None) -> Outputs:
+    def _at(self, obs: Tree, mask: Array | None) -> Exposed:
         batch = self._batch
         return self._outputs(
             batch.obs if obs is None else obs, batch.mask if mask is None else mask

@@ -4,7 +4,11 @@ import functools
 from collections.abc import Sequence
 
 from upslope.agents.a2c import A2C
+from upslope.agents.dqn import DQN
 from upslope.agents.ppo import PPO
+from upslope.agents.pqn import PQN
+from upslope.agents.sac import SAC
+from upslope.agents.td3 import DDPG, TD3
 from upslope.agents.trpo import TRPO
 from upslope.core.convert import plain_name
 from upslope.core.errors import unknown
@@ -14,7 +18,9 @@ from upslope.core.settings import Settings
 from upslope.core.spaces import Spaces
 from upslope.learning.algorithm import Addon
 
-AGENTS: dict[str, type[Settings]] = {agent.name: agent for agent in (PPO, TRPO, A2C)}
+AGENTS: dict[str, type[Settings]] = {
+    agent.name: agent for agent in (PPO, TRPO, A2C, DQN, PQN, DDPG, TD3, SAC)
+}
 
 
 def settings_class(name: object) -> type[Settings]:

@@ -1,7 +1,7 @@
 """The boundary between agents and runners. Every method is pure and none is jitted."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
@@ -14,6 +14,16 @@ Dials = Mapping[str, Array]
 """The value that each numeric setting has now."""
 
 ITEMS = "items/"
+
+
+class Mean(NamedTuple):
+    """A metric over a count of updates, which may be 0."""
+
+    value: Array
+    updates: Array
+
+
+Reported = dict[str, Array | Mean]
 
 
 class Actor(Hashable, Protocol):
@@ -56,10 +66,23 @@ class Agent(Hashable, Protocol):
     def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> Any:
         """A fresh state, which acts like `snapshot` if one is given."""
 
+    def init_replay(self) -> Any:
+        """Empty stored experience, or `None`. Unlike the state, it is never copied."""
+
     def snapshot(self, state: Any) -> Any:
         """All that acting needs."""
 
     def learn(
-        self, state: Any, rollout: Rollout, dials: Dials, key: Array, *, by_item: bool = False
-    ) -> tuple[Any, Metrics]:
-        """Learn from one rollout. With `by_item`, metrics include `ITEMS` + each loss [T, B]."""
+        self,
+        state: Any,
+        replay: Any,
+        rollout: Rollout,
+        dials: Dials,
+        key: Array,
+        *,
+        by_item: bool = False,
+    ) -> tuple[Any, Any, Reported]:
+        """The state and the replay after one rollout, and metrics.
+
+        With `by_item`, these include `ITEMS` + each loss [T, B].
+        """

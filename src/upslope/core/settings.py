@@ -18,12 +18,19 @@ if TYPE_CHECKING:
 
 THEIR_NAMES = {
     "batch_size": "minibatch_size",
+    "buffer_size": "replay_capacity",
     "ent_coef": "entropy_weight",
+    "gradient_steps": "updates_per_step",
+    "learning_starts": "warmup_steps",
     "lr": "learning_rate",
     "n_envs": "num_envs",
     "n_epochs": "epochs",
+    "n_step": "return_steps",
     "n_steps": "rollout_steps",
+    "policy_delay": "actor_period_updates",
+    "target_update_interval": "target_period_updates",
     "total_timesteps": "steps",
+    "train_freq": "updates_per_step",
     "vf_coef": "value_weight",
 }
 """Names from other libraries, for which the nearest spelling would be the wrong setting."""
@@ -44,13 +51,21 @@ def setting(
     least: float | None = None,
     most: float | None = None,
     network: bool = False,
+    dial: bool = True,
 ) -> Any:
     """A field with its one-line description and its range.
 
-    `network` marks a setting that decides what a policy's weights mean.
+    `network` marks a setting that decides what a policy's weights mean. `dial=False` marks a float
+    that shapes the program.
     """
-    metadata = {"doc": doc, "above": above, "least": least, "most": most, "network": network}
+    bounds = {"above": above, "least": least, "most": most}
+    metadata = {"doc": doc, "network": network, "dial": dial, **bounds}
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def redefault(owner: Any, name: str, default: Any) -> Any:
+    """An inherited setting with another default."""
+    return dataclasses.field(default=default, metadata=owner.__dataclass_fields__[name].metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,8 +128,10 @@ class Settings(Checked, ABC):
     )
 
     @abstractmethod
-    def resolved(self, num_envs: int | None) -> Self:
-        """These settings with every automatic value filled in, given any fixed count of copies."""
+    def resolved(
+        self, num_envs: int | None, *, frame_stack: int = 1, observation_bytes: int = 1
+    ) -> Self:
+        """These settings with every automatic value filled in, given what the environment fixes."""
 
     @abstractmethod
     def build(self, spaces: "Spaces") -> "Agent":
@@ -123,9 +140,10 @@ class Settings(Checked, ABC):
     def dials(self) -> dict[str, Linear]:
         """Every dial as a schedule."""
         return {
-            name: as_schedule(value)
-            for name, value in self.values().items()
-            if isinstance(value, float | Linear)
+            field.name: as_schedule(value)
+            for field in dataclasses.fields(self)
+            if field.metadata["dial"]
+            and isinstance(value := getattr(self, field.name), float | Linear)
         }
 
     def network(self) -> dict[str, Any]:

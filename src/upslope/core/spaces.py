@@ -62,13 +62,23 @@ class Leaf:
 
         An entry that lacks a bound keeps its own units, centred as near 0 as leaves it room.
         """
+        low, high = self._limits
+        centre = np.where(self.bounded, (low + high) / 2, np.clip(0.0, low + 1, high - 1))
+        return np.asarray(centre), np.where(self.bounded, (high - low) / 2, 1.0)
+
+    @cached_property
+    def bounded(self) -> NDArray[np.bool_]:
+        """Which entries have both bounds."""
+        low, high = self._limits
+        return np.asarray((low > -_NO_BOUND) & (high < _NO_BOUND))
+
+    @cached_property
+    def _limits(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         low, high = self.low.astype(np.float64), self.high.astype(np.float64)
-        has_low = (low > -_NO_BOUND) & (low != _INT32.min)
-        has_high = (high < _NO_BOUND) & (high != _INT32.max)
-        low, high = np.where(has_low, low, -_NO_BOUND), np.where(has_high, high, _NO_BOUND)
-        bounded = has_low & has_high
-        centre = np.where(bounded, (low + high) / 2, np.clip(0.0, low + 1, high - 1))
-        return np.asarray(centre), np.where(bounded, (high - low) / 2, 1.0)
+        return (
+            np.where((low > -_NO_BOUND) & (low != _INT32.min), low, -_NO_BOUND),
+            np.where((high < _NO_BOUND) & (high != _INT32.max), high, _NO_BOUND),
+        )
 
     def pick(self, tree: Tree) -> Any:
         """This leaf's part of a nested value."""
@@ -162,6 +172,15 @@ class Space:
         return repr(self.gym), *(
             (leaf.path, leaf.low.tobytes(), leaf.high.tobytes()) for leaf in self.declared_leaves
         )
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of one stored observation."""
+        return sum(leaf.size * leaf.stored.itemsize for leaf in self.leaves)
+
+    def blank(self, *lead: int) -> Tree:
+        """Stored observations of all zeros, with these batch axes."""
+        return self.map(lambda leaf: np.zeros((*lead, *leaf.shape), leaf.stored))
 
     def nest(self, values: Sequence[Any]) -> Tree:
         """Arrange one value per leaf in the shape of the space."""

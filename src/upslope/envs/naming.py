@@ -14,14 +14,14 @@ import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
 from upslope.core.errors import UpslopeError, blame, unknown
-from upslope.envs import bsuite, gymnax
+from upslope.envs import atari, bsuite, gymnax
 
 _EXTRAS = ("box2d", "mujoco")
 
 
 def names_code(name: str) -> bool:
     """Whether using this name imports the user's code: "file.py:Name" or "module:Id-v0"."""
-    return ":" in name
+    return ":" in name.removeprefix("ale_py:")
 
 
 def factory_for(name: str) -> Any:
@@ -62,6 +62,11 @@ def load_object(reference: str) -> Any:
 
 def _registered(name: str) -> Callable[..., Any]:
     module, _, env_id = name.rpartition(":")
+    if atari.is_named(name):
+        try:
+            importlib.import_module("ale_py")
+        except ImportError as error:
+            raise _missing(env_id, "atari", error) from error
     if module:
         try:
             importlib.import_module(module)
@@ -71,6 +76,7 @@ def _registered(name: str) -> Callable[..., Any]:
         forms = "Give a registered id, module:Id-v0 to import its package first, or file.py:Name."
         raise unknown("environment", env_id, [*gym.registry, *bsuite.TASKS], otherwise=forms)
     spec = gym.spec(env_id)
+    is_atari = str(spec.entry_point).startswith("ale_py.")
     spec = dataclasses.replace(spec, order_enforce=False)  # A call saved per step; we always reset.
     if isinstance(spec.entry_point, str):
         # Resolved here, because a worker has neither this registry nor this `__main__`.
@@ -79,6 +85,11 @@ def _registered(name: str) -> Callable[..., Any]:
             spec = dataclasses.replace(spec, entry_point=creator)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             extra = next((x for x in _EXTRAS if f"envs.{x}" in str(spec.entry_point)), None)
-            remedy = f"Install it with: pip install 'gymnasium[{extra}]'" if extra else str(error)
-            raise UpslopeError(f"{env_id} needs a package that is missing. {remedy}") from error
-    return partial(gym.make, spec, disable_env_checker=True)
+            raise _missing(env_id, extra, error) from error
+    make = partial(gym.make, spec, disable_env_checker=True)
+    return partial(atari.make_game, make) if is_atari else make
+
+
+def _missing(env_id: str, extra: str | None, error: Exception) -> UpslopeError:
+    remedy = f"Install it with: pip install 'upslope[{extra}]'" if extra else str(error)
+    return UpslopeError(f"{env_id} needs a package that is missing. {remedy}")

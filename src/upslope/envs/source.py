@@ -15,6 +15,7 @@ import numpy as np
 
 from upslope.core.errors import UpslopeError, blame, brief
 from upslope.core.spaces import Spaces
+from upslope.envs import atari
 from upslope.envs.classic import TWINS
 from upslope.envs.compiled import CompiledEnv, SteppedFromPython
 from upslope.envs.copies import Copies
@@ -47,6 +48,13 @@ class Source:
     """Whether this is the user's own object, which is never cloned or closed."""
     time_limit: int | None = None
     """The most steps in an episode, where the environment states it."""
+    preprocessing: str | None = None
+    """What upslope does to the observations."""
+
+    @property
+    def frame_stack(self) -> int:
+        """How many observations are usually seen at once."""
+        return atari.FRAME_STACK if self.preprocessing == atari.NAME else 1
 
     def open_with_workers(self, count: int, workers: int | None, steps: int) -> HostBatch:
         """A batch for about `steps` transitions. With `workers=None`, timing a step decides."""
@@ -169,7 +177,8 @@ def _of_object(env: Any, factory: Callable[[], Any] | None) -> Source:
             factory=factory,
             count=None if factory else 1,
             is_borrowed=not factory,
-            time_limit=_time_limit(env),
+            time_limit=atari.MOST_STEPS if isinstance(env, atari.Atari) else _time_limit(env),
+            preprocessing=atari.NAME if isinstance(env, atari.Atari) else None,
         )
     finally:
         if factory:

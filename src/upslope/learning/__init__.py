@@ -1,1 +1,1 @@
-"""Phases, and the feed that walks them through a rollout."""
+"""Phases, and the two feeds that give them batches: epochs and replay."""

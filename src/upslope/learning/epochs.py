@@ -1,7 +1,6 @@
 """The on-policy feed: each rollout is shuffled and walked through for some epochs, then dropped."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from upslope.core.protocols import ITEMS, Dials, Metrics
+from upslope.core.protocols import ITEMS, Dials, Reported
 from upslope.core.rollout import Rollout
 from upslope.core.spaces import Spaces
-from upslope.learning.algorithm import Addon, Algorithm, Model
+from upslope.learning.algorithm import Addon, EpochAlgorithm, Model, phases_with
 from upslope.learning.batching import Split, cut_windows, join_windows, minibatches, run_epochs
 from upslope.learning.phases import Phase, refuse_repeats
 
@@ -28,7 +27,7 @@ class State(NamedTuple):
 class EpochAgent:
     """An algorithm fed in epochs."""
 
-    actor: Algorithm
+    actor: EpochAlgorithm
     spaces: Spaces
     rollout_shape: tuple[int, int]
     window_steps: int
@@ -60,20 +59,31 @@ class EpochAgent:
         phases = self._phases(model.statistics, dials)
         return State(model, {phase.name: phase.init(model.params) for phase in phases})
 
+    def init_replay(self) -> None:
+        """Nothing is stored."""
+
     def snapshot(self, state: State) -> Any:
         """All that acting needs."""
         return self.actor.snapshot(state.model)
 
     def learn(
-        self, state: State, rollout: Rollout, dials: Dials, key: Array, *, by_item: bool = False
-    ) -> tuple[State, Metrics]:
+        self,
+        state: State,
+        replay: None,
+        rollout: Rollout,
+        dials: Dials,
+        key: Array,
+        *,
+        by_item: bool = False,
+    ) -> tuple[State, None, Reported]:
         """Run every phase on one rollout of any shape."""
         steps, num_envs = rollout.reward.shape
         split = Split.evenly(steps, self.window_steps)
-        model = self.actor.observe(state.model, rollout)
+        model = self.actor.observe(state.model, rollout, dials)
         model, prepared = self.actor.prepare(model, rollout, dials, split)
         windows = cut_windows(prepared.rows, prepared.memory, split)
-        params, rules, metrics = model.params, {}, dict(prepared.metrics)
+        params, rules = model.params, {}
+        metrics: Reported = {**prepared.metrics}
         for index, phase in enumerate(self._phases(model.statistics, dials)):
             phase_key = jax.random.fold_in(key, index)
             params, rules[phase.name], means, items = run_epochs(
@@ -87,11 +97,7 @@ class EpochAgent:
             refuse_repeats([*metrics, *means])
             metrics |= means
             metrics |= {ITEMS + name: join_windows(x, steps, num_envs) for name, x in items.items()}
-        return State(model._replace(params=params), rules), metrics
+        return State(model._replace(params=params), rules), replay, metrics
 
     def _phases(self, statistics: Any, dials: Dials) -> list[Phase]:
-        phases = {phase.name: phase for phase in self.actor.phases(statistics, dials)}
-        for addon in self.addons:
-            changed = addon.apply(phases, functools.partial(self.actor.expose, statistics), dials)
-            phases = {**phases, changed.name: changed}
-        return list(phases.values())
+        return phases_with(self.addons, self.actor, statistics, dials)

@@ -58,6 +58,14 @@ class Phase:
     rule: Rule
     policy: Callable[[Params, Batch], Any] | None = None
     """The distribution whose movement a trust region bounds, if the phase moves one."""
+
+    # For the replay feed.
+    period: int = 1
+    """It runs at one update in so many."""
+    after: Callable[[Params, Array], Params] | None = None
+    """What follows its step, such as moving a target. It is given the number of the update."""
+
+    # For the epoch feed.
     epochs: int = 1
     minibatch_size: int | None = None
     """`None` is the whole rollout."""

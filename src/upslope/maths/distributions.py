@@ -83,6 +83,17 @@ class Gaussian(NamedTuple):
         return jnp.where(self.free, terms, 0).sum(axis=-1)
 
 
+def squash(gaussian: Gaussian, key: Array) -> tuple[Array, Array]:
+    """The tanh of a reparameterised draw [..., entries], and its log-density [...]."""
+    noise = jax.random.normal(key, gaussian.mean.shape, gaussian.mean.dtype)
+    drawn = gaussian.mean + jnp.exp(gaussian.log_std) * noise
+    # From the noise and not from the draw, in which a tiny spread would be rounded away.
+    normal = -0.5 * (noise**2 + math.log(2 * math.pi)) - gaussian.log_std
+    log_slope = 2 * (math.log(2) - drawn - jax.nn.softplus(-2 * drawn))
+    log_density = jnp.where(gaussian.free, normal - log_slope, 0).sum(axis=-1)
+    return jnp.where(gaussian.free, jnp.tanh(drawn), 0), log_density
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Joint:

@@ -1,7 +1,7 @@
 """An actor and a critic, with as much shared between them as the agent allows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -15,7 +15,6 @@ from upslope.core.spaces import Spaces
 from upslope.maths.distributions import Joint
 from upslope.nets.encoder import Carry, Encoder, EncoderSettings, Senses, Statistics
 from upslope.nets.heads import PolicyHead, ValueHead
-from upslope.nets.layers import Layers
 
 Sharing = Literal["nothing", "encoder", "layers"]
 """With "nothing" the critic has its own encoder. With "layers" both heads are linear."""
@@ -25,10 +24,6 @@ Sharing = Literal["nothing", "encoder", "layers"]
 class NetworkSettings(EncoderSettings):
     """The shape of an actor and a critic."""
 
-    hidden: tuple[int, ...] = setting(
-        (64, 64), "Layer widths of the actor and of the critic.", least=1, most=65_536, network=True
-    )
-    activation: Literal["tanh", "relu"] = setting("tanh", "tanh or relu.", network=True)
     initial_std: float = setting(
         1.0, "First spread of continuous actions, whose range is [-1, 1].", above=0
     )
@@ -47,11 +42,9 @@ class Network:
     """The groups "encoder", "actor", "critic" and, if nothing is shared, "critic_encoder"."""
 
     def __init__(self, settings: NetworkSettings, spaces: Spaces, sharing: Sharing) -> None:
-        def layers(inputs: int, widths: tuple[int, ...] = settings.hidden) -> Layers:
-            return Layers(inputs, widths, settings.activation, settings.remat)
-
-        self.encoder = Encoder(settings, spaces, layers if sharing == "layers" else None)
-        head = layers(self.encoder.size, () if sharing == "layers" else settings.hidden)
+        self.encoder = Encoder(settings, spaces, settings.layers if sharing == "layers" else None)
+        head = settings.layers(self.encoder.size)
+        head = replace(head, widths=()) if sharing == "layers" else head
         self.actor, self.critic = PolicyHead(spaces.action, head), ValueHead(head)
         self._encoders = ("encoder", "critic_encoder") if sharing == "nothing" else ("encoder",)
         self._remat = settings.remat if settings.memory else None

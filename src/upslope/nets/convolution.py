@@ -11,7 +11,7 @@ from jax import Array
 
 from upslope import remat
 from upslope.core.protocols import Params
-from upslope.nets.layers import dense, init_dense
+from upslope.nets.layers import dense, init_dense, normalised, with_norm
 
 
 class Filter(NamedTuple):
@@ -57,6 +57,7 @@ class ConvNet:
     shape: tuple[int, ...]
     """Height, width and channels."""
     recompute: remat.Mode | None = None
+    layer_norm: bool = False
 
     @property
     def filters(self) -> tuple[Filter, ...]:
@@ -84,6 +85,8 @@ class ConvNet:
             height, width = (math.ceil((side - size) / stride) + 1 for side in (height, width))
             channels = outputs
         output = init_dense(last_key, height * width * channels, self.size)
+        if self.layer_norm:
+            *layers, output = map(with_norm, [*layers, output])
         return {"filters": layers, "output": output}
 
     def __call__(self, params: Params, images: Array) -> Array:
@@ -94,7 +97,8 @@ class ConvNet:
             for layer, (_, stride, _) in zip(params["filters"], self.filters, strict=True)
         ]
         x = remat.chain(blocks, images.reshape(math.prod(lead), *self.shape), self.recompute)
-        return jax.nn.relu(dense(params["output"], x.reshape(*lead, -1)))
+        output = params["output"]
+        return jax.nn.relu(normalised(output, dense(output, x.reshape(*lead, -1))))
 
 
 def _filtered(layer: Params, stride: int, images: Array) -> Array:
@@ -105,4 +109,4 @@ def _filtered(layer: Params, stride: int, images: Array) -> Array:
         cpu=partial(convolve_by_product, stride=stride),
         default=partial(convolve_natively, stride=stride),
     )
-    return jax.nn.relu(convolved + layer["bias"][None, None, None])
+    return jax.nn.relu(normalised(layer, convolved + layer["bias"][None, None, None]))

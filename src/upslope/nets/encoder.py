@@ -15,6 +15,7 @@ from upslope.core.rollout import Rollout, View
 from upslope.core.settings import Checked, setting
 from upslope.core.spaces import Spaces, Tree
 from upslope.maths.moments import Moments
+from upslope.nets.frames import Frames, frames_after, frames_along, frames_at
 from upslope.nets.inputs import ImageLayout, Inputs, bounded_score, flat_features, flat_size
 from upslope.nets.layers import Layers
 from upslope.nets.memory import Memory
@@ -24,8 +25,13 @@ from upslope.remat import Mode, mark
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderSettings(Checked):
-    """How an agent reads its observations."""
+    """How an agent reads its observations, and the layers that follow."""
 
+    hidden: tuple[int, ...] = setting(
+        (64, 64), "Layer widths of each network.", least=1, most=65_536, network=True
+    )
+    activation: Literal["tanh", "relu"] = setting("tanh", "tanh or relu.", network=True)
+    layer_norm: bool = setting(False, "Normalise each layer before its activation.", network=True)
     encoder: Callable[..., Any] | None = setting(
         None, "Your own network, as encoder(observation_space, key)."
     )
@@ -34,6 +40,9 @@ class EncoderSettings(Checked):
     )
     image_layout: ImageLayout = setting(
         "auto", "auto, channels_first, channels_last or flat.", network=True
+    )
+    frame_stack: int | None = setting(
+        None, "Observations seen at once; none is 1, or 4 on Atari.", least=1, most=64, network=True
     )
     memory: Literal["gru", "lstm"] | None = setting(
         None, "A recurrent cell: gru, lstm or none.", network=True
@@ -51,6 +60,10 @@ class EncoderSettings(Checked):
         None, "Recompute activations to save memory: marked, products, segments or none."
     )
 
+    def layers(self, inputs: int) -> Layers:
+        """The hidden layers on so many inputs."""
+        return Layers(inputs, self.hidden, self.activation, self.remat, self.layer_norm)
+
 
 class Statistics(NamedTuple):
     """What normalisation has measured. It belongs to the policy."""
@@ -64,6 +77,9 @@ class Carry(NamedTuple):
 
     memory: Any
     last_action: Any
+    frames: Frames = ()
+    noise: Any = None
+    """The state of exploration noise that has one."""
 
 
 class Senses(NamedTuple):
@@ -73,6 +89,7 @@ class Senses(NamedTuple):
     first: Array
     last_action: Array
     last_reward: Array
+    earlier: Frames = ()
 
 
 class Encoder:
@@ -87,13 +104,17 @@ class Encoder:
         spaces: Spaces,
         trunk: Callable[[int], Layers] | None = None,
     ) -> None:
+        self.frame_stack = settings.frame_stack or 1
         self.inputs = Inputs(
-            spaces.observation, settings.normalize_observations, settings.image_layout
+            spaces.observation,
+            settings.normalize_observations,
+            settings.image_layout,
+            self.frame_stack,
         )
         self._perception = (
             UserPerception(self.inputs, settings.encoder, settings.remat)
             if settings.encoder
-            else Perception(self.inputs, settings.remat)
+            else Perception(self.inputs, settings.remat, settings.layer_norm)
         )
         self._action_leaves = spaces.action.leaves if settings.see_last_action else ()
         self._action_size = sum(map(flat_size, self._action_leaves))
@@ -135,26 +156,36 @@ class Encoder:
         return Carry(
             np.zeros((num_envs, copies * self.memory_size), np.float32),
             np.zeros((num_envs, self._action_size), np.float32),
+            tuple(self.inputs.space.blank(num_envs) for _ in range(self.frame_stack - 1)),
         )
 
-    def action_features(self, action: Tree, lead: tuple[int, ...]) -> Array:
+    def carry_on(self, senses: Senses, memory: Array, action: Tree) -> Carry:
+        """What to keep after acting on `senses`."""
+        last_action = self._action_features(action, senses.first.shape)
+        return Carry(memory, last_action, frames_after(senses.earlier, senses.obs))
+
+    def _action_features(self, action: Tree, lead: tuple[int, ...]) -> Array:
         """An internal action as the next step will see it."""
         parts = [flat_features(leaf, leaf.pick(action)) for leaf in self._action_leaves]
         return jnp.concatenate([jnp.zeros((*lead, 0), jnp.float32), *parts], axis=-1)
 
     def senses(self, rollout: Rollout) -> tuple[Senses, Senses]:
         """The input at each row of a rollout, and at each row's true successor."""
-        actions = self.action_features(rollout.action, rollout.reward.shape)
-        earlier = jnp.concatenate([rollout.carry.last_action[None], actions[:-1]])
+        actions = self._action_features(rollout.action, rollout.reward.shape)
+        before = jnp.concatenate([rollout.carry.last_action[None], actions[:-1]])
+        frames = frames_along(rollout.carry.frames, rollout.obs, rollout.first)
         never = jnp.zeros_like(rollout.first)
         return (
-            Senses(rollout.obs, rollout.first, earlier, rollout.last_reward),
-            Senses(rollout.next_obs, never, actions, rollout.reward),
+            Senses(rollout.obs, rollout.first, before, rollout.last_reward, frames),
+            Senses(
+                rollout.next_obs, never, actions, rollout.reward, frames_after(frames, rollout.obs)
+            ),
         )
 
     def sense(self, view: View, carry: Carry) -> Senses:
         """The input while acting."""
-        return Senses(view.obs, view.first, carry.last_action, view.last_reward)
+        frames = frames_at(carry.frames, view.obs, view.first)
+        return Senses(view.obs, view.first, carry.last_action, view.last_reward, frames)
 
     def step(
         self, params: Params, statistics: Statistics, senses: Senses, memory: Array
@@ -176,7 +207,7 @@ class Encoder:
         senses: Senses,
         memory: Array,
     ) -> tuple[Array, Array]:
-        leaves = self.inputs(statistics.observations, senses.obs)
+        leaves = self.inputs(statistics.observations, senses.obs, senses.earlier)
         history = [senses.last_action]
         if self._see_reward:
             history.append(bounded_score(statistics.rewards, senses.last_reward)[..., None])

@@ -1,5 +1,6 @@
 """From raw observations to numbers of a size that a network can learn from."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -39,11 +40,14 @@ def layout_of(leaf: Leaf, wanted: ImageLayout) -> str | None:
 class Inputs:
     """Normalises each Box leaf: a vector entry by entry, an image channel by channel.
 
-    Images come out as [H, W, C], choices as indices from 0, and bits as floats.
+    Images come out as [H, W, C], choices as indices from 0, and bits as floats. Stacked frames
+    come oldest first: along an image's channels, and on a new first axis of any other leaf.
     """
 
-    def __init__(self, space: Space, normalise: bool, image_layout: ImageLayout) -> None:
-        self.space = space
+    def __init__(
+        self, space: Space, normalise: bool, image_layout: ImageLayout, frames: int = 1
+    ) -> None:
+        self.space, self.frames = space, frames
         self.layouts = {leaf: layout_of(leaf, image_layout) for leaf in space.leaves}
         self._tracked = [leaf for leaf in space.leaves if normalise and leaf.kind == "box"]
         for leaf in space.leaves:
@@ -55,6 +59,12 @@ class Inputs:
 
     def shape(self, leaf: Leaf) -> tuple[int, ...]:
         """The shape in which a leaf comes out."""
+        shape = self._frame_shape(leaf)
+        if self.layouts[leaf]:
+            return (*shape[:-1], shape[-1] * self.frames)
+        return (self.frames, *shape) if self.frames > 1 else shape
+
+    def _frame_shape(self, leaf: Leaf) -> tuple[int, ...]:
         if self.layouts[leaf] == "channels_first":
             return (*leaf.shape[1:], leaf.shape[0])
         return (*leaf.shape, 1) if self.layouts[leaf] == "greyscale" else leaf.shape
@@ -71,7 +81,7 @@ class Inputs:
     def init(self) -> list[Moments]:
         """Empty statistics."""
         return [
-            Moments.empty(self.shape(leaf)[-1:] if self.layouts[leaf] else leaf.shape)
+            Moments.empty(self._frame_shape(leaf)[-1:] if self.layouts[leaf] else leaf.shape)
             for leaf in self._tracked
         ]
 
@@ -82,8 +92,21 @@ class Inputs:
             for leaf, old in zip(self._tracked, moments, strict=True)
         ]
 
-    def __call__(self, moments: list[Moments], obs: Tree) -> list[Array]:
-        """Each leaf of a batch of observations, ready for a network."""
+    def __call__(
+        self, moments: list[Moments], obs: Tree, earlier: Sequence[Tree] = ()
+    ) -> list[Array]:
+        """Each leaf of a batch of observations, ready for a network. `earlier` is newest first."""
+        frames = [self._frame(moments, x) for x in reversed((obs, *earlier))]
+        if not earlier:
+            return frames[0]
+        return [
+            jnp.concatenate(parts, -1)
+            if self.layouts[leaf]
+            else jnp.stack(parts, -1 - len(leaf.shape))
+            for leaf, *parts in zip(self.space.leaves, *frames, strict=True)
+        ]
+
+    def _frame(self, moments: list[Moments], obs: Tree) -> list[Array]:
         by_leaf = dict(zip(self._tracked, moments, strict=True))
         leaves = []
         for leaf in self.space.leaves:

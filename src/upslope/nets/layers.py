@@ -37,6 +37,21 @@ def dense(params: Params, x: Array) -> Array:
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
+def with_norm(layer: Params) -> Params:
+    """A layer's weights, and those with which `normalised` follows it."""
+    return {**layer, "gain": jnp.ones_like(layer["bias"]), "offset": jnp.zeros_like(layer["bias"])}
+
+
+def normalised(layer: Params, x: Array) -> Array:
+    """Layer normalisation of the last axis (Ba et al. 2016), if the layer has weights for it."""
+    if "gain" not in layer:
+        return x
+    gain, offset = (jax.lax.broadcast_to_rank(layer[name], x.ndim) for name in ("gain", "offset"))
+    centred = x - x.mean(axis=-1, keepdims=True)
+    variance = jnp.square(centred).mean(axis=-1, keepdims=True)
+    return centred * jax.lax.rsqrt(variance + 1e-5) * gain + offset
+
+
 @dataclass(frozen=True)
 class Layers:
     """Dense layers, each followed by the activation."""
@@ -45,6 +60,7 @@ class Layers:
     widths: tuple[int, ...]
     activation: str
     recompute: remat.Mode | None = None
+    layer_norm: bool = False
 
     @property
     def size(self) -> int:
@@ -54,12 +70,16 @@ class Layers:
     def init(self, key: Array) -> list[Params]:
         """Weights, by layer."""
         sizes = pairwise((self.inputs, *self.widths))
-        return [init_dense(jax.random.fold_in(key, i), *size) for i, size in enumerate(sizes)]
+        layers = [init_dense(jax.random.fold_in(key, i), *size) for i, size in enumerate(sizes)]
+        return list(map(with_norm, layers)) if self.layer_norm else layers
 
     def __call__(self, params: list[Params], x: Array) -> Array:
         """Outputs [..., size]."""
         activation = ACTIVATIONS[self.activation]
-        blocks = [lambda x, layer=layer: activation(dense(layer, x)) for layer in params]
+        blocks = [
+            lambda x, layer=layer: activation(normalised(layer, dense(layer, x)))
+            for layer in params
+        ]
         return jnp.asarray(remat.chain(blocks, x, self.recompute))
 
 

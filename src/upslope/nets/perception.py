@@ -13,6 +13,7 @@ from upslope.core.convert import Code
 from upslope.core.errors import UpslopeError, brief
 from upslope.core.keys import standard_keys
 from upslope.core.protocols import Params
+from upslope.core.spaces import Leaf
 from upslope.nets.convolution import ConvNet
 from upslope.nets.inputs import Inputs, flat_features, flat_size
 
@@ -20,15 +21,15 @@ from upslope.nets.inputs import Inputs, flat_features, flat_size
 class Perception:
     """Images through a convolutional network each, and everything else flattened beside them."""
 
-    def __init__(self, inputs: Inputs, recompute: remat.Mode | None) -> None:
-        self._leaves = inputs.space.leaves
+    def __init__(self, inputs: Inputs, recompute: remat.Mode | None, layer_norm: bool) -> None:
+        self._leaves, self._is_stacked = inputs.space.leaves, inputs.frames > 1
         self._nets = {
-            leaf: ConvNet(inputs.shape(leaf), recompute)
+            leaf: ConvNet(inputs.shape(leaf), recompute, layer_norm)
             for leaf in self._leaves
             if inputs.layouts[leaf]
         }
         self.size = sum(
-            self._nets[leaf].size if leaf in self._nets else flat_size(leaf)
+            self._nets[leaf].size if leaf in self._nets else inputs.frames * flat_size(leaf)
             for leaf in self._leaves
         )
 
@@ -43,10 +44,14 @@ class Perception:
     def __call__(self, params: Params, values: list[Array]) -> Array:
         """Features [..., size]."""
         features = [
-            self._nets[leaf](params[str(i)], x) if leaf in self._nets else flat_features(leaf, x)
+            self._nets[leaf](params[str(i)], x) if leaf in self._nets else self._flat(leaf, x)
             for i, (leaf, x) in enumerate(zip(self._leaves, values, strict=True))
         ]
         return jnp.concatenate(features, axis=-1)
+
+    def _flat(self, leaf: Leaf, value: Array) -> Array:
+        features = flat_features(leaf, value)
+        return jax.lax.collapse(features, features.ndim - 2) if self._is_stacked else features
 
 
 class UserPerception:

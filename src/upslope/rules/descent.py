@@ -23,6 +23,7 @@ def descend(
     *,
     max_norm: float | Array | None = None,
     per_tensor: bool = False,
+    per_group: bool = False,
     fuse: Fuse | None = None,
     against: Names | None = None,
     scope: Names | Callable[[Any], Any] | None = None,
@@ -33,6 +34,7 @@ def descend(
         optimizer: Any optax transformation.
         max_norm: Scale the gradient down to this global norm. `None` does not clip.
         per_tensor: Clip each array to `max_norm` alone, which turns the gradient.
+        per_group: Clip each top-level part of the parameters to `max_norm` alone.
         fuse: Combine two gradients with this, such as `bisector`, and not by adding them.
         against: The losses that give the second gradient; the rest give the task's. If one loss
             is named "task", it may be left out, and then means all the others.
@@ -46,13 +48,16 @@ def descend(
         )
     if max_norm is not None:
         require_range("max_norm", max_norm, lambda x: x > 0, "above 0, or None for no clip")
-    elif per_tensor:
-        raise UpslopeError("per_tensor says how to clip, so it needs max_norm.")
+    elif per_tensor or per_group:
+        how = "per_tensor" if per_tensor else "per_group"
+        raise UpslopeError(f"{how} says how to clip, so it needs max_norm.")
+    if per_tensor and per_group:
+        raise UpslopeError("per_tensor and per_group are two ways to clip. Choose one.")
     if not callable(fuse) and (fuse, against, scope) != (None, None, None):
         raise UpslopeError("To fuse gradients, give fuse a function such as bisector or pcgrad.")
     if isinstance(scope, Mapping):
         raise UpslopeError("scope is a list of keys, or a function that returns the tree of flags.")
-    return Descent(optimizer, max_norm, per_tensor, fuse, against, scope)
+    return Descent(optimizer, max_norm, per_tensor, per_group, fuse, against, scope)
 
 
 def as_rule(rule: Any) -> Rule:
@@ -75,6 +80,7 @@ class Descent:
     optimizer: optax.GradientTransformation
     max_norm: float | Array | None
     per_tensor: bool
+    per_group: bool
     fuse: Fuse | None
     against: Names | None
     scope: Names | Callable[[Any], Any] | None
@@ -119,13 +125,19 @@ class Descent:
         return optax.apply_updates(params, updates), state
 
     def _clipped(self, gradient: Any) -> tuple[Any, Metrics]:
-        leaves, structure = jax.tree.flatten(gradient)
-        parts = leaves if self.per_tensor else [ravel_pytree(leaves)[0]]
-        norms = jnp.stack([unit(part.ravel())[1] for part in parts])
+        def is_part(node: Any) -> bool:
+            return not self.per_tensor and not (self.per_group and node is gradient)
+
+        parts, structure = jax.tree.flatten(gradient, is_part)
+        vectors = [ravel_pytree(part)[0] for part in parts]
+        norms = jnp.stack([unit(x)[1] if x.size else jnp.float32(0) for x in vectors])
         limit = jnp.inf if self.max_norm is None else self.max_norm
         shrinks = jnp.where(norms > limit, limit / norms, 1)
-        leaves = [(x * shrinks[i * self.per_tensor]).astype(x.dtype) for i, x in enumerate(leaves)]
-        return jax.tree.unflatten(structure, leaves), {
+        parts = [
+            jax.tree.map(lambda x, by=shrink: (x * by).astype(x.dtype), part)
+            for part, shrink in zip(parts, shrinks, strict=True)
+        ]
+        return jax.tree.unflatten(structure, parts), {
             "grad_norm": jnp.linalg.norm(norms),
             "clipped_grad_norm": jnp.linalg.norm(norms * shrinks),
             "clipped_share": (shrinks < 1).any().astype(jnp.float32),

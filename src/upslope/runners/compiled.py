@@ -2,9 +2,8 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +13,8 @@ from jax import Array
 
 from upslope.core.flaws import Inspector, flaw_error
 from upslope.core.keys import Stream, key_data
-from upslope.core.protocols import Agent, Metrics
+from upslope.core.labelled import Labelled
+from upslope.core.protocols import Agent
 from upslope.core.rollout import Rollout
 from upslope.envs.compiled import CompiledEnv
 from upslope.envs.source import usable_cores
@@ -27,20 +27,11 @@ from upslope.runners.shares import Stopwatch
 _LONGEST_CHUNK = 256
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Labelled:
-    """An array whose labels are known once the program is traced."""
-
-    labels: tuple[Any, ...] = field(metadata={"static": True})
-    values: Array
-
-
 class _Result(NamedTuple):
     state: RunState
-    measures: _Labelled
+    measures: Labelled
     """[quantity, 3] for one iteration; a chunk stacks them."""
-    flaws: _Labelled
+    flaws: Labelled
     """For each possible flaw, its first position in the flattened rollout, or T * B for none."""
     finite: Array
 
@@ -52,8 +43,8 @@ class _Programs:
         self._agent, self._env = agent, env
         self._iterate = jax.jit(self._iteration)
         self.start = jax.jit(self._start)
-        self.chunk = runner.jit_loops(self._chunk)
-        self.chunks = runner.jit_loops(jax.vmap(self._chunk, in_axes=(0, 0, None)))
+        self.chunk = runner.InPlace(self._chunk)
+        self.chunks = runner.InPlace(jax.vmap(self._chunk, in_axes=(0, 0, None)))
         self.stopwatch = Stopwatch(agent, env)
 
     def _start(self, root: Array, timetable: Timetable, snapshot: Any) -> RunState:
@@ -65,17 +56,17 @@ class _Programs:
         keys = Keys.of(state.root, state.iteration)
         snapshot = self._agent.snapshot(state.agent)
         world, rollout, episodes = collect(self._agent, self._env, snapshot, state.world, keys)
-        state, metrics, finite = runner.learn(self._agent, state, rollout, timetable)
+        state, metrics, _, finite = runner.learn(self._agent, state, rollout, timetable)
         measures = _measures(metrics, episodes, rollout.terminated | rollout.truncated)
         return _Result(state._replace(world=world), measures, self._flaws(rollout), finite)
 
-    def _flaws(self, rollout: Rollout) -> _Labelled:
+    def _flaws(self, rollout: Rollout) -> Labelled:
         inspector = Inspector(self._agent.spaces, jnp)
         before, after = inspector.in_view(rollout.view), inspector.in_outcome(rollout.outcome)
         labels = [(flaw, 0) for flaw in before] + [(flaw, 1) for flaw in after]
         rows = rollout.reward.size
         flags = jnp.stack([x.reshape(rows, -1).any(1) for x in (*before.values(), *after.values())])
-        return _Labelled(tuple(labels), jnp.where(flags, jnp.arange(rows)[None], rows).min(axis=1))
+        return Labelled(tuple(labels), jnp.where(flags, jnp.arange(rows)[None], rows).min(axis=1))
 
     def _chunk(self, state: RunState, count: Array, timetable: Timetable) -> _Result:
         """Up to `count` iterations, stopping at a fault. The count is traced, so any will do."""
@@ -90,14 +81,14 @@ class _Programs:
             made, before = loop
             result = self._iterate(before.state, timetable)
             table = before.measures.values.at[made].set(result.measures.values)
-            return made + 1, result._replace(measures=_Labelled(result.measures.labels, table))
+            return made + 1, result._replace(measures=Labelled(result.measures.labels, table))
 
         table = jnp.zeros((_LONGEST_CHUNK, *shapes.measures.values.shape), jnp.float32)
         clean = jnp.full(shapes.flaws.values.shape, rows, shapes.flaws.values.dtype)
         start = _Result(
             state,
-            _Labelled(shapes.measures.labels, table),
-            _Labelled(shapes.flaws.labels, clean),
+            Labelled(shapes.measures.labels, table),
+            Labelled(shapes.flaws.labels, clean),
             jnp.bool(True),
         )
         result: _Result = jax.lax.while_loop(going, iterate, (jnp.int32(0), start))[1]
@@ -107,22 +98,21 @@ class _Programs:
 _programs = functools.lru_cache(maxsize=16)(_Programs)
 
 
-def _measures(metrics: Metrics, episodes: dict[str, Array], ended: Array) -> _Labelled:
+def _measures(metrics: Labelled, episodes: dict[str, Array], ended: Array) -> Labelled:
     values = jnp.stack([x.ravel() for x in episodes.values()])
     counted = ended.ravel()[None] & jnp.isfinite(values)
     count = counted.sum(axis=1).astype(jnp.float32)
     mean = jnp.where(counted, values, 0).sum(axis=1) / jnp.maximum(count, 1)
     variance = jnp.where(counted, (values - mean[:, None]) ** 2, 0).sum(1) / jnp.maximum(count, 1)
-    single = jnp.array(list(metrics.values()), jnp.float32)
-    of_metrics = jnp.stack([jnp.ones_like(single), single, jnp.zeros_like(single)], axis=1)
-    table = jnp.concatenate([jnp.stack([count, mean, variance], axis=1), of_metrics])
-    return _Labelled((*episodes, *metrics), table)
+    table = jnp.concatenate([jnp.stack([count, mean, variance], axis=1), metrics.values])
+    return Labelled((*episodes, *metrics.labels), table)
 
 
 class CompiledRunner:
     """Seeds share one program. On CPU they run in threads, so that each equals its solo run.
 
     On an accelerator they are one `vmap`, which is faster there but lets seeds drift by rounding.
+    Seeds with replay are not, since stacking their states would copy it.
     """
 
     longest_chunk = _LONGEST_CHUNK
@@ -141,7 +131,8 @@ class CompiledRunner:
         self._timetable = timetable
         self._placement = placement
         on_accelerator = jax.default_backend() != "cpu" and not placement.is_sharded
-        self._vmap = on_accelerator if vmap is None else vmap
+        has_replay = jax.eval_shape(agent.init_replay) is not None
+        self._vmap = on_accelerator and not has_replay if vmap is None else vmap
         # Two sharded programs at once could each wait for a device that the other holds.
         self._threads = ThreadPoolExecutor(1 if placement.is_sharded else usable_cores(), "upslope")
 
@@ -152,33 +143,29 @@ class CompiledRunner:
         return state
 
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState]) -> None:
-        """Compile, by running no iterations."""
+        """Compile."""
         del seeds
-        stopwatch = self._programs.stopwatch
-        compiling = self._threads.submit(stopwatch.compile, states[0])  # On one device.
-        alike = states if self._vmap else states[:1]
-        self._run(alike, [0] * len(alike))
+        stopwatch, light = self._programs.stopwatch, states[0]._replace(replay=None)
+        compiling = self._threads.submit(stopwatch.compile, light)  # On one device.
+        if self._vmap and len(states) > 1:
+            self._run(states, [0] * len(states))
+        else:
+            program, count = self._programs.chunk, np.zeros((), np.int32)
+            self._placement.call(program.lower, states[0], count, self._timetable).compile()
         compiling.result()
-        stopwatch.measure(states[0])
+        stopwatch.measure(light)
 
     def advance(
         self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
-    ) -> list[Chunk]:
+    ) -> Iterator[Chunk]:
         """Make so many iterations of each seed. A chunk is too short to be worth abandoning."""
         del stopping
-        chunks = []
         for (result, seconds), count in zip(self._run(states, counts), counts, strict=True):
             self._refuse_faults(result)
             table = np.asarray(result.measures.values)[:count].astype(np.float64)
             measures = dict(zip(result.measures.labels, table.swapaxes(0, 1), strict=True))
-            chunks.append(
-                Chunk(
-                    result.state,
-                    measures,
-                    self._programs.stopwatch.split(seconds, count / self._placement.count),
-                )
-            )
-        return chunks
+            shares = self._programs.stopwatch.split(seconds, count / self._placement.count)
+            yield Chunk(result.state, measures, shares)
 
     def close(self) -> None:
         """End the threads."""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -30,7 +30,7 @@ class _Programs:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self.start = jax.jit(functools.partial(runner.start_state, agent))
-        self.learn = runner.jit_loops(functools.partial(runner.learn, agent))
+        self.learn = runner.InPlace(functools.partial(runner.learn, agent))
         self.act = jax.jit(self._act)
         self.act_key = jax.jit(lambda *count: jax.random.key_data(Keys.of(*count).act))
 
@@ -86,12 +86,10 @@ class HostRunner:
 
     def advance(
         self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
-    ) -> list[Chunk]:
+    ) -> Iterator[Chunk]:
         """Make one iteration of each seed whose count is 1."""
-        return [
-            self._iterate(state, collector, stopping) if count else Chunk(state, {}, {})
-            for state, collector, count in zip(states, self._collectors, counts, strict=True)
-        ]
+        for state, collector, count in zip(states, self._collectors, counts, strict=True):
+            yield self._iterate(state, collector, stopping) if count else Chunk(state, {}, {})
 
     def close(self) -> None:
         """Close the environments and their workers."""
@@ -132,13 +130,14 @@ class HostRunner:
         started = time.perf_counter()
         rollout, episodes, act_seconds = collector.collect(self._acting(state), stopping)
         collected = time.perf_counter()
-        state, metrics, finite = self._placement.call(
+        state, metrics, _, finite = self._placement.call(
             self._programs.learn, state, rollout, self._timetable
         )
         if not finite:
             raise runner.divergence_error(int(state.iteration) * rollout.reward.size)
         measures = _of_episodes(episodes)
-        measures.update({name: np.array([[1, float(x), 0]]) for name, x in metrics.items()})
+        table = np.asarray(metrics.values).astype(np.float64)
+        measures.update(zip(metrics.labels, table[:, None], strict=True))
         seconds = {
             "env": collected - started - act_seconds,
             "act": act_seconds,

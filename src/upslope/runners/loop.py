@@ -42,7 +42,8 @@ class Collector:
         """Step until every copy has made T real transitions.
 
         Where copies spend steps on resets, those that are ahead make a few more; these count
-        towards their episodes and are not learned from.
+        towards their episodes and are not learned from. The row before such a gap is marked as
+        truncated, so that nothing joins it to the next rollout.
         """
         length = self._agent.rollout_shape[0]
         space = self._agent.spaces.action
@@ -70,6 +71,8 @@ class Collector:
         if len(rows) > length:
             kept = np.argsort(~np.array(real), axis=0, kind="stable")[:length]
             stacked = jax.tree.map(lambda x: x[kept, np.arange(self._batch.size)], stacked)
+            outcome = stacked[-1]
+            outcome.truncated[-1] |= (self._steps > goal) & ~outcome.terminated[-1]
         return Collected(Rollout.of(stacked, first_carry), episodes, act_seconds)
 
 

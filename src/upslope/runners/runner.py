@@ -1,6 +1,6 @@
 """What all runners share: the state of a seed, one learning step, and the form of the results."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from upslope.core.counter import Counter
 from upslope.core.errors import UpslopeError
 from upslope.core.keys import as_key
-from upslope.core.protocols import Agent, Dials, Metrics
+from upslope.core.labelled import Labelled
+from upslope.core.protocols import ITEMS, Agent, Dials, Mean, Metrics
 from upslope.core.rollout import Rollout
 from upslope.core.schedules import Linear
 from upslope.core.sharding import everywhere, spread
@@ -30,6 +31,23 @@ class RunState(NamedTuple):
     """Whether any action was ever ruled out."""
     world: Any
     """The environments and the actor's carry, when they are arrays. Otherwise `None`."""
+    replay: Any = None
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether a later state has taken over the replay."""
+        return any(x.is_deleted() for x in jax.tree.leaves(self.replay))
+
+
+class Learned(NamedTuple):
+    """The result of one iteration."""
+
+    state: RunState
+    measures: Labelled
+    """For each metric: the count of values, their mean, and a variance of 0."""
+    items: Metrics
+    finite: Array
+    """Whether the metrics and the policy are."""
 
 
 class Chunk(NamedTuple):
@@ -43,7 +61,7 @@ class Chunk(NamedTuple):
 
 
 class Runner(Protocol):
-    """Advances several seeds. A state is never changed in place, so a failed call loses nothing."""
+    """Advances several seeds. Only replay changes in place, which leaves the old state spent."""
 
     @property
     def longest_chunk(self) -> int:
@@ -57,7 +75,7 @@ class Runner(Protocol):
 
     def advance(
         self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
-    ) -> list[Chunk]:
+    ) -> Iterator[Chunk]:
         """Make so many iterations of each seed. Raises `Abandoned` if it heeds `stopping`."""
 
     def close(self) -> None:
@@ -105,7 +123,7 @@ class Keys(NamedTuple):
         return cls(*jax.random.split(key, 4))
 
 
-def jit_loops(function: Callable[..., Any]) -> Any:
+def jit_loops(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit` for a program that is mostly loops.
 
     On CPU, XLA lifts each loop-invariant scalar out as a kernel of its own. Without that pass PPO
@@ -114,34 +132,63 @@ def jit_loops(function: Callable[..., Any]) -> Any:
     passes = "while-loop-invariant-code-motion,while-loop-expensive-invariant-code-motion"
     on_cpu = jax.default_backend() == "cpu"
     return jax.jit(
-        function, compiler_options={"xla_disable_hlo_passes": passes} if on_cpu else None
+        function, compiler_options={"xla_disable_hlo_passes": passes} if on_cpu else None, **options
     )
+
+
+class InPlace:
+    """`jit_loops` for a function whose first argument is a `RunState`, donating only its replay."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        def program(replay: Any, state: RunState, *arguments: Any) -> Any:
+            return function(state._replace(replay=replay), *arguments)
+
+        self._program = jit_loops(program, donate_argnums=0)
+
+    def __call__(self, state: RunState, *arguments: Any) -> Any:
+        """Run it, which leaves `state` spent."""
+        return self._program(state.replay, state._replace(replay=None), *arguments)
+
+    def lower(self, state: RunState, *arguments: Any) -> Any:
+        """Trace it for such arguments, without running it."""
+        return self._program.lower(state.replay, state._replace(replay=None), *arguments)
 
 
 def start_state(agent: Agent, root: Any, timetable: Timetable, snapshot: Any | None) -> RunState:
     """A new seed's state, without a world."""
     zero = Counter.of(0)
     state = agent.init(Keys.of(root, zero).init, timetable.at(np.float32(0)), snapshot)
-    return RunState(state, root, zero, np.False_, None)
+    return RunState(state, root, zero, np.False_, None, agent.init_replay())
 
 
 def learn(
     agent: Agent, state: RunState, rollout: Rollout, timetable: Timetable, *, by_item: bool = False
-) -> tuple[RunState, Metrics, Array]:
-    """Finish an iteration. The flag says whether its metrics and its policy are finite."""
+) -> Learned:
+    """Finish an iteration."""
     dials = timetable.at(state.iteration.as_float())
     key = Keys.of(state.root, state.iteration).learn
-    learned, metrics = agent.learn(
-        state.agent, spread_rollout(rollout), dials, key, by_item=by_item
+    learned, replay, metrics = agent.learn(
+        state.agent, state.replay, spread_rollout(rollout), dials, key, by_item=by_item
     )
-    arrays = jax.tree.leaves((metrics, agent.snapshot(learned)))
+    means, items = {}, {}
+    for name, metric in metrics.items():
+        value, count = metric if isinstance(metric, Mean) else (metric, 1)
+        if name.startswith(ITEMS):
+            items[name.removeprefix(ITEMS)] = value
+        else:
+            means[name] = count, value, 0
+    measures = Labelled.of(means)
+    arrays = jax.tree.leaves((measures, items, agent.snapshot(learned)))
     floats = [x.ravel() for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
     finite = jnp.isfinite(jnp.concatenate([jnp.zeros(0), *floats])).all()
     saw_masks = state.saw_masks | ~rollout.mask.all()
     state = state._replace(
-        agent=everywhere(learned), iteration=state.iteration.plus(1), saw_masks=saw_masks
+        agent=everywhere(learned),
+        iteration=state.iteration.plus(1),
+        saw_masks=saw_masks,
+        replay=replay,
     )
-    return state, metrics, finite
+    return Learned(state, measures, items, finite)
 
 
 def spread_rollout(rollout: Rollout) -> Rollout:

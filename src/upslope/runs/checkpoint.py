@@ -20,6 +20,11 @@ class Position(NamedTuple):
     seconds: float
     """Wall time so far, over every start of the run."""
 
+    @property
+    def mark(self) -> tuple[int, int]:
+        """What tells two positions of a seed apart: the iterations made, and those unreported."""
+        return self.iteration, self.tally.iterations
+
 
 def save_checkpoint(path: Path, agent: Agent, position: Position) -> None:
     """Write a seed's position."""
@@ -30,7 +35,9 @@ def save_checkpoint(path: Path, agent: Agent, position: Position) -> None:
         "tally": position.tally._asdict(),
         "seconds": position.seconds,
     }
-    files.save(path, "checkpoint", header, position.state)
+    files.save(
+        path, "checkpoint", header, position.state._replace(replay=None), position.state.replay
+    )
 
 
 def read_checkpoint(path: Path, agent: Agent, start: Position) -> Position:
@@ -46,5 +53,6 @@ def read_checkpoint(path: Path, agent: Agent, start: Position) -> Position:
                 "during a run.".format(*found)
             )
         tally, seconds = Tally(**header["tally"]), float(header["seconds"])
-    state = saved.fill(start.state)
+    state = saved.fill(start.state._replace(replay=None))
+    state = state._replace(replay=saved.pour(start.state.replay))
     return Position(start.seed, state, int(state.iteration), tally, seconds)

@@ -103,7 +103,8 @@ def write_config(path: Path, values: Mapping[str, Any]) -> None:
             f"The config would pass {MAX_BYTES >> 10} KiB. Hand large env_kwargs to the "
             "environment inside a factory instead."
         )
-    files.write_atomically(path, content)
+    with files.replacing(path) as file:
+        file.write(content)
 
 
 def _decode(content: bytes) -> str:

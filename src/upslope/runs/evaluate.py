@@ -13,6 +13,7 @@ from upslope.core.errors import UpslopeWarning
 from upslope.core.flaws import Inspector, refuse_flaws
 from upslope.core.keys import Stream, env_seed
 from upslope.core.settings import Checked, setting
+from upslope.envs import atari
 from upslope.envs.host import Episode, HostBatch, Ledger
 from upslope.envs.source import Source, resolve
 from upslope.runners.runner import Abandoned
@@ -77,7 +78,10 @@ def evaluate(
     )
     configure_jax()
     source = resolve(env, env_kwargs, options.compiled)
-    trained.agent.spaces.require_match(source.spaces, "The policy")
+    spaces = source.spaces
+    if trained.origin.preprocessing and atari.is_screen(spaces.observation.gym.shape or ()):
+        spaces = spaces._replace(observation=trained.agent.spaces.observation)
+    trained.agent.spaces.require_match(spaces, "The policy")
     return play_episodes(trained, source, options, env_seed(options.seed, Stream.EVALUATION))
 
 

@@ -3,27 +3,25 @@
 import json
 import os
 import uuid
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 from urllib.parse import quote
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import safetensors
-import safetensors.numpy
-from numpy.typing import NDArray
 
 from upslope.core.errors import UpslopeError
+from upslope.runs import tensors
 
 Kind = Literal["policy", "checkpoint", "learner"]
 
 VERSIONS: dict[Kind, int] = {"policy": 1, "checkpoint": 1, "learner": 1}
 MAX_HEADER_BYTES = 16 * 2**20
 PARTIAL_SUFFIX = ".partial"
+_REPLAY = "replay/"
 
 
 class Saved(NamedTuple):
@@ -31,30 +29,49 @@ class Saved(NamedTuple):
 
     path: Path
     header: dict[str, Any]
-    arrays: dict[str, NDArray[Any]]
+    arrays: dict[str, tensors.Stored]
 
     def fill(self, template: Any) -> Any:
         """The saved arrays in the structure of `template`, whose shapes they must have."""
-        entries, structure = jax.tree.flatten_with_path(template)
-        names = [_name(path) for path, _ in entries]
-        for name in sorted(set(names) ^ set(self.arrays)):
-            how = "has an unexpected" if name in self.arrays else "lacks the"
+        leaves = [
+            jax.random.wrap_key_data(jnp.asarray(found.whole()), impl=jax.random.key_impl(like))
+            if _is_key(like)
+            else found.whole()
+            for found, like in self._pairs(template, "")
+        ]
+        return jax.device_put(jax.tree.unflatten(jax.tree.structure(template), leaves))
+
+    def pour(self, blank: Any) -> Any:
+        """The saved replay, in the memory of an empty one, which is given up."""
+        pairs = self._pairs(blank, _REPLAY)
+        if self.replay_shapes != [list(like.shape) for _, like in pairs]:
+            raise self._mismatch("has a replay of another size")
+        leaves = [found.pour(like) for found, like in pairs]
+        return jax.tree.unflatten(jax.tree.structure(blank), leaves)
+
+    @property
+    def replay_shapes(self) -> Any:
+        """As they were in memory: the file leaves out the empty rows at the end."""
+        return self.header.get("replay_shapes", [])
+
+    def _pairs(self, template: Any, prefix: str) -> list[tuple[tensors.Stored, Any]]:
+        """Each leaf of `template`, after the saved array that fits it."""
+        likes = _named(template, prefix)
+        saved = {name for name in self.arrays if name.startswith(_REPLAY) == bool(prefix)}
+        for name in sorted(likes.keys() ^ saved):
+            how = "has an unexpected" if name in saved else "lacks the"
             raise self._mismatch(f"{how} array {name}")
-        leaves = []
-        for name, (_, like) in zip(names, entries, strict=True):
+        for name, like in likes.items():
             found, wanted = self.arrays[name], jax.eval_shape(_raw, like) if _is_key(like) else like
-            if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+            shape = (
+                max(found.shape[:1], wanted.shape[:1]) + found.shape[1:] if prefix else found.shape
+            )
+            if (shape, found.dtype) != (wanted.shape, wanted.dtype):
                 raise self._mismatch(
                     f"has {name} as {found.dtype}{list(found.shape)}, where "
                     f"{wanted.dtype}{list(wanted.shape)} is needed"
                 )
-            is_key = _is_key(like)
-            leaves.append(
-                jax.random.wrap_key_data(jnp.asarray(found), impl=jax.random.key_impl(like))
-                if is_key
-                else found
-            )
-        return jax.device_put(jax.tree.unflatten(structure, leaves))
+        return [(self.arrays[name], like) for name, like in likes.items()]
 
     def _mismatch(self, what: str) -> UpslopeError:
         return UpslopeError(
@@ -62,14 +79,15 @@ class Saved(NamedTuple):
         )
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Leave either the old file or the new one, whenever the process dies."""
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write. The old one or the new one is left, whenever the process dies."""
     partial = path.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
-                file.write(content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
@@ -86,17 +104,16 @@ def writing(path: Path) -> Iterator[None]:
         raise UpslopeError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def save(path: Path, kind: Kind, header: Mapping[str, Any], tree: Any) -> None:
-    """Write a tree of arrays with its header."""
-    # safetensors silently scrambles an array that is not C-contiguous.
-    arrays = {
-        _name(where): np.array(_raw(leaf), order="C")
-        for where, leaf in jax.tree.leaves_with_path(tree)
-    }
+def save(path: Path, kind: Kind, header: Mapping[str, Any], tree: Any, replay: Any = None) -> None:
+    """Write a tree of arrays with its header, and as much of a replay as has been filled."""
+    arrays = {name: tensors.Outgoing(_raw(x)) for name, x in _named(tree, "").items()}
+    arrays |= {name: tensors.Outgoing.trimmed(x) for name, x in _named(replay, _REPLAY).items()}
+    if replay is not None:
+        header = {**header, "replay_shapes": [x.shape for x in jax.tree.leaves(replay)]}
     metadata = {
         "format": f"upslope-{kind}",
         "version": str(VERSIONS[kind]),
-        "checksum": _checksum(arrays),
+        "checksum": tensors.checksum(arrays),
         "header": json.dumps(header, allow_nan=False),
     }
     if len(json.dumps(metadata)) + 200 * len(arrays) > MAX_HEADER_BYTES:
@@ -104,7 +121,8 @@ def save(path: Path, kind: Kind, header: Mapping[str, Any], tree: Any) -> None:
             f"Cannot write {path}: its description would pass {MAX_HEADER_BYTES >> 20} MiB. "
             "Give large Box spaces one bound for all entries."
         )
-    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    with replacing(path) as file:
+        tensors.write(file, arrays, metadata)
 
 
 def read(path: Path, kind: Kind) -> Saved:
@@ -114,10 +132,10 @@ def read(path: Path, kind: Kind) -> Saved:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             _check_stamp(path, kind, metadata)
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError) as error:
+        arrays = tensors.index(path)
+    except (safetensors.SafetensorError, KeyError) as error:
         raise UpslopeError(f"{path} is cut off or damaged ({error}). Use another copy.") from None
-    if metadata.get("checksum") != _checksum(arrays):
+    if metadata.get("checksum") != tensors.checksum(arrays):
         raise UpslopeError(f"{path} is damaged: its arrays fail their checksum. Use another copy.")
     with understanding(path):
         return Saved(path, dict(json.loads(metadata["header"])), arrays)
@@ -175,11 +193,8 @@ def _check_stamp(path: Path, kind: Kind, metadata: Mapping[str, str]) -> None:
     check_version(path, kind, metadata.get("version"), VERSIONS[kind])
 
 
-def _checksum(arrays: Mapping[str, NDArray[Any]]) -> str:
-    total = 0
-    for name in sorted(arrays):
-        total = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, total)
-    return f"{total:08x}"
+def _named(tree: Any, prefix: str) -> dict[str, Any]:
+    return {prefix + _name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -1,7 +1,6 @@
 """From a plan to a finished run: the checks before training, and what is said around it."""
 
 import contextlib
-import math
 import os
 import warnings
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from upslope.runs.folder import CONFIG, INIT, RunFolder
 from upslope.runs.plan import Plan
 from upslope.runs.policy import Policy, load, parts_of, snapshot_template
 from upslope.runs.progress import Progress
+from upslope.runs.room import require_room
 from upslope.runs.signals import HeldSignals
 from upslope.runs.tally import Row, lack_of_progress
 from upslope.runs.trainer import Trainer
@@ -65,7 +65,7 @@ def launch(
     source = resolve(plan.env, plan.env_kwargs, plan.options.compiled)
     plan = plan.settled(source)
     agent = build(plan.agent, source.spaces, plan.addons)
-    _refuse_oversize(agent)
+    require_room(agent, plan.options.seeds, plan.options.devices)
     init = _starting_policy(plan, agent)
     trainer = Trainer(plan, agent, source, _eval_source(plan, source), folder)
 
@@ -179,20 +179,6 @@ def _starting_policy(plan: Plan, agent: Agent) -> Policy | None:
             "Train with the same network, for example by passing init.agent as the agent."
         )
     return policy
-
-
-def _refuse_oversize(agent: Agent) -> None:
-    leaves = agent.spaces.observation.leaves
-    rows = math.prod(agent.rollout_shape)
-    needed = 2 * rows * sum(leaf.size * leaf.stored.itemsize for leaf in leaves)
-    with contextlib.suppress(AttributeError, ValueError):  # Not every system can tell its memory.
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if needed > memory / 2 or rows >= 2**31:
-            raise UpslopeError(
-                f"A rollout of {rows:,} transitions needs {needed / 2**30:,.1f} GiB for its "
-                "observations, more than half of this machine's memory. Lower num_envs or "
-                "rollout_steps."
-            )
 
 
 def _warn_of_no_progress(trainer: Trainer, num_envs: int) -> None:

@@ -16,16 +16,17 @@ from upslope.addons.own import checked_addons
 from upslope.agents.registry import all_dials, build
 from upslope.core.errors import UpslopeError
 from upslope.core.keys import Stream, as_key, key_data
-from upslope.core.protocols import ITEMS, Agent
+from upslope.core.protocols import Agent
 from upslope.core.rollout import Outcome, Rollout, View, following_view
 from upslope.core.settings import Settings
 from upslope.core.spaces import Spaces, Tree
 from upslope.runners import runner
-from upslope.runners.runner import RunState, Timetable
+from upslope.runners.runner import Learned, RunState, Timetable
 from upslope.runs import files, records
 from upslope.runs.backend import configure_jax
 from upslope.runs.plan import Options, refuse_changed_settings, refuse_other_addons, settings_for
 from upslope.runs.policy import Origin, Policy, Trained
+from upslope.runs.room import require_room
 from upslope.runs.trajectory import Reader, Trajectory, as_rollout
 
 
@@ -34,9 +35,12 @@ class Update:
     """What `Learner.update` returns."""
 
     losses: dict[str, float]
-    """Each loss, as a mean over all minibatches."""
+    """Each loss, as a mean over all minibatches; if none was due, over the new transitions."""
     item_losses: dict[str, NDArray[np.float32]]
-    """Each loss at each transition, shaped like the rewards: a mean over the times it was used."""
+    """Each loss at each transition, shaped like the rewards.
+
+    It is a mean over the times the transition was used, or with replay its loss after the update.
+    """
     metrics: dict[str, float]
     """Everything that a run would report of the update."""
 
@@ -64,22 +68,17 @@ class _Programs:
         self._agent = agent
         self.start = jax.jit(functools.partial(runner.start_state, agent))
         self.act = jax.jit(self._act)
-        self.learn = runner.jit_loops(self._learn)
+        self.learn = runner.InPlace(self._learn)
 
     def _act(self, snapshot: Any, carry: Any, view: View, root: Array, turns: Array) -> Any:
         key = jax.random.fold_in(jax.random.fold_in(as_key(root), turns[0]), turns[1])
         return self._agent.actor.act(snapshot, carry, view, key, explore=True)
 
-    def _learn(self, state: RunState, rollout: Rollout, timetable: Timetable) -> Any:
+    def _learn(self, state: RunState, rollout: Rollout, timetable: Timetable) -> Learned:
         """The state's clock counts transitions here, since batches come in any size."""
-        learned, metrics, finite = runner.learn(
-            self._agent, state, rollout, timetable, by_item=True
-        )
-        return (
-            learned._replace(iteration=state.iteration.plus(rollout.reward.size)),
-            metrics,
-            finite,
-        )
+        learned = runner.learn(self._agent, state, rollout, timetable, by_item=True)
+        clock = state.iteration.plus(rollout.reward.size)
+        return learned._replace(state=learned.state._replace(iteration=clock))
 
 
 _programs = functools.lru_cache(maxsize=16)(_Programs)
@@ -108,10 +107,12 @@ class Learner:
         self._options = Options(**numbers)
         if self._options.steps is None:
             raise UpslopeError("steps must be a number: the transitions that schedules span.")
-        self._settings = settings_for(agent, None).resolved(1)
-        self._addons = checked_addons(addons)
         spaces = Spaces.of(observation_space, action_space)
+        size = spaces.observation.stored_bytes
+        self._settings = settings_for(agent, None).resolved(1, observation_bytes=size)
+        self._addons = checked_addons(addons)
         self._agent = build(self._settings, spaces, self._addons)
+        require_room(self._agent)
         self._programs = _programs(self._agent)
         self._timetable = Timetable.of(all_dials(self._settings, self._addons), self._options.steps)
         root = key_data(self._options.seed, Stream.TRAINING)
@@ -150,17 +151,25 @@ class Learner:
         action, next_carry, extras = jax.tree.map(
             np.asarray, self._programs.act(*self._acting(view))
         )
+        if self._rows and (last := self._rows[-1].outcome):
+            next_mask = np.where(first[:, None], last.next_mask, view.mask)
+            self._rows[-1] = self._rows[-1]._replace(outcome=last._replace(next_mask=next_mask))
         self._pending = _Turn(view, action, extras, carry, None)
         self._stream = self._stream._replace(carry=next_carry)
         self._turns += 1
         space = self._agent.spaces.action
         return space.to_env(action) if self._lead else space.unbatch(space.to_env(action))[0]
 
-    def observe(self, next_obs: Any, reward: Any, terminated: Any, truncated: Any) -> None:
-        """Record what the last action led to. `next_obs` is the true successor, never a reset."""
+    def observe(
+        self, next_obs: Any, reward: Any, terminated: Any, truncated: Any, *, mask: Any = None
+    ) -> None:
+        """Record what the last action led to. `next_obs` is the true successor, never a reset.
+
+        `mask` is the one at `next_obs`. Agents that learn action values need it for their targets.
+        """
         if not self._pending:
             raise UpslopeError("observe needs an action to follow. Call act first.")
-        outcome = self._read.outcome(reward, terminated, truncated, next_obs)
+        outcome = self._read.outcome(reward, terminated, truncated, next_obs, mask)
         following = following_view(outcome, None, None, np)
         self._rows.append(self._pending._replace(outcome=outcome))
         self._stream = _Stream(self._stream.carry, following.first, following.last_reward)
@@ -203,7 +212,8 @@ class Learner:
             "pending": self._pending is not None,
         }
         rows = _stacked(self._rows) if self._rows else None
-        files.save(Path(path).expanduser(), "learner", header, self._arrays(rows, self._pending))
+        arrays = self._arrays(rows, self._pending)
+        files.save(Path(path).expanduser(), "learner", header, arrays, self._state.replay)
 
     @classmethod
     def load(
@@ -236,7 +246,7 @@ class Learner:
             rows if count else None, row._replace(outcome=None) if pending else None
         )
         arrays = saved.fill(template)
-        self._state = arrays.pop("state")
+        self._state = arrays.pop("state")._replace(replay=saved.pour(self._state.replay))
         self._stream, rows, self._pending = map(
             jax.device_get(arrays).get, ("stream", "rows", "pending")
         )
@@ -244,7 +254,8 @@ class Learner:
         return self
 
     def _arrays(self, rows: Any, pending: Any) -> dict[str, Any]:
-        return {"state": self._state, "stream": self._stream, "rows": rows, "pending": pending}
+        state = self._state._replace(replay=None)
+        return {"state": state, "stream": self._stream, "rows": rows, "pending": pending}
 
     def _acting(self, view: View) -> tuple[Any, ...]:
         turns = np.array(divmod(self._turns, 2**32), np.uint32)
@@ -254,26 +265,29 @@ class Learner:
     def _blank_row(self) -> _Turn:
         """The shapes of an observed turn."""
         carry, first, reward = self._stream
-        space = self._agent.spaces.observation
-        obs = space.map(lambda leaf: np.zeros((len(first), *leaf.shape), leaf.stored))
+        obs = self._agent.spaces.observation.blank(len(first))
         view = View(obs, self._read.mask(None, None), first, reward)
         action, _, extras = jax.eval_shape(self._programs.act, *self._acting(view))
         return _Turn(view, action, extras, carry, Outcome(reward, first, first, obs, view.mask))
 
     def _learn(self, rollout: Rollout) -> Any:
-        state, metrics, finite = self._programs.learn(self._state, rollout, self._timetable)
+        state, measures, items, finite = self._programs.learn(self._state, rollout, self._timetable)
         if not finite:
+            self._state = self._state._replace(replay=state.replay)
             raise runner.divergence_error(int(state.iteration))
         self._state = state
-        return metrics
+        return measures, items
 
 
 def _summary(results: Sequence[Any], lead: tuple[int, ...]) -> Update:
-    stacked = _stacked(results)
-    items = {name: x for name, x in stacked.items() if name.startswith(ITEMS)}
-    means = {name: float(x.mean()) for name, x in stacked.items() if name not in items}
-    item_losses = {name.removeprefix(ITEMS): x.reshape(lead) for name, x in items.items()}
-    return Update({name: means[f"loss/{name}"] for name in item_losses}, item_losses, means)
+    measures, items = _stacked(results)
+    means = {
+        name: float(np.average(values, weights=counts))
+        for name, counts, values in zip(measures.labels, *measures.values.T[:2], strict=True)
+        if counts.any()
+    }
+    losses = {name: means.get(f"loss/{name}", float(x.mean())) for name, x in items.items()}
+    return Update(losses, {name: x.reshape(lead) for name, x in items.items()}, means)
 
 
 def _stacked(trees: Sequence[Any]) -> Any:

@@ -15,7 +15,7 @@ from upslope.envs.source import Source
 from upslope.learning.algorithm import Addon
 from upslope.runners.devices import MOST_DEVICES
 from upslope.runs import records
-from upslope.runs.presets import PRESETS, preset
+from upslope.runs.presets import preset, tuned_for
 
 _MOST_STEPS = 10**18
 
@@ -113,7 +113,11 @@ class Plan:
     def settled(self, source: Source) -> "Plan":
         """With every automatic value filled in. Refuses what conflicts with the environment."""
         self._refuse_conflicts(source)
-        agent = self.agent.resolved(source.count)
+        agent = self.agent.resolved(
+            source.count,
+            frame_stack=source.frame_stack,
+            observation_bytes=source.spaces.observation.stored_bytes,
+        )
         if (self.options.env_workers or 0) > (agent.num_envs or 0):
             raise UpslopeError(
                 f"env_workers={self.options.env_workers} is more than num_envs={agent.num_envs}, "
@@ -132,7 +136,7 @@ class Plan:
     def _steps(self) -> int:
         if self.options.steps:
             return self.options.steps
-        tuned = PRESETS.get((self.agent.name, self.env)) if isinstance(self.env, str) else None
+        tuned = tuned_for(self.agent.name, self.env) if isinstance(self.env, str) else None
         if not tuned:
             raise UpslopeError(
                 f"There is no {self.agent.name} preset for this environment, so say how long to "
@@ -180,7 +184,8 @@ def settings_for(agent: Any, env: Any, **overrides: Any) -> Settings:
     if isinstance(agent, Settings):
         return agent
     if isinstance(agent, str):
-        return preset(agent, env if _has_preset(env) else "", **overrides)
+        is_tuned = isinstance(env, str) and tuned_for(agent, env)
+        return preset(agent, env if is_tuned else "", **overrides)
     raise UpslopeError(
         f'agent must be a name or settings, as in "ppo" or up.PPO(), not {brief(agent)}.'
     )
@@ -219,10 +224,6 @@ def refuse_other_addons(recorded: Sequence[str], given: Sequence[Addon]) -> None
             f"This was saved with the add-ons [{', '.join(recorded)}], not [{', '.join(labels)}], "
             "and a saved file holds no code. Pass the same ones again as addons=, or with --addons."
         )
-
-
-def _has_preset(env: Any) -> bool:
-    return isinstance(env, str) and any(env == env_id for _, env_id in PRESETS)
 
 
 def _field_names(kind: Any) -> set[str]:

@@ -5,6 +5,7 @@ import os
 import secrets
 import warnings
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -22,6 +23,7 @@ from upslope.core.protocols import Actor, Agent
 from upslope.core.rollout import View
 from upslope.core.settings import Settings, checked_seed
 from upslope.core.spaces import Spaces, Tree
+from upslope.envs import atari
 from upslope.envs.compiled import conform_traced
 from upslope.runners.runner import Timetable, start_state
 from upslope.runs import files, records
@@ -38,6 +40,14 @@ class Origin(NamedTuple):
     steps: int
     saw_masks: bool
     eval_return: float | None = None
+    preprocessing: str | None = None
+    """What was done to the environment's observations before the agent saw them."""
+
+    def prepared(self, obs: Any, batch_axes: int, xp: ModuleType) -> Any:
+        """Observations as the agent reads them, which they may be already."""
+        if self.preprocessing == atari.NAME and atari.is_screen(np.shape(obs)[batch_axes:]):
+            return atari.shrink(xp.asarray(obs), xp)
+        return obs
 
 
 class Trained(NamedTuple):
@@ -53,7 +63,7 @@ class Play:
     """A policy acting in a batch of environments, with its memory and its random stream."""
 
     def __init__(self, trained: Trained, size: int, seed: int) -> None:
-        self._snapshot = trained.snapshot
+        self._snapshot, self._origin = trained.snapshot, trained.origin
         self._act = _jitted_act(trained.agent.actor)
         self._carry = trained.agent.actor.init_carry(size)
         self.seed(seed)
@@ -64,6 +74,7 @@ class Play:
 
     def act(self, view: View, *, sample: bool) -> Tree:
         """Internal actions for the batch."""
+        view = view._replace(obs=self._origin.prepared(view.obs, 1, np))
         self._calls = (self._calls + sample) % 2**32
         action, self._carry = self._act(
             self._snapshot, self._carry, view, self._key, np.uint32(self._calls), sample
@@ -121,6 +132,7 @@ class Policy:
         """
         if reward is None and not self._first:
             self._require_no_reward()
+        obs = self._trained.origin.prepared(obs, 0, np)
         view = View(
             self._spaces.observation.map(lambda leaf, x: leaf.conform(x)[None], obs),
             self._masks.read(self._mask_of(obs, mask))[None],
@@ -159,6 +171,7 @@ class Policy:
             )
         if reward is None:
             self._require_no_reward()
+        obs = self._trained.origin.prepared(obs, 1, jnp)
         view = View(
             self._spaces.observation.map(lambda leaf, x: conform_traced(leaf, x, first.shape), obs),
             self._masks.read(self._mask_of(obs, mask), first.shape, jnp),

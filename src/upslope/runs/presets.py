@@ -11,6 +11,7 @@ from upslope.agents.registry import settings_class
 from upslope.core.errors import UpslopeWarning
 from upslope.core.schedules import Linear
 from upslope.core.settings import Settings
+from upslope.envs import atari
 
 
 class Preset(NamedTuple):
@@ -19,6 +20,11 @@ class Preset(NamedTuple):
     steps: int
     settings: dict[str, Any]
 
+
+ATARI, MINATAR = "ALE/*", "gymnax/*-MinAtar"
+
+_ATARI = {"hidden": (), "activation": "relu", "normalize_observations": False, "reward_clip": 1.0}
+"""The published networks put linear heads on the convolutions' 512 features."""
 
 _BSUITE = {
     "num_envs": 1,
@@ -38,6 +44,29 @@ PRESETS: dict[tuple[str, str], Preset] = {
     ("a2c", "CartPole-v1"): Preset(200_000, {"gae_lambda": 0.95}),
     ("a2c", "Catch-v0"): Preset(90_000, _BSUITE),
     ("a2c", "MemoryChain-v0"): Preset(110_000, _BSUITE),
+    ("dqn", ATARI): Preset(
+        10_000_000,
+        {
+            **_ATARI,
+            "learning_rate": 1e-4,
+            "batch_size": 32,
+            "replay_capacity": 100_000,
+            "warmup_steps": 20_000,
+            "target_period_updates": 250,
+            "epsilon": Linear(1, 0.01, 0.1),
+        },
+    ),
+    ("ppo", ATARI): Preset(
+        10_000_000,
+        {
+            **_ATARI,
+            "epochs": 4,
+            "minibatch_size": 256,
+            "learning_rate": Linear(2.5e-4, 1e-5),
+            "clip_range": 0.1,
+            "entropy_weight": 0.01,
+        },
+    ),
     ("ppo", "Acrobot-v1"): Preset(200_000, {"learning_rate": Linear(2e-3, 1e-4)}),
     ("ppo", "CartPole-v1"): Preset(
         100_000,
@@ -51,10 +80,16 @@ PRESETS: dict[tuple[str, str], Preset] = {
 }
 
 
+def tuned_for(name: str, env_id: str) -> Preset | None:
+    """An agent's preset for an environment, or for its family."""
+    family = ATARI if atari.is_named(env_id) else MINATAR if env_id.endswith("-MinAtar") else env_id
+    return PRESETS.get((settings_class(name).name, family))
+
+
 def preset(name: str, env_id: str, **overrides: Any) -> Settings:
     """The settings tuned for an environment, or the agent's defaults if there are none."""
     agent = settings_class(name)
-    tuned = PRESETS.get((agent.name, env_id))
+    tuned = tuned_for(name, env_id)
     is_known = (
         env_id in gym.registry or any(env_id == x for _, x in PRESETS) or re.search("[:/]", env_id)
     )

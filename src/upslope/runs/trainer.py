@@ -16,7 +16,7 @@ from upslope.envs.source import Source
 from upslope.runners.compiled import CompiledRunner
 from upslope.runners.devices import Placement
 from upslope.runners.host import HostRunner
-from upslope.runners.runner import Abandoned, Chunk, Runner, Timetable
+from upslope.runners.runner import Abandoned, Runner, Timetable
 from upslope.runs import files, records
 from upslope.runs.cadence import Cadence
 from upslope.runs.checkpoint import Position, read_checkpoint, save_checkpoint
@@ -60,7 +60,8 @@ class Trainer:
         self.positions: list[Position] = []
         self.history: list[Row] = []
         self._best: dict[int, float] = {}
-        self._saved: dict[int, tuple[int, float]] = {}
+        self._saved: dict[int, tuple[tuple[int, int], float]] = {}
+        self._preprocessing = source.preprocessing
         self._clock = time.monotonic()
         self._compile_seconds = 0.0
 
@@ -83,7 +84,8 @@ class Trainer:
         if self._folder:
             for position in self.positions:
                 steps = position.iteration * self.cadence.steps_per_iteration
-                self.history += self._folder.rewind_rows(position.seed, steps)
+                reported = steps - 1 if position.tally.iterations else steps
+                self.history += self._folder.rewind_rows(position.seed, reported)
             self.history.sort(key=lambda row: (row["steps"], row["seed"]))
         self.save()
         if self._iteration < self.cadence.last:
@@ -94,24 +96,23 @@ class Trainer:
     def chunks(self, stopping: Callable[[], bool]) -> Iterator[list[Row]]:
         """Train to the end, giving the new rows, if any, after each chunk."""
         length = 1
-        while (now := self._iteration) < self.cadence.last and not stopping():
-            goal = min(
-                now + length, self.cadence.next_report(now), self.cadence.next_checkpoint(now)
-            )
-            started = time.monotonic()
-            try:
-                rows = self._advance_to(goal, stopping)
-            except Abandoned:
-                return
-            pace = (goal - now) / max(time.monotonic() - started, 1e-6)
-            length = int(np.clip(pace * _CHUNK_SECONDS, 1, self._runner.longest_chunk))
-            yield rows
+        with contextlib.suppress(Abandoned):
+            if owed := self._settle(stopping):
+                yield owed
+            while (now := self._iteration) < self.cadence.last and not stopping():
+                goal = min(
+                    now + length, self.cadence.next_report(now), self.cadence.next_checkpoint(now)
+                )
+                started = time.monotonic()
+                self._advance_to(goal, stopping)
+                pace = (goal - now) / max(time.monotonic() - started, 1e-6)
+                length = int(min(max(pace * _CHUNK_SECONDS, 1), self._runner.longest_chunk))
+                yield self._settle(stopping)
 
     def save(self) -> None:
         """Checkpoint every seed that has moved since its last checkpoint."""
         for position in self.positions:
-            if self._saved.get(position.seed, (-1,))[0] != position.iteration:
-                self._save(position)
+            self._save(position)
 
     def policy(self, position: Position, eval_return: float | None = None) -> Policy:
         """A seed's policy as it stands."""
@@ -125,42 +126,39 @@ class Trainer:
     def _iteration(self) -> int:
         return min(position.iteration for position in self.positions)
 
-    def _advance_to(self, goal: int, stopping: Callable[[], bool]) -> list[Row]:
+    def _advance_to(self, goal: int, stopping: Callable[[], bool]) -> None:
         """After a kill some seeds may be ahead. They wait for the others."""
         counts = [max(0, goal - position.iteration) for position in self.positions]
         chunks = self._runner.advance([x.state for x in self.positions], counts, stopping)
-        elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
-        rows = []
         for index, (chunk, count) in enumerate(zip(chunks, counts, strict=True)):
+            seed, _, before, tally, seconds = self.positions[index]
             if count:
-                rows += self._commit(index, chunk, count, elapsed, stopping)
-        return rows
+                tally, seconds = tally.plus(chunk, count), seconds + time.monotonic() - self._clock
+            self.positions[index] = Position(seed, chunk.state, before + count, tally, seconds)
+        self._clock = time.monotonic()
 
-    def _commit(
-        self, index: int, chunk: Chunk, count: int, elapsed: float, stopping: Callable[[], bool]
-    ) -> list[Row]:
-        """A position is adopted only once its row is written, so no checkpoint can lose a row."""
-        seed, _, before, tally, seconds = self.positions[index]
-        position = Position(
-            seed, chunk.state, before + count, tally.plus(chunk, count), seconds + elapsed
-        )
+    def _settle(self, stopping: Callable[[], bool]) -> list[Row]:
+        """Write the rows and checkpoints that are due.
+
+        A row is owed while its tally stands, so one that a stop prevents is made on resume.
+        """
         rows = []
-        if position.iteration == self.cadence.next_report(before):
-            evaluating = position.iteration == self.cadence.next_evaluation(before)
-            rows.append(
-                self._row(position, self._evaluate(position, stopping) if evaluating else {})
+        for index, position in enumerate(self.positions):
+            now = position.iteration
+            if position.tally.iterations and now == self.cadence.next_report(now - 1):
+                evaluating = now == self.cadence.next_evaluation(now - 1)
+                row = self._row(position, self._evaluate(position, stopping) if evaluating else {})
+                if self._folder:
+                    self._folder.append_row(row)
+                self.positions[index] = position._replace(tally=Tally.empty())
+                self.history.append(row)
+                rows.append(row)
+            overdue = (
+                not self.cadence.checkpoint_every
+                and time.monotonic() - self._saved[position.seed][1] > _MOST_SECONDS_UNSAVED
             )
-            position = position._replace(tally=Tally.empty())
-            if self._folder:
-                self._folder.append_row(rows[0])
-        self.positions[index] = position
-        self.history += rows
-        overdue = (
-            not self.cadence.checkpoint_every
-            and time.monotonic() - self._saved[seed][1] > _MOST_SECONDS_UNSAVED
-        )
-        if overdue or position.iteration == self.cadence.next_checkpoint(before):
-            self._save(position)
+            if overdue or now == self.cadence.next_checkpoint(now - 1):
+                self._save(self.positions[index])
         return rows
 
     def _row(self, position: Position, evaluation: Row) -> Row:
@@ -200,17 +198,23 @@ class Trainer:
             position.iteration * self.cadence.steps_per_iteration,
             bool(position.state.saw_masks),
             eval_return,
+            self._preprocessing,
         )
         snapshot = self._placement.for_acting(self._agent.snapshot(position.state.agent))
         return Trained(self._plan.agent, self._agent, snapshot, origin)
 
     def _save(self, position: Position) -> None:
-        """The checkpoint goes last, so whatever it implies is already on disk."""
+        """The checkpoint goes last, so whatever it implies is already on disk.
+
+        A state is spent if the chunk that took its replay failed. Its last checkpoint then stands.
+        """
+        if self._saved.get(position.seed, (None,))[0] == position.mark or position.state.is_spent:
+            return
         if self._folder:
             self._folder.sync_rows(position.seed)
             self.policy(position).save(self._folder.file(position.seed, POLICY))
             save_checkpoint(self._folder.file(position.seed, CHECKPOINT), self._agent, position)
-        self._saved[position.seed] = position.iteration, time.monotonic()
+        self._saved[position.seed] = position.mark, time.monotonic()
 
     def _restored(self, folder: RunFolder, start: Position) -> Position:
         path, metrics = folder.file(start.seed, CHECKPOINT), folder.file(start.seed, METRICS)
@@ -222,6 +226,8 @@ class Trainer:
                 )
             return start
         position = read_checkpoint(path, self._agent, start)
+        if folder.file(start.seed, POLICY).exists():
+            self._saved[start.seed] = position.mark, time.monotonic()
         with contextlib.suppress(UpslopeError):  # With no best policy, the next evaluation is it.
             best = files.read(folder.file(start.seed, BEST), "policy")
             self._best[start.seed] = best.header["origin"]["eval_return"]

@@ -32,6 +32,8 @@ class Trajectory:
     next_obs: Any
     """The true successor, never a reset observation."""
     mask: Any = None
+    next_mask: Any = None
+    """At `next_obs`. `None` takes the next row's `mask` where the episode has one."""
     log_prob: Any = None
     """Of each action under the policy that chose it. `None` means the learner's present policy."""
     advantage: Any = None
@@ -59,9 +61,9 @@ class Reader:
             space = self._spaces.action
             return space.map(lambda leaf, x: self._shaped(leaf.from_env(x, self._lead)), action)
 
-    def mask(self, mask: Any, obs: Any) -> NDArray[Any]:
+    def mask(self, mask: Any, obs: Any, name: str = "mask") -> NDArray[Any]:
         """The flat mask, taken from the observation if none is given."""
-        with naming("mask"):
+        with naming(name):
             return self._shaped(
                 self._masks.read(mask_in(obs) if mask is None else mask, self._lead)
             )
@@ -88,14 +90,16 @@ class Reader:
         self.refuse(name, {"a value that is neither true nor false": numbers * numbers != numbers})
         return numbers.astype(bool)
 
-    def outcome(self, reward: Any, terminated: Any, truncated: Any, next_obs: Any) -> Outcome:
+    def outcome(
+        self, reward: Any, terminated: Any, truncated: Any, next_obs: Any, next_mask: Any
+    ) -> Outcome:
         """What actions led to."""
         outcome = Outcome(
             self.numbers("reward", reward),
             self.flags("terminated", terminated),
             self.flags("truncated", truncated),
             self.observation("next_obs", next_obs),
-            self.mask(None, next_obs),
+            self.mask(next_mask, next_obs, "next_mask"),
         )
         self.refuse("next_obs", Inspector(self._spaces).in_outcome(outcome))
         return outcome
@@ -142,10 +146,15 @@ def as_rollout(batch: Any, agent: Agent) -> tuple[Rollout, tuple[int, ...]]:
         )
     steps, streams = (*lead, 1)[:2]
     read = Reader(agent.spaces, lead, (steps, streams))
-    outcome = read.outcome(batch.reward, batch.terminated, batch.truncated, batch.next_obs)
+    outcome = read.outcome(
+        batch.reward, batch.terminated, batch.truncated, batch.next_obs, batch.next_mask
+    )
     first = np.vstack([np.ones(streams, bool), (outcome.terminated | outcome.truncated)[:-1]])
     last_reward = np.where(first, 0, np.roll(outcome.reward, 1, axis=0))
     view = read.view(batch.obs, batch.mask, first, last_reward)
+    if batch.next_mask is None:
+        outcome = with_later_masks(outcome, view)
+    outcome.truncated[-1] |= ~outcome.terminated[-1]  # No later batch continues this one.
     action = read.action(batch.action)
     illegal = MaskLayout(agent.spaces.action).rules_out(view.mask, action)
     read.refuse("action", {"a choice that the mask rules out": illegal})
@@ -161,6 +170,12 @@ def as_rollout(batch: Any, agent: Agent) -> tuple[Rollout, tuple[int, ...]]:
         log_prob = log_prob + _log_scale(agent.spaces.action)
     known = Known(log_prob, advantage, value_target)
     return Rollout.of((view, action, known, outcome), agent.actor.init_carry(streams)), lead
+
+
+def with_later_masks(outcome: Outcome, view: View) -> Outcome:
+    """Rows [T, B] whose `next_mask` also rules out what the next row of their episode does."""
+    later = np.concatenate([view.mask[1:] | view.first[1:, :, None], outcome.next_mask[-1:]])
+    return outcome._replace(next_mask=outcome.next_mask & later)
 
 
 def _log_scale(space: Space) -> np.float32:

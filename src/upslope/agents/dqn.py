@@ -1,0 +1,148 @@
+"""Deep Q-learning (Mnih et al. 2015), with parts of Rainbow (Hessel et al. 2018) as settings."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.agents.exposed import Exposed
+from upslope.agents.off_policy import Rows, Scales, Snapshot
+from upslope.agents.replayed import Replayed, ReplaySettings, Sample, adam
+from upslope.core.protocols import Agent, Dials, Metrics, Params
+from upslope.core.rollout import View
+from upslope.core.schedules import Linear
+from upslope.core.settings import redefault, setting
+from upslope.core.spaces import Spaces, Tree
+from upslope.learning.algorithm import Model
+from upslope.learning.phases import Batch, Phase
+from upslope.maths.values import epsilon_greedy, greedy, project, select, td_loss
+from upslope.nets.actions import Choices
+from upslope.nets.critics import QHead
+from upslope.rules.rule import Losses
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQN(ReplaySettings):
+    """Deep Q-learning from replay, for discrete actions."""
+
+    name: ClassVar[str] = "dqn"
+    usual_rollout: ClassVar[int] = 64
+    usual_capacity: ClassVar[int] = 100_000
+
+    hidden: tuple[int, ...] = redefault(ReplaySettings, "hidden", (128, 128))
+    learning_rate: float | Linear = redefault(ReplaySettings, "learning_rate", Linear(1e-3, 1e-4))
+    max_grad_norm: float | Linear | None = redefault(ReplaySettings, "max_grad_norm", 10.0)
+    huber_delta: float | None = redefault(ReplaySettings, "huber_delta", 1.0)
+    batch_size: int = redefault(ReplaySettings, "batch_size", 64)
+    updates_per_step: float = redefault(ReplaySettings, "updates_per_step", 0.25)
+    return_steps: int = redefault(ReplaySettings, "return_steps", 3)
+    epsilon: float | Linear = setting(
+        Linear(1, 0.05, 0.2), "The chance of a random action.", least=0, most=1
+    )
+    target_period_updates: int = setting(
+        100, "Updates between copies to the target network.", least=1, most=2_000_000_000
+    )
+    double: bool = setting(True, "Let the online network choose the target's action.")
+    dueling: bool = setting(True, "Learn a state's value and the advantages apart.", network=True)
+    atoms: int = setting(
+        1, "Above 1, learn a distribution on so many values.", least=1, most=1_000, network=True
+    )
+    max_value: float | None = setting(
+        None, "Atoms span this either side of 0; none is 1 / (1 - gamma).", above=0
+    )
+
+    def build(self, spaces: Spaces) -> Agent:
+        """DQN for these spaces."""
+        return self.with_replay(QLearning(self, spaces), spaces)
+
+
+class QLearning(Replayed):
+    """One phase, which moves Q towards the target network's n-step return."""
+
+    acting_head, exploration_dial = "q", "epsilon"
+
+    def __init__(self, settings: DQN, spaces: Spaces) -> None:
+        self.actions = Choices(spaces.action, "DQN")
+        super().__init__(settings, spaces, followed=["q"])
+        self._dqn = settings
+        self.head = QHead(self.layers, self.actions.size, settings.atoms, settings.dueling)
+
+    def init_heads(self, key: Array, dials: Dials) -> Params:
+        """The group "q"."""
+        del dials
+        return {"q": self.head.init(key)}
+
+    def choose(
+        self, snapshot: Snapshot, features: Array, view: View, noise: Any, key: Array | None
+    ) -> tuple[Tree, Any]:
+        """An epsilon-greedy legal action. The atoms' range does not change which is best."""
+        values = self._means(self.head(snapshot.params["q"], features), {"max_value": jnp.ones(())})
+        legal, scales = self.actions.legal(view.mask), snapshot.scales
+        epsilon = jnp.where(scales.at_random, 1, scales.exploration)
+        index = (
+            greedy(values, legal) if key is None else epsilon_greedy(key, values, legal, epsilon)
+        )
+        return self.actions.nest(index), noise
+
+    def aimed(self, model: Model, sample: Sample, batch: Batch, dials: Dials, key: Array) -> Rows:
+        """Targets: values, or with atoms their probabilities."""
+        del batch, key
+        online, target = (
+            self.head(params["q"], self.later_features(model.statistics, params, sample))
+            for params in (model.params, model.params["target"])
+        )
+        values = self._means(online if self._dqn.double else target, dials)
+        best = select(target, greedy(values, self.actions.legal(sample.later_mask)))
+        if self._dqn.atoms == 1:
+            return sample.rows._replace(target=sample.returns + sample.discounts * best[..., 0])
+        support = self._support(dials)
+        moved = sample.returns[..., None] + sample.discounts[..., None] * support[None, None]
+        return sample.rows._replace(target=project(jax.nn.softmax(best), moved, support))
+
+    def errors(self, model: Model, batch: Batch, dials: Dials) -> Array:
+        """Q minus its target, or with atoms the cross-entropy."""
+        del dials
+        return self._errors(self._taken(model.statistics, model.params, batch), batch.rows.target)
+
+    def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
+        """The phase "main"."""
+
+        def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
+            taken = self._taken(statistics, params, batch)
+            loss = self._errors(taken, batch.rows.target)
+            if self._dqn.atoms == 1:
+                loss = td_loss(loss, dials.get("huber_delta"))
+            return {"q": batch.rows.importance * loss}, {"q/mean": self._means(taken, dials)}
+
+        def copy_when_due(params: Params, updates: Array) -> Params:
+            return self.follow(params, jnp.float32(updates % self._dqn.target_period_updates == 0))
+
+        groups = "encoder", "q"
+        return [
+            Phase(name="main", groups=groups, losses=losses, rule=adam(dials), after=copy_when_due)
+        ]
+
+    def exposed(self, params: Params, features: Array, rows: Rows, dials: Dials) -> Exposed:
+        """Every action's value, and the taken one's."""
+        values = self._means(self.head(params["q"], features), dials)
+        return Exposed(None, select(values, self.actions.flat(rows.action)), features, values)
+
+    def _taken(self, scales: Scales, params: Params, batch: Batch) -> Array:
+        table = self.head(params["q"], self.features(scales, params, batch))
+        return select(table, self.actions.flat(batch.rows.action))
+
+    def _errors(self, taken: Array, target: Array) -> Array:
+        if self._dqn.atoms == 1:
+            return taken[..., 0] - target
+        return -(target * jax.nn.log_softmax(taken)).sum(axis=-1)
+
+    def _means(self, outputs: Array, dials: Dials) -> Array:
+        if self._dqn.atoms == 1:
+            return outputs[..., 0]
+        return jax.nn.softmax(outputs) @ self._support(dials)
+
+    def _support(self, dials: Dials) -> Array:
+        reach = dials["max_value"] if "max_value" in dials else 1 / (1 - dials["gamma"]).clip(1e-3)
+        return reach * jnp.linspace(-1, 1, self._dqn.atoms, dtype=jnp.float32)

@@ -1,0 +1,184 @@
+"""What agents that learn action values share: statistics, the exploration clock, and features."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.agents.exposed import Exposed, Minibatch, Net
+from upslope.agents.settings import AgentSettings
+from upslope.core.errors import UpslopeError
+from upslope.core.protocols import Dials, Params
+from upslope.core.rollout import Known, Outcome, Rollout, View
+from upslope.core.settings import redefault, setting
+from upslope.core.spaces import Spaces, Tree
+from upslope.learning.algorithm import Model
+from upslope.learning.phases import Batch, Phase
+from upslope.maths.moments import Moments
+from upslope.nets.encoder import Carry, Encoder, Senses, Statistics
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicySettings(AgentSettings):
+    """Settings common to DQN, PQN, DDPG, TD3 and SAC."""
+
+    activation: Literal["tanh", "relu"] = redefault(AgentSettings, "activation", "relu")
+    scale_rewards: bool = setting(True, "Learn values in units of the typical reward.")
+
+
+class Scales(NamedTuple):
+    """All that acting and learning need besides weights."""
+
+    inputs: Statistics
+    rewards: Moments
+    """Of each reward, and of whether it was other than 0."""
+    exploration: Array
+    at_random: Array
+    """Whether actions are still uniform, as they are during warm-up."""
+
+    @property
+    def reward_size(self) -> Array:
+        """The root mean square of the rewards other than 0, which sparseness does not shrink."""
+        (mean, share), variance = self.rewards.mean, self.rewards.variance[0]
+        size = jnp.sqrt((variance + mean**2) / jnp.maximum(share, 1e-30))
+        return jnp.where((share > 0) & (size > 0), size, 1)
+
+
+class Snapshot(NamedTuple):
+    """The policy."""
+
+    params: Params
+    scales: Scales
+
+
+class Rows(NamedTuple):
+    """What the losses read, [T, B, ...]."""
+
+    senses: Senses
+    mask: Array
+    action: Tree
+    outcome: Outcome
+    """Only a user's own loss reads it."""
+    importance: Array
+    target: Any = None
+    """In units of the typical reward."""
+    drawn: Any = None
+    """What an agent drew for this batch and its phases share."""
+
+
+class OffPolicy(ABC):
+    """An algorithm of action values, less its heads, its targets and its phases."""
+
+    acting_head: ClassVar[str]
+    exploration_dial: ClassVar[str | None] = None
+
+    def __init__(self, settings: OffPolicySettings, spaces: Spaces) -> None:
+        self._settings = settings
+        self.encoder = Encoder(settings, spaces)
+        self.layers = settings.layers(self.encoder.size)
+        self.notes = self.encoder.inputs.notes
+
+    @abstractmethod
+    def init_heads(self, key: Array, dials: Dials) -> Params:
+        """The weights of every group but the encoder."""
+
+    @abstractmethod
+    def choose(
+        self, snapshot: Snapshot, features: Array, view: View, noise: Any, key: Array | None
+    ) -> tuple[Tree, Any]:
+        """An exploring action, or with no key the best, and the next state of its `noise`."""
+
+    @abstractmethod
+    def phases(self, statistics: Scales, dials: Dials) -> Sequence[Phase]:
+        """The phases, in the order in which they run."""
+
+    @abstractmethod
+    def exposed(self, params: Params, features: Array, rows: Rows, dials: Dials) -> Exposed:
+        """The heads' outputs, for a user's own loss."""
+
+    def init(self, key: Array, dials: Dials, snapshot: Snapshot | None) -> Model:
+        """A fresh model, which acts like `snapshot` if one is given."""
+        encoder_key, heads_key = jax.random.split(key)
+        params = {"encoder": self.encoder.init(encoder_key), **self.init_heads(heads_key, dials)}
+        scales = Scales(
+            snapshot.scales.inputs if snapshot else self.encoder.init_statistics(),
+            snapshot.scales.rewards if snapshot else Moments.empty((2,)),
+            self._exploration(dials),
+            jnp.bool(False) if snapshot else jnp.bool(True),
+        )
+        return Model(params | (snapshot.params if snapshot else {}), scales)
+
+    def snapshot(self, model: Model) -> Snapshot:
+        """All that acting needs."""
+        params = {group: model.params[group] for group in ("encoder", self.acting_head)}
+        return Snapshot(params, model.statistics)
+
+    def init_carry(self, num_envs: int) -> Carry:
+        """Empty memory."""
+        return self.encoder.init_carry(num_envs)
+
+    def act(
+        self, snapshot: Snapshot, carry: Carry, view: View, key: Array, *, explore: bool
+    ) -> tuple[Tree, Carry, None]:
+        """An exploring action or the best one, and the next carry."""
+        senses = self.encoder.sense(view, carry)
+        features, memory = self.encoder.step(
+            snapshot.params["encoder"], snapshot.scales.inputs, senses, carry.memory
+        )
+        action, noise = self.choose(snapshot, features, view, carry.noise, key if explore else None)
+        return action, self.encoder.carry_on(senses, memory, action)._replace(noise=noise), None
+
+    def observe(self, model: Model, rollout: Rollout, dials: Dials) -> Model:
+        """Add a rollout to the statistics, and move the exploration clock."""
+        if isinstance(known := rollout.extras, Known) and any(x is not None for x in known[1:]):
+            raise UpslopeError(
+                f"{type(self._settings).__name__} makes its own targets, so it takes no advantage "
+                "or value_target. Leave them out."
+            )
+        scales: Scales = model.statistics
+        rewards = self._settings.clipped(rollout.reward, dials)
+        scales = scales._replace(
+            inputs=self.encoder.observe(scales.inputs, rollout),
+            rewards=scales.rewards.including(jnp.stack([rewards, rewards != 0], axis=-1)),
+            exploration=self._exploration(dials),
+        )
+        return model._replace(statistics=scales)
+
+    def rewards(self, scales: Scales, raw: Array, dials: Dials) -> Array:
+        """Raw rewards in the units in which values are learned."""
+        rewards = self._settings.clipped(raw, dials)
+        return rewards / scales.reward_size if self._settings.scale_rewards else rewards
+
+    def features(self, scales: Scales, params: Params, batch: Batch) -> Array:
+        """The encoder's output at each row of a batch."""
+        senses = batch.rows.senses
+        return self.encoder.unroll(params["encoder"], scales.inputs, senses, batch.memory)[0]
+
+    def expose(
+        self, statistics: Scales, dials: Dials, params: Params, batch: Batch
+    ) -> tuple[Net, Minibatch]:
+        """The networks and the minibatch, as a user's own loss sees them."""
+        rows: Rows = batch.rows
+
+        def outputs(obs: Tree, mask: Any) -> Exposed:
+            changed = rows._replace(senses=rows.senses._replace(obs=obs), mask=mask)
+            features = self.features(statistics, params, batch._replace(rows=changed))
+            return self.exposed(params, features, changed, dials)
+
+        minibatch = Minibatch(
+            obs=rows.senses.obs,
+            mask=rows.mask,
+            action=rows.action,
+            value_target=rows.target,
+            weight=batch.weights,
+            key=batch.key,
+            **rows.outcome._asdict(),
+        )
+        return Net(params, outputs, minibatch), minibatch
+
+    def _exploration(self, dials: Dials) -> Array:
+        return jnp.float32(dials[self.exploration_dial] if self.exploration_dial else 0)

@@ -1,0 +1,132 @@
+"""The parallelised Q-network (Gallici et al. 2024): no replay, and no target network."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from upslope.agents.exposed import Exposed
+from upslope.agents.off_policy import OffPolicy, OffPolicySettings, Rows, Scales, Snapshot
+from upslope.core.protocols import Agent, Dials, Metrics, Params
+from upslope.core.rollout import Rollout, View
+from upslope.core.schedules import Linear
+from upslope.core.settings import redefault, setting
+from upslope.core.spaces import Spaces, Tree
+from upslope.learning.algorithm import Model, Prepared
+from upslope.learning.batching import Split
+from upslope.learning.epochs import EpochAgent
+from upslope.learning.phases import Batch, Phase
+from upslope.maths.values import epsilon_greedy, greedy, q_lambda, select, td_loss
+from upslope.nets.actions import Choices
+from upslope.nets.critics import QHead
+from upslope.nets.reading import Span, read_rollout
+from upslope.rules import descend
+from upslope.rules.rule import Losses
+
+
+@dataclass(frozen=True, kw_only=True)
+class PQN(OffPolicySettings):
+    """Q(λ) on many environments with no replay, for discrete actions."""
+
+    name: ClassVar[str] = "pqn"
+    usual_envs: ClassVar[int] = 16
+    usual_rollout: ClassVar[int] = 512
+
+    hidden: tuple[int, ...] = redefault(OffPolicySettings, "hidden", (128, 128))
+    layer_norm: bool = redefault(OffPolicySettings, "layer_norm", True)
+    epochs: int = setting(4, "Passes over each rollout.", least=1, most=100_000)
+    minibatch_size: int = setting(128, "Most transitions in one gradient step.", least=1)
+    learning_rate: float | Linear = setting(Linear(1e-3, 1e-5), "Adam's step size.", least=0)
+    max_grad_norm: float | Linear | None = setting(
+        10.0, "Clip on the gradient's global norm; none turns it off.", above=0
+    )
+    q_lambda: float | Linear = setting(0.65, "The λ of Q(λ).", least=0, most=1)
+    epsilon: float | Linear = setting(
+        Linear(1, 0.05, 0.2), "The chance of a random action.", least=0, most=1
+    )
+
+    def build(self, spaces: Spaces) -> Agent:
+        """PQN for these spaces."""
+        return EpochAgent(QLambda(self, spaces), spaces, self.rollout_shape, self.window_steps)
+
+
+class QLambda(OffPolicy):
+    """One phase, which regresses Q on returns that are fixed once per rollout."""
+
+    acting_head, exploration_dial = "q", "epsilon"
+
+    def __init__(self, settings: PQN, spaces: Spaces) -> None:
+        self.actions = Choices(spaces.action, "PQN")
+        super().__init__(settings, spaces)
+        self._pqn = settings
+        self.head = QHead(self.layers, self.actions.size)
+
+    def init_heads(self, key: Array, dials: Dials) -> Params:
+        """The group "q"."""
+        del dials
+        return {"q": self.head.init(key)}
+
+    def choose(
+        self, snapshot: Snapshot, features: Array, view: View, noise: Any, key: Array | None
+    ) -> tuple[Tree, Any]:
+        """An epsilon-greedy legal action."""
+        values, legal = self._values(snapshot.params, features), self.actions.legal(view.mask)
+        epsilon = snapshot.scales.exploration
+        index = (
+            greedy(values, legal) if key is None else epsilon_greedy(key, values, legal, epsilon)
+        )
+        return self.actions.nest(index), noise
+
+    def prepare(
+        self, model: Model, rollout: Rollout, dials: Dials, windows: Split
+    ) -> tuple[Model, Prepared]:
+        """The Q(λ) returns."""
+        params, scales = model
+        encoder = params["encoder"], scales.inputs
+
+        def best_later(span: Span, memory: Array) -> tuple[Array, Array]:
+            after = self.encoder.unroll(*encoder, span.now, memory)[1]
+            values = self._values(params, self.encoder.step(*encoder, span.following, after)[0])
+            return select(values, greedy(values, self.actions.legal(span.next_mask))), after
+
+        senses, later, memory = read_rollout(self.encoder, best_later, rollout, *windows)
+        targets = q_lambda(
+            self.rewards(scales, rollout.reward, dials),
+            jnp.where(rollout.terminated, 0, dials["gamma"]),
+            later,
+            rollout.terminated | rollout.truncated,
+            dials["q_lambda"],
+        )
+        ones = jnp.ones_like(targets)
+        rows = Rows(senses, rollout.mask, rollout.action, rollout.outcome, ones, targets)
+        return model, Prepared(rows, memory, {})
+
+    def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
+        """The phase "main"."""
+
+        def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
+            features = self.features(statistics, params, batch)
+            value = self.exposed(params, features, batch.rows, dials).value
+            return {"q": td_loss(value - batch.rows.target, None)}, {"q/mean": value}
+
+        adam = optax.flatten(optax.adam(dials["learning_rate"]))
+        main = Phase(
+            name="main",
+            groups=("encoder", "q"),
+            losses=losses,
+            rule=descend(adam, max_norm=dials.get("max_grad_norm")),
+            epochs=self._pqn.epochs,
+            minibatch_size=self._pqn.minibatch_size,
+        )
+        return [main]
+
+    def exposed(self, params: Params, features: Array, rows: Rows, dials: Dials) -> Exposed:
+        """Every action's value, and the taken one's."""
+        del dials
+        values = self._values(params, features)
+        return Exposed(None, select(values, self.actions.flat(rows.action)), features, values)
+
+    def _values(self, params: Params, features: Array) -> Array:
+        return self.head(params["q"], features)[..., 0]

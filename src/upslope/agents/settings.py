@@ -1,0 +1,61 @@
+"""The settings that every agent has."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from jax import Array
+
+from upslope.core.protocols import Dials
+from upslope.core.schedules import Linear
+from upslope.core.settings import Settings, setting
+from upslope.nets.encoder import EncoderSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentSettings(EncoderSettings, Settings):
+    """A network, a rollout and a discount."""
+
+    usual_envs: ClassVar[int] = 8
+    usual_rollout: ClassVar[int]
+    """Transitions in an iteration, when `rollout_steps` is automatic."""
+    least_rollout_steps: ClassVar[int] = 32
+
+    rollout_steps: int | None = setting(
+        None, "Steps per copy between updates; none is automatic.", least=1, most=10_000_000
+    )
+    memory_steps: int = setting(64, "How far gradients reach back through memory.", least=1)
+    gamma: float | Linear = setting(0.99, "Discount per step.", least=0, most=1)
+    reward_clip: float | None = setting(None, "Learn from rewards cut to this size.", above=0)
+
+    def resolved(
+        self, num_envs: int | None, *, frame_stack: int = 1, observation_bytes: int = 1
+    ) -> Self:
+        """These settings with every automatic value filled in."""
+        del observation_bytes
+        num_envs = self.num_envs or num_envs or self.usual_envs
+        usual_steps = max(self.least_rollout_steps, math.ceil(self.usual_rollout / num_envs))
+        return dataclasses.replace(
+            self,
+            num_envs=num_envs,
+            rollout_steps=self.rollout_steps or usual_steps,
+            frame_stack=self.frame_stack or frame_stack,
+        )
+
+    @property
+    def rollout_shape(self) -> tuple[int, int]:
+        """Of resolved settings: the steps and the copies."""
+        assert self.rollout_steps
+        assert self.num_envs
+        return self.rollout_steps, self.num_envs
+
+    @property
+    def window_steps(self) -> int:
+        """The most consecutive rows that a loss is taken over."""
+        return self.memory_steps if self.memory else 1
+
+    def clipped(self, rewards: Array, dials: Dials) -> Array:
+        """Raw rewards under `reward_clip`."""
+        limit = dials.get("reward_clip")
+        return rewards if limit is None else rewards.clip(-limit, limit)

@@ -1,0 +1,165 @@
+"""TD3 (Fujimoto et al. 2018), and DDPG (Lillicrap et al. 2016) as its other defaults."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from upslope.agents.exposed import Acts, Exposed
+from upslope.agents.off_policy import Rows, Scales, Snapshot
+from upslope.agents.replayed import Sample, adam
+from upslope.agents.twins import Twins, TwinSettings
+from upslope.core.protocols import Agent, Dials, Metrics, Params
+from upslope.core.rollout import View
+from upslope.core.schedules import Linear
+from upslope.core.settings import redefault, setting
+from upslope.core.spaces import Spaces, Tree
+from upslope.learning.algorithm import Model
+from upslope.learning.phases import Batch, Phase
+from upslope.nets.actions import Numbers
+from upslope.nets.critics import Critic
+from upslope.nets.encoder import Carry
+from upslope.nets.layers import MLP
+from upslope.rules.rule import Losses
+
+_OU_PULL, _OU_KICK = 0.15, 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3(TwinSettings):
+    """Twin delayed deterministic policy gradients, for bounded continuous actions."""
+
+    name: ClassVar[str] = "td3"
+
+    actor_period_updates: int = setting(
+        2, "Updates per step of the actor and the targets.", least=1, most=1_000_000
+    )
+    noise: Literal["gaussian", "ou"] = setting(
+        "gaussian", "Exploration noise: gaussian, or ou for Ornstein-Uhlenbeck."
+    )
+    noise_scale: float | Linear = setting(0.1, "Its size; actions span -1 to 1.", least=0)
+    target_noise: float | Linear = setting(0.2, "Spread of the target action's noise.", least=0)
+    target_noise_clip: float = setting(0.5, "The most that this noise may be.", least=0)
+    l2_weight: float | None = setting(None, "Weight of half the squared weights.", least=0)
+
+    def build(self, spaces: Spaces) -> Agent:
+        """The agent for these spaces."""
+        return self.with_replay(DeterministicPolicyGradient(self, spaces), spaces)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DDPG(TD3):
+    """Deep deterministic policy gradients: TD3 with one critic, no delay and no smoothing."""
+
+    name: ClassVar[str] = "ddpg"
+
+    twin_critics: bool = redefault(TD3, "twin_critics", False)
+    actor_period_updates: int = redefault(TD3, "actor_period_updates", 1)
+    noise: Literal["gaussian", "ou"] = redefault(TD3, "noise", "ou")
+    target_noise: float | Linear = redefault(TD3, "target_noise", 0.0)
+
+
+class DeterministicPolicyGradient(Twins):
+    """The critics regress on a smoothed target; then, now and again, the actor climbs the first."""
+
+    exploration_dial = "noise_scale"
+
+    def __init__(self, settings: TD3, spaces: Spaces) -> None:
+        self.actions = Numbers(spaces.action, type(settings).__name__)
+        super().__init__(settings, spaces, follow_actor=True)
+        self._td3 = settings
+        self.actor = MLP(self.layers, self.actions.size)
+        self.critic = Critic(self.layers, self.actions.size)
+
+    def init_heads(self, key: Array, dials: Dials) -> Params:
+        """The actor and the critics."""
+        del dials
+        keys = jax.random.split(key, 3)
+        critics = {name: self.critic.init(keys[i]) for i, name in enumerate(self.critics)}
+        return {"actor": self.actor.init(keys[2]), **critics}
+
+    def init_carry(self, num_envs: int) -> Carry:
+        """Empty memory, and the state of Ornstein-Uhlenbeck noise."""
+        noise = np.zeros((num_envs, self.actions.size), np.float32)
+        return (
+            super().init_carry(num_envs)._replace(noise=noise if self._td3.noise == "ou" else None)
+        )
+
+    def choose(
+        self, snapshot: Snapshot, features: Array, view: View, noise: Any, key: Array | None
+    ) -> tuple[Tree, Any]:
+        """The actor's action, with noise if exploring."""
+        action = self._action(snapshot.params, features)
+        if key is not None:
+            offset = jax.random.normal(key, action.shape, jnp.float32)
+            if noise is not None:
+                noise = (1 - _OU_PULL) * jnp.where(
+                    view.first[:, None], 0, noise
+                ) + _OU_KICK * offset
+                offset = 2 * noise  # Its scale is a share of the whole range.
+            uniform = jax.random.uniform(key, action.shape, jnp.float32, -1)
+            noisy = action + snapshot.scales.exploration * offset
+            action = self.actions.inside(jnp.where(snapshot.scales.at_random, uniform, noisy))
+        return self.actions.nest(action), noise
+
+    def value(self, critic: Params, features: Array, action: Tree) -> Array:
+        """One critic's value of a stored action."""
+        return self.critic(critic, features, self.actions.flat(action))
+
+    def aimed(self, model: Model, sample: Sample, batch: Batch, dials: Dials, key: Array) -> Rows:
+        """The lesser target critic's value of the target actor's noisy action."""
+        del batch
+        target, limit = model.params["target"], dials["target_noise_clip"]
+        features = self.later_features(model.statistics, target, sample)
+        action = self._action(target, features)
+        noise = dials["target_noise"] * jax.random.normal(key, action.shape, jnp.float32)
+        action = self.actions.inside(action + noise.clip(-limit, limit))
+        later = jnp.stack([self.critic(target[x], features, action) for x in self.critics]).min(0)
+        return sample.rows._replace(target=sample.returns + sample.discounts * later)
+
+    def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
+        """The phases "critic" and "actor"."""
+
+        def regression(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
+            losses, diagnostics = self.critic_losses(statistics, dials, params, batch)
+            return losses | _l2("critic_l2", [params[x] for x in self.critics], dials), diagnostics
+
+        def ascent(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
+            features = self.features(statistics, params, batch)
+            value = self.critic(params["critic_1"], features, self._action(params, features))
+            return {"policy": -value} | _l2("actor_l2", params["actor"], dials), {}
+
+        critic = Phase(
+            name="critic", groups=("encoder", *self.critics), losses=regression, rule=adam(dials)
+        )
+        actor = Phase(
+            name="actor",
+            groups=("actor",),
+            losses=ascent,
+            rule=adam(dials, "actor_learning_rate"),
+            period=self._td3.actor_period_updates,
+            after=lambda params, _: self.follow(params, dials["tau"]),
+        )
+        return [critic, actor]
+
+    def exposed(self, params: Params, features: Array, rows: Rows, dials: Dials) -> Exposed:
+        """The actor's action, and the first critic's value of the stored one."""
+        del dials
+        policy = Acts(lambda _: self.actions.nest(self._action(params, features)))
+        return Exposed(policy, self.value(params["critic_1"], features, rows.action), features)
+
+    def _action(self, params: Params, features: Array) -> Array:
+        action = jnp.tanh(self.actor(params["actor"], features))
+        return jnp.where(self.actions.free(action), action, 0)
+
+
+def _l2(name: str, params: Any, dials: Dials) -> Losses:
+    """The penalty on weight matrices, if there is one. Biases go free."""
+    if "l2_weight" not in dials:
+        return {}
+    squares = [jnp.square(x).sum() for x in jax.tree.leaves(params) if x.ndim > 1]
+    return {name: 0.5 * dials["l2_weight"] * functools.reduce(jnp.add, squares)}

@@ -1,0 +1,101 @@
+"""Atari games through ale-py, with the standard preprocessing (Mnih et al. 2015).
+
+Rewards stay raw and a lost life ends nothing (Machado et al. 2018), so returns are game scores.
+Stacking frames and clipping rewards are the agent's settings. This module imports no JAX.
+"""
+
+import functools
+import importlib
+import re
+from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
+
+NAME = "atari"
+"""How a policy records that it reads such frames."""
+FRAME_STACK = 4
+SIDE = 84
+MOST_STEPS = 27_000
+_WIDTH = 160
+_MOST_NO_OPS = 30
+_LUMINANCE = np.array([0.2989, 0.5870, 0.1140], np.float32)
+
+
+def is_named(env_id: str) -> bool:
+    """Whether an id is one that ale-py registers."""
+    return bool(re.search(r"^(ale_py:)?ALE/|^ale_py:|NoFrameskip-v[04]$", env_id))
+
+
+def make_game(make: Any, **kwargs: Any) -> Any:
+    """A preprocessed game. Its RAM is no picture, and is left as it is."""
+    ale_py = importlib.import_module("ale_py")
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # Or every copy prints a banner.
+    return make(**kwargs) if kwargs.get("obs_type") == "ram" else Atari(make, **kwargs)
+
+
+class Atari(gym.Wrapper[Any, Any, Any, Any]):
+    """Repeats each action, takes the brighter of the last two screens, and shrinks it."""
+
+    def __init__(self, make: Any, frameskip: int = 4, **kwargs: Any) -> None:
+        if not isinstance(frameskip, int) or frameskip < 1:
+            raise ValueError(f"frameskip must be a whole number from 1, not {frameskip!r}")
+        super().__init__(make(**{**kwargs, "frameskip": 1, "obs_type": "grayscale"}))
+        self.observation_space = gym.spaces.Box(0, 255, (SIDE, SIDE), np.uint8)
+        self._frameskip = frameskip
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        """Start a game and idle for up to 30 frames, so that starts differ."""
+        screen, info = self.env.reset(seed=seed, options=options)
+        if isinstance(self.action_space, gym.spaces.Discrete):
+            for _ in range(self.np_random.integers(1, _MOST_NO_OPS + 1)):
+                screen, _, terminated, truncated, info = self.env.step(0)
+                if terminated or truncated:
+                    screen, info = self.env.reset(options=options)
+        return shrink(screen), info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
+        """Repeat an action, and sum its rewards."""
+        total, screens = 0.0, []
+        for _ in range(self._frameskip):
+            screen, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            screens.append(screen)
+            if terminated or truncated:
+                break
+        return (
+            shrink(functools.reduce(np.maximum, screens[-2:])),
+            total,
+            terminated,
+            truncated,
+            info,
+        )
+
+
+def is_screen(shape: tuple[int, ...]) -> bool:
+    """Whether one observation has the shape of the console's own screen, in colour or grey."""
+    return len(shape) >= 2 and shape[0] >= 210 and shape[1:] in ((_WIDTH,), (_WIDTH, 3))
+
+
+def shrink(screens: Any, xp: ModuleType = np) -> Any:
+    """Screens [..., H, 160] or [..., H, 160, 3] as grey frames [..., 84, 84], averaged by area."""
+    if screens.shape[-1] == 3:
+        screens = xp.round(screens @ _LUMINANCE)
+    for _ in range(2):  # Rows, and then columns as rows.
+        rows, shares = _overlaps(screens.shape[-2])
+        lead = (None,) * (screens.ndim - 2)
+        screens = (screens[..., rows, :] * shares[(*lead, ..., None)]).sum(-3).swapaxes(-1, -2)
+    return xp.round(screens).astype(np.uint8)
+
+
+@functools.cache
+def _overlaps(size: int) -> tuple[NDArray[Any], NDArray[np.float32]]:
+    """The old rows [taps, 84] that each new one covers, and its share from each."""
+    edges = np.arange(SIDE + 1) * size / SIDE
+    rows = edges[:-1].astype(int) + np.arange(-(-size // SIDE) + 1)[:, None]
+    covered = np.minimum(rows + 1, edges[1:]) - np.maximum(rows, edges[:-1])
+    shares = (covered.clip(0) * SIDE / size).astype(np.float32)
+    used = shares.any(axis=1)
+    return rows.clip(max=size - 1)[used], shares[used]

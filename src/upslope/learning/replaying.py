@@ -1,0 +1,245 @@
+"""The off-policy feed: each rollout joins the replay, and updates draw their batches from there."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.core.errors import UpslopeError
+from upslope.core.keys import standard_keys
+from upslope.core.labelled import Labelled
+from upslope.core.protocols import ITEMS, Dials, Mean, Params, Reported
+from upslope.core.rollout import Rollout
+from upslope.core.sharding import everywhere, spread
+from upslope.core.spaces import Spaces
+from upslope.learning.algorithm import Addon, Model, ReplayAlgorithm, phases_with
+from upslope.learning.phases import Batch, Phase, refuse_repeats
+from upslope.replay.store import Replay, Store
+
+_WORST_ROW_SHARE = 0.9
+"""A window's priority mixes its largest error with its mean (Kapturowski et al. 2019)."""
+
+
+class Learning(NamedTuple):
+    """What an update changes."""
+
+    params: Params
+    rules: dict[str, Any]
+    updates: Array
+    """How many have been made, modulo 2**32. Only periods read it."""
+
+
+class State(NamedTuple):
+    """A model, each phase's rule state, and the feed's clocks."""
+
+    model: Model
+    rules: dict[str, Any]
+    updates: Array
+    warmup_left: Array
+    owed: Array
+    """The fraction of an update that earlier transitions have paid for."""
+
+
+class Pace(NamedTuple):
+    """How much is learned, and in what portions."""
+
+    warmup_steps: int
+    updates_per_step: float
+    batch_size: int
+    round_updates: int
+    """So many batches are drawn at once, and their priorities written back together."""
+
+
+@dataclass(frozen=True, eq=False)
+class ReplayAgent:
+    """An algorithm fed from replay."""
+
+    actor: ReplayAlgorithm
+    spaces: Spaces
+    rollout_shape: tuple[int, int]
+    store: Store
+    pace: Pace
+    addons: tuple[Addon, ...] = ()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was guessed while building."""
+        return self.actor.notes
+
+    def with_addons(self, addons: Sequence[Addon]) -> "ReplayAgent":
+        """The same agent, with its phases changed by each add-on in turn."""
+        return dataclasses.replace(self, addons=(*self.addons, *addons))
+
+    def batch_sizes(self, dials: Dials) -> dict[str, int]:
+        """The sizes that devices would have to share equally."""
+        self._phases(None, dials)  # Refuses an add-on that does not fit, before anything compiles.
+        return {"environments": self.rollout_shape[1], "samples per batch": self.pace.batch_size}
+
+    def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> State:
+        """A fresh state, which acts like `snapshot` if one is given."""
+        model = self.actor.init(key, dials, snapshot)
+        model = self.actor.warmed(model, jnp.bool(self.pace.warmup_steps > 0))
+        rules = {x.name: x.init(model.params) for x in self._phases(model.statistics, dials)}
+        return State(model, rules, jnp.uint32(0), jnp.int32(self.pace.warmup_steps), jnp.float32(0))
+
+    def init_replay(self) -> Replay:
+        """An empty replay."""
+        return self.store.init()
+
+    def snapshot(self, state: State) -> Any:
+        """All that acting needs."""
+        return self.actor.snapshot(state.model)
+
+    def learn(
+        self,
+        state: State,
+        replay: Replay,
+        rollout: Rollout,
+        dials: Dials,
+        key: Array,
+        *,
+        by_item: bool = False,
+    ) -> tuple[State, Replay, Reported]:
+        """Store a rollout, and make the updates that its transitions pay for."""
+        replay, anchors = self._add(replay, state.model, rollout)
+        warming = jnp.minimum(state.warmup_left, rollout.reward.size)
+        model = self.actor.observe(state.model, rollout, dials)
+        model = self.actor.warmed(model, state.warmup_left > warming)
+        owed = state.owed + self.pace.updates_per_step * (rollout.reward.size - warming)
+        due = jnp.floor(owed + 1e-4)  # Ten times float32's 0.1 must pay for one.
+        before = Learning(model.params, state.rules, state.updates)
+        after, replay, metrics = self._rounds(
+            before, replay, model.statistics, dials, key, due.astype(jnp.int32)
+        )
+        model = model._replace(params=after.params)
+        if by_item:
+            metrics |= self._item_losses(model, replay, anchors, dials, key)
+        state = State(model, after.rules, after.updates, state.warmup_left - warming, owed - due)
+        return state, replay, metrics
+
+    def _add(self, replay: Replay, model: Model, rollout: Rollout) -> tuple[Replay, Array]:
+        """A rollout of more streams than the ring has is laid end to end in them."""
+        steps, given = rollout.reward.shape
+        streams = self.rollout_shape[1]
+        if given % streams:
+            raise UpslopeError(
+                f"Replay keeps num_envs={streams} streams, so a batch must have a multiple of "
+                f"{streams}, not {given}. Reshape it, or learn with num_envs=1."
+            )
+
+        def in_streams(x: Array) -> Array:
+            x = x.reshape(steps, given // streams, streams, *x.shape[2:]).swapaxes(0, 1)
+            return x.reshape(steps * given // streams, *x.shape[2:])
+
+        ended = rollout.terminated | rollout.truncated
+        rows = *self.actor.slots(model, rollout), rollout.first, ended
+        replay, anchors = self.store.add(replay, *jax.tree.map(in_streams, everywhere(rows)))
+        anchors = anchors.reshape(-1, steps, streams).swapaxes(0, 1).reshape(steps, given)
+        return everywhere(replay), anchors
+
+    def _rounds(
+        self, start: Learning, replay: Replay, statistics: Any, dials: Dials, key: Array, due: Array
+    ) -> tuple[Learning, Replay, Reported]:
+        """Make `due` updates. The count is traced, so warm-up needs no program of its own."""
+        shape = self.pace.round_updates, self.pace.batch_size
+        update = jax.jit(functools.partial(self._update, statistics, dials))
+
+        @jax.jit
+        def draw(replay: Replay, key: Array) -> tuple[Array, Any]:
+            anchors, importance = self.store.draw(replay, key, shape, dials)
+            windows = self.store.ring.windows(replay.slots, spread(anchors, 1))
+            return anchors, jax.vmap(self.actor.cut, (None, None, 0, 0))(
+                statistics, dials, windows, importance
+            )
+
+        def one_round(loop: tuple[Any, ...]) -> tuple[Any, ...]:
+            made, learning, replay, totals = loop
+            draw_key, step_key = jax.random.split(jax.random.fold_in(key, made))
+            anchors, samples = draw(replay, draw_key)
+            keys = jax.random.split(step_key, shape[0])
+
+            def step(i: Array, inner: tuple[Any, ...]) -> tuple[Any, ...]:
+                learning, totals, errors = inner
+                learning, report, error = update(
+                    learning, *jax.tree.map(lambda x: x[i], (samples, keys))
+                )
+                return learning, jax.tree.map(jnp.add, totals, report), errors.at[i].set(error)
+
+            count = jnp.minimum(shape[0], due - made)
+            unknown = jnp.full(shape, jnp.nan, jnp.float32)
+            learning, totals, errors = jax.lax.fori_loop(
+                0, count, step, (learning, totals, unknown)
+            )
+            replay = self.store.ranked(replay, anchors, everywhere(errors), dials)
+            return made + count, learning, everywhere(replay), totals
+
+        sample = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), draw.eval_shape(replay, key)[1]
+        )
+        zeros = jax.tree.map(jnp.zeros_like, update.eval_shape(start, sample, key)[1])
+        _, end, replay, totals = jax.lax.while_loop(
+            lambda loop: loop[0] < due, one_round, (jnp.int32(0), start, replay, zeros)
+        )
+        refuse_repeats([name for table in totals for name in table.labels[:-1]])
+        metrics: Reported = {}
+        for table in totals:
+            sums = table.as_dict()
+            steps = sums.pop("")
+            metrics |= {name: Mean(x / jnp.maximum(steps, 1), steps) for name, x in sums.items()}
+        return end, replay, metrics
+
+    def _update(
+        self, statistics: Any, dials: Dials, learning: Learning, sample: Any, key: Array
+    ) -> tuple[Learning, list[Labelled], Array]:
+        """Each phase in turn on one batch. Its metrics end with "", which is 1 if it ran."""
+        params, rules, number = learning.params, dict(learning.rules), learning.updates + 1
+        batch_key, key = jax.random.split(key)
+        batch = self.actor.batch(Model(params, statistics), sample, dials, batch_key)
+        errors = batch.weights * abs(self.actor.errors(Model(params, statistics), batch, dials))
+        mean = errors.sum(axis=0) / batch.weights.sum(axis=0)
+        priorities = mean + _WORST_ROW_SHARE * (errors.max(axis=0) - mean)
+        reports = []
+        for index, phase in enumerate(self._phases(statistics, dials)):
+            rule_key, loss_key = standard_keys(jax.random.fold_in(key, index), 2)
+            step = functools.partial(_step, phase, batch._replace(key=loss_key), rule_key, number)
+            if phase.period > 1:
+                step = functools.partial(_only_if, number % phase.period == 0, step)
+            (params, rules[phase.name]), report = step((params, rules[phase.name]))
+            reports.append(report)
+        return everywhere(Learning(params, rules, number)), reports, priorities
+
+    def _item_losses(
+        self, model: Model, replay: Replay, anchors: Array, dials: Dials, key: Array
+    ) -> Reported:
+        """Each loss at each of the transitions just stored."""
+        windows = self.store.ring.windows(replay.slots, anchors.ravel())
+        sample = self.actor.cut(model.statistics, dials, windows, jnp.ones(anchors.size))
+        batch = self.actor.batch(model, sample, dials, key)._replace(key=standard_keys(key, 1)[0])
+        return {
+            ITEMS + name: jnp.broadcast_to(items, batch.shape)[0].reshape(anchors.shape)
+            for phase in self._phases(model.statistics, dials)
+            for name, items in phase.losses(model.params, batch)[0].items()
+        }
+
+    def _phases(self, statistics: Any, dials: Dials) -> list[Phase]:
+        return phases_with(self.addons, self.actor, statistics, dials)
+
+
+def _step(
+    phase: Phase, batch: Batch, key: Array, number: Array, carry: tuple[Params, Any]
+) -> tuple[tuple[Params, Any], Labelled]:
+    params, rule_state, metrics = phase.step(*carry, batch, key)
+    params = phase.after(params, number) if phase.after else params
+    return (params, rule_state), Labelled.of({**metrics, "": 1.0})
+
+
+def _only_if(due: Array, step: Callable[[Any], Any], carry: Any) -> Any:
+    """A step that is skipped changes nothing, so its optimizer's clock stands still too."""
+    jitted = jax.jit(step)
+    zeros = jax.tree.map(jnp.zeros_like, jitted.eval_shape(carry)[1])
+    return jax.lax.cond(due, jitted, lambda carry: (carry, zeros), carry)

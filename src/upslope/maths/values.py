@@ -1,0 +1,74 @@
+"""Targets and choices of value-based methods."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from upslope.maths.returns import gae
+
+
+def n_step(
+    rewards: Array, terminated: Array, acted: Array, gamma: ArrayLike, n: int
+) -> tuple[Array, Array, Array]:
+    """The sum of up to n rewards, its discount and the steps taken, [T, B] from [T + n - 1, B].
+
+    A sum stops before the first row that was not `acted`, such as an episode's last observation.
+    The discount is gamma to the number of steps, or 0 if one of them terminated.
+    """
+    assert rewards.shape == terminated.shape == acted.shape
+    ahead = np.arange(n)[:, None] + np.arange(len(rewards) - n + 1)
+    taken = jnp.cumsum(~acted[ahead], axis=0) == 0
+    steps = taken.sum(axis=0)
+    powers = jnp.power(gamma, np.arange(n, dtype=np.float32))[:, None, None]
+    total = jnp.where(taken, powers * rewards[ahead], 0).sum(axis=0)
+    last_power = jnp.where(taken, powers, 1).min(axis=0)
+    return total, jnp.where((taken & terminated[ahead]).any(axis=0), 0, gamma * last_power), steps
+
+
+def q_lambda(
+    rewards: Array, discounts: Array, next_values: Array, ended: Array, lam: ArrayLike
+) -> Array:
+    """Peng's Q(λ) returns [T, ...], where `next_values` is max Q at each true successor."""
+    one_step = rewards + discounts * next_values
+    # G = one_step + λγ(G' - next value), so G - one_step is a trace of the later rows' surprises.
+    surprise = jnp.concatenate([one_step[1:] - next_values[:-1], jnp.zeros_like(one_step[:1])])
+    return one_step + gae(jnp.where(ended, 0, lam * discounts * surprise), discounts, ended, lam)
+
+
+def project(masses: Array, positions: Array, support: Array) -> Array:
+    """Masses [..., n] at `positions`, on an even `support` [atoms] (Bellemare et al. 2017).
+
+    Each is split linearly between its two neighbours; one outside goes to the nearer end.
+    """
+    assert masses.shape == positions.shape
+    last = len(support) - 1
+    places = jnp.clip((positions - support[0]) * (last / (support[-1] - support[0])), 0, last)
+    atoms = jax.lax.broadcast_to_rank(jnp.arange(last + 1), masses.ndim + 1)
+    return (masses[..., None] * jnp.maximum(0, 1 - abs(places[..., None] - atoms))).sum(axis=-2)
+
+
+def td_loss(errors: Array, huber_delta: Array | None) -> Array:
+    """Half the squared error; with `huber_delta`, it grows only linearly beyond that size."""
+    inner = errors if huber_delta is None else jnp.clip(errors, -huber_delta, huber_delta)
+    return inner * (errors - 0.5 * inner)
+
+
+def greedy(values: Array, legal: Array) -> Array:
+    """The index [...] of the best legal value [..., actions]."""
+    assert values.shape == legal.shape
+    return jnp.where(legal, values, -jnp.inf).argmax(axis=-1).astype(jnp.int32)
+
+
+def epsilon_greedy(key: Array, values: Array, legal: Array, epsilon: ArrayLike) -> Array:
+    """The greedy index, or with probability `epsilon` any legal one."""
+    draws = jax.random.uniform(key, (*values.shape[:-1], values.shape[-1] + 1), jnp.float32)
+    return greedy(jnp.where(draws[..., :1] < epsilon, draws[..., 1:], values), legal)
+
+
+def select(table: Array, indices: Array) -> Array:
+    """One action's entries from a table [*indices.shape, actions, ...], without a slow gather."""
+    actions = jax.lax.broadcasted_iota(jnp.int32, table.shape, indices.ndim)
+    wanted = indices.reshape(indices.shape + (1,) * (table.ndim - indices.ndim))
+    return jnp.where(actions == wanted, table, 0).sum(axis=indices.ndim)

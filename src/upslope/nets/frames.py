@@ -1,0 +1,33 @@
+"""Frame stacking. Frames are listed newest first, and an episode's first fills those before it."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.core.spaces import Tree
+
+Frames = tuple[Tree, ...]
+
+
+def frames_at(kept: Frames, obs: Tree, first: Array) -> Frames:
+    """The observations before `obs`, given those that were kept from the step before."""
+
+    def padded(now: Array, earlier: Array) -> Array:
+        return jnp.where(first.reshape(first.shape + (1,) * (now.ndim - first.ndim)), now, earlier)
+
+    return tuple(jax.tree.map(padded, obs, frame) for frame in kept)
+
+
+def frames_after(earlier: Frames, obs: Tree) -> Frames:
+    """What to keep for the next step."""
+    return (obs, *earlier)[:-1]
+
+
+def frames_along(kept: Frames, obs: Tree, first: Array) -> Frames:
+    """`frames_at` for every row of a sequence [T, B], given what was kept before row 0."""
+    frames, newer = [], obs
+    for start in kept:
+        shifted = jax.tree.map(lambda a, x: jnp.concatenate([a[None], x[:-1]]), start, newer)
+        (newer,) = frames_at((shifted,), obs, first)
+        frames.append(newer)
+    return tuple(frames)

@@ -1,0 +1,134 @@
+"""A ring of observations for each stream of experience, in which each one is stored once.
+
+A slot holds an observation and, if it was acted on, the action and what that led to. So a
+transition's successor is the next slot, and an episode of n steps takes n + 1 slots.
+
+A gap of slots that count as not acted on runs ahead of each stream's head. It is as long as a
+window, so that no window joins the newest slots to the oldest.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.core.errors import UpslopeError
+from upslope.replay.packing import Packed, Packing
+
+
+class Slots(NamedTuple):
+    """The contents of a ring. Slot `row * streams + stream` is at that index."""
+
+    packed: Packed
+    acted: Array
+    heads: Array
+    """Each stream's row that holds its newest observation."""
+    is_open: Array
+    """Whether that observation is the one that the stream will act on next."""
+    used_rows: Array
+
+
+class Written(NamedTuple):
+    """The slots that an `add` changed."""
+
+    acted: Array
+    """[T, B]: where each transition starts."""
+    idle: Array
+    """Those that now start none, unless they are also in `acted`."""
+
+
+class Window(NamedTuple):
+    """Consecutive slots [..., time, B] of single streams."""
+
+    slots: Any
+    acted: Array
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Pure operations on `Slots`. A window spans `before` slots, its anchor, and `after` more."""
+
+    packing: Packing
+    streams: int
+    depth: int
+    """Slots per stream, apart from the head and the gap."""
+    before: int
+    after: int
+
+    @property
+    def rows(self) -> int:
+        """Slots per stream."""
+        return self.depth + 1 + self._gap
+
+    @property
+    def size(self) -> int:
+        """Slots in all."""
+        return self.rows * self.streams
+
+    def init(self) -> Slots:
+        """An empty ring, which is all zeros."""
+        return Slots(
+            self.packing.zeros(self.size),
+            jnp.zeros(self.size, bool),
+            jnp.zeros(self.streams, jnp.int32),
+            jnp.zeros(self.streams, bool),
+            jnp.int32(0),
+        )
+
+    def add(
+        self, slots: Slots, now: Any, following: Any, first: Array, ended: Array
+    ) -> tuple[Slots, Written]:
+        """Store transitions [T, B] from the slots `now` to the slots `following`."""
+        steps = len(first)
+        if 2 * steps > self.depth:
+            raise UpslopeError(
+                f"{first.size:,} transitions at once are more than half of what replay holds. "
+                "Give them in smaller batches, or raise replay_capacity."
+            )
+        skips = first.at[0].set(first[0] | ~slots.is_open).astype(jnp.int32)
+        rows = slots.heads[None] + jnp.arange(steps)[:, None] + skips.cumsum(axis=0)
+        heads = rows[-1] + 1
+        gap = heads[None] + 1 + jnp.arange(self._gap)[:, None]
+        stream = jnp.arange(self.streams)[None]
+        starts, ends, gap = (x % self.rows * self.streams + stream for x in (rows, rows + 1, gap))
+        packed = slots.packed
+        for indices, tree in ((ends, following), (starts, now)):
+            pairs = zip(packed, self.packing.pack(tree, first.size), strict=True)
+            packed = Packed(
+                *(old.at[indices.ravel()].set(new, unique_indices=True) for old, new in pairs)
+            )
+        idle = jnp.concatenate([ends, gap]).ravel()
+        acted = slots.acted.at[idle].set(False).at[starts.ravel()].set(True)
+        used_rows = jnp.clip(heads.max(), slots.used_rows, self.rows)
+        return Slots(packed, acted, heads % self.rows, ~ended[-1], used_rows), Written(starts, idle)
+
+    def draw(self, slots: Slots, key: Array, shape: tuple[int, ...]) -> Array:
+        """Anchors, uniform over the stored transitions. One that hits no transition is redrawn."""
+
+        def redraw(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            turn, anchors, found = loop
+            fresh = jax.random.randint(
+                jax.random.fold_in(key, turn), shape, 0, slots.used_rows * self.streams
+            )
+            return turn + 1, jnp.where(found, anchors, fresh), found | slots.acted[fresh]
+
+        start = jnp.int32(0), jnp.zeros(shape, jnp.int32), jnp.zeros(shape, bool)
+        anchors: Array = jax.lax.while_loop(lambda loop: ~loop[2].all(), redraw, start)[1]
+        return anchors
+
+    def windows(self, slots: Slots, anchors: Array) -> Window:
+        """The windows [..., time, B] around anchors [..., B]."""
+        offsets = self.streams * jnp.arange(-self.before, self.after + 1)[:, None]
+        offsets = jax.lax.broadcast_to_rank(offsets, anchors.ndim + 1)
+        indices = (anchors[..., None, :] + offsets) % self.size
+        packed, acted = jax.tree.map(
+            lambda x: x.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False),
+            (slots.packed, slots.acted),
+        )
+        return Window(self.packing.unpack(packed), acted)
+
+    @property
+    def _gap(self) -> int:
+        return max(self.before, self.after)
