@@ -6,10 +6,11 @@ is the last line of standard output, as JSON.
 
 import json
 import os
-import resource
 import sys
 import time
-from typing import Any
+
+import off_policy
+from timing import baselines, timed_learning, timed_rejax, timed_run
 
 CARTPOLE = "CartPole-v1"
 ROLLOUT = 16 * 128
@@ -23,50 +24,24 @@ def upslope_speed(job: str, seed: int, steps: int | None = None) -> dict[str, fl
     import upslope as up
 
     agent = up.PPO(num_envs=16, rollout_steps=128, epochs=4, minibatch_size=256, learning_rate=3e-4)
-    return timed_run(agent, steps or STEADY_STEPS[job] + ROLLOUT, seed, compiled=job == "A")
-
-
-def timed_run(agent: Any, steps: int, seed: int, *, compiled: bool = False) -> dict[str, float]:
-    """A call of `train` on CartPole, timed from its first report to its last."""
-    import upslope as up
-
-    marks: list[tuple[int, float]] = []
-    up.train(
-        agent,
-        CARTPOLE,
-        steps=steps,
-        seed=seed,
-        compiled=compiled,
-        callback=lambda row: marks.append((row["steps"], time.perf_counter())),
-        progress=False,
-    )
-    speed = (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
-    return {"value": speed, "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+    steps = steps or STEADY_STEPS[job] + ROLLOUT
+    return timed_run(agent, CARTPOLE, steps, seed, compiled=job == "A")
 
 
 def rejax_speed(seed: int) -> dict[str, float]:
-    """Workload A, compiled beforehand and with evaluation switched off."""
-    import jax
-    from rejax import PPO
-
-    steps = STEADY_STEPS["A"]
-    agent = PPO.create(
+    """Workload A."""
+    return timed_rejax(
+        "PPO",
+        STEADY_STEPS["A"],
+        seed,
         env=CARTPOLE,
         num_envs=16,
         num_steps=128,
         num_epochs=4,
         num_minibatches=8,
         max_grad_norm=0.5,
-        total_timesteps=steps,
-        eval_freq=steps,
-        skip_initial_evaluation=True,
         agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
-    ).replace(eval_callback=lambda *_: 0.0)
-    key = jax.random.PRNGKey(seed)
-    program = jax.jit(agent.train).lower(key).compile()
-    started = time.perf_counter()
-    jax.block_until_ready(program(key))
-    return {"value": steps / (time.perf_counter() - started)}
+    )
 
 
 def trpo_speed(library: str, seed: int) -> dict[str, float]:
@@ -75,7 +50,8 @@ def trpo_speed(library: str, seed: int) -> dict[str, float]:
     if library == "upslope":
         import upslope as up
 
-        return timed_run(up.preset("trpo", CARTPOLE, line_search_tries=10), steps + 1_024, seed)
+        agent = up.preset("trpo", CARTPOLE, line_search_tries=10)
+        return timed_run(agent, CARTPOLE, steps + 1_024, seed)
     import torch
     from sb3_contrib import TRPO
     from stable_baselines3.common.env_util import make_vec_env
@@ -87,32 +63,12 @@ def trpo_speed(library: str, seed: int) -> dict[str, float]:
     return timed_learning(model, 1_024, steps)
 
 
-def timed_learning(model: Any, warm_up: int, steps: int) -> dict[str, float]:
-    """The speed of a Stable-Baselines3 model, once it has compiled or warmed up."""
-    model.learn(warm_up)
-    started = time.perf_counter()
-    model.learn(steps, reset_num_timesteps=False)
-    return {"value": steps / (time.perf_counter() - started)}
-
-
-def baselines_ppo(library: str) -> Any:
-    """The PPO class of "sbx", or of "sb3-N" on N threads."""
-    if library == "sbx":
-        from sbx import PPO
-    else:
-        import torch
-        from stable_baselines3 import PPO
-
-        torch.set_num_threads(int(library.removeprefix("sb3-")))
-    return PPO
-
-
 def baselines_speed(library: str, seed: int) -> dict[str, float]:
     """Workload B, after two iterations that compile or warm up."""
     from stable_baselines3.common.env_util import make_vec_env
 
     env = make_vec_env(CARTPOLE, 16, seed=seed)
-    model = baselines_ppo(library)(
+    model = baselines(library).PPO(
         "MlpPolicy", env, n_steps=128, n_epochs=4, batch_size=256, seed=seed, device="cpu"
     )
     return timed_learning(model, 2 * ROLLOUT, STEADY_STEPS["B"])
@@ -141,7 +97,7 @@ def baselines_solve(library: str, seed: int) -> dict[str, float]:
 
     zoo = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
     env = make_vec_env(CARTPOLE, 8, seed=seed)
-    model = baselines_ppo(library)(
+    model = baselines(library).PPO(
         "MlpPolicy", env, learning_rate=1e-3, seed=seed, device="cpu", **zoo
     )
     judge = EvalCallback(
@@ -176,7 +132,7 @@ def expert_raw_units(task: str, seed: int) -> dict[str, float]:
     from tasks import TASKS, rescaled
 
     env = VecNormalize(make_vec_env(lambda: rescaled(TASKS[task]), 8, seed=seed))
-    model = baselines_ppo("sb3-1")("MlpPolicy", env, n_steps=256, seed=seed, device="cpu")
+    model = baselines("sb3-1").PPO("MlpPolicy", env, n_steps=256, seed=seed, device="cpu")
     model.learn(RAW_UNIT_STEPS)
     env.training = False
     return {"value": float(evaluate_policy(model, env, 200)[0]) * TASKS[task].typical_reward}
@@ -185,6 +141,8 @@ def expert_raw_units(task: str, seed: int) -> dict[str, float]:
 def measure(job: str, library: str, seed: int) -> dict[str, float]:
     """Dispatch on the job and the library."""
     ours = library.startswith("upslope")
+    if job in off_policy.JOBS:
+        return off_policy.measure(job, library, seed)
     if job == "TRPO":
         return trpo_speed(library, seed)
     if job in STEADY_STEPS and ours:

@@ -59,7 +59,8 @@ def agent_bytes(length: int, mode: Any, **changes: Any) -> int:
     obs, mask, number, flag = rows("float32", 2), rows(bool, 2), rows("float32"), rows(bool)
     view, outcome = View(obs, mask, flag, number), Outcome(number, flag, flag, obs, mask)
     rollout = Rollout.of((view, rows("int32"), Known(number), outcome), agent.actor.init_carry(32))
-    return temporary_bytes(agent.learn, jax.eval_shape(agent.init, key, dials), rollout, dials, key)
+    state = jax.eval_shape(agent.init, key, dials)
+    return temporary_bytes(agent.learn, state, None, rollout, dials, key)
 
 
 def slope(sizes: Sequence[int]) -> float:

@@ -1,4 +1,4 @@
-"""upslope beside its peers: `python benchmarks/speed.py [A B F TRPO memory] [--rounds N]`.
+"""upslope beside its peers: `python benchmarks/speed.py [A B D E F G ...] [--rounds N]`.
 
 Contenders take turns within each round, and ratios are taken round by round, since a shared
 machine's speed drifts. Run nothing else meanwhile. The exit code is 1 if a target is missed.
@@ -9,8 +9,10 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 
 import contenders
+import off_policy
 import peers
 
 BASELINES = ("sb3-1", "sb3-2", "sbx")
@@ -45,16 +47,16 @@ def throughput(job: str, rivals: Sequence[str], target: float, rounds: int) -> b
     return judge(f"upslope / {best}", ratios, target)
 
 
-def time_to_solve(rounds: int) -> bool:
-    """Seconds from the start of the process to an evaluation of 475 on CartPole."""
-    ours = {"upslope, empty cache": 1.0, "upslope, second run": 1 / 3}
+def time_to_solve(job: str, goal: float, share: float, warm_share: float, rounds: int) -> bool:
+    """Seconds from the start of the process to an evaluation that reaches `goal`."""
+    ours = {"upslope, empty cache": share, "upslope, second run": warm_share}
     seconds: dict[str, list[float]] = {library: [] for library in (*ours, *BASELINES)}
     for seed in range(rounds):
         with tempfile.TemporaryDirectory() as cache:
             for library, values in seconds.items():
-                result = peers.run("F", library, seed, UPSLOPE_CACHE_DIR=cache)
-                values.append(result["value"] if result["return"] >= contenders.SOLVED else 1e9)
-    print("F. Seconds to a trained policy")
+                result = peers.run(job, library, seed, UPSLOPE_CACHE_DIR=cache)
+                values.append(result["value"] if result["return"] >= goal else 1e9)
+    print(f"{job}. Seconds to a trained policy")
     for library, values in seconds.items():
         print(f"  {library}: {spread(values, 1)}")
     best = min(BASELINES, key=lambda library: statistics.median(seconds[library]))
@@ -67,6 +69,16 @@ def time_to_solve(rounds: int) -> bool:
         )
         for name, target in ours.items()
     ]
+    return all(verdicts)
+
+
+def capacity(rounds: int) -> bool:
+    """The cost of workload D's step with a full replay of a million rows, over that with 10,000."""
+    print("Cost of a step against the capacity of replay")
+    verdicts = []
+    for job in ("uniform", "prioritized"):
+        ratios = [peers.run(job, "upslope", seed)["value"] for seed in range(rounds)]
+        verdicts.append(judge(f"{job}, 1,000,000 rows / 10,000", ratios, 1.3, at_most=True))
     return all(verdicts)
 
 
@@ -89,17 +101,21 @@ def memory() -> bool:
 def main() -> int:
     """Run the chosen workloads."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["A", "B", "F", "TRPO", "memory"])
+    workloads = {
+        "A": partial(throughput, "A", ["rejax"], 1.0),
+        "B": partial(throughput, "B", BASELINES, 2.5),
+        "D": partial(throughput, "D", ["rejax", *BASELINES], 10),
+        "E": partial(throughput, "E", ["rejax", *BASELINES], 1.1),
+        "F": partial(time_to_solve, "F", contenders.SOLVED, 1, 1 / 3),
+        "G": partial(time_to_solve, "G", off_policy.SOLVED, 1 / 3, 1 / 6),
+        "TRPO": partial(throughput, "TRPO", BASELINES[:2], 2.5),
+        "capacity": capacity,
+        "memory": lambda _: memory(),
+    }
+    parser.add_argument("workloads", nargs="*", default=list(workloads))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    workloads = {
-        "A": lambda: throughput("A", ["rejax"], 1.0, arguments.rounds),
-        "B": lambda: throughput("B", BASELINES, 2.5, arguments.rounds),
-        "F": lambda: time_to_solve(arguments.rounds),
-        "TRPO": lambda: throughput("TRPO", BASELINES[:2], 2.5, arguments.rounds),
-        "memory": memory,
-    }
-    verdicts = [workloads[name]() for name in arguments.workloads]
+    verdicts = [workloads[name](arguments.rounds) for name in arguments.workloads]
     return 0 if all(verdicts) else 1
 
 

@@ -55,9 +55,17 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("name", AGENTS)
 def test_an_agents_page_lists_every_setting_with_its_default(name):
-    text = (ROOT / "docs" / f"{name}.md").read_text() + (ROOT / "docs/on-policy.md").read_text()
+    """A page's own row comes before those of the pages whose settings it links to."""
+
+    def rows(page):
+        text = (ROOT / "docs" / page).read_text()
+        shared = [rows(x) for x in re.findall(r"\((\S+\.md)#settings\)", text)]
+        own = dict(re.findall(r"(?m)^\| `(\w+)` \| (.*?) \|", text))
+        return {name: x for table in (*shared, own) for name, x in table.items()}
+
+    listed = rows(f"{name}.md")
     for field in dataclasses.fields(AGENTS[name]):
-        assert f"| `{field.name}` | {shown(field.default)} |" in text
+        assert (field.name, listed.get(field.name)) == (field.name, shown(field.default))
 
 
 def test_every_public_name_exists():

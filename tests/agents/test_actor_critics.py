@@ -153,7 +153,7 @@ def test_trpos_critic_cannot_move_its_policy():
     settings = drive.small(up.TRPO, memory="gru", learning_rate=1.0)
     agent, state, rollout, model, _, batch = prepared(settings)
     learn = jax.jit(agent.learn)
-    after, metrics = learn(state, rollout, drive.dials(settings), drive.key())
+    after, _, metrics = learn(state, None, rollout, drive.dials(settings), drive.key())
     old, new = (
         jax.jit(agent.actor.replay)(after.model.statistics, params, batch).policy
         for params in (model.params, after.model.params)
@@ -172,7 +172,7 @@ def test_trpos_steps_are_inside_the_bound_by_an_independent_measure():
     learn = jax.jit(agent.learn)
     for rollout in drive.rollouts(agent, state, source, 8):
         before = state
-        state, _ = learn(state, rollout, drive.dials(settings), drive.key())
+        state, *_ = learn(state, None, rollout, drive.dials(settings), drive.key())
         old, new = (
             special.softmax(drive.mlp(jax.device_get(x.model.params["actor"]), rollout.obs), -1)
             for x in (before, state)

@@ -1,7 +1,8 @@
 """What every agent promises. An agent joins by adding a line to `CONTRACTS`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -12,8 +13,10 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import upslope as up
 from tests.support import drive, probes
+from upslope.agents.off_policy import Rows
 from upslope.agents.registry import AGENTS, build
 from upslope.envs.source import resolve
+from upslope.learning.batching import Split, cut_windows
 
 
 def critic_value(learned, obs):
@@ -25,60 +28,140 @@ def critic_value(learned, obs):
     return float(scales.returns.mean + scales.returns.scale * outputs.value[0])
 
 
-def replayed_log_probs(agent, state, rollout, dials):
+def action_value(learned, obs):
+    actor, model = learned.agent.actor, learned.state.model
+    view = drive.view_of(learned.agent.spaces, np.array([[obs]], np.float32))
+
+    @jax.jit
+    def value(model, view):
+        carry = actor.init_carry(1)
+        action, _, _ = actor.act(actor.snapshot(model), carry, view, drive.key(), explore=False)
+        senses = actor.encoder.sense(view, carry)
+        encoder = model.params["encoder"], model.statistics.inputs
+        features, _ = actor.encoder.step(*encoder, senses, carry.memory)
+        rows = Rows(senses, view.mask, action, None, None)
+        return actor.exposed(model.params, features, rows, {}).value[0]
+
+    return float(value(model, view))
+
+
+def replayed_log_probs(agent, model, rollouts, dials):
     """The learner's log-probabilities and the recorded ones, in the windows that it trains on."""
-    model, _, batch = drive.prepared(
-        agent, agent.actor.observe(state.model, rollout), rollout, dials
-    )
+    observed = agent.actor.observe(model, rollouts[-1], dials)
+    model, _, batch = drive.prepared(agent, observed, rollouts[-1], dials)
     policy = agent.actor.replay(model.statistics, model.params, batch).policy
     return batch.weights * policy.log_prob(batch.rows.action), batch.weights * batch.rows.log_prob
 
 
+def acting_features(agent, model, rollout):
+    """What the encoder gave while acting, made again one step at a time."""
+    encoder = agent.actor.encoder
+
+    def step(carry, row):
+        senses = encoder.sense(row[0], carry)
+        weights = model.params["encoder"], model.statistics.inputs
+        features, memory = encoder.step(*weights, senses, carry.memory)
+        return encoder.carry_on(senses, memory, row[1]), features
+
+    return jax.lax.scan(step, rollout.carry._replace(noise=None), (rollout.view, rollout.action))[1]
+
+
+def windowed_features(agent, model, rollouts, dials):
+    _, _, batch = drive.prepared(agent, model, rollouts[-1], dials)
+    split = Split.evenly(len(rollouts[-1].reward), agent.window_steps)
+    memory = np.zeros((split.parts, agent.rollout_shape[1], 0))
+    acted = cut_windows(acting_features(agent, model, rollouts[-1]), memory, split).rows
+    features = agent.actor.features(model.statistics, model.params, batch)
+    return batch.weights[..., None] * features, batch.weights[..., None] * acted
+
+
+def stored_features(agent, model, rollouts, dials):
+    """At the first row of the windows that start at each of the last transitions."""
+    replay = agent.init_replay()
+    for rollout in rollouts:
+        replay, anchors = drive.stored(agent, model, replay, rollout)
+    _, batch = drive.replayed(agent, model, replay, anchors.ravel(), dials)
+    features = agent.actor.features(model.statistics, model.params, batch)[0]
+    return features, acting_features(agent, model, rollouts[-1]).reshape(features.shape)
+
+
 class Contract(NamedTuple):
-    settings: Callable
-    value: Callable
-    replay: Callable
+    kind: type
+    value: Callable = critic_value
+    replay: Callable = replayed_log_probs
+    actions: str = "any"
+    plain_values: Mapping = {}
+    """Settings under which values are plain discounted returns, soon reached."""
+
+    def settings(self, **changes):
+        return drive.small(self.kind, **changes)
+
+    def for_values(self, **changes):
+        return self.settings(gamma=0.9, **{**self.plain_values, **changes})
+
+    def env(self, probe):
+        return probes.fitted(probe, self.actions)
 
 
+FAST = {"learning_rate": up.Linear(0.2, 0)}
+COLD = {**FAST, "initial_temperature": 1e-6, "temperature_learning_rate": 0}
 CONTRACTS = {
-    kind.name: Contract(partial(drive.small, kind), critic_value, replayed_log_probs)
-    for kind in (up.PPO, up.TRPO, up.A2C)
+    "ppo": Contract(up.PPO),
+    "trpo": Contract(up.TRPO),
+    "a2c": Contract(up.A2C),
+    "dqn": Contract(up.DQN, action_value, stored_features, "choices", FAST),
+    "pqn": Contract(up.PQN, action_value, windowed_features, "choices", FAST),
+    "ddpg": Contract(up.DDPG, action_value, stored_features, "boxes", FAST),
+    "td3": Contract(up.TD3, action_value, stored_features, "boxes", FAST),
+    "sac": Contract(up.SAC, action_value, stored_features, "boxes", COLD),
+    "discrete sac": Contract(up.SAC, action_value, stored_features, "choices", COLD),
 }
 PROBE_STEPS = 20_000
 
 
 @pytest.fixture(params=CONTRACTS)
+def anyone(request):
+    return CONTRACTS[request.param]
+
+
+@pytest.fixture(params=drive.quick_only(CONTRACTS, "ppo", "dqn"))
 def contract(request):
+    """`make test` takes one agent of each feed through these, and `make test-slow` the rest."""
     return CONTRACTS[request.param]
 
 
 def test_every_agent_has_joined():
-    assert CONTRACTS.keys() == AGENTS.keys()
+    assert {contract.kind for contract in CONTRACTS.values()} == set(AGENTS.values())
 
 
-def vector(mode):
-    return lambda: SyncVectorEnv([probes.Constant] * 4, autoreset_mode=mode)
+def vector(mode, env):
+    return SyncVectorEnv([env] * 4, autoreset_mode=mode)
+
+
+def wrapped(env):
+    return gym.vector.VectorWrapper(vector(AutoresetMode.NEXT_STEP, env))
 
 
 ADAPTERS = {
-    "compiled": (probes.JaxConstant, {}),
-    "in process": (probes.Constant, {}),
-    "workers": (probes.Constant, {"env_workers": 2}),
-    **{mode.name: (vector(mode), {}) for mode in AutoresetMode},
-    "wrapped": (lambda: gym.vector.VectorWrapper(vector(AutoresetMode.NEXT_STEP)()), {}),
+    "compiled": (probes.JaxConstant, lambda env: env(), {}),
+    "in process": (probes.Constant, lambda env: env(), {}),
+    "workers": (probes.Constant, lambda env: env(), {"env_workers": 2}),
+    **{mode.name: (probes.Constant, partial(vector, mode), {}) for mode in AutoresetMode},
+    "wrapped": (probes.Constant, wrapped, {}),
 }
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_values_bootstrap_through_a_time_limit(contract, adapter):
-    env, options = ADAPTERS[adapter]
-    learned = drive.learned(contract.settings(gamma=0.9), env, 5_000, **options)
+    probe, adapt, options = ADAPTERS[adapter]
+    env = partial(adapt, contract.env(probe))
+    learned = drive.learned(contract.for_values(), env, 8_000, **options)
     assert contract.value(learned, 0) == pytest.approx(10, rel=0.03)
 
 
 def test_values_reach_the_same_level_by_gradient_alone(contract):
-    settings = contract.settings(gamma=0.9, scale_rewards=False, learning_rate=up.Linear(0.2, 0))
-    learned = drive.learned(settings, probes.Constant, PROBE_STEPS)
+    settings = contract.for_values(scale_rewards=False, **FAST)
+    learned = drive.learned(settings, contract.env(probes.Constant), PROBE_STEPS)
     assert contract.value(learned, 0) == pytest.approx(10, rel=0.03)
 
 
@@ -91,21 +174,21 @@ def test_values_reach_the_same_level_by_gradient_alone(contract):
     ],
 )
 def test_values_are_discounted_and_stop_at_a_termination(contract, env, ending):
-    settings = contract.settings(gamma=0.9, learning_rate=up.Linear(1e-2, 0))
-    learned = drive.learned(settings, lambda: env(3, ending), PROBE_STEPS)
+    settings = contract.for_values(learning_rate=up.Linear(1e-2, 0))
+    learned = drive.learned(settings, partial(contract.env(env), 3, ending), PROBE_STEPS)
     values = [contract.value(learned, time) for time in range(3)]
     assert values == pytest.approx([2.71, 1.9, 1.0], abs=0.05)
 
 
-def test_the_action_follows_the_observation(contract):
-    run = drive.train(contract.settings(), probes.Lottery, steps=PROBE_STEPS)
-    assert [run.policy.act([x]) for x in (-2, -0.5, 0.5, 2)] == [0, 0, 1, 1]
+def test_the_action_follows_the_observation(anyone):
+    run = drive.train(anyone.settings(), anyone.env(probes.Lottery), steps=PROBE_STEPS)
+    assert [run.policy.act([x]) > 0 for x in (-2, -0.5, 0.5, 2)] == [False, False, True, True]
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", probes.Lottery])
 @pytest.mark.exact
 def test_a_seed_decides_the_run(contract, env):
-    settings = contract.settings()
+    settings, env = contract.settings(), contract.env(env)
     together = drive.train(settings, env, seed=3, seeds=3)
     for index, policy in enumerate(together.policies):
         alone = drive.train(settings, env, seed=3 + index)
@@ -117,6 +200,7 @@ def test_a_seed_decides_the_run(contract, env):
 
 @pytest.mark.parametrize("env", ["CartPole-v1", probes.Lottery])
 def test_evaluating_and_saving_do_not_disturb_training(contract, env, tmp_path):
+    env = contract.env(env)
     plain = drive.train(contract.settings(), env, steps=1_000)
     watched = drive.train(
         contract.settings(), env, steps=1_000, eval_every=300, checkpoint_every=200, out=tmp_path
@@ -127,7 +211,8 @@ def test_evaluating_and_saving_do_not_disturb_training(contract, env, tmp_path):
 @pytest.mark.parametrize("compiled", [True, False])
 def test_each_program_is_traced_once(contract, compiled, tmp_path, monkeypatch):
     settings = contract.settings(hidden=(5 + compiled,))  # No other test has traced this shape.
-    agent = build(settings, resolve("CartPole-v1", None, None).spaces)
+    env = contract.env("CartPole-v1")
+    agent = build(settings.resolved(None), resolve(env, None, None).spaces)
     traces = []
 
     def count(owner, method):
@@ -141,29 +226,30 @@ def test_each_program_is_traced_once(contract, compiled, tmp_path, monkeypatch):
 
     count(agent, "learn")
     count(agent.actor, "act")
-    drive.train(settings, "CartPole-v1", compiled=compiled, steps=1_000, seeds=2, out=tmp_path)
+    drive.train(settings, env, compiled=compiled, steps=1_000, seeds=2, out=tmp_path)
     once = ["act", "act", "learn"] if compiled else ["act", "learn"]  # The second is for timing.
     assert sorted(traces) == once
 
     drive.resume(tmp_path, steps=1_500)
     other_numbers = contract.settings(hidden=settings.hidden, learning_rate=0.01, gamma=0.5)
-    drive.train(other_numbers, "CartPole-v1", compiled=compiled, steps=77, seed=9)
+    drive.train(other_numbers, env, compiled=compiled, steps=77, seed=9)
     assert sorted(traces) == once
 
 
 def test_a_saved_policy_acts_the_same(contract, tmp_path):
-    run = drive.train(contract.settings(memory="gru"), probes.Track)
+    env = contract.env(probes.Track)
+    run = drive.train(contract.settings(memory="gru"), env)
     run.policy.save(tmp_path / "policy.safetensors")
     loaded = up.load(tmp_path / "policy.safetensors")
     assert loaded.agent == run.policy.agent
     for sample in (False, True):
-        actions = [drive.play(policy, probes.Track(), sample) for policy in (run.policy, loaded)]
+        actions = [drive.play(policy, env(), sample) for policy in (run.policy, loaded)]
         drive.assert_trees_close(*actions)
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(contract, tmp_path):
     settings = contract.settings(memory="lstm", learning_rate=up.Linear(1e-3, 0))
-    env = probes.CueAndRecall()
+    env = contract.env(probes.CueAndRecall)()
     whole = drive.train(settings, env, steps=640)
     drive.train(settings, env, steps=640, out=tmp_path, callback=lambda row: row["steps"] >= 320)
     resumed = drive.resume(tmp_path, env=env)
@@ -175,21 +261,22 @@ def test_a_stopped_run_resumes_to_the_same_weights(contract, tmp_path):
     "changes",
     [
         {},
-        {"memory": "gru", "see_last_action": True, "see_last_reward": True},
+        {"memory": "gru", "see_last_action": True, "see_last_reward": True, "frame_stack": 3},
         {"memory": "lstm", "memory_steps": 6, "see_last_action": True},
     ],
-    ids=["plain", "gru", "lstm in padded windows"],
+    ids=["plain", "gru on stacked frames", "lstm in padded windows"],
 )
-def test_replayed_log_probabilities_equal_the_acting_ones(contract, changes):
+def test_learning_sees_what_acting_saw(contract, changes):
+    """Log-probabilities where the agent records them, and otherwise the encoder's features."""
     settings = contract.settings(**changes)
-    source = resolve(probes.Track, None, None)
+    source, dials = resolve(contract.env(probes.Track), None, None), drive.dials(settings)
     agent, state = drive.fresh(settings, source.spaces)
     (warm_up,) = drive.rollouts(agent, state, source, 1)
-    state = state._replace(model=jax.jit(agent.actor.observe)(state.model, warm_up))
-    replay = jax.jit(lambda rollout: contract.replay(agent, state, rollout, drive.dials(settings)))
-    for rollout in drive.rollouts(agent, state, source, 3):
+    state = state._replace(model=jax.jit(agent.actor.observe)(state.model, warm_up, dials))
+    replay = jax.jit(lambda rollouts: contract.replay(agent, state.model, rollouts, dials))
+    for before, rollout in pairwise(drive.rollouts(agent, state, source, 4)):
         assert rollout.first[1:].any()
-        replayed, recorded = replay(rollout)
+        replayed, recorded = replay([before, rollout])
         assert recorded.std() > 0.1
         np.testing.assert_allclose(replayed, recorded, atol=2e-5)
     assert not rollout.first[0].all()
@@ -203,27 +290,60 @@ def test_replayed_log_probabilities_equal_the_acting_ones(contract, changes):
     ],
 )
 def test_degenerate_batches_stay_finite(contract, shape):
-    run = drive.train(contract.settings(**shape), probes.Constant, steps=130)
+    run = drive.train(contract.settings(**shape), contract.env(probes.Constant), steps=130)
     assert all(np.isfinite(x).all() for x in drive.weights(run.policy))
     assert all(np.isfinite(list(row.values())).all() for row in run.history)
 
 
 def test_every_kind_of_space_with_masks_and_memory(contract, tmp_path):
     settings = contract.settings(memory="lstm", see_last_action=True, see_last_reward=True)
-    run = drive.train(settings, probes.Everything, out=tmp_path, env_workers=0)
+    env = contract.env(probes.Everything)
+    run = drive.train(settings, env, out=tmp_path, env_workers=0)
     loaded = up.load(tmp_path)
-    assert loaded.action_space == probes.Everything().action_space
-    drive.assert_trees_close(
-        *(drive.play(x, probes.Everything(), True) for x in (run.policy, loaded))
-    )
+    assert loaded.action_space == env().action_space
+    drive.assert_trees_close(*(drive.play(x, env(), True) for x in (run.policy, loaded)))
 
 
 @pytest.mark.exact
 def test_both_collectors_give_the_same_weights_and_metrics(contract):
     settings = contract.settings(memory="gru")
-    host, compiled = (drive.train(settings, x) for x in (probes.Track, probes.JaxTrack))
+    host, compiled = (
+        drive.train(settings, contract.env(x)) for x in (probes.Track, probes.JaxTrack)
+    )
     assert (host.compiled, compiled.compiled) == (False, True)
     drive.assert_trees_close(drive.weights(compiled.policy), drive.weights(host.policy), 1e-4)
     assert "info/place" in host.history[0]
     for ours, theirs in zip(*map(drive.untimed, (compiled.history, host.history)), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+
+
+def test_one_device_and_four_agree(contract):
+    settings = contract.settings(memory="gru", minibatch_size=64, learning_rate=1e-4)
+    env = contract.env(probes.JaxTrack)
+    one, four = (drive.train(settings, env, steps=128, runner=up.Devices(n)) for n in (1, 4))
+    drive.assert_trees_close(drive.weights(four.policy), drive.weights(one.policy), 1e-4)
+    assert drive.untimed(four.history)[-1] == pytest.approx(
+        drive.untimed(one.history)[-1], rel=1e-2, abs=1e-3
+    )
+
+
+def test_a_learner_learns_and_goes_on_exactly_from_its_file(contract, tmp_path):
+    env = contract.env(probes.Lottery)()
+    settings = contract.settings(num_envs=1, rollout_steps=32, learning_rate=5e-3)
+    learner = up.Learner(settings, env.observation_space, env.action_space, steps=4_000)
+
+    def go_on(learner, steps):
+        obs, _ = env.reset(seed=steps)
+        for _ in range(steps):
+            obs, *outcome, _ = env.step(learner.act(obs))
+            learner.observe(obs, *outcome)
+            learner.update()
+            obs = env.reset()[0] if any(outcome[1:]) else obs
+        return learner.policy
+
+    policy = go_on(learner, 4_005)
+    assert [policy.act([x]) > 0 for x in (-1.5, 1.5)] == [False, True]
+    learner.save(tmp_path / "learner.safetensors")
+    loaded = up.Learner.load(tmp_path / "learner.safetensors")
+    assert drive.same_weights(go_on(learner, 100), go_on(loaded, 100))
+    assert not drive.same_weights(policy, loaded.policy)

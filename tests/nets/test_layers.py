@@ -50,6 +50,14 @@ def test_every_pixel_is_seen(shape):
     assert jax.jit(jax.grad(lambda image: net(params, image).sum()))(np.ones(shape, "f")).all()
 
 
+def test_layer_normalisation_matches_equinox():
+    layers, x = Layers(3, (5,), "tanh", layer_norm=True), noise(4, 3)
+    (params,) = shaken(layers.init(KEY))
+    theirs = jax.vmap(eqx.nn.LayerNorm(5))(x @ params["weight"] + params["bias"])
+    expected = np.tanh(np.asarray(theirs) * params["gain"] + params["offset"])
+    np.testing.assert_allclose(layers([params], x), expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
 def test_cells_match_equinox(kind):
     memory = Memory(kind, 3, 4)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import upslope as up
 from upslope.rules import Objective, bisector, descend, pcgrad
+from upslope.rules.descent import flat_if_small
 
 SGD = optax.sgd(1.0)
 
@@ -43,6 +44,15 @@ def test_the_summed_gradient_is_clipped(clip, expected):
     assert metrics == pytest.approx(
         {"grad_norm": 13, "clipped_grad_norm": length, "clipped_share": int(length < 13)}
     )
+
+
+@pytest.mark.parametrize("size", [1, 30_000])
+def test_each_group_is_clipped_alone_in_either_layout(size):
+    unit = np.full(size, size**-0.5)
+    gradient = {"a": (3 * unit, 4 * unit), "b": (0.6 * unit,), "none": ()}
+    step, metrics = descent(descend(flat_if_small(SGD), max_norm=1, per_group=True), a=gradient)
+    np.testing.assert_allclose(step, np.outer([0.6, 0.8, 0.6], unit).ravel(), rtol=1e-4)
+    assert metrics["grad_norm"] == pytest.approx(np.hypot(5, 0.6), rel=1e-4)
 
 
 @given(st.integers(0, 2**32 - 1), st.floats(0.01, 10), st.booleans())

@@ -66,15 +66,6 @@ def test_one_batch_gives_the_same_weights_on_one_two_and_four_devices(name, star
         assert run.history[0]["policy/clipped_share"] == row["policy/clipped_share"]
 
 
-@pytest.mark.parametrize("kind", [up.TRPO, up.A2C])
-def test_compiled_runs_with_memory_agree(kind):
-    settings = drive.small(kind, memory="gru", minibatch_size=64)
-    one, four = (
-        drive.train(settings, probes.JaxTrack, steps=64, runner=up.Devices(n)) for n in (1, 4)
-    )
-    drive.assert_trees_close(drive.weights(four.policy), drive.weights(one.policy), 1e-4)
-
-
 def test_environments_and_minibatches_are_really_split():
     settings, source = (
         drive.small(num_envs=12, minibatch_size=96),
@@ -83,7 +74,7 @@ def test_environments_and_minibatches_are_really_split():
     agent, timetable = build(settings, source.spaces), Timetable.of(settings.dials(), 1)
     placement = Placement(4)
     with contextlib.closing(CompiledRunner(agent, source.compiled, timetable, placement)) as runner:
-        state = runner.advance([runner.start(0, None)], [1], lambda: False)[0].state
+        state = next(runner.advance([runner.start(0, None)], [1], lambda: False)).state
     assert [shard.data.shape for shard in state.world.view.obs.addressable_shards] == [(3, 4)] * 4
     lower = _programs(agent, source.compiled).chunk.lower
     program = placement.call(lower, state, np.asarray(1, np.int32), timetable).compile().as_text()

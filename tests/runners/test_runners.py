@@ -38,14 +38,17 @@ class Counting:
     def act(self, snapshot, carry, view, key, *, explore):
         return carry * 0, carry + 1, {"acted": carry, "version": carry * 0 + snapshot}
 
-    def learn(self, state, rollout, dials, key, *, by_item):
+    def init_replay(self):
+        return None
+
+    def learn(self, state, replay, rollout, dials, key, *, by_item):
         metrics = {
             "carry": rollout.carry[0],
             "acted": rollout.extras["acted"][-1, 0],
             "version": rollout.extras["version"].min(),
             "dial": dials["dial"],
         }
-        return state + 1, metrics
+        return state + 1, replay, metrics
 
 
 def counting_runner(kind, iterations):
@@ -62,7 +65,7 @@ def advance(runner, states, iterations):
     runner.prepare(range(len(states)), states)
     results = []
     for _ in range(iterations):
-        chunks = runner.advance(states, [1] * len(states), lambda: False)
+        chunks = list(runner.advance(states, [1] * len(states), lambda: False))
         states = [chunk.state for chunk in chunks]
         results.append(chunks[-1].measures)
     return states[-1], results
@@ -109,7 +112,7 @@ def test_results_do_not_depend_on_where_chunks_are_cut():
         for cuts in ([12], [1, 0, 7, 4]):
             state = runner.start(0, None)
             for count in cuts:
-                state = runner.advance([state], [count], lambda: False)[0].state
+                state = next(runner.advance([state], [count], lambda: False)).state
             finals.append(state)
     drive.assert_trees_close(*finals)
 

@@ -60,7 +60,8 @@ class JaxSpoiled(probes.JaxConstant):
 
 
 def assert_last_good_files(folder):
-    arrays = files.read(folder / "seed-0" / "checkpoint.safetensors", "checkpoint").arrays
+    saved = files.read(folder / "seed-0" / "checkpoint.safetensors", "checkpoint")
+    arrays = {name: array.whole() for name, array in saved.arrays.items()}
     assert arrays["iteration/low"] == 2
     assert all(np.isfinite(x).all() for x in arrays.values())
     assert all(np.isfinite(x).all() for x in drive.weights(up.load(folder)))

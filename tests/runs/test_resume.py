@@ -11,13 +11,14 @@ from upslope.runs import files
 
 STEPS = 25_600
 OPTIONS = {"steps": STEPS, "seeds": 2, "checkpoint_every": 700, "eval_every": 5_000}
+AGENTS = {"ppo": drive.small(memory="gru"), "dqn": drive.small(up.DQN, prioritized=True)}
 
 # Trains or resumes. It can be told to die half way through writing its nth file.
 SCRIPT = f"""
 import os, pathlib, signal, sys
 import upslope as up
-from tests.support import drive
-out, fatal_write = pathlib.Path(sys.argv[1]), int(sys.argv[2])
+from tests.runs.test_resume import AGENTS
+out, fatal_write, kind = pathlib.Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 sync, writes = os.fsync, 0
 def sync_or_die(descriptor):
     global writes
@@ -33,7 +34,7 @@ def report(row):
 if (out / "config.yaml").exists():
     up.resume(out, callback=report)
 else:
-    up.train(drive.small(memory="gru"), "CartPole-v1", out=out, callback=report, **{OPTIONS})
+    up.train(AGENTS[kind], "CartPole-v1", out=out, callback=report, **{OPTIONS})
 """
 
 
@@ -43,13 +44,14 @@ def rows_on_disk(folder, seed=0):
 
 
 def arrays(folder, seed, name, kind):
-    return files.read(folder / f"seed-{seed}" / f"{name}.safetensors", kind).arrays
+    saved = files.read(folder / f"seed-{seed}" / f"{name}.safetensors", kind)
+    return {name: array.whole() for name, array in saved.arrays.items()}
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
+@pytest.fixture(scope="module", params=["dqn", pytest.param("ppo", marks=pytest.mark.slow)])
+def unbroken(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("unbroken")
-    return drive.train(drive.small(memory="gru"), "CartPole-v1", out=folder, **OPTIONS)
+    return drive.train(AGENTS[request.param], "CartPole-v1", out=folder, **OPTIONS)
 
 
 def assert_same_as(unbroken, folder):
@@ -69,7 +71,8 @@ def test_kills_at_random_moments_and_in_mid_save_change_nothing(unbroken, tmp_pa
     chance = random.Random(0)
     # Write 3 is seed 0's first checkpoint. The others fall among policies and checkpoints.
     for fatal_write in (3, 0, 12, 0, 15, 0):
-        with processes.python("-c", SCRIPT, tmp_path, fatal_write) as process:
+        arguments = tmp_path, fatal_write, unbroken.policy.agent.name
+        with processes.python("-c", SCRIPT, *arguments) as process:
             if not fatal_write:
                 for _ in range(chance.randrange(1, 30)):
                     process.stdout.readline()
@@ -90,7 +93,7 @@ def test_a_signal_saves_a_checkpoint(unbroken, tmp_path, number):
     never = SCRIPT.replace("'checkpoint_every': 700", "'checkpoint_every': 10**9")
     never = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + never
     never = "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); " + never
-    with processes.python("-c", never, tmp_path, 0) as process:
+    with processes.python("-c", never, tmp_path, 0, unbroken.policy.agent.name) as process:
         reported = [int(process.stdout.readline()) for _ in range(9)][-1]
         process.send_signal(number)
         _, errors = process.communicate(timeout=60)

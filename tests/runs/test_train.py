@@ -26,11 +26,14 @@ def test_the_main_job(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("agent", "env"), PRESETS)
 def test_a_name_means_the_preset(agent, env):
-    tuned = up.preset(agent, env)
+    tuned = up.preset(agent, env.replace("*", "Breakout"))
     assert tuned != up.preset(agent, "Unknown-v0") == type(tuned)()
-    with pytest.warns(up.UpslopeWarning, match=f"Did you mean '{env}'"):
-        up.preset(agent, env.lower()[0] + env[1:])
     assert up.preset(agent.upper(), env, gamma=0.5).gamma == 0.5
+
+
+def test_a_near_miss_of_a_preset_is_pointed_out():
+    with pytest.warns(up.UpslopeWarning, match="Did you mean 'CartPole-v1'"):
+        up.preset("ppo", "cartPole-v1")
 
 
 @pytest.mark.parametrize("env", [probes.Track, probes.JaxTrack])

@@ -1,12 +1,14 @@
 """Ways to run agents and look inside the results."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from typing import NamedTuple
 
 import jax
 import numpy as np
+import pytest
 
 import upslope as up
 from upslope.agents.registry import build
@@ -25,12 +27,19 @@ from upslope.runs.trainer import Trainer
 
 # Tests share these shapes wherever they can, and so share compiled programs.
 SMALL = {"num_envs": 4, "rollout_steps": 16, "hidden": (16,), "epochs": 2, "minibatch_size": 32}
+SMALL |= {"batch_size": 16, "updates_per_step": 0.25, "replay_capacity": 400, "warmup_steps": 32}
+SMALL |= {"tau": 0.1, "target_period_updates": 5, "burn_in_steps": 2}
 
 
 def small(kind=up.PPO, **changes):
-    """Small settings. A2C takes one step on each rollout, so it has no epochs or minibatches."""
-    skipped = {"epochs", "minibatch_size"} if kind is up.A2C else set()
+    """Small settings. Those of `SMALL` that an agent does not have are left out."""
+    skipped = SMALL.keys() - {field.name for field in dataclasses.fields(kind)}
     return kind(**{name: x for name, x in {**SMALL, **changes}.items() if name not in skipped})
+
+
+def quick_only(cases, *quick):
+    """Parameters, of which all but the `quick` ones are left to `make test-slow`."""
+    return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in cases]
 
 
 def key(seed=0):
@@ -109,11 +118,30 @@ def prepared(agent, model, rollout, dials):
     return model, result.rows, cut_windows(result.rows, result.memory, split)
 
 
+def stored(agent, model, replay, rollout):
+    """The replay with a rollout added, and where its rows went."""
+    ended = rollout.terminated | rollout.truncated
+    return agent.store.add(replay, *agent.actor.slots(model, rollout), rollout.first, ended)
+
+
+def replayed(agent, model, replay, anchors, dials, importance=1.0):
+    """The sample and the batch that an update would make of these anchors [B]."""
+    windows = agent.store.ring.windows(replay.slots, anchors)
+    importance = jax.numpy.broadcast_to(importance, anchors.shape)
+    sample = agent.actor.cut(model.statistics, dials, windows, importance)
+    return sample, agent.actor.batch(model, sample, dials, key())
+
+
+def layers(params, x):
+    """The library's hidden layers with tanh, in NumPy."""
+    for layer in params:
+        x = np.tanh(x @ layer["weight"] + layer["bias"])
+    return x
+
+
 def mlp(params, x):
     """The library's MLP, in NumPy."""
-    for layer in params["hidden"]:
-        x = np.tanh(x @ layer["weight"] + layer["bias"])
-    return x @ params["output"]["weight"] + params["output"]["bias"]
+    return layers(params["hidden"], x) @ params["output"]["weight"] + params["output"]["bias"]
 
 
 def root(seed):

@@ -1,5 +1,7 @@
 """Environments with known answers, each written for Gymnasium and, separately, for JAX."""
 
+import functools
+
 import gymnasium as gym
 import jax
 import jax.numpy as jnp
@@ -99,12 +101,15 @@ class Track(gym.Env):
 
     def step(self, action):
         assert self.action_space.contains(action)
-        self.place += int(action["move"])
+        move, tips = self.read(action, self.place)
+        self.place += int(move)
         self.time += 1
         assert self.place >= -1, "a masked move was taken"
         obs, info = self.show()
-        reward = self.place + float(action["tip"][0] > 2)
-        return obs, reward, self.place == 2, self.time == 7, info
+        return obs, self.place + float(tips), self.place == 2, self.time == 7, info
+
+    def read(self, action, place):
+        return action["move"], action["tip"][0] > 2
 
 
 class JaxTrack(up.JaxEnv):
@@ -118,9 +123,12 @@ class JaxTrack(up.JaxEnv):
         return obs, {"action_mask": jnp.array([place > -1, True, True]), "place": place}
 
     def step(self, key, state, action):
-        place, time = state[0] + action["move"], state[1] + 1
+        move, tips = self.read(action, state[0])
+        place, time = state[0] + move, state[1] + 1
         obs, info = self.show(place, time)
-        return (place, time), obs, place + (action["tip"][0] > 2), place == 2, time == 7, info
+        return (place, time), obs, place + tips, place == 2, time == 7, info
+
+    read = Track.read
 
 
 class CueAndRecall(up.JaxEnv):
@@ -164,3 +172,62 @@ class Everything(gym.Env):
         self.time += 1
         info = {"action_mask": self.mask}
         return self.observation_space.sample(), float(action["pick"]), False, self.time == 3, info
+
+
+class _SignOfABox:
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def step(self, *arguments):
+        return super().step(*arguments[:-1], 1 * (arguments[-1][0] > 0))
+
+
+class _TrackOfChoices:
+    action_space = spaces.Dict(move=spaces.Discrete(3, start=-1), tip=spaces.Discrete(2))
+
+    def show(self, *arguments):
+        obs, info = super().show(*arguments)
+        return obs, {**info, "action_mask": {"move": info["action_mask"], "tip": None}}
+
+    def read(self, action, place):
+        return action["move"], action["tip"] == 1
+
+
+class _TrackOfBoxes:
+    action_space = spaces.Dict(move=spaces.Box(-3, 3, ()), tip=spaces.Box(0, 4, (1,)))
+
+    def show(self, *arguments):
+        obs, info = super().show(*arguments)
+        return obs, {"place": info["place"]}
+
+    def read(self, action, place):
+        move = 1 * (action["move"] > 1) - 1 * ((action["move"] < -1) & (place > -1))
+        return move, action["tip"][0] > 2
+
+
+class _EveryChoice:
+    def __init__(self):
+        super().__init__()
+        rest = spaces.Tuple([spaces.MultiDiscrete([[2], [3]]), spaces.MultiBinary(2)])
+        self.action_space = spaces.Dict(rest=rest, pick=spaces.Discrete(3, start=5))
+        self.mask = {"pick": [1, 0, 1], "rest": None}
+
+
+class _EveryBox:
+    def __init__(self):
+        super().__init__()
+        rest = spaces.Tuple([spaces.Box(-5, 100, (2, 2), np.float64), spaces.Box(3, 3, (1,))])
+        self.action_space, self.mask = spaces.Dict(rest=rest, pick=spaces.Box(0, 1, ())), None
+
+
+@functools.cache
+def fitted(env, actions):
+    """A probe for an agent whose `actions` must all be "choices" or all "boxes"; or "any"."""
+    if isinstance(env, str):
+        return "Pendulum-v1" if actions == "boxes" else env
+    if env in (Track, JaxTrack):
+        changes = {"choices": _TrackOfChoices, "boxes": _TrackOfBoxes}
+    elif env is Everything:
+        changes = {"choices": _EveryChoice, "boxes": _EveryBox}
+    else:
+        changes = {"boxes": _SignOfABox}
+    return type(env.__name__, (changes[actions], env), {}) if actions in changes else env

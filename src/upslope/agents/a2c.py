@@ -14,6 +14,7 @@ from upslope.core.settings import setting
 from upslope.core.spaces import Spaces
 from upslope.learning.phases import Batch, Phase
 from upslope.rules import descend
+from upslope.rules.descent import flat_if_small
 from upslope.rules.rule import Losses
 
 
@@ -68,7 +69,7 @@ class PolicyGradient(ActorCritic):
             }
             return terms, {"policy/entropy": entropy}
 
-        adam = optax.flatten(optax.adam(dials["learning_rate"]))
+        adam = flat_if_small(optax.adam(dials["learning_rate"]))
         main = Phase(
             name="main",
             groups=("encoder", "actor", "critic"),

@@ -181,4 +181,4 @@ class OffPolicy(ABC):
         return Net(params, outputs, minibatch), minibatch
 
     def _exploration(self, dials: Dials) -> Array:
-        return jnp.float32(dials[self.exploration_dial] if self.exploration_dial else 0)
+        return jnp.array(dials[self.exploration_dial] if self.exploration_dial else 0, jnp.float32)

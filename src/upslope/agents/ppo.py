@@ -14,6 +14,7 @@ from upslope.core.spaces import Spaces
 from upslope.learning.phases import Batch, Phase
 from upslope.maths.surrogates import clipped_surrogate, value_error
 from upslope.rules import descend
+from upslope.rules.descent import flat_if_small
 from upslope.rules.rule import Losses
 
 
@@ -72,7 +73,7 @@ class ClippedPolicyGradient(ActorCritic):
             return terms, diagnostics
 
         # On one flat vector, Adam is a few kernels and not a few for every array.
-        adam = optax.flatten(optax.adam(dials["learning_rate"], eps=1e-5))
+        adam = flat_if_small(optax.adam(dials["learning_rate"], eps=1e-5))
         main = Phase(
             name="main",
             groups=("encoder", "actor", "critic"),

@@ -23,6 +23,7 @@ from upslope.nets.actions import Choices
 from upslope.nets.critics import QHead
 from upslope.nets.reading import Span, read_rollout
 from upslope.rules import descend
+from upslope.rules.descent import flat_if_small
 from upslope.rules.rule import Losses
 
 
@@ -111,7 +112,7 @@ class QLambda(OffPolicy):
             value = self.exposed(params, features, batch.rows, dials).value
             return {"q": td_loss(value - batch.rows.target, None)}, {"q/mean": value}
 
-        adam = optax.flatten(optax.adam(dials["learning_rate"]))
+        adam = flat_if_small(optax.adam(dials["learning_rate"]))
         main = Phase(
             name="main",
             groups=("encoder", "q"),

@@ -31,6 +31,7 @@ from upslope.replay.packing import Packing
 from upslope.replay.ring import Ring, Window
 from upslope.replay.store import Store
 from upslope.rules import descend
+from upslope.rules.descent import flat_if_small
 from upslope.rules.rule import Rule
 
 _MOST_ROUND_UPDATES = 16
@@ -180,7 +181,9 @@ class Replayed(OffPolicy):
 
     def blank_slot(self, spaces: Spaces) -> Slot:
         """The shapes and dtypes of one slot."""
-        carry, flag, number = self.encoder.init_carry(1), np.False_, np.float32(0)
+        carry = self.encoder.init_carry(1)
+        flag: Any = np.False_
+        number: Any = np.float32(0)
         action = spaces.action.map(
             lambda leaf: np.zeros(leaf.shape, np.float32 if leaf.kind == "box" else np.int32)
         )
@@ -255,7 +258,7 @@ class Replayed(OffPolicy):
 def adam(dials: Dials, rate: str = "learning_rate", *, per_group: bool = False) -> Rule:
     """A phase's own Adam and clip. A `rate` that is not set falls back to the common one."""
     max_norm = dials.get("max_grad_norm")
-    optimizer = optax.flatten(optax.adam(dials.get(rate, dials["learning_rate"])))
+    optimizer = flat_if_small(optax.adam(dials.get(rate, dials["learning_rate"])))
     return descend(optimizer, max_norm=max_norm, per_group=per_group and max_norm is not None)
 
 

@@ -13,6 +13,7 @@ from upslope.core.settings import setting
 from upslope.core.spaces import Spaces
 from upslope.learning.phases import Batch, Phase
 from upslope.rules import descend, trust_region
+from upslope.rules.descent import flat_if_small
 from upslope.rules.rule import Losses
 
 
@@ -81,7 +82,7 @@ class TrustedPolicyGradient(ActorCritic):
             name="critic",
             groups=("critic_encoder", "critic"),
             losses=regression,
-            rule=descend(optax.flatten(optax.adam(dials["learning_rate"], eps=1e-5))),
+            rule=descend(flat_if_small(optax.adam(dials["learning_rate"], eps=1e-5))),
             epochs=self._trpo.epochs,
             minibatch_size=self._trpo.minibatch_size,
         )

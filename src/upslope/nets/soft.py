@@ -64,7 +64,7 @@ class Continuous:
     def usual_entropy(self, mask: Array, dials: Dials) -> Array:
         """Minus one nat for each entry that can move."""
         del mask, dials
-        return jnp.float32(-self.actions.free_size)
+        return jnp.array(-self.actions.free_size, jnp.float32)
 
 
 class Discrete:

@@ -17,6 +17,9 @@ from upslope.rules.rule import Objective, Report, Rule, require_objective, requi
 
 Names = str | Sequence[str]
 
+_MOST_FLATTENED = 50_000
+"""Up to this many numbers, one long vector beats a kernel per array. Beyond, copying costs more."""
+
 
 def descend(
     optimizer: optax.GradientTransformation,
@@ -129,10 +132,8 @@ class Descent:
             return not self.per_tensor and not (self.per_group and node is gradient)
 
         parts, structure = jax.tree.flatten(gradient, is_part)
-        vectors = [ravel_pytree(part)[0] for part in parts]
-        norms = jnp.stack([unit(x)[1] if x.size else jnp.float32(0) for x in vectors])
-        limit = jnp.inf if self.max_norm is None else self.max_norm
-        shrinks = jnp.where(norms > limit, limit / norms, 1)
+        norms, limit = jnp.stack([_norm(part) for part in parts]), self.max_norm
+        shrinks = jnp.ones_like(norms) if limit is None else jnp.minimum(limit / norms, 1)
         parts = [
             jax.tree.map(lambda x, by=shrink: (x * by).astype(x.dtype), part)
             for part, shrink in zip(parts, shrinks, strict=True)
@@ -196,6 +197,28 @@ class Descent:
         if not inside:
             raise UpslopeError(f"The scope {brief(self.scope)} holds no parameters to fuse over.")
         return inside
+
+
+def flat_if_small(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """An optimizer that treats each number alike, run on whichever layout is quicker."""
+
+    def chosen(tree: Any) -> optax.GradientTransformation:
+        return optax.flatten(optimizer) if _is_small(tree) else optimizer
+
+    return optax.GradientTransformation(
+        lambda params: chosen(params).init(params),
+        lambda gradient, state, params=None: chosen(gradient).update(gradient, state, params),
+    )
+
+
+def _is_small(tree: Any) -> bool:
+    return sum(map(jnp.size, jax.tree.leaves(tree))) <= _MOST_FLATTENED
+
+
+def _norm(tree: Any) -> Array:
+    arrays = [ravel_pytree(tree)[0]] if _is_small(tree) else jax.tree.leaves(tree)
+    norms = [unit(x.ravel())[1] for x in arrays if x.size] or [jnp.zeros((), jnp.float32)]
+    return norms[0] if len(norms) == 1 else unit(jnp.stack(norms))[1]
 
 
 def _listed(names: Names | None) -> list[str]:

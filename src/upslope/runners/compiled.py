@@ -75,7 +75,7 @@ class _Programs:
 
         def going(loop: tuple[Array, _Result]) -> Array:
             made, result = loop
-            return (made < count) & result.finite & (result.flaws.values == rows).all()
+            return (made < count) & result.finite & jnp.all(result.flaws.values == rows)
 
         def iterate(loop: tuple[Array, _Result]) -> tuple[Array, _Result]:
             made, before = loop

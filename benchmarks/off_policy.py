@@ -1,0 +1,111 @@
+"""The contenders in workloads D, E and G, and in the cost of replay's capacity.
+
+In D and E every library steps four environments, and makes the same updates per transition.
+"""
+
+import time
+from typing import Any
+
+from timing import baselines, timed_learning, timed_rejax, timed_run
+
+JOBS = "D", "E", "G", "uniform", "prioritized"
+CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
+ENVS, WARM_UP = 4, 256
+EVAL_EVERY, EVAL_EPISODES, SOLVED = 1_000, 10, -200
+
+
+def plain_dqn(**changes: Any) -> Any:
+    """Workload D's agent: none of the extensions, as in Stable-Baselines3."""
+    import upslope as up
+
+    settings = {"hidden": (64, 64), "batch_size": 64, "replay_capacity": 100_000, **changes}
+    return up.DQN(
+        num_envs=ENVS, warmup_steps=WARM_UP, double=False, dueling=False, return_steps=1, **settings
+    )
+
+
+def dqn_speed(library: str, seed: int) -> dict[str, float]:
+    """Workload D."""
+    if library == "upslope":
+        return timed_run(plain_dqn(), CARTPOLE, 300_000, seed, compiled=True, skip=WARM_UP)
+    if library == "rejax":
+        sizes = {"num_envs": ENVS, "buffer_size": 100_000, "batch_size": 64, "fill_buffer": 0}
+        network = {"activation": "relu"}  # Its layers are always 64 and 64.
+        return timed_rejax(
+            "DQN", 20_000, seed, env=CARTPOLE, ddqn=False, agent_kwargs=network, **sizes
+        )
+    sizes = {"buffer_size": 100_000, "batch_size": 64, "train_freq": 1, "gradient_steps": 1}
+    network = {"net_arch": [64, 64]}
+    model = _model(library, "DQN", CARTPOLE, ENVS, seed, policy_kwargs=network, **sizes)
+    return timed_learning(model, 2 * WARM_UP, 10_000)
+
+
+def sac_speed(library: str, seed: int) -> dict[str, float]:
+    """Workload E."""
+    if library == "upslope":
+        import upslope as up
+
+        agent = up.SAC(num_envs=ENVS, warmup_steps=WARM_UP, hidden=(256, 256), batch_size=256)
+        return timed_run(agent, PENDULUM, 2_000, seed, compiled=True, skip=WARM_UP)
+    if library == "rejax":
+        sizes = {"num_envs": ENVS, "num_epochs": ENVS, "batch_size": 256, "fill_buffer": 0}
+        network = {"hidden_layer_sizes": (256, 256), "agent_kwargs": {"activation": "relu"}}
+        return timed_rejax("SAC", 1_000, seed, env=PENDULUM, **network, **sizes)
+    model = _model(library, "SAC", PENDULUM, ENVS, seed, batch_size=256, gradient_steps=ENVS)
+    return timed_learning(model, WARM_UP + 64, 800)
+
+
+def sac_solve(library: str, seed: int) -> dict[str, float]:
+    """Task G: the preset, or the RL Baselines3 Zoo's settings, until an evaluation passes."""
+    if library.startswith("upslope"):
+        import upslope as up
+
+        run = up.train(
+            "sac",
+            PENDULUM,
+            seed=seed,
+            eval_every=EVAL_EVERY,
+            eval_episodes=EVAL_EPISODES,
+            callback=lambda row: row.get("eval/return", SOLVED - 1) >= SOLVED,
+            progress=False,
+        )
+        return {"solved_at": time.time(), "return": run.history[-1]["eval/return"]}
+    from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
+    from stable_baselines3.common.env_util import make_vec_env
+
+    model = _model(library, "SAC", PENDULUM, 1, seed, learning_rate=1e-3, learning_starts=100)
+    judge = EvalCallback(
+        make_vec_env(PENDULUM, EVAL_EPISODES, seed=seed + 1_000),
+        StopTrainingOnRewardThreshold(SOLVED),
+        n_eval_episodes=EVAL_EPISODES,
+        eval_freq=EVAL_EVERY,
+        verbose=0,
+    )
+    model.learn(20_000, callback=judge)
+    return {"solved_at": time.time(), "return": float(judge.best_mean_reward)}
+
+
+def capacity_cost(job: str, seed: int) -> dict[str, float]:
+    """Workload D's time per step with a million rows over that with 10,000, once both are full."""
+    import dataclasses
+
+    speeds = []
+    for rows in (10_000, 1_000_000):
+        agent = plain_dqn(replay_capacity=rows, prioritized=job == "prioritized")
+        agent = dataclasses.replace(agent, warmup_steps=1_000_000)
+        speeds.append(timed_run(agent, CARTPOLE, 1_300_000, seed, compiled=True, skip=1_000_000))
+    return {"value": speeds[0]["value"] / speeds[1]["value"]}
+
+
+def measure(job: str, library: str, seed: int) -> dict[str, float]:
+    """Dispatch on the job."""
+    jobs = {"D": dqn_speed, "E": sac_speed, "G": sac_solve}
+    return jobs[job](library, seed) if job in jobs else capacity_cost(job, seed)
+
+
+def _model(library: str, kind: str, env: str, copies: int, seed: int, **settings: Any) -> Any:
+    from stable_baselines3.common.env_util import make_vec_env
+
+    settings = {"learning_starts": WARM_UP, "seed": seed, "device": "cpu", **settings}
+    envs = make_vec_env(env, copies, seed=seed)
+    return getattr(baselines(library), kind)("MlpPolicy", envs, **settings)

@@ -1,0 +1,58 @@
+"""How a contender is timed. Libraries are imported late, since each process has only one."""
+
+import importlib
+import resource
+import time
+from typing import Any
+
+
+def timed_run(
+    agent: Any, env: str, steps: int, seed: int, *, compiled: bool = False, skip: int = 0
+) -> dict[str, float]:
+    """A call of `train`, timed from its first report past `skip` steps to its last."""
+    import upslope as up
+
+    marks: list[tuple[int, float]] = []
+    up.train(
+        agent,
+        env,
+        steps=steps,
+        seed=seed,
+        compiled=compiled,
+        callback=lambda row: marks.append((row["steps"], time.perf_counter())),
+        progress=False,
+    )
+    marks = [mark for mark in marks if mark[0] > skip]
+    speed = (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
+    return {"value": speed, "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+
+
+def timed_learning(model: Any, warm_up: int, steps: int) -> dict[str, float]:
+    """The speed of a Stable-Baselines3 model, once it has compiled or warmed up."""
+    model.learn(warm_up)
+    started = time.perf_counter()
+    model.learn(steps, reset_num_timesteps=False)
+    return {"value": steps / (time.perf_counter() - started)}
+
+
+def timed_rejax(kind: str, steps: int, seed: int, **settings: Any) -> dict[str, float]:
+    """The speed of a rejax agent, compiled beforehand and with evaluation switched off."""
+    import jax
+    import rejax
+
+    agent = getattr(rejax, kind).create(
+        total_timesteps=steps, eval_freq=steps, skip_initial_evaluation=True, **settings
+    )
+    key = jax.random.PRNGKey(seed)
+    program = jax.jit(agent.replace(eval_callback=lambda *_: 0.0).train).lower(key).compile()
+    started = time.perf_counter()
+    jax.block_until_ready(program(key))
+    return {"value": steps / (time.perf_counter() - started)}
+
+
+def baselines(library: str) -> Any:
+    """The module of "sbx", or of "sb3-N" on N threads."""
+    if library == "sbx":
+        return importlib.import_module("sbx")
+    importlib.import_module("torch").set_num_threads(int(library.removeprefix("sb3-")))
+    return importlib.import_module("stable_baselines3")

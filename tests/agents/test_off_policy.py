@@ -1,0 +1,306 @@
+"""Targets, losses and priorities against NumPy, with hand-set weights and one batch."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+from scipy import special, stats
+
+import upslope as up
+from tests.support import drive
+from upslope.core.rollout import Outcome, Rollout, View
+from upslope.core.spaces import Spaces
+
+OBSERVATION, CHOICES, BOX = spaces.Box(-9, 9, (3,)), spaces.Discrete(4), spaces.Box(-1, 1, (2,))
+RAW = {"activation": "tanh", "normalize_observations": False, "scale_rewards": False}
+RAW |= {"gamma": 0.9, "return_steps": 1, "hidden": (8, 8), "warmup_steps": 0}
+T, B = 16, 4
+IMPORTANCE = np.linspace(0.2, 1, T * B, dtype=np.float32)
+close = functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=2e-5)
+
+
+def made_up(agent, action_space):
+    """A rollout with both endings, and masks of which a terminal one is empty."""
+    random = np.random.default_rng(1)
+    terminated, truncated = random.random((2, T, B)) < 0.15
+    ended = (terminated | truncated)[..., None]
+    obs, final = np.float32(random.normal(size=(2, T + 1, B, 3)))
+    mask, final_mask = random.random((2, T + 1, B, 4 * (action_space is CHOICES))) < 0.6
+    mask[..., :1] = final_mask[..., :1] = True
+    final_mask[1:][terminated] = False
+    action = np.float32(random.uniform(-1, 1, (T, B, 2)))
+    if action_space is CHOICES:
+        action = np.int32((random.random((T, B, 4)) * mask[:-1]).argmax(-1))
+    first, reward = np.vstack([np.ones(B, bool), ended[:-1, :, 0]]), np.float32(obs[1:, :, 0] * 2)
+    later = np.where(ended, final[1:], obs[1:]), np.where(ended, final_mask[1:], mask[1:])
+    view, outcome = (
+        View(obs[:-1], mask[:-1], first, 0 * reward),
+        Outcome(reward, terminated, truncated, *later),
+    )
+    return Rollout.of((view, action, None, outcome), agent.actor.init_carry(B))
+
+
+class Seen(NamedTuple):
+    params: dict
+    rows: Rollout
+    target: np.ndarray
+    losses: dict
+    errors: np.ndarray
+
+    def bootstrapped(self, later):
+        return self.rows.reward + 0.9 * ~self.rows.terminated * later
+
+
+def seen(kind, action_space, edit=None, **changes):
+    """What an update would work out for every transition of a rollout, as flat rows."""
+    settings = drive.small(kind, **RAW | changes)
+    agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, action_space))
+    rollout, dials, model = made_up(agent, action_space), drive.dials(settings), state.model
+    if edit:
+        edit(model.params, rollout)
+
+    @jax.jit
+    def look(model):
+        replay, anchors = drive.stored(agent, model, agent.init_replay(), rollout)
+        _, batch = drive.replayed(agent, model, replay, anchors.ravel(), dials, IMPORTANCE)
+        losses = {}
+        for phase in agent.actor.phases(model.statistics, dials):
+            losses |= phase.losses(model.params, batch)[0]
+        results = batch.rows.target, losses, agent.actor.errors(model, batch, dials)
+        return jax.tree.map(lambda x: x[0] if x.ndim else x, results)
+
+    rows = jax.tree.map(lambda x: x.reshape(T * B, *x.shape[2:]), rollout._replace(carry=None))
+    return Seen(model.params, rows, *jax.device_get(look(model)))
+
+
+def q_table(params, obs, atoms=1):
+    trunk = drive.layers(params["trunk"], obs)
+    table = drive.mlp(params["actions"], trunk).reshape(*obs.shape[:-1], 4, atoms)
+    if "state" in params:
+        table += drive.mlp(params["state"], trunk)[..., None, :] - table.mean(-2, keepdims=True)
+    return table
+
+
+def taken(table, actions):
+    return table[np.arange(len(table)), actions]
+
+
+def best(values, mask):
+    return np.where(mask, values, -np.inf).argmax(-1)
+
+
+def critic(params, obs, action):
+    return drive.mlp(params, np.concatenate([obs, action], -1))[:, 0]
+
+
+@pytest.mark.parametrize(("double", "dueling"), [(True, True), (False, False)])
+def test_dqn(double, dueling):
+    ours = seen(up.DQN, CHOICES, double=double, dueling=dueling)
+    rows, nets = ours.rows, (ours.params["q"], ours.params["target"]["q"])
+    online, slow = (q_table(x, rows.next_obs)[..., 0] for x in nets)
+    choice, other = (best(x, rows.next_mask) for x in (online, slow)[:: 1 if double else -1])
+    live = ~rows.terminated
+    assert (choice != other)[live].any()
+    assert (choice != (online if double else slow).argmax(-1))[live].any()
+    close(ours.target, ours.bootstrapped(taken(slow, choice)))
+    errors = taken(q_table(nets[0], rows.obs)[..., 0], rows.action) - ours.target
+    assert abs(errors).min() < 1 < abs(errors).max()
+    close(ours.errors, errors)
+    close(ours.losses["q"], IMPORTANCE * special.huber(1, errors))
+
+
+def test_distributional_dqn():
+    ours, support = seen(up.DQN, CHOICES, atoms=5, max_value=4), np.linspace(-4, 4, 5)
+    rows, nets = ours.rows, (ours.params["q"], ours.params["target"]["q"])
+    online, slow = (special.softmax(q_table(x, rows.next_obs, 5), -1) for x in nets)
+    masses, expected = taken(slow, best(online @ support, rows.next_mask)), np.zeros((T * B, 6))
+    for atom, value in enumerate(support):
+        place = (ours.bootstrapped(value).clip(-4, 4) + 4) / 2
+        expected[np.arange(T * B), place.astype(int)] += masses[:, atom] * (1 - place % 1)
+        expected[np.arange(T * B), place.astype(int) + 1] += masses[:, atom] * (place % 1)
+    close(ours.target, expected[:, :5])
+    logs = special.log_softmax(taken(q_table(nets[0], rows.obs, 5), rows.action), -1)
+    close(ours.errors, -(expected[:, :5] * logs).sum(-1))
+    close(ours.losses["q"], IMPORTANCE * ours.errors)
+
+
+def test_pqn():
+    settings = drive.small(up.PQN, **RAW, q_lambda=0.7, layer_norm=False)
+    agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, CHOICES))
+    rows, dials = made_up(agent, CHOICES), drive.dials(settings)
+    targets = jax.jit(lambda x: drive.prepared(agent, x, rows, dials)[1].target)(state.model)
+    later = q_table(state.model.params["q"], rows.next_obs)[..., 0]
+    later = np.where(rows.next_mask, later, -1e9).max(-1)
+    total = later[-1]
+    for t in reversed(range(T)):
+        mixed = np.where(rows.truncated[t], later[t], 0.7 * total + 0.3 * later[t])
+        total = rows.reward[t] + np.where(rows.terminated[t], 0, 0.9 * mixed)
+        close(targets[t], total)
+
+
+@pytest.mark.parametrize("kind", [up.TD3, up.DDPG])
+def test_td3_and_ddpg(kind):
+    spread = 0.6 * (kind is up.TD3)
+    ours = seen(kind, BOX, l2_weight=0.01, **{"target_noise": spread} if spread else {})
+    params, rows, slow = ours.params, ours.rows, ours.params["target"]
+    names = ["critic_1", "critic_2"] if kind is up.TD3 else ["critic_1"]
+    assert params.keys() == {"encoder", "actor", "target", *names}
+    noise = spread * np.asarray(jax.random.normal(drive.key(), (T * B, 2)))
+    later = (np.tanh(drive.mlp(slow["actor"], rows.next_obs)) + noise.clip(-0.5, 0.5)).clip(-1, 1)
+    assert (abs(later) == 1).any() == bool(spread)
+    values = [critic(slow[name], rows.next_obs, later) for name in names]
+    close(ours.target, ours.bootstrapped(np.min(values, 0)))
+    errors = [critic(params[name], rows.obs, rows.action) - ours.target for name in names]
+    close(ours.errors, np.abs(errors).mean(0))
+    for number, error in enumerate(errors, 1):
+        close(ours.losses[f"q{number}"], IMPORTANCE * error**2 / 2)
+    action = np.tanh(drive.mlp(params["actor"], rows.obs))
+    close(ours.losses["policy"], -critic(params["critic_1"], rows.obs, action))
+    for loss, groups in (("actor_l2", ["actor"]), ("critic_l2", names)):
+        layers = [x for name in groups for x in (*params[name]["hidden"], params[name]["output"])]
+        close(ours.losses[loss], 0.005 * sum((x["weight"] ** 2).sum() for x in layers))
+
+
+def test_opposite_errors_of_twin_critics_do_not_cancel():
+    def edit(params, rollout):
+        rollout.reward[:] = 0
+        for name, value in (("critic_1", 3), ("critic_2", -3)):
+            for head, bias in ((params[name], value), (params["target"][name], 0)):
+                head["output"]["weight"][:], head["output"]["bias"][:] = 0, bias
+
+    ours = seen(up.TD3, BOX, edit)
+    close(ours.errors, 3)
+    close(ours.losses["q1"] + ours.losses["q2"], 9 * IMPORTANCE)
+
+
+def test_continuous_sac():
+    ours = seen(up.SAC, BOX)
+    params, rows, alpha = ours.params, ours.rows, np.exp(ours.params["temperature"])
+
+    def soft(critics, obs, key):
+        mean, log_std = np.split(drive.mlp(params["actor"], obs).astype(np.float64), 2, -1)
+        std = np.exp(log_std.clip(-20, 2))
+        drawn = mean + std * np.asarray(jax.random.normal(key, mean.shape))
+        log_prob = (stats.norm.logpdf(drawn, mean, std) + 2 * np.log(np.cosh(drawn))).sum(-1)
+        values = [critic(critics[name], obs, np.tanh(drawn)) for name in ("critic_1", "critic_2")]
+        return np.min(values, 0) - alpha * log_prob, log_prob
+
+    later_key, now_key = jax.random.split(drive.key())
+    close(ours.target, ours.bootstrapped(soft(params["target"], rows.next_obs, later_key)[0]))
+    error = critic(params["critic_2"], rows.obs, rows.action) - ours.target
+    close(ours.losses["q2"], IMPORTANCE * error**2 / 2)
+    value, log_prob = soft(params, rows.obs, now_key)
+    close(ours.losses["policy"], -value)
+    close(ours.losses["temperature"], -params["temperature"] * (log_prob - 2))
+
+
+@pytest.mark.parametrize("twins", [True, False])
+def test_discrete_sac(twins):
+    ours = seen(up.SAC, CHOICES, entropy_share=0.7, twin_critics=twins)
+    params, rows, alpha = ours.params, ours.rows, np.exp(ours.params["temperature"])
+    names = ["critic_1", "critic_2"][: 1 + twins]
+
+    def soft(critics, obs, mask):
+        chances = special.softmax(np.where(mask, drive.mlp(params["actor"], obs), -1e9), -1)
+        least = np.min([q_table(critics[name], obs)[..., 0] for name in names], 0)
+        entropy = stats.entropy(chances, axis=-1)
+        return (chances * least).sum(-1) + alpha * entropy, entropy
+
+    close(ours.target, ours.bootstrapped(soft(params["target"], rows.next_obs, rows.next_mask)[0]))
+    error = taken(q_table(params["critic_1"], rows.obs)[..., 0], rows.action) - ours.target
+    close(ours.losses["q1"], IMPORTANCE * error**2 / 2)
+    value, entropy = soft(params, rows.obs, rows.mask)
+    close(ours.losses["policy"], -value)
+    goal = 0.7 * np.log(rows.mask.sum(-1))
+    close(ours.losses["temperature"], params["temperature"] * (entropy - goal))
+
+
+def moved(before, after):
+    pairs = {name: map(jax.tree.leaves, (before[name], after[name])) for name in before}
+    return {name for name, pair in pairs.items() if not all(map(np.array_equal, *pair))}
+
+
+@pytest.mark.parametrize(
+    ("kind", "action_space", "expected"),
+    [
+        (up.DQN, CHOICES, [{"encoder", "q"}]),
+        (up.TD3, BOX, [{"encoder", "critic_1", "critic_2"}, {"actor"}]),
+        (up.SAC, BOX, [{"encoder", "critic_1", "critic_2"}, {"actor"}, {"temperature"}]),
+    ],
+)
+def test_each_phase_moves_only_its_own_groups(kind, action_space, expected):
+    settings = drive.small(kind, memory="gru", memory_size=4, memory_steps=3)
+    agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, action_space))
+    rollout, dials = made_up(agent, action_space), drive.dials(settings)
+
+    @jax.jit
+    def steps(model):
+        replay, anchors = drive.stored(agent, model, agent.init_replay(), rollout)
+        _, batch = drive.replayed(agent, model, replay, anchors.ravel(), dials)
+        phases = agent.actor.phases(model.statistics, dials)
+        return [x.step(model.params, state.rules[x.name], batch, drive.key())[0] for x in phases]
+
+    assert [moved(state.model.params, after) for after in steps(state.model)] == expected
+
+
+def updates(kind, action_space, count, **changes):
+    """The states before and after each of so many single updates."""
+    settings = drive.small(kind, **RAW | {"updates_per_step": 1 / (T * B)} | changes)
+    agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, action_space))
+    rollout, learn = made_up(agent, action_space), jax.jit(agent.learn)
+    states, replay = [state], agent.init_replay()
+    for _ in range(count):
+        state, replay, _ = learn(state, replay, rollout, drive.dials(settings), drive.key())
+        states.append(jax.device_get(state))
+    return states
+
+
+def followed(before, after, tau):
+    old = before.model.params["target"]
+    live = {name: after.model.params[name] for name in old}
+    return jax.tree.map(lambda slow, x: np.float32((1 - tau) * slow + tau * x), old, live)
+
+
+def test_dqns_target_is_a_copy_made_when_due():
+    states = updates(up.DQN, CHOICES, 6, target_period_updates=3)
+    for number, after in enumerate(states[1:], 1):
+        expected = followed(states[number - 1], after, float(number % 3 == 0))
+        drive.assert_trees_close(after.model.params["target"], expected)
+
+
+def test_a_skipped_actor_step_moves_neither_its_optimizer_nor_the_targets():
+    states = updates(up.TD3, BOX, 4, tau=0.25)
+    for number, after in enumerate(states[1:], 1):
+        before, due = states[number - 1], number % 2 == 0
+        assert moved(before.rules, after.rules) == {"critic", *["actor"] * due}
+        assert ("actor" in moved(before.model.params, after.model.params)) == due
+        expected = followed(before, after, 0.25 * due)
+        drive.assert_trees_close(after.model.params["target"], expected, 1e-6)
+
+
+def test_sacs_targets_move_at_every_update_and_each_group_has_its_own_rate():
+    rates = {"learning_rate": 0.01, "actor_learning_rate": 0.02, "temperature_learning_rate": 0.04}
+    before, after = updates(up.SAC, BOX, 1, tau=0.25, **rates)
+    drive.assert_trees_close(after.model.params["target"], followed(before, after, 0.25), 1e-6)
+    steps = jax.tree.map(lambda a, b: abs(a - b).max(), before.model.params, after.model.params)
+    largest = [max(jax.tree.leaves(steps[x])) for x in ("critic_2", "actor", "temperature")]
+    assert largest == pytest.approx([0.01, 0.02, 0.04], rel=1e-3)  # Adam's first step is its rate.
+
+
+@pytest.mark.parametrize("noise", ["gaussian", "ou"])
+def test_exploration_noise(noise):
+    settings = drive.small(up.TD3, **RAW, noise=noise, noise_scale=0.1)
+    agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, BOX), shaken=False)
+    view = drive.view_of(agent.spaces, np.zeros((20_000, 3), np.float32))
+    act = jax.jit(functools.partial(agent.actor.act, agent.snapshot(state), explore=True))
+    one, carry, _ = act(agent.actor.init_carry(20_000), view, drive.key(1))
+    two, anew = (
+        act(carry, view._replace(first=x), drive.key(2))[0] for x in (~view.first, view.first)
+    )
+    spread, pull = (0.04, 0.85) if noise == "ou" else (0.1, 0)
+    assert np.std(one) == pytest.approx(spread, rel=0.02)
+    assert np.mean(one * two) / spread**2 == pytest.approx(pull, abs=0.03)
+    assert np.mean(one * anew) / spread**2 == pytest.approx(0, abs=0.03)

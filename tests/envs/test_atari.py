@@ -1,0 +1,84 @@
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import upslope as up
+from tests.support import drive
+from upslope.cli.main import main
+from upslope.envs import atari
+from upslope.envs.naming import factory_for
+
+PONG = "ALE/Pong-v5"
+
+
+@pytest.mark.parametrize("height", [210, 250])
+def test_shrinking_averages_by_area(height):
+    screen = np.random.default_rng(0).integers(256, size=(height, 160), dtype=np.uint8)
+    rows = screen.repeat(84, 0).reshape(84, height, 160).mean(1)
+    exact = rows.repeat(84, 1).reshape(84, 84, 160).mean(2)
+    assert abs(atari.shrink(screen) - exact).max() <= 0.501
+
+
+def test_a_step_is_four_frames_with_the_brighter_of_the_last_two_and_raw_rewards():
+    name, options = "ALE/SpaceInvaders-v5", {"repeat_action_probability": 0}
+    ours = factory_for(name)(**options)
+    plain = gym.make(name, frameskip=1, obs_type="grayscale", **options)
+    idled = ours.reset(seed=0)[1]["episode_frame_number"]
+    plain.reset(seed=0)
+    assert 1 <= idled <= 30
+    for _ in range(idled):
+        plain.step(0)
+    rewards, flickered = [], False
+    for action in [1, 4, 1, 5] * 50:
+        frame, reward, *_ = ours.step(action)
+        screens, points, *_ = zip(*(plain.step(action) for _ in range(4)), strict=True)
+        assert np.array_equal(frame, atari.shrink(np.maximum(*screens[2:])))
+        assert reward == sum(points)
+        rewards.append(reward)
+        flickered |= not np.array_equal(frame, atari.shrink(screens[3]))
+    assert flickered
+    assert max(rewards) > 1
+
+
+@pytest.mark.parametrize("agent", drive.quick_only(["dqn", "ppo"], "dqn"))
+def test_the_command_trains_and_the_policy_keeps_the_preprocessing(agent, tmp_path):
+    sizes = {"dqn": "--warmup-steps 32 --batch-size 4 --replay-capacity 200", "ppo": "--epochs 1"}
+    flags = f"--steps 64 --num-envs 2 --rollout-steps 16 --eval-every none {sizes[agent]} --out"
+    assert main(["train", agent, PONG, *flags.split(), str(tmp_path)]) == 0
+    policy = up.load(tmp_path)
+    assert (policy.agent.frame_stack, policy.agent.reward_clip) == (4, 1)
+    screen, _ = gym.make(PONG).reset(seed=0)
+    assert policy.act(screen) == policy.act(atari.shrink(screen))
+    assert up.evaluate(policy, PONG, episodes=1, max_episode_steps=100).lengths == [100]
+    assert drive.resume(tmp_path, steps=96).steps == 96
+
+
+def test_scores_are_reported_raw_while_rewards_are_clipped():
+    class Rich(gym.Env):
+        observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            return np.zeros(1, np.float32), {}
+
+        def step(self, action):
+            return np.zeros(1, np.float32), 200.0, True, False, {}
+
+    settings = drive.small(up.DQN, reward_clip=1, scale_rewards=False, learning_rate=0.02)
+    row = drive.train(settings, Rich, steps=2_000).history[-1]
+    assert (row["episode/return"], row["q/mean"]) == pytest.approx((200, 1), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("env", "module", "extra"),
+    [
+        (PONG, "ale_py", "atari"),
+        ("LunarLander-v3", "Box2D", "box2d"),
+        ("Ant-v5", "mujoco", "mujoco"),
+    ],
+)
+def test_a_missing_extra_gives_its_install_command(env, module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(up.UpslopeError, match=rf"pip install 'upslope\[{extra}\]'"):
+        drive.train("ppo", env)

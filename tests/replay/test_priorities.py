@@ -1,0 +1,62 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import drive
+from upslope.replay.packing import Packing
+from upslope.replay.priorities import Priorities
+from upslope.replay.ring import Ring
+from upslope.replay.store import Store
+
+DRAWS = 40_000
+draw = jax.jit(lambda tree, beta: tree.draw(drive.key(), DRAWS, beta))
+change = jax.jit(Priorities.set)
+
+
+def test_chances_weights_and_the_priority_of_new_items():
+    store = Store(Ring(Packing(np.float32(0)), 1, 8, 0, 1), prioritized=True)
+    dials = {"priority_alpha": 0.5, "priority_beta": 1.0}
+
+    @jax.jit
+    def add(replay):
+        never = np.zeros((3, 1), bool)
+        return store.add(replay, np.ones((3, 1)), np.ones((3, 1)), never, never)
+
+    replay, old = add(store.init())
+    replay = jax.jit(store.ranked)(replay, old, np.float32([[1], [-4], [16]]), dials)
+    drawn, weights = draw(replay.priorities, 1.0)
+    for anchor, chance, weight in zip(old.ravel(), (1, 2, 4), (1, 0.5, 0.25), strict=True):
+        assert (drawn == anchor).mean() == pytest.approx(chance / 7, abs=0.01)
+        np.testing.assert_allclose(weights[drawn == anchor], weight, rtol=1e-5)
+
+    replay = jax.jit(store.ranked)(replay, old, np.float32([[np.nan], [0], [np.inf]]), dials)
+    replay, new = add(replay)
+    masses = np.ravel(replay.priorities.sums[0])[np.append(old, new)]
+    assert masses == pytest.approx([1, 1e-3, 4, 4, 4, 4])
+
+
+@given(st.integers(0, 1_000), st.floats(0, 1))
+def test_the_tree_draws_like_a_plain_array(seed, beta):
+    random, size = np.random.default_rng(seed), 300  # Three levels, none of them full.
+    tree, plain = Priorities.empty(size), np.zeros(size)
+    for _ in range(random.integers(1, 12)):
+        indices = random.choice(size, 40, replace=False).astype(np.int32)
+        masses = np.float32(random.lognormal(0, 2, 40) * (random.random(40) < 0.6))
+        tree, plain[indices] = change(tree, indices, masses), masses
+    drawn, weights = jax.device_get(draw(tree, beta))
+    chances = plain / plain.sum()
+    assert plain[drawn].all()
+    counts, expected = np.bincount(drawn, minlength=size), DRAWS * chances
+    assert (abs(counts - expected) <= 5 * np.sqrt(expected) + 3).all()
+    corrections = (size * chances[drawn]) ** -beta / (size * chances[plain > 0].min()) ** -beta
+    np.testing.assert_allclose(weights, corrections, rtol=1e-4)
+
+
+def test_every_leaf_of_a_large_tree_can_be_drawn():
+    size = 2**21
+    tree = change(Priorities.empty(size), np.arange(size), np.ones(size, np.float32))
+    drawn = np.asarray(draw(tree, 1.0)[0])
+    for digit in (drawn % 16, drawn // 16 % 16, drawn // 2**17):
+        assert np.bincount(digit) / DRAWS == pytest.approx(np.full(16, 1 / 16), abs=0.006)
