@@ -2,10 +2,14 @@
 PYTHON ?= python3
 UV := $(or $(shell command -v uv 2>/dev/null),.tools/bin/uv)
 RUN := $(UV) run --locked
+PYTEST := $(RUN) pytest --quiet --numprocesses 2 --dist worksteal
+GYMNAX_PYTEST := $(UV) run --isolated --no-project --python $(PYTHON) --with-editable . \
+	--with 'gymnax>=1,<2' --with pytest --with hypothesis pytest --quiet tests/envs/test_gymnax.py
 
 export UV_COMPILE_BYTECODE := 1
 
-.PHONY: demo install test test-slow test-gymnax test-install test-versions lint format bench
+.PHONY: demo install test test-slow test-breadth test-learning test-minatar
+.PHONY: test-gymnax test-install test-versions lint format bench
 
 demo: $(UV)  ## Install, train CartPole on the compiled path and check the score.
 	$(RUN) --no-dev python examples/cartpole.py
@@ -14,15 +18,21 @@ install: $(UV)  ## Create .venv with the development tools.
 	$(UV) sync --locked
 
 test: $(UV)  ## Everything that needs only .venv, the docs' code included.
-	$(RUN) pytest --quiet --numprocesses 2 --dist worksteal
+	$(PYTEST)
 
-test-slow: $(UV)  ## Learning checks over several seeds, with their controls, and the checks of exactness again.
-	XLA_FLAGS= $(RUN) pytest --quiet --numprocesses 2 --dist worksteal -m 'slow or exact'
+test-slow: test-breadth test-learning test-minatar  ## All that is too long for `make test`.
+
+test-breadth: $(UV)  ## Every agent through every contract and awkward environment.
+	$(PYTEST) -m 'slow and not learning and not gymnax'
+
+test-learning: $(UV)  ## Learning over several seeds, and exactness again, with the full compiler.
+	XLA_FLAGS= $(PYTEST) -m '(learning or exact and not slow) and not gymnax'
+
+test-minatar: $(UV)  ## Learning from pixels.
+	XLA_FLAGS= $(GYMNAX_PYTEST) -m 'gymnax and learning'
 
 test-gymnax: $(UV)  ## gymnax caps jax and gymnasium, so it gets an environment of its own.
-	$(UV) run --isolated --no-project --python $(PYTHON) --with-editable . \
-		--with 'gymnax>=1,<2' --with pytest --with hypothesis \
-		pytest --quiet -m gymnax tests/envs/test_gymnax.py
+	$(GYMNAX_PYTEST) -m 'gymnax and not slow'
 
 test-install: $(UV)  ## A wheel and a git install each run the main job outside the checkout.
 	UV=$(UV) PYTHON=$(PYTHON) bash .ci/check-install

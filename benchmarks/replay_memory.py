@@ -1,6 +1,6 @@
-"""Peak memory of DQN with a replay of Atari frames, while it saves and while it resumes.
+"""Peak memory of DQN with a full replay of stacked frames of Atari's size, saving and resuming.
 
-`python benchmarks/replay_memory.py [ROWS]` needs ale-py, and disk for two checkpoints.
+`python benchmarks/replay_memory.py [ROWS]` needs disk for two checkpoints.
 """
 
 import resource
@@ -9,22 +9,53 @@ import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
 from speed import judge
 
-GAME, STEPS = "ALE/Pong-v5", 512
+import upslope as up
+
+
+class Screen(up.JaxEnv):
+    """Frames of 84 by 84 with no pixel at 0, in episodes of 1,000 steps."""
+
+    observation_space, action_space = spaces.Box(0, 255, (84, 84), np.uint8), spaces.Discrete(6)
+
+    def reset(self, key: Any) -> tuple[Any, ...]:
+        """Start at time 0."""
+        del key
+        return 0, jnp.ones((84, 84), jnp.uint8), {}
+
+    def step(self, key: Any, state: Any, action: Any) -> tuple[Any, ...]:
+        """Show the time."""
+        del key, action
+        return state + 1, jnp.full((84, 84), 1 + state % 255, jnp.uint8), 0, state == 999, False, {}
+
+
+def corner(observation_space: Any, key: Any) -> Any:
+    """An encoder that costs nothing, so that a million rows are soon filled."""
+    del observation_space, key
+    return lambda frames: frames[0, 0]
 
 
 def peak_gigabytes(rows: int, folder: str | None, *, resuming: bool = False) -> float:
-    """Of a short run. Replay takes its whole size at the start, however little it holds."""
-    import upslope as up
-
+    """Of a run that fills its replay and then makes a few updates."""
     warnings.simplefilter("ignore", up.UpslopeWarning)
+    agent = up.DQN(
+        replay_capacity=rows,
+        warmup_steps=rows,
+        frame_stack=4,
+        encoder=corner,
+        normalize_observations=False,
+    )
     if resuming:
-        up.resume(folder, steps=2 * STEPS, progress=False)
+        up.resume(folder, agent=agent, env=Screen, steps=rows + 2_000, progress=False)
     else:
-        agent = up.preset("dqn", GAME, replay_capacity=rows, warmup_steps=STEPS // 2)
-        up.train(agent, GAME, steps=STEPS, out=folder, env_workers=0, progress=False)
+        options = {"steps": rows + 1_000, "checkpoint_every": 10 * rows, "progress": False}
+        up.train(agent, Screen, out=folder, **options)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 

@@ -41,7 +41,10 @@ def test_gradients_are_unchanged(length):
         assert np.linalg.norm(lstm_gradient(length, mode) - plain) < 1e-5 * np.linalg.norm(plain)
 
 
-@pytest.mark.parametrize("measure", [remat_memory.scan_bytes, remat_memory.agent_bytes])
+@pytest.mark.parametrize(
+    "measure",
+    drive.quick_only([remat_memory.scan_bytes, remat_memory.agent_bytes], remat_memory.scan_bytes),
+)
 def test_segments_grow_like_the_square_root(measure):
     plain, saved = ([measure(n, mode) for n in remat_memory.LENGTHS] for mode in (None, "segments"))
     assert remat_memory.slope(plain) > 0.9
@@ -83,13 +86,14 @@ def test_a_deep_chain_keeps_only_its_segments():
     assert plain > 3 * saved
 
 
+@pytest.mark.slow
 def test_a_deep_network_in_an_agent_needs_less_memory():
     deep = {"memory": None, "hidden": (64,) * 36}
     plain, saved = (remat_memory.agent_bytes(256, mode, **deep) for mode in (None, "segments"))
     assert plain > 2 * saved
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", drive.quick_only(MODES, "segments"))
 def test_the_setting_leaves_a_run_unchanged(mode):
     shape = {"memory": "gru", "hidden": (8,) * 5, "rollout_steps": 14}
     plain, saved = (

@@ -12,7 +12,7 @@ from tests.support import drive, probes
 from upslope.envs.bsuite import memory_score
 from upslope.runs.presets import PRESETS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.learning]
 
 GOALS = {"CartPole-v1": 475, "Acrobot-v1": -100, "Pendulum-v1": -200, "Catch-v0": 0.9}
 # The medians of Stable-Baselines3 on the hand-rescaled tasks, from benchmarks/raw_units.py.
@@ -26,11 +26,51 @@ def scores(agent, env, steps, seeds=5):
 
 @pytest.mark.parametrize(("agent", "env"), [pair for pair in PRESETS if pair[1] in GOALS])
 def test_a_preset_reaches_its_goal(agent, env):
-    assert np.median(scores(agent, env, None)) >= GOALS[env]
+    results = scores(agent, env, None)
+    print(f"{agent} on {env}: {results.round()}")
+    assert np.median(results) >= GOALS[env]
 
 
-def test_nothing_is_learned_at_a_learning_rate_of_zero():
-    assert (scores(up.PPO(learning_rate=0), "CartPole-v1", 100_000) < 50).all()
+@pytest.mark.parametrize(
+    ("agent", "env", "most"),
+    [(x, "CartPole-v1", 200) for x in ("ppo", "dqn", "pqn")]
+    + [(x, "Pendulum-v1", -500) for x in ("ddpg", "td3", "sac")],
+)
+def test_without_discounted_returns_the_goal_is_out_of_reach(agent, env, most):
+    """The control of each preset: an agent that sees only the next reward."""
+    assert np.median(scores(up.preset(agent, env, gamma=0), env, None, 3)) < most
+
+
+def test_dqns_best_evaluation_solves_cartpole_on_every_seed(tmp_path):
+    drive.train("dqn", "CartPole-v1", steps=None, seeds=5, eval_every=5_000, out=tmp_path)
+    best = [up.load(path) for path in tmp_path.glob("seed-*/best.safetensors")]
+    assert [up.evaluate(x, "CartPole-v1").mean >= 475 for x in best] == [True] * 5
+
+
+@pytest.mark.parametrize(("memory", "least", "most"), [("gru", 0.99, 1), (None, 0.35, 0.65)])
+def test_dqn_recalls_a_cue_only_with_memory(memory, least, most):
+    agent = up.DQN(memory=memory, memory_size=16, hidden=(32,), batch_size=16, memory_steps=8)
+    results = scores(agent, probes.CueAndRecall(), 20_000)
+    assert ((least <= results) & (results <= most)).all()
+
+
+class Heading(probes.CueAndRecall):
+    """Shows a place and then a neighbouring one, and pays for naming the way it moved."""
+
+    def reset(self, key):
+        start, way = jax.random.uniform(key), jax.random.bernoulli(jax.random.fold_in(key, 1))
+        return (way, start, 0), jnp.array([start, 0]), {}
+
+    def step(self, key, state, action):
+        way, start, time = state
+        obs = jnp.array([start + 0.05 * (2 * way - 1), 1])
+        return (way, start, time + 1), obs, (time == 1) & (action == way), time == 1, False, {}
+
+
+@pytest.mark.parametrize(("frames", "least", "most"), [(2, 0.97, 1), (1, 0.35, 0.65)])
+def test_motion_is_seen_only_in_stacked_frames(frames, least, most):
+    results = scores(up.DQN(frame_stack=frames, hidden=(32, 32)), Heading(), 20_000, 3)
+    assert ((least <= results) & (results <= most)).all()
 
 
 @pytest.mark.parametrize("name", TASKS)

@@ -127,8 +127,53 @@ def test_distributional_dqn():
     close(ours.losses["q"], IMPORTANCE * ours.errors)
 
 
+def test_recurrent_targets_follow_each_network_through_the_burn_in_and_the_window():
+    changes = {"memory": "gru", "memory_size": 4, "memory_steps": 3, "burn_in_steps": 2 * T}
+    settings = drive.small(up.DQN, **RAW | changes)
+    agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, CHOICES))
+    rows, dials, (params, scales) = made_up(agent, CHOICES), drive.dials(settings), state.model
+    encoder = agent.actor.encoder
+
+    @jax.jit
+    def look(model):
+        replay, anchors = drive.stored(agent, model, agent.init_replay(), rows)
+        batch = drive.replayed(agent, model, replay, anchors.ravel(), dials)[1]
+        return anchors, batch.weight, batch.rows.target
+
+    @jax.jit
+    def later_features(weights):
+        """From the start of each episode, with no replay in between."""
+        now, following = encoder.senses(rows)
+        memory = encoder.unroll(weights, scales.inputs, now, rows.carry.memory)[1]
+        return encoder.step(weights, scales.inputs, following, memory)[0]
+
+    online, slow = (
+        q_table(x["q"], np.asarray(later_features(x["encoder"]))).reshape(T * B, 4)
+        for x in (params, params["target"])
+    )
+    later = taken(slow, best(online, rows.next_mask.reshape(T * B, 4)))
+    expected = rows.reward.ravel() + 0.9 * ~rows.terminated.ravel() * later
+    anchors, weights, targets = jax.device_get(look(state.model))
+    by_slot = dict(zip(anchors.ravel(), expected, strict=True))
+    for offset in range(3):
+        wanted = np.array([by_slot.get(x + offset * B, np.nan) for x in anchors.ravel()])
+        assert np.array_equal(weights[offset], np.isfinite(wanted))
+        close(targets[offset][weights[offset] > 0], wanted[weights[offset] > 0])
+    assert not weights.all()
+
+
+def test_sac_clips_each_critic_alone_and_td3_both_together():
+    for kind, expected in ((up.SAC, 2**0.5), (up.TD3, 1)):
+        settings = drive.small(kind, **RAW, max_grad_norm=1e-3)
+        agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, BOX))
+        arguments = made_up(agent, BOX), drive.dials(settings), drive.key()
+        metrics = jax.jit(agent.learn)(state, agent.init_replay(), *arguments)[2]
+        assert metrics["critic/clipped_grad_norm"][0] == pytest.approx(1e-3 * expected, rel=1e-4)
+
+
 def test_pqn():
-    settings = drive.small(up.PQN, **RAW, q_lambda=0.7, layer_norm=False)
+    raw = {name: x for name, x in RAW.items() if name != "return_steps"}
+    settings = drive.small(up.PQN, **raw, q_lambda=0.7, layer_norm=False)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, CHOICES))
     rows, dials = made_up(agent, CHOICES), drive.dials(settings)
     targets = jax.jit(lambda x: drive.prepared(agent, x, rows, dials)[1].target)(state.model)

@@ -181,7 +181,7 @@ def test_values_are_discounted_and_stop_at_a_termination(contract, env, ending):
 
 
 def test_the_action_follows_the_observation(anyone):
-    run = drive.train(anyone.settings(), anyone.env(probes.Lottery), steps=PROBE_STEPS)
+    run = drive.train(anyone.settings(gamma=0.5), anyone.env(probes.Lottery), steps=PROBE_STEPS)
     assert [run.policy.act([x]) > 0 for x in (-2, -0.5, 0.5, 2)] == [False, False, True, True]
 
 
@@ -329,7 +329,7 @@ def test_one_device_and_four_agree(contract):
 
 def test_a_learner_learns_and_goes_on_exactly_from_its_file(contract, tmp_path):
     env = contract.env(probes.Lottery)()
-    settings = contract.settings(num_envs=1, rollout_steps=32, learning_rate=5e-3)
+    settings = contract.settings(num_envs=1, rollout_steps=32, gamma=0.5, learning_rate=5e-3)
     learner = up.Learner(settings, env.observation_space, env.action_space, steps=4_000)
 
     def go_on(learner, steps):

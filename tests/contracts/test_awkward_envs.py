@@ -8,10 +8,19 @@ from tests.support import drive
 from tests.support.awkward_envs import CASES
 from upslope.agents.registry import AGENTS
 
-PAIRS = [
-    pytest.param(case, agent, id=f"{case.name}-{agent}")
+LONG = [pytest.mark.slow, pytest.mark.learning]
+QUICK = {"asymmetric_float64_box-ppo", "mask_in_info-dqn"}
+RUNS = [
+    pytest.param(
+        case,
+        agent,
+        seed,
+        id=f"{case.name}-{agent}-{seed}",
+        marks=[] if case.error_words or (f"{case.name}-{agent}" in QUICK and not seed) else LONG,
+    )
     for case in CASES
     for agent in case.agents
+    for seed in range(1 if case.error_words else 2)
     if agent in AGENTS
 ]
 
@@ -31,8 +40,7 @@ def greedy_return(policy, env, episodes=50):
     return total / episodes
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
-@pytest.mark.parametrize(("case", "agent"), PAIRS)
+@pytest.mark.parametrize(("case", "agent", "seed"), RUNS)
 def test_case(case, agent, seed):
     if case.error_words:
         with pytest.raises(up.UpslopeError) as refusal:

@@ -1,6 +1,7 @@
 """Every way of stepping an environment gives the same rows."""
 
 from functools import partial
+from itertools import pairwise
 
 import gymnasium as gym
 import jax
@@ -86,11 +87,15 @@ UNEVEN = {
 @pytest.mark.parametrize("kind", UNEVEN)
 def test_every_row_is_a_real_transition(kind):
     env = UNEVEN[kind]()
-    for rows in collect(env, num_envs=2):
+    rollouts = collect(env, num_envs=2)
+    for rows, later in pairwise(rollouts):
+        assert (rows.truncated[-1] | (rows.next_obs[-1] == later.obs[0])[:, 0]).all()
+    for rows in rollouts:
         obs, next_obs = rows.obs[..., 0], rows.next_obs[..., 0]
         assert obs.shape == (16, 2)
         assert np.array_equal(next_obs, obs + 1)
-        assert np.array_equal(rows.truncated, next_obs == [2, 3])
+        assert np.array_equal(rows.truncated[:-1], next_obs[:-1] == [2, 3])
+        assert rows.truncated[-1][next_obs[-1] == [2, 3]].all()
         assert np.array_equal(rows.first, obs == 0)
         assert np.array_equal(obs[1:], np.where(rows.truncated, 0, next_obs)[:-1])
         assert (rows.reward == 1).all()

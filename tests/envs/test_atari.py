@@ -51,7 +51,8 @@ def test_the_command_trains_and_the_policy_keeps_the_preprocessing(agent, tmp_pa
     assert (policy.agent.frame_stack, policy.agent.reward_clip) == (4, 1)
     screen, _ = gym.make(PONG).reset(seed=0)
     assert policy.act(screen) == policy.act(atari.shrink(screen))
-    assert up.evaluate(policy, PONG, episodes=1, max_episode_steps=100).lengths == [100]
+    limit = {"max_episode_steps": 100}
+    assert up.evaluate(policy, PONG, episodes=1, env_kwargs=limit).lengths == [100]
     assert drive.resume(tmp_path, steps=96).steps == 96
 
 

@@ -59,3 +59,14 @@ def test_other_spaces_train_and_evaluate(name, tmp_path):
     drive.train(drive.small(), f"gymnax/{name}", out=tmp_path)
     policy = drive.resume(tmp_path, steps=512).policy
     assert np.isfinite(up.evaluate(policy, f"gymnax/{name}", episodes=4).mean)
+
+
+@pytest.mark.slow
+@pytest.mark.learning
+def test_pqn_learns_breakout_from_pixels():
+    """Its control is the first rollout, in which every action is random."""
+    run = drive.train("pqn", "gymnax/Breakout-MinAtar", steps=5_000_000 - 4_096, seeds=2)
+    results = [up.evaluate(x, "gymnax/Breakout-MinAtar").mean for x in run.policies]
+    print(f"Breakout after {run.steps:,} steps: {results}; at first: {run.history[0]}")
+    assert run.history[0]["episode/return"] < 1
+    assert min(results) >= 20

@@ -15,19 +15,19 @@ from upslope.core.rollout import Outcome, Rollout, View
 from upslope.core.spaces import Spaces
 from upslope.replay.packing import Packing
 
-STEPS, STREAMS, DEPTH, FRAMES, N, GAMMA = 3, 2, 11, 3, 3, 0.5
+STEPS, STREAMS, DEPTH, GAMMA = 3, 2, 11, 0.5
 SPACES = Spaces.of(spaces.Box(0, np.inf, ()), spaces.Discrete(2))
 
 
 class Harness:
-    def __init__(self, prioritized):
+    def __init__(self, prioritized, frames, n):
         settings = drive.small(
             up.DQN,
             num_envs=STREAMS,
             rollout_steps=STEPS,
             replay_capacity=DEPTH * STREAMS,
-            frame_stack=FRAMES,
-            return_steps=N,
+            frame_stack=frames,
+            return_steps=n,
             gamma=GAMMA,
             scale_rewards=False,
             prioritized=prioritized,
@@ -47,15 +47,15 @@ class Harness:
 harness = functools.cache(Harness)
 
 
-def lived(endings, stream):
+def lived(endings, stream, frames):
     """Whole transitions. Every observation is another number, and the reward repeats it."""
     transitions, seen = [], 1_000 * (stream + 1)
-    stack, first = [seen] * FRAMES, True
+    stack, first = [seen] * frames, True
     for ending in endings:
         later = [seen + 1, *stack[:-1]]
         transitions.append({"stack": stack, "later": later, "ending": ending, "first": first})
         seen, first = seen + 1 + bool(ending), bool(ending)
-        stack = [seen] * FRAMES if ending else later
+        stack = [seen] * frames if ending else later
     return transitions
 
 
@@ -72,9 +72,9 @@ def rollout_of(agent, streams, start):
     return Rollout.of(rows, agent.actor.init_carry(STREAMS))
 
 
-def expected_sample(transitions, index):
+def expected_sample(transitions, index, n):
     total, discount = 0, 1
-    for last in transitions[index : index + N]:
+    for last in transitions[index : index + n]:
         total += discount * last["stack"][0]
         discount *= 0 if "term" in last["ending"] else GAMMA
         if last["ending"]:
@@ -86,12 +86,14 @@ def expected_sample(transitions, index):
 ENDINGS = st.sampled_from(["", "", "", "term", "trunc", "term trunc"])
 
 
-@pytest.mark.parametrize("prioritized", [False, True])
+@pytest.mark.parametrize(("prioritized", "frames", "n"), [(False, 2, 3), (True, 4, 1)])
 @given(st.data(), st.integers(1, 14))
-def test_samples_are_the_newest_transitions_and_equally_likely(prioritized, data, rollouts):
+def test_samples_are_the_newest_transitions_and_equally_likely(
+    prioritized, frames, n, data, rollouts
+):
     endings = st.lists(ENDINGS, min_size=rollouts * STEPS, max_size=rollouts * STEPS)
-    streams = [lived(data.draw(endings), stream) for stream in range(STREAMS)]
-    ours = harness(prioritized)
+    streams = [lived(data.draw(endings), stream, frames) for stream in range(STREAMS)]
+    ours = harness(prioritized, frames, n)
     replay = ours.agent.init_replay()
     for start in range(0, rollouts * STEPS, STEPS):
         replay, _ = ours.add(replay, rollout_of(ours.agent, streams, start))
@@ -103,7 +105,7 @@ def test_samples_are_the_newest_transitions_and_equally_likely(prioritized, data
 
     # Capacity counts observations, and here an observation's number is its place in the stream.
     kept = [
-        expected_sample(transitions, index)
+        expected_sample(transitions, index, n)
         for transitions in streams
         for index, x in enumerate(transitions)
         if transitions[-1]["later"][0] - x["stack"][0] <= DEPTH

@@ -54,9 +54,9 @@ def test_the_tree_draws_like_a_plain_array(seed, beta):
     np.testing.assert_allclose(weights, corrections, rtol=1e-4)
 
 
-def test_every_leaf_of_a_large_tree_can_be_drawn():
-    size = 2**21
-    tree = change(Priorities.empty(size), np.arange(size), np.ones(size, np.float32))
-    drawn = np.asarray(draw(tree, 1.0)[0])
-    for digit in (drawn % 16, drawn // 16 % 16, drawn // 2**17):
+def test_a_tree_has_more_leaves_than_one_float32_could_choose_among():
+    empty = jax.eval_shape(lambda: Priorities.empty(16**6))
+    sums = [np.full(x.shape, 16.0**level, np.float32) for level, x in enumerate(empty.sums)]
+    drawn = np.asarray(draw(Priorities(sums, [np.ones(1)], 1.0), 1.0)[0])
+    for digit in (drawn % 16, drawn // 16 % 16, drawn // 16**5):
         assert np.bincount(digit) / DRAWS == pytest.approx(np.full(16, 1 / 16), abs=0.006)

@@ -3,6 +3,7 @@
 import tracemalloc
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -14,7 +15,7 @@ from upslope.core.spaces import Spaces
 from upslope.envs.source import resolve
 from upslope.runners.compiled import _programs
 from upslope.runners.runner import Timetable
-from upslope.runs import room
+from upslope.runs import files, room
 
 ATARI = Spaces.of(spaces.Box(0, 255, (84, 84), np.uint8), spaces.Discrete(18))
 
@@ -37,17 +38,20 @@ def test_a_compiled_run_never_copies_its_replay(prioritized):
     assert memory.temp_size_in_bytes < 2e5  # A copy of the smallest large part would be 260,000.
 
 
-def test_saving_and_loading_make_no_second_copy(tmp_path):
-    settings = drive.small(up.DQN, num_envs=1, replay_capacity=150_000, image_layout="flat")
-    learner = up.Learner(
-        settings, spaces.Box(0, 255, (2_000,), np.uint8), ATARI.action.gym, steps=1
-    )
+@pytest.mark.parametrize("used", [1, 0.3])
+def test_saving_and_loading_make_no_second_copy(used, tmp_path):
+    replay = {"frames": jnp.ones((40_000, 7_056), jnp.uint8).at[int(40_000 * used) :].set(0)}
+    path, blank = tmp_path / "checkpoint.safetensors", jax.tree.map(jnp.zeros_like, replay)
+    address = blank["frames"].unsafe_buffer_pointer()
     tracemalloc.start()
-    learner.save(tmp_path / "learner.safetensors")
-    up.Learner.load(tmp_path / "learner.safetensors")
+    files.save(path, "checkpoint", {}, {}, replay)
+    loaded = files.read(path, "checkpoint").pour(blank)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < (tmp_path / "learner.safetensors").stat().st_size / 3 > 1e8
+    assert peak < replay["frames"].nbytes / 4
+    assert loaded["frames"].unsafe_buffer_pointer() == address
+    assert np.array_equal(loaded["frames"], replay["frames"])
+    assert path.stat().st_size == pytest.approx(used * replay["frames"].nbytes, rel=0.2)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +59,7 @@ def test_saving_and_loading_make_no_second_copy(tmp_path):
     [
         (10**8, {}, r"Replay would need 3\.7 GB, .* 2\.0 GB .* Lower replay_capacity"),
         (10**7, {"seeds": 10}, r"3\.7 GB \(10 copies"),
-        (10**12, {}, r"3\d,\d\d\d\.\d GB .* Lower replay_capacity"),
+        (10**12, {}, r"\d\d,000\.0 GB .* Lower replay_capacity"),
     ],
 )
 def test_a_replay_that_cannot_fit_is_refused_with_its_size(capacity, options, words, monkeypatch):

@@ -72,8 +72,9 @@ def test_ppo_learns_through_act_observe_and_update():
 
 @pytest.mark.parametrize("kind", [up.PPO, up.TRPO, up.A2C])
 def test_a_batch_made_elsewhere_gives_the_same_update(kind):
-    own, batch = observed(probes.Track(), kind=kind, **RICH)
-    other = learner_for(probes.Track(), kind, **RICH)
+    settings = {**RICH, "initial_std": 0.2}  # A loop sees only what is left of a clipped action.
+    own, batch = observed(probes.Track(), kind=kind, **settings)
+    other = learner_for(probes.Track(), kind, **settings)
     ours, theirs = own.update(), other.update(batch)
     drive.assert_trees_close(drive.weights(other.policy), drive.weights(own.policy), 1e-4)
     assert theirs.losses == pytest.approx(ours.losses, abs=1e-4)
@@ -183,16 +184,51 @@ def test_a_malformed_batch_is_refused_and_changes_nothing(field, change, words, 
     assert drive.same_weights(learner.policy, untouched.policy)
 
 
-def test_a_rollout_that_diverges_does_not_block_the_rest():
-    learner = learner_for(probes.Lottery())
+@pytest.mark.parametrize(
+    "changes", [{}, {"kind": up.SAC, "prioritized": True, "warmup_steps": 0}], ids=["ppo", "sac"]
+)
+def test_a_rollout_that_diverges_does_not_block_the_rest(changes):
+    learner = learner_for(probes.Lottery(), **changes)
     for reward in np.repeat([1, 1e30, 1], 16) * np.tile([0, 1], 24):
         learner.act([0])
         learner.observe([0], reward, False, False)
     with pytest.raises(up.UpslopeError, match="diverged"):
         learner.update()
     assert learner.steps == 16
-    assert learner.update()
+    assert learner.update().metrics.get("loss/q1", 0) < 10
     assert learner.steps == 32
+
+
+def stacks_in_replay(learner):
+    """Each stored transition: its frames newest first, its successor, and its target's mask."""
+    agent, state = learner._agent, learner._state  # noqa: SLF001
+    anchors, dials = np.flatnonzero(state.replay.slots.acted), drive.dials(learner.policy.agent)
+    cut = jax.jit(lambda replay: drive.replayed(agent, state.agent.model, replay, anchors, dials))
+    sample = cut(state.replay)[0]
+    frames = sample.rows.senses.obs, *sample.rows.senses.earlier, sample.sequence.obs
+    return np.concatenate([*frames, sample.later_mask], axis=-1)[0].tolist()
+
+
+def test_replay_joins_only_rows_that_follow_each_other():
+    changes = {"rollout_steps": 2, "frame_stack": 2, "return_steps": 1}
+    learner = learner_for(probes.Constant(), up.DQN, **changes)
+
+    def live(*observations):
+        for obs in observations:
+            learner.act([obs])
+            learner.observe([obs + 1], 0, False, False)
+        learner.update()
+
+    obs, zeros = np.array([[10], [11], [50]]), np.zeros(3)
+    flags = {"terminated": zeros, "truncated": zeros, "next_mask": [[True, False]] * 3}
+    live(1, 2)
+    learner.update(up.Trajectory(obs=obs, action=zeros, reward=zeros, next_obs=obs + 1, **flags))
+    live(3, 4)
+    assert stacks_in_replay(learner) == [
+        *([1, 1, 2, 1, 1], [2, 1, 3, 1, 1]),
+        *([10, 10, 11, 1, 0], [11, 10, 12, 1, 0], [50, 50, 51, 1, 0]),
+        *([3, 3, 4, 1, 1], [4, 3, 5, 1, 1]),
+    ]
 
 
 def test_probabilities_are_not_taken_for_their_logarithms():

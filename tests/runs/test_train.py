@@ -27,7 +27,8 @@ def test_the_main_job(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("agent", "env"), PRESETS)
 def test_a_name_means_the_preset(agent, env):
     tuned = up.preset(agent, env.replace("*", "Breakout"))
-    assert tuned != up.preset(agent, "Unknown-v0") == type(tuned)()
+    assert tuned == type(tuned)(**PRESETS[agent, env].settings)
+    assert up.preset(agent, "Unknown-v0") == type(tuned)()
     assert up.preset(agent.upper(), env, gamma=0.5).gamma == 0.5
 
 

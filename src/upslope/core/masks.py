@@ -88,9 +88,12 @@ def _is_nested(mask: Any) -> bool:
 
 
 def _find(leaf: Leaf, mask: Any) -> Any:
+    """A leaf's part of a nested mask. A `None` stands for everything below it."""
     try:
-        return leaf.pick(mask)
-    except UpslopeError:
+        for key in leaf.path:
+            mask = None if mask is None else mask[key]
+        return mask
+    except (LookupError, TypeError):
         raise UpslopeError(
             f"The action mask has no entry for {leaf.name}. Give one, or None to allow everything."
         ) from None

@@ -69,6 +69,9 @@ class Agent(Hashable, Protocol):
     def init_replay(self) -> Any:
         """Empty stored experience, or `None`. Unlike the state, it is never copied."""
 
+    def forget(self, replay: Any, transitions: int) -> Any:
+        """The replay without the rollout of so many transitions that `learn` has just added."""
+
     def snapshot(self, state: Any) -> Any:
         """All that acting needs."""
 

@@ -18,14 +18,14 @@ NAME = "atari"
 """How a policy records that it reads such frames."""
 FRAME_STACK = 4
 SIDE = 84
-MOST_STEPS = 27_000
+_MOST_STEPS = 27_000
 _WIDTH = 160
 _MOST_NO_OPS = 30
 _LUMINANCE = np.array([0.2989, 0.5870, 0.1140], np.float32)
 
 
 def is_named(env_id: str) -> bool:
-    """Whether an id is one that ale-py registers."""
+    """Whether an id can be told to be ale-py's without importing it."""
     return bool(re.search(r"^(ale_py:)?ALE/|^ale_py:|NoFrameskip-v[04]$", env_id))
 
 
@@ -39,16 +39,20 @@ def make_game(make: Any, **kwargs: Any) -> Any:
 class Atari(gym.Wrapper[Any, Any, Any, Any]):
     """Repeats each action, takes the brighter of the last two screens, and shrinks it."""
 
-    def __init__(self, make: Any, frameskip: int = 4, **kwargs: Any) -> None:
-        if not isinstance(frameskip, int) or frameskip < 1:
-            raise ValueError(f"frameskip must be a whole number from 1, not {frameskip!r}")
+    def __init__(
+        self, make: Any, frameskip: int = 4, max_episode_steps: int = _MOST_STEPS, **kwargs: Any
+    ) -> None:
+        for name, count in (("frameskip", frameskip), ("max_episode_steps", max_episode_steps)):
+            if not isinstance(count, int) or count < 1:
+                raise ValueError(f"{name} must be a whole number from 1, not {count!r}")
         super().__init__(make(**{**kwargs, "frameskip": 1, "obs_type": "grayscale"}))
         self.observation_space = gym.spaces.Box(0, 255, (SIDE, SIDE), np.uint8)
-        self._frameskip = frameskip
+        self._frameskip, self._max_episode_steps, self._steps = frameskip, max_episode_steps, 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         """Start a game and idle for up to 30 frames, so that starts differ."""
         screen, info = self.env.reset(seed=seed, options=options)
+        self._steps = 0
         if isinstance(self.action_space, gym.spaces.Discrete):
             for _ in range(self.np_random.integers(1, _MOST_NO_OPS + 1)):
                 screen, _, terminated, truncated, info = self.env.step(0)
@@ -65,13 +69,8 @@ class Atari(gym.Wrapper[Any, Any, Any, Any]):
             screens.append(screen)
             if terminated or truncated:
                 break
-        return (
-            shrink(functools.reduce(np.maximum, screens[-2:])),
-            total,
-            terminated,
-            truncated,
-            info,
-        )
+        frame, self._steps = shrink(functools.reduce(np.maximum, screens[-2:])), self._steps + 1
+        return frame, total, terminated, truncated or self._steps >= self._max_episode_steps, info
 
 
 def is_screen(shape: tuple[int, ...]) -> bool:

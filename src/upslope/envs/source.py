@@ -177,7 +177,7 @@ def _of_object(env: Any, factory: Callable[[], Any] | None) -> Source:
             factory=factory,
             count=None if factory else 1,
             is_borrowed=not factory,
-            time_limit=atari.MOST_STEPS if isinstance(env, atari.Atari) else _time_limit(env),
+            time_limit=_time_limit(env),
             preprocessing=atari.NAME if isinstance(env, atari.Atari) else None,
         )
     finally:

@@ -62,6 +62,9 @@ class EpochAgent:
     def init_replay(self) -> None:
         """Nothing is stored."""
 
+    def forget(self, replay: None, transitions: int) -> None:
+        """Nothing was stored."""
+
     def snapshot(self, state: State) -> Any:
         """All that acting needs."""
         return self.actor.snapshot(state.model)

@@ -91,6 +91,10 @@ class ReplayAgent:
         """An empty replay."""
         return self.store.init()
 
+    def forget(self, replay: Replay, transitions: int) -> Replay:
+        """The replay without the rollout that was added last."""
+        return self.store.without_newest(replay, transitions)
+
     def snapshot(self, state: State) -> Any:
         """All that acting needs."""
         return self.actor.snapshot(state.model)
@@ -136,7 +140,10 @@ class ReplayAgent:
             x = x.reshape(steps, given // streams, streams, *x.shape[2:]).swapaxes(0, 1)
             return x.reshape(steps * given // streams, *x.shape[2:])
 
-        ended = rollout.terminated | rollout.truncated
+        # After a break in a stream, the slots before a row hold no frames or memory of its own.
+        broken = jnp.tile(~replay.slots.is_open, given // streams)
+        first = jnp.asarray(rollout.first).at[0].max(broken)
+        rollout, ended = rollout._replace(first=first), rollout.terminated | rollout.truncated
         rows = *self.actor.slots(model, rollout), rollout.first, ended
         replay, anchors = self.store.add(replay, *jax.tree.map(in_streams, everywhere(rows)))
         anchors = anchors.reshape(-1, steps, streams).swapaxes(0, 1).reshape(steps, given)

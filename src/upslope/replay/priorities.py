@@ -37,7 +37,7 @@ class Priorities(NamedTuple):
         """Change some leaves [n]. Parents are summed afresh, so rounding never builds up."""
         sums, rarities = [_put(self.sums[0], indices, masses)], list[Array]()
         for level_sums, level_rarities in zip(self.sums[1:], self.rarities, strict=True):
-            indices //= _FAN
+            indices = jnp.where(indices == NOWHERE, NOWHERE, indices // _FAN)
             children = _rows(sums[-1], indices)
             rarity = (
                 _rows(rarities[-1], indices)

@@ -87,7 +87,7 @@ class Ring:
                 f"{first.size:,} transitions at once are more than half of what replay holds. "
                 "Give them in smaller batches, or raise replay_capacity."
             )
-        skips = first.at[0].set(first[0] | ~slots.is_open).astype(jnp.int32)
+        skips = jnp.asarray(first).at[0].set(first[0] | ~slots.is_open).astype(jnp.int32)
         rows = slots.heads[None] + jnp.arange(steps)[:, None] + skips.cumsum(axis=0)
         heads = rows[-1] + 1
         gap = heads[None] + 1 + jnp.arange(self._gap)[:, None]
@@ -103,6 +103,14 @@ class Ring:
         acted = slots.acted.at[idle].set(False).at[starts.ravel()].set(True)
         used_rows = jnp.clip(heads.max(), slots.used_rows, self.rows)
         return Slots(packed, acted, heads % self.rows, ~ended[-1], used_rows), Written(starts, idle)
+
+    def without_newest(self, slots: Slots, steps: int) -> Slots:
+        """As if each stream's last `steps` transitions had been a gap."""
+        rows = (slots.heads[None] - 1 - jnp.arange(2 * steps)[:, None]) % self.rows
+        indices = rows * self.streams + jnp.arange(self.streams)[None]
+        acted = slots.acted[indices]
+        acted = slots.acted.at[indices].set(acted & (acted.cumsum(axis=0) > steps))
+        return slots._replace(acted=acted, is_open=jnp.zeros_like(slots.is_open))
 
     def draw(self, slots: Slots, key: Array, shape: tuple[int, ...]) -> Array:
         """Anchors, uniform over the stored transitions. One that hits no transition is redrawn."""

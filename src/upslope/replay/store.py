@@ -44,6 +44,14 @@ class Store:
             priorities = priorities.set(changed, jnp.where(slots.acted[changed], priorities.top, 0))
         return Replay(slots, priorities), written.acted
 
+    def without_newest(self, replay: Replay, transitions: int) -> Replay:
+        """Less its last transitions, and with all priorities equal, since those shaped them."""
+        slots = self.ring.without_newest(replay.slots, transitions // self.ring.streams)
+        if not replay.priorities:
+            return Replay(slots, None)
+        masses, size = slots.acted.astype(jnp.float32), self.ring.size
+        return Replay(slots, Priorities.empty(size).set(jnp.arange(size), masses))
+
     def draw(
         self, replay: Replay, key: Array, shape: tuple[int, ...], dials: Dials
     ) -> tuple[Array, Array]:

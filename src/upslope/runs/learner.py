@@ -69,6 +69,7 @@ class _Programs:
         self.start = jax.jit(functools.partial(runner.start_state, agent))
         self.act = jax.jit(self._act)
         self.learn = runner.InPlace(self._learn)
+        self.forget = jax.jit(agent.forget, static_argnums=1, donate_argnums=0)
 
     def _act(self, snapshot: Any, carry: Any, view: View, root: Array, turns: Array) -> Any:
         key = jax.random.fold_in(jax.random.fold_in(as_key(root), turns[0]), turns[1])
@@ -190,7 +191,7 @@ class Learner:
         rollout that makes the update diverge is dropped.
         """
         if batch is not None:
-            rollout, lead = as_rollout(batch, self._agent)
+            rollout, lead = as_rollout(batch, self._agent, self._state.replay is not None)
             return _summary([self._learn(rollout)], lead)
         results = []
         while len(self._rows) >= self._length:
@@ -273,7 +274,8 @@ class Learner:
     def _learn(self, rollout: Rollout) -> Any:
         state, measures, items, finite = self._programs.learn(self._state, rollout, self._timetable)
         if not finite:
-            self._state = self._state._replace(replay=state.replay)
+            replay = self._programs.forget(state.replay, rollout.reward.size)
+            self._state = self._state._replace(replay=replay)
             raise runner.divergence_error(int(state.iteration))
         self._state = state
         return measures, items

@@ -40,10 +40,23 @@ _BSUITE = {
 }
 """bsuite's recurrent actor-critic. The budgets are its 10,000 episodes, at the default sizes."""
 
+_PENDULUM = {
+    "hidden": (64, 64),
+    "batch_size": 128,
+    "learning_rate": 3e-3,
+    "gamma": 0.98,
+    "tau": 0.02,
+    "return_steps": 3,
+}
+
 PRESETS: dict[tuple[str, str], Preset] = {
     ("a2c", "CartPole-v1"): Preset(200_000, {"gae_lambda": 0.95}),
     ("a2c", "Catch-v0"): Preset(90_000, _BSUITE),
     ("a2c", "MemoryChain-v0"): Preset(110_000, _BSUITE),
+    ("ddpg", "Pendulum-v1"): Preset(20_000, {**_PENDULUM, "learning_rate": 2e-3}),
+    ("dqn", "CartPole-v1"): Preset(
+        50_000, {"hidden": (64, 64), "layer_norm": True, "return_steps": 5, "huber_delta": None}
+    ),
     ("dqn", ATARI): Preset(
         10_000_000,
         {
@@ -73,6 +86,20 @@ PRESETS: dict[tuple[str, str], Preset] = {
         {"learning_rate": Linear(2e-3, 1e-4), "clip_range": Linear(0.3, 0.05)},
     ),
     ("ppo", "Pendulum-v1"): Preset(200_000, {"gamma": 0.97}),
+    ("pqn", "CartPole-v1"): Preset(200_000, {}),
+    ("pqn", MINATAR): Preset(
+        5_000_000,
+        {
+            "num_envs": 128,
+            "hidden": (),
+            "epochs": 2,
+            "learning_rate": Linear(5e-4, 0),
+            "epsilon": Linear(1, 0.05, 0.1),
+            "normalize_observations": False,
+        },
+    ),
+    ("sac", "Pendulum-v1"): Preset(10_000, {**_PENDULUM, "warmup_steps": 200}),
+    ("td3", "Pendulum-v1"): Preset(20_000, _PENDULUM),
     ("trpo", "CartPole-v1"): Preset(
         100_000,
         {"num_envs": 2, "gae_lambda": 0.98, "damping": 1e-3, "epochs": 20, "minibatch_size": 512},

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -130,8 +131,12 @@ def naming(field: str) -> Iterator[None]:
         raise UpslopeError(f"In {field}: {error}") from None
 
 
-def as_rollout(batch: Any, agent: Agent) -> tuple[Rollout, tuple[int, ...]]:
-    """A checked rollout [T, B], and the leading axes that the batch came with."""
+def as_rollout(batch: Any, agent: Agent, for_replay: bool) -> tuple[Rollout, tuple[int, ...]]:
+    """A checked rollout [T, B], and the leading axes that the batch came with.
+
+    Replay stores an observation and its mask once, so there a row that is not followed by its own
+    successor is marked as truncated.
+    """
     if not isinstance(batch, Trajectory):
         raise UpslopeError(f"The batch must be an up.Trajectory, not a {type(batch).__name__}.")
     try:
@@ -149,11 +154,16 @@ def as_rollout(batch: Any, agent: Agent) -> tuple[Rollout, tuple[int, ...]]:
     outcome = read.outcome(
         batch.reward, batch.terminated, batch.truncated, batch.next_obs, batch.next_mask
     )
+    if for_replay:
+        outcome.truncated[:-1] |= _gaps(read.observation("obs", batch.obs), outcome.next_obs)
     first = np.vstack([np.ones(streams, bool), (outcome.terminated | outcome.truncated)[:-1]])
     last_reward = np.where(first, 0, np.roll(outcome.reward, 1, axis=0))
     view = read.view(batch.obs, batch.mask, first, last_reward)
     if batch.next_mask is None:
         outcome = with_later_masks(outcome, view)
+    else:
+        earlier = np.roll(outcome.next_mask, 1, axis=0) | first[..., None]
+        view = view._replace(mask=view.mask & earlier)
     outcome.truncated[-1] |= ~outcome.terminated[-1]  # No later batch continues this one.
     action = read.action(batch.action)
     illegal = MaskLayout(agent.spaces.action).rules_out(view.mask, action)
@@ -176,6 +186,13 @@ def with_later_masks(outcome: Outcome, view: View) -> Outcome:
     """Rows [T, B] whose `next_mask` also rules out what the next row of their episode does."""
     later = np.concatenate([view.mask[1:] | view.first[1:, :, None], outcome.next_mask[-1:]])
     return outcome._replace(next_mask=outcome.next_mask & later)
+
+
+def _gaps(obs: Tree, next_obs: Tree) -> NDArray[np.bool_]:
+    """[T - 1, B]: whether the next row starts somewhere else than a row ended."""
+    pairs = zip(*map(jax.tree.leaves, (obs, next_obs)), strict=True)
+    differs = [(x[1:] != y[:-1]).any(axis=tuple(range(2, x.ndim))) for x, y in pairs]
+    return np.asarray(np.any(differs, axis=0))
 
 
 def _log_scale(space: Space) -> np.float32:
