@@ -29,6 +29,23 @@ def test_an_action_space_that_cannot_work_is_refused(agent, space, words):
         up.Learner(agent, BOX, space, steps=1)
 
 
+@pytest.mark.parametrize(("space", "goal"), [(PAIR, 0.7), (PAIR, -1), (BOX, up.Linear(-1, 0.7))])
+def test_an_entropy_that_no_policy_has_is_refused(space, goal):
+    with pytest.raises(up.UpslopeError, match=r"out of reach.* to 0\.693 nats"):
+        up.Learner(up.SAC(target_entropy=goal), BOX, space, steps=1)
+
+
+def test_a_run_that_ends_within_warm_up_says_so_and_seeds_no_other_agent():
+    with pytest.warns(up.UpslopeWarning, match="Nothing was learned: .* warmup_steps=100"):
+        run = drive.train(drive.small(up.DQN, warmup_steps=100), probes.JaxConstant, steps=64)
+    with pytest.raises(up.UpslopeError, match="from dqn, not sac"):
+        drive.train(drive.small(up.SAC), probes.JaxConstant, init=run.policy)
+
+
+def test_a_tiny_capacity_is_recorded_as_the_two_rollouts_that_it_becomes():
+    assert up.DQN(replay_capacity=10).resolved(None).replay_capacity == 128
+
+
 def test_updates_begin_after_warm_up_and_keep_their_pace():
     settings = drive.small(up.DQN, warmup_steps=100, updates_per_step=0.3)
     learned = drive.learned(settings, probes.JaxConstant, 640)
@@ -53,7 +70,10 @@ def test_the_users_loss_and_rule_join_a_phase():
 
     addons = [up.Loss("pull", pull, phase="actor"), up.UseRule("critic", optax.sgd(0.0))]
     env = probes.fitted(probes.JaxConstant, "boxes")
-    run = drive.train(drive.small(up.TD3, learning_rate=0.02), env, steps=2_000, addons=addons)
+    addons.append(up.Loss("idle", pull))
+    with pytest.warns(up.UpslopeWarning, match="trains nothing") as caught:
+        run = drive.train(drive.small(up.TD3, learning_rate=0.02), env, steps=2_000, addons=addons)
+    assert all("idle" in str(warning.message) for warning in caught)
     assert run.policy.act([0]) == pytest.approx([-0.5], abs=0.02)
     assert run.history[-1]["q/mean"] == 0
 
@@ -92,6 +112,7 @@ class Rare(probes.JaxConstant):
         return state, state[None], state * jax.random.rademacher(key, ()), True, False, {}
 
 
+@pytest.mark.filterwarnings("ignore:The loss share trains nothing")
 def test_priorities_draw_surprising_transitions_and_weights_undo_it():
     share = up.Loss("share", lambda _, batch: jnp.abs(batch.reward))
     rows = {}

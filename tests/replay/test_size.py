@@ -59,7 +59,7 @@ def test_saving_and_loading_make_no_second_copy(used, tmp_path):
     [
         (10**8, {}, r"Replay would need 3\.7 GB, .* 2\.0 GB .* Lower replay_capacity"),
         (10**7, {"seeds": 10}, r"3\.7 GB \(10 copies"),
-        (10**12, {}, r"\d\d,000\.0 GB .* Lower replay_capacity"),
+        (10**12, {}, r"37,000\.0 GB .* Lower replay_capacity"),
     ],
 )
 def test_a_replay_that_cannot_fit_is_refused_with_its_size(capacity, options, words, monkeypatch):

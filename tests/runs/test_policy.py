@@ -160,3 +160,13 @@ def test_files_of_format_1_still_open(tmp_path):
     assert [x["tip"][0] for x in actions] == pytest.approx(expected["tip"], abs=1e-5)
     run = drive.resume(folder, env=probes.JaxTrack, steps=192)
     assert [row["steps"] for row in run.history] == [64, 128, 192]
+
+
+@pytest.mark.parametrize("name", ["dqn", "pqn", "ddpg", "sac"])
+def test_off_policy_files_of_format_1_still_open(name, tmp_path):
+    folder = shutil.copytree(FIXTURES.with_name(f"format-1-{name}"), tmp_path / "run")
+    kind = "boxes" if name in ("ddpg", "sac") else "choices"
+    actions = drive.play(up.load(folder), probes.fitted(probes.Track, kind)())
+    expected = json.loads((folder / "actions.json").read_text())
+    assert np.hstack(jax.tree.leaves(actions)) == pytest.approx(expected, abs=1e-5)
+    assert drive.resume(folder, env=probes.fitted(probes.JaxTrack, kind)).steps == 32

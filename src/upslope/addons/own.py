@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from upslope.core.convert import convert
-from upslope.core.errors import UpslopeError, blame, brief, one_of
+from upslope.core.errors import UpslopeError, UpslopeWarning, blame, brief, one_of
 from upslope.core.protocols import Dials, Metrics, Params
 from upslope.core.schedules import Linear, as_schedule
 from upslope.learning.algorithm import Addon, Expose
@@ -85,9 +86,27 @@ class Loss(Addon):
             terms, diagnostics = phases[name].losses(params, batch)
             refuse_repeats([*terms, self.name])
             items = self._items(expose, params, batch)
+            self._warn_if_idle(phases[name], expose, params, batch)
             return {**terms, self.name: dials[f"loss/{self.name}"] * items}, diagnostics
 
         return dataclasses.replace(phases[name], losses=losses)
+
+    def _warn_if_idle(self, phase: Phase, expose: Expose, params: Params, batch: Batch) -> None:
+        def items(trained: Params) -> Any:
+            return self._items(expose, {**params, **trained}, batch)
+
+        program = jax.make_jaxpr(items)({group: params[group] for group in phase.groups}).jaxpr
+        reached = set(map(id, program.invars))
+        for equation in program.eqns:
+            if not reached.isdisjoint(map(id, equation.invars)):
+                reached.update(map(id, equation.outvars))
+        if id(program.outvars[0]) not in reached:
+            warnings.warn(
+                f"The loss {self.name} trains nothing: it reads none of the weights of the phase "
+                f"{phase.name!r} ({', '.join(phase.groups)}). Name another with phase=.",
+                UpslopeWarning,
+                stacklevel=1,
+            )
 
     def _items(self, expose: Expose, params: Params, batch: Batch) -> Any:
         batch = batch._replace(

@@ -42,6 +42,7 @@ def build(settings: Settings, spaces: Spaces, addons: Sequence[Addon] = ()) -> A
     Equal structures give the same object, so runners reuse its programs. Users' code is built
     afresh, since it may have changed under the same name.
     """
+    settings.require_fit(spaces)
     structure = settings.structure()
     has_code = any(map(callable, structure.values().values()))
     agent = structure.build(spaces) if has_code else _build_once(structure, spaces)

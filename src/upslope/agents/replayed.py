@@ -73,7 +73,7 @@ class ReplaySettings(OffPolicySettings):
     prioritized: bool = setting(False, "Draw transitions by the size of their errors.")
     priority_alpha: float = setting(0.6, "How strongly priorities count.", least=0, most=1)
     priority_beta: float | Linear = setting(
-        Linear(0.4, 1), "How fully their bias is corrected.", least=0, most=1
+        0.4, "How fully their bias is corrected.", least=0, most=1
     )
     memory_steps: int = setting(
         16, "How far gradients reach back through memory.", least=1, most=10_000
@@ -85,10 +85,11 @@ class ReplaySettings(OffPolicySettings):
     def resolved(
         self, num_envs: int | None, *, frame_stack: int = 1, observation_bytes: int = 1
     ) -> Self:
-        """With every automatic value filled in. Replay then holds at most 1 GB of observations."""
+        """With every automatic value filled in, and a replay of at least two rollouts."""
         usual = max(1, min(self.usual_capacity, _USUAL_BYTES // observation_bytes))
         settings = super().resolved(num_envs, frame_stack=frame_stack)
-        return dataclasses.replace(settings, replay_capacity=self.replay_capacity or usual)
+        capacity = max(self.replay_capacity or usual, 2 * math.prod(settings.rollout_shape))
+        return dataclasses.replace(settings, replay_capacity=capacity)
 
     def dials(self) -> dict[str, Linear]:
         """Every dial that is in use."""
@@ -96,14 +97,14 @@ class ReplaySettings(OffPolicySettings):
         return {name: line for name, line in super().dials().items() if name not in unused}
 
     def with_replay(self, algorithm: "Replayed", spaces: Spaces) -> ReplayAgent:
-        """Join an algorithm to the replay feed. The ring holds at least two rollouts."""
+        """Join an algorithm to the replay feed."""
         assert self.replay_capacity
         steps, streams = self.rollout_shape
-        depth = max(-(-self.replay_capacity // streams), 2 * steps)
+        depth = -(-self.replay_capacity // streams)
         slot = algorithm.blank_slot(spaces)
         ring = Ring(Packing(slot), streams, depth, *algorithm.reach)
         if ring.size > _MOST_SLOTS:
-            needed = ring.size * sum(x.nbytes for x in jax.tree.leaves(slot))
+            needed = ring.size * ring.slot_bytes
             raise UpslopeError(
                 f"Replay would need {needed / 1e9:,.1f} GB of memory for {ring.size:,} slots, and "
                 f"the limit is {_MOST_SLOTS:,} slots. Lower replay_capacity."

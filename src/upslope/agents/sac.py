@@ -6,12 +6,14 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from upslope.agents.exposed import Acts, Exposed
 from upslope.agents.off_policy import Rows, Scales, Snapshot
 from upslope.agents.replayed import Sample, adam
 from upslope.agents.twins import Twins, TwinSettings
+from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Agent, Dials, Metrics, Params
 from upslope.core.rollout import View
 from upslope.core.schedules import Linear
@@ -19,6 +21,7 @@ from upslope.core.settings import redefault, setting
 from upslope.core.spaces import Spaces, Tree
 from upslope.learning.algorithm import Model
 from upslope.learning.phases import Batch, Phase
+from upslope.nets.actions import Numbers
 from upslope.nets.soft import Candidates, Continuous, Discrete
 from upslope.rules.rule import Losses
 
@@ -44,6 +47,18 @@ class SAC(TwinSettings):
     def build(self, spaces: Spaces) -> Agent:
         """SAC for these spaces."""
         return self.with_replay(SoftActorCritic(self, spaces), spaces)
+
+    def require_fit(self, spaces: Spaces) -> None:
+        """An entropy that no policy has would drive the temperature to 0 or to infinity."""
+        goal, leaves = self.dials().get("target_entropy"), spaces.action.leaves
+        least, most = 0.0, sum(np.log(x.counts).sum() for x in leaves if x.kind != "box")
+        if any(leaf.kind == "box" for leaf in leaves):
+            least, most = -np.inf, np.log(2) * Numbers(spaces.action, "SAC").free_size
+        if goal and not all(least <= x <= most for x in (goal.start, goal.end)):
+            raise UpslopeError(
+                f"target_entropy={self.target_entropy} is out of reach: in this action space a "
+                f"policy has from {least:g} to {most:.3g} nats. Choose a value in between."
+            )
 
 
 class Drawn(NamedTuple):

@@ -70,9 +70,9 @@ class Parser(argparse.ArgumentParser):
             return flag + equals + value
         if not equals and f"--{flag.removeprefix('--no-')}" in self._flags:
             return f"--{flag.removeprefix('--no-')}=false"
-        if (ours := THEIR_NAMES.get(flag[2:].replace("-", "_"))) is not None:
-            flag = f"--{ours.replace('_', '-')}"
-            raise UpslopeError(f"Unknown flag {word!r}. Did you mean {flag!r}?")
+        if ours := THEIR_NAMES.get(flag[2:].replace("-", "_")):
+            meant = " or ".join(repr(f"--{name.replace('_', '-')}") for name in ours)
+            raise UpslopeError(f"Unknown flag {word!r}. Did you mean {meant}?")
         raise unknown("flag", flag, self._flags)
 
 

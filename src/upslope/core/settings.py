@@ -17,29 +17,30 @@ if TYPE_CHECKING:
 
 
 THEIR_NAMES = {
-    "batch_size": "minibatch_size",
-    "buffer_size": "replay_capacity",
-    "ent_coef": "entropy_weight",
-    "gradient_steps": "updates_per_step",
-    "learning_starts": "warmup_steps",
-    "lr": "learning_rate",
-    "n_envs": "num_envs",
-    "n_epochs": "epochs",
-    "n_step": "return_steps",
-    "n_steps": "rollout_steps",
-    "policy_delay": "actor_period_updates",
-    "target_update_interval": "target_period_updates",
-    "total_timesteps": "steps",
-    "train_freq": "updates_per_step",
-    "vf_coef": "value_weight",
+    "alpha": ["initial_temperature", "priority_alpha"],
+    "batch_size": ["minibatch_size"],
+    "buffer_size": ["replay_capacity"],
+    "ent_coef": ["entropy_weight", "initial_temperature"],
+    "gradient_steps": ["updates_per_step"],
+    "learning_starts": ["warmup_steps"],
+    "lr": ["learning_rate"],
+    "n_envs": ["num_envs"],
+    "n_epochs": ["epochs"],
+    "n_step": ["return_steps"],
+    "n_steps": ["rollout_steps"],
+    "policy_delay": ["actor_period_updates"],
+    "target_update_interval": ["target_period_updates"],
+    "total_timesteps": ["steps"],
+    "train_freq": ["updates_per_step"],
+    "vf_coef": ["value_weight"],
 }
 """Names from other libraries, for which the nearest spelling would be the wrong setting."""
 
 
 def unknown_setting(kind: str, name: str, known: Collection[str]) -> UpslopeError:
     """Refuse a name, with ours for the same idea or else the nearest one."""
-    if THEIR_NAMES.get(name, name) in known:
-        return UpslopeError(f"Unknown {kind} {name!r}. Did you mean {THEIR_NAMES[name]!r}?")
+    if ours := [x for x in THEIR_NAMES.get(name, ()) if x in known]:
+        return UpslopeError(f"Unknown {kind} {name!r}. Did you mean {ours[0]!r}?")
     return unknown(kind, name, known)
 
 
@@ -136,6 +137,9 @@ class Settings(Checked, ABC):
     @abstractmethod
     def build(self, spaces: "Spaces") -> "Agent":
         """The agent that resolved settings describe. It may not read a dial from them."""
+
+    def require_fit(self, spaces: "Spaces") -> None:
+        """Refuse a dial that these spaces rule out, which `build` cannot see."""
 
     def dials(self) -> dict[str, Linear]:
         """Every dial as a schedule."""

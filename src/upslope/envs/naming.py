@@ -73,6 +73,9 @@ def _registered(name: str) -> Callable[..., Any]:
         except Exception as error:
             raise blame(f"Importing {module}", error) from error
     if env_id not in gym.registry:
+        for meant in (f"ALE/{env_id}-v5", gymnax.PREFIX + env_id):
+            if meant in gym.registry or meant.endswith("-MinAtar"):
+                raise unknown("environment", env_id, [], otherwise=f"Did you mean {meant!r}?")
         forms = "Give a registered id, module:Id-v0 to import its package first, or file.py:Name."
         raise unknown("environment", env_id, [*gym.registry, *bsuite.TASKS], otherwise=forms)
     spec = gym.spec(env_id)

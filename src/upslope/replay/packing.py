@@ -32,7 +32,7 @@ class Packing:
             part = int(leaf.dtype.itemsize == 1 and size > _MOST_FLAGS_AS_WORDS)
             self._places.append((part, slice(widths[part], widths[part] + size)))
             widths[part] += size
-        self._widths = widths
+        self._widths, self.row_bytes = widths, 4 * widths[0] + widths[1]
 
     def zeros(self, rows: int) -> Packed:
         """Blank rows."""

@@ -67,6 +67,11 @@ class Ring:
         """Slots in all."""
         return self.rows * self.streams
 
+    @property
+    def slot_bytes(self) -> int:
+        """The memory that one slot takes."""
+        return self.packing.row_bytes + 1
+
     def init(self) -> Slots:
         """An empty ring, which is all zeros."""
         return Slots(

@@ -91,5 +91,5 @@ def _require_divisible(count: int, sizes: Mapping[str, int]) -> None:
         fitting = [str(n) for n in range(1, min(common, MOST_DEVICES) + 1) if common % n == 0]
         raise UpslopeError(
             f"{count} devices cannot share {' or '.join(uneven)} equally. Counts that would: "
-            f"{', '.join(fitting)}. Or change num_envs, rollout_steps or minibatch_size."
+            f"{', '.join(fitting)}. Or change num_envs, or the size of the agent's batches."
         )

@@ -154,7 +154,12 @@ def policy_files(path: Path, name: str = POLICY) -> list[Path]:
         return [path]
     found = [x / name for x in (path, *_seed_folders(path)) if (x / name).is_file()]
     if not found:
-        raise UpslopeError(f"{path} holds no {name}. Give a policy file or a run folder.")
+        way_out = (
+            "Only a run that evaluates has one."
+            if name == BEST
+            else "Give a policy file or a run folder."
+        )
+        raise UpslopeError(f"{path} holds no {name}. {way_out}")
     return found
 
 

@@ -97,7 +97,7 @@ def launch(
             if folder and signals.arrived():
                 display.note(f"Saved at step {trainer.steps:,}. Go on with: {folder.resume_hint()}")
 
-    _warn_of_no_progress(trainer, agent.rollout_shape[1])
+    _warn_of_no_progress(trainer, plan, agent.rollout_shape[1])
     policies = tuple(map(trainer.policy, trainer.positions))
     path = folder.path if folder else None
     return Run(policies, trainer.history, trainer.steps, path, source.compiled is not None)
@@ -171,17 +171,25 @@ def _starting_policy(plan: Plan, agent: Agent) -> Policy | None:
 
     ours, theirs = plan.agent.network(), trained.settings.network()
     changed = [f"{name}={theirs.get(name)!r}" for name in ours if ours[name] != theirs.get(name)]
-    if changed or shapes(trained.snapshot) != shapes(
-        snapshot_template(plan.agent, build(plan.agent, agent.spaces))
-    ):
+    template = snapshot_template(plan.agent, build(plan.agent, agent.spaces))
+    if changed or shapes(trained.snapshot) != shapes(template):
+        if trained.settings.name != plan.agent.name:
+            changed.insert(0, f"from {trained.settings.name}, not {plan.agent.name}")
         raise UpslopeError(
             f"The init policy has another network ({', '.join(changed) or 'another encoder'}). "
-            "Train with the same network, for example by passing init.agent as the agent."
+            "Train with the agent and the network that it was trained with."
         )
     return policy
 
 
-def _warn_of_no_progress(trainer: Trainer, num_envs: int) -> None:
+def _warn_of_no_progress(trainer: Trainer, plan: Plan, num_envs: int) -> None:
+    if trainer.steps <= (warm_up := getattr(plan.agent, "warmup_steps", -1)):
+        message = (
+            f"Nothing was learned: all {trainer.steps:,} steps fell within "
+            f"warmup_steps={warm_up:,}. Train for longer, or lower warmup_steps."
+        )
+        warnings.warn(message, UpslopeWarning, stacklevel=4)
+        return
     for position in trainer.positions:
         rows = [row for row in trainer.history if row["seed"] == position.seed]
         if rows and (verdict := lack_of_progress(rows, num_envs)):

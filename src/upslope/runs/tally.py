@@ -79,7 +79,7 @@ def lack_of_progress(rows: Sequence[Row], num_envs: int) -> str | None:
     if after.mean - before.mean > noise:
         return None
     return (
-        f"the run ended no better than it began, within noise: the mean return went from "
+        f"the run ended no better than it began: the mean return went from "
         f"{before.mean:.4g} to {after.mean:.4g}. Train for longer, and check that the reward "
         "depends on the actions and that the observation shows what matters."
     )
