@@ -57,6 +57,10 @@ class Leaf:
         return np.dtype(np.uint8 if self.dtype == np.uint8 else np.float32)
 
     @cached_property
+    def _counts_from_zero(self) -> bool:
+        return self.kind != "box" and not self.low.any()
+
+    @cached_property
     def unit(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The centre and half-width that map [-1, 1] onto a Box.
 
@@ -135,6 +139,8 @@ class Leaf:
     def to_env(self, action: Any, xp: ModuleType) -> Any:
         """An internal action as the environment takes it: in its units, bounds and dtype."""
         dtype = self.dtype if xp is np else _narrowed(self.dtype)
+        if self._counts_from_zero:
+            return xp.array(action, dtype)
         lead = (None,) * (action.ndim - len(self.shape))
         if self.kind != "box":
             return xp.asarray(action + self.low.astype(np.int32)[lead], dtype)
@@ -200,6 +206,8 @@ class Space:
 
     def unbatch(self, actions: Tree) -> list[Tree]:
         """Split a batch of environment-ready actions into values that the space contains."""
+        if not self.leaves[0].path and (self.leaves[0].kind != "box" or self.leaves[0].shape):
+            return list(actions)
         columns = []
         for leaf in self.leaves:
             batch = leaf.pick(actions)

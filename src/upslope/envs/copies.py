@@ -31,6 +31,7 @@ class Copies:
         self._leaves = spaces.observation.leaves
         self._masks = MaskLayout(spaces.action)
         self._mask_methods: list[Callable[[], Any] | None] = [None] * self.size
+        self._all_legal = np.ones((self.size, self._masks.size), bool)
         self._owned = owned
         self._first_copy = first_copy
         self._steps = 0
@@ -68,14 +69,30 @@ class Copies:
         rewards = []
         terminated, truncated = np.zeros((2, self.size), bool)
         infos = {}
+        # The commonest case, one array and no mask, is handled without a call.
+        only, leaf = next_obs[0], self._leaves[0]
+        shape, dtype = None if leaf.path else leaf.shape, leaf.stored
         for i, action in enumerate(self._spaces.action.unbatch(actions)):
             try:
-                seen, reward, is_terminal, is_cut, info = unpack_step(self._envs[i].step(action))
+                result = self._envs[i].step(action)
+                is_usual = type(result) is tuple and len(result) == 5
+                seen, reward, is_terminal, is_cut, info = (
+                    result if is_usual else unpack_step(result)
+                )
                 rewards.append(reward if isinstance(reward, float) else _as_reward(reward))
                 if is_terminal or is_cut:
                     terminated[i], truncated[i] = _as_flag(is_terminal), _as_flag(is_cut)
                     infos[i] = numbers_in(info)
-                self._write(i, seen, info, next_obs, next_mask)
+                if (
+                    type(seen) is np.ndarray
+                    and seen.shape == shape
+                    and seen.dtype is dtype
+                    and type(info) is dict
+                    and not (info or self._mask_methods[i])
+                ):
+                    only[i] = seen
+                else:
+                    self._write(i, seen, info, next_obs, next_mask)
             except Exception as error:
                 raise blame(self._who(i, f"at its step {self._steps}"), error) from error
         obs, mask = next_obs, next_mask
@@ -85,6 +102,9 @@ class Copies:
                 self._reset_copy(i, None, obs, mask)
         nest = self._spaces.observation.nest
         outcome = Outcome(np.array(rewards), terminated, truncated, nest(next_obs), next_mask)
+        if not infos:
+            view = View(outcome.next_obs, mask, terminated, outcome.reward)
+            return Stepped(outcome, view, infos)
         return Stepped(outcome, following_view(outcome, nest(obs), mask, np), infos)
 
     def close(self) -> None:
@@ -95,7 +115,7 @@ class Copies:
 
     def _blank(self) -> tuple[list[NDArray[Any]], NDArray[np.bool_]]:
         obs = [np.empty((self.size, *leaf.shape), leaf.stored) for leaf in self._leaves]
-        return obs, np.ones((self.size, self._masks.size), bool)
+        return obs, self._all_legal.copy()
 
     def _reset_copy(
         self, i: int, seed: int | None, obs: list[NDArray[Any]], mask: NDArray[np.bool_]

@@ -78,10 +78,10 @@ class Source:
         times: list[float] = []
         with contextlib.closing(self.open(1)) as batch:
             view = batch.reset(0)
-            while len(times) < 5 and sum(times) < 0.2:
-                legal = _first_legal(self.spaces, view.mask[0])
+            while len(times) < 50 and sum(times) < 0.2:  # The first steps are slow for any code.
+                legal = action.to_env(_first_legal(self.spaces, view.mask[0]))
                 started = time.perf_counter()
-                view = batch.step(action.to_env(legal)).view
+                view = batch.step(legal).view
                 times.append(time.perf_counter() - started)
         return min(times)
 

@@ -58,15 +58,18 @@ class Collector:
             refuse_flaws(self._inspector.in_view(self.view), self._steps)
             started = time.perf_counter()
             action, self.carry, extras = act(self.carry, self.view, len(rows))
-            action = space.map(lambda _, x: np.asarray(x), action)
+            action = space.map(_on_host, action)
             act_seconds += time.perf_counter() - started
             stepped = self._batch.step(space.to_env(action))
             self._steps += stepped.real
-            refuse_flaws(self._inspector.in_outcome(stepped.outcome), self._steps)
+            if stepped.view.obs is not stepped.outcome.next_obs or stepped.infos:
+                refuse_flaws(self._inspector.in_outcome(stepped.outcome), self._steps)
             episodes += self._ledger.record(stepped)
             rows.append((self.view, action, extras, stepped.outcome))
             real.append(stepped.real)
             self.view = stepped.view
+        # An outcome that was also the next view has been checked as that, except for the last.
+        refuse_flaws(self._inspector.in_outcome(rows[-1][-1]), self._steps)
         stacked = jax.tree.map(lambda *leaves: _stack(leaves), *rows)
         if len(rows) > length:
             kept = np.argsort(~np.array(real), axis=0, kind="stable")[:length]
@@ -76,6 +79,10 @@ class Collector:
         return Collected(Rollout.of(stacked, first_carry), episodes, act_seconds)
 
 
+def _on_host(_: Any, array: Any) -> Any:
+    return np.asarray(array)
+
+
 def _stack(leaves: tuple[Any, ...]) -> Any:
-    stacked = np.array([np.asarray(leaf) for leaf in leaves])
+    stacked = np.array(leaves if isinstance(leaves[0], np.ndarray) else [*map(np.asarray, leaves)])
     return stacked.astype(np.float32) if stacked.dtype == np.float64 else stacked
