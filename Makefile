@@ -26,10 +26,10 @@ test-breadth: $(UV)  ## Every agent through every contract and awkward environme
 	$(PYTEST) -m 'slow and not learning and not gymnax'
 
 test-learning: $(UV)  ## Learning over several seeds, and exactness again, with the full compiler.
-	XLA_FLAGS= $(PYTEST) -m '(learning or exact and not slow) and not gymnax'
+	XLA_FLAGS= $(PYTEST) -rfEP -m '(learning or exact and not slow) and not gymnax'
 
 test-minatar: $(UV)  ## Learning from pixels.
-	XLA_FLAGS= $(GYMNAX_PYTEST) -m 'gymnax and learning'
+	XLA_FLAGS= $(GYMNAX_PYTEST) -rfEP -m 'gymnax and learning'
 
 test-gymnax: $(UV)  ## gymnax caps jax and gymnasium, so it gets an environment of its own.
 	$(GYMNAX_PYTEST) -m 'gymnax and not slow'

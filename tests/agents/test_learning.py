@@ -38,19 +38,24 @@ def test_a_preset_reaches_its_goal(agent, env):
 )
 def test_without_discounted_returns_the_goal_is_out_of_reach(agent, env, most):
     """The control of each preset: an agent that sees only the next reward."""
-    assert np.median(scores(up.preset(agent, env, gamma=0), env, None, 3)) < most
+    results = scores(up.preset(agent, env, gamma=0), env, None, 2)
+    print(f"{agent} on {env} with gamma=0: {results.round()}")
+    assert results.max() < most
 
 
 def test_dqns_best_evaluation_solves_cartpole_on_every_seed(tmp_path):
     drive.train("dqn", "CartPole-v1", steps=None, seeds=5, eval_every=5_000, out=tmp_path)
     best = [up.load(path) for path in tmp_path.glob("seed-*/best.safetensors")]
-    assert [up.evaluate(x, "CartPole-v1").mean >= 475 for x in best] == [True] * 5
+    results = np.array([up.evaluate(x, "CartPole-v1").mean for x in best])
+    print(f"dqn's best policies: {results.round()}")
+    assert (results >= 475).tolist() == [True] * 5
 
 
 @pytest.mark.parametrize(("memory", "least", "most"), [("gru", 0.99, 1), (None, 0.35, 0.65)])
 def test_dqn_recalls_a_cue_only_with_memory(memory, least, most):
     agent = up.DQN(memory=memory, memory_size=16, hidden=(32,), batch_size=16, memory_steps=8)
     results = scores(agent, probes.CueAndRecall(), 20_000)
+    print(f"dqn with memory={memory}: {results}")
     assert ((least <= results) & (results <= most)).all()
 
 
@@ -77,6 +82,7 @@ def test_motion_is_seen_only_in_stacked_frames(frames, least, most):
 def test_raw_units_are_learned_as_well_as_by_an_experts_set_up(name):
     unscaled = up.PPO(normalize_observations=False, scale_rewards=False)
     raw, control = (np.median(scores(x, TASKS[name], 200_000, 3)) for x in ("ppo", unscaled))
+    print(f"{name}: {raw:.0f} with the defaults, {control:.0f} with scaling off")
     assert raw >= 1.02 * EXPERT[name] > control
 
 

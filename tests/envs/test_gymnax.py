@@ -67,6 +67,6 @@ def test_pqn_learns_breakout_from_pixels():
     """Its control is the first rollout, in which every action is random."""
     run = drive.train("pqn", "gymnax/Breakout-MinAtar", steps=5_000_000 - 4_096, seeds=2)
     results = [up.evaluate(x, "gymnax/Breakout-MinAtar").mean for x in run.policies]
-    print(f"Breakout after {run.steps:,} steps: {results}; at first: {run.history[0]}")
+    print(f"Breakout after {run.steps:,} steps: {results}")
     assert run.history[0]["episode/return"] < 1
     assert min(results) >= 20

@@ -1,7 +1,7 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import optax
@@ -73,7 +73,7 @@ class ClippedPolicyGradient(ActorCritic):
             return terms, diagnostics
 
         # On one flat vector, Adam is a few kernels and not a few for every array.
-        adam = flat_if_small(optax.adam(dials["learning_rate"], eps=1e-5))
+        adam = _slower_spread(flat_if_small(optax.adam(dials["learning_rate"], eps=1e-5)))
         main = Phase(
             name="main",
             groups=("encoder", "actor", "critic"),
@@ -84,3 +84,14 @@ class ClippedPolicyGradient(ActorCritic):
             minibatch_size=self._minibatch_size,
         )
         return [main]
+
+
+def _slower_spread(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Smaller steps for the log spread, so that exploration outlasts the first good policy."""
+
+    def update(gradient: Params, state: Any, params: Params | None = None) -> tuple[Params, Any]:
+        steps, state = optimizer.update(gradient, state, params)
+        actor = {**steps["actor"], "log_std": 0.4 * steps["actor"]["log_std"]}
+        return {**steps, "actor": actor}, state
+
+    return optax.GradientTransformation(optimizer.init, update)

@@ -25,7 +25,7 @@ class NetworkSettings(EncoderSettings):
     """The shape of an actor and a critic."""
 
     initial_std: float = setting(
-        1.0, "First spread of continuous actions, whose range is [-1, 1].", above=0
+        0.65, "First spread of continuous actions, whose range is [-1, 1].", above=0
     )
 
 

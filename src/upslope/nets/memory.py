@@ -28,10 +28,13 @@ class Memory:
         """Weights for the gates, from the "input" and from the "state"."""
         gates = 3 if self.kind == "gru" else 4
         input_key, state_key = jax.random.split(key)
-        return {
-            "input": init_dense(input_key, self.inputs, gates * self.size, gain=gates**0.5),
-            "state": init_dense(state_key, self.size, gates * self.size, gain=1),
-        }
+        from_input = init_dense(input_key, self.inputs, gates * self.size, gain=gates**0.5)
+        if (
+            self.kind == "gru"
+        ):  # Its one gate also lets new input in, so it must start out more shut.
+            from_input["bias"] = from_input["bias"].at[self.size : 2 * self.size].set(1)
+        from_state = init_dense(state_key, self.size, gates * self.size, gain=1)
+        return {"input": from_input, "state": from_state}
 
     def step(self, params: Params, state: Array, x: Array, first: Array) -> Array:
         """The state [..., state_size] after reading x [..., inputs]."""

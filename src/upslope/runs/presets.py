@@ -55,7 +55,15 @@ PRESETS: dict[tuple[str, str], Preset] = {
     ("a2c", "MemoryChain-v0"): Preset(110_000, _BSUITE),
     ("ddpg", "Pendulum-v1"): Preset(20_000, {**_PENDULUM, "learning_rate": 2e-3}),
     ("dqn", "CartPole-v1"): Preset(
-        50_000, {"hidden": (64, 64), "layer_norm": True, "return_steps": 5, "huber_delta": None}
+        50_000,
+        {
+            "hidden": (64, 64),
+            "layer_norm": True,
+            "return_steps": 8,
+            "huber_delta": None,
+            "target_period_updates": 50,
+            "learning_rate": Linear(1e-3, 2e-5),
+        },
     ),
     ("dqn", ATARI): Preset(
         10_000_000,
@@ -86,7 +94,7 @@ PRESETS: dict[tuple[str, str], Preset] = {
         {"learning_rate": Linear(2e-3, 1e-4), "clip_range": Linear(0.3, 0.05)},
     ),
     ("ppo", "Pendulum-v1"): Preset(200_000, {"gamma": 0.97}),
-    ("pqn", "CartPole-v1"): Preset(200_000, {}),
+    ("pqn", "CartPole-v1"): Preset(200_000, {"epsilon": Linear(1, 0.2, 0.2)}),
     ("pqn", MINATAR): Preset(
         5_000_000,
         {
