@@ -114,7 +114,7 @@ def test_raw_rewards_and_ready_advantages_give_the_same_update():
 @pytest.mark.parametrize("memory", [None, "gru"])
 def test_stale_log_probabilities_set_each_rows_ratio(memory):
     """In the environment's units a new policy is uniform over the moves, and N(2, 2) for tips."""
-    shape = {"minibatch_size": 8, "memory": memory, "memory_steps": 4}
+    shape = {"minibatch_size": 8, "memory": memory, "memory_steps": 4, "initial_std": 1}
     learner, batch = observed(probes.Track(), 22, learning_rate=0, clip_range=9, **shape)
     current = -np.log(batch.mask.sum(axis=1)) + stats.norm(2, 2).logpdf(batch.action["tip"][:, 0])
     ratios = np.linspace(0.5, 2, 22)
