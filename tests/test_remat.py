@@ -81,6 +81,7 @@ def test_a_chains_gradients_are_unchanged():
         drive.assert_trees_close(gradient, plain, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_deep_chain_keeps_only_its_segments():
     plain, saved = (remat_memory.chain_bytes(100, mode) for mode in (None, "segments"))
     assert plain > 3 * saved

@@ -198,6 +198,7 @@ def test_bsuites_network_is_the_layers_plus_the_relu_of_the_memory():
 
 
 @pytest.mark.parametrize(("memory", "least", "most"), [("gru", 0.99, 1), (None, 0.45, 0.55)])
+@pytest.mark.slow
 def test_a_cue_is_recalled_only_with_memory(memory, least, most):
     env = probes.CueAndRecall(delay=5)
     run = drive.train(up.PPO(memory=memory, memory_size=16), env, steps=15_000, seeds=3)

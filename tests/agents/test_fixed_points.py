@@ -39,13 +39,12 @@ class OneStep(probes.JaxConstant):
 @pytest.mark.parametrize(
     ("steepness", "rate", "expected", "tolerance"),
     [
-        pytest.param(
-            0, 0, (0, 0.8744, 0.6836, 0.1), (0.03, 0.03, 0.01, 1e-6), marks=pytest.mark.slow
-        ),
+        (0, 0, (0, 0.8744, 0.6836, 0.1), (0.03, 0.03, 0.01, 1e-6)),
         (10, up.Linear(0.02, 0), (0.5557, 0.1208, -1, 0.1655), (0.02, 0.01, 0.1, 0.02)),
     ],
     ids=["no reward", "automatic temperature"],
 )
+@pytest.mark.slow
 def test_sac_finds_the_optimal_squashed_gaussian(steepness, rate, expected, tolerance):
     changes = {**SETTLING, "learning_rate": up.Linear(0.01, 0), "temperature_learning_rate": rate}
     settings = drive.small(

@@ -84,6 +84,7 @@ def test_environments_and_minibatches_are_really_split():
 
 
 @pytest.mark.exact
+@pytest.mark.slow
 def test_a_sharded_run_resumes_exactly_and_on_other_counts(tmp_path):
     options = {"agent": drive.small(), "env": "CartPole-v1", "runner": up.Devices(2), "seeds": 2}
     whole = drive.train(**options, eval_every=128)
