@@ -17,7 +17,7 @@ from upslope.core.settings import redefault, setting
 from upslope.core.spaces import Spaces, Tree
 from upslope.learning.algorithm import Model
 from upslope.learning.phases import Batch, Phase
-from upslope.maths.values import epsilon_greedy, greedy, project, select, td_loss
+from upslope.maths.values import greedy, project, select, td_loss
 from upslope.nets.actions import Choices
 from upslope.nets.critics import QHead
 from upslope.rules.rule import Losses
@@ -79,12 +79,8 @@ class QLearning(Replayed):
     ) -> tuple[Tree, Any]:
         """An epsilon-greedy legal action. The atoms' range does not change which is best."""
         values = self._means(self.head(snapshot.params["q"], features), {"max_value": jnp.ones(())})
-        legal, scales = self.actions.legal(view.mask), snapshot.scales
-        epsilon = jnp.where(scales.at_random, 1, scales.exploration)
-        index = (
-            greedy(values, legal) if key is None else epsilon_greedy(key, values, legal, epsilon)
-        )
-        return self.actions.nest(index), noise
+        epsilon = jnp.where(snapshot.scales.at_random, 1, snapshot.scales.exploration)
+        return self.actions.choose(values, view.mask, key, epsilon), noise
 
     def aimed(self, model: Model, sample: Sample, batch: Batch, dials: Dials, key: Array) -> Rows:
         """Targets: values, or with atoms their probabilities."""

@@ -72,7 +72,6 @@ class ClippedPolicyGradient(ActorCritic):
             }
             return terms, diagnostics
 
-        # On one flat vector, Adam is a few kernels and not a few for every array.
         adam = _slower_spread(flat_if_small(optax.adam(dials["learning_rate"], eps=1e-5)))
         main = Phase(
             name="main",

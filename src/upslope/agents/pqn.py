@@ -18,7 +18,7 @@ from upslope.learning.algorithm import Model, Prepared
 from upslope.learning.batching import Split
 from upslope.learning.epochs import EpochAgent
 from upslope.learning.phases import Batch, Phase
-from upslope.maths.values import epsilon_greedy, greedy, q_lambda, select, td_loss
+from upslope.maths.values import greedy, q_lambda, select, td_loss
 from upslope.nets.actions import Choices
 from upslope.nets.critics import QHead
 from upslope.nets.reading import Span, read_rollout
@@ -73,12 +73,8 @@ class QLambda(OffPolicy):
         self, snapshot: Snapshot, features: Array, view: View, noise: Any, key: Array | None
     ) -> tuple[Tree, Any]:
         """An epsilon-greedy legal action."""
-        values, legal = self._values(snapshot.params, features), self.actions.legal(view.mask)
-        epsilon = snapshot.scales.exploration
-        index = (
-            greedy(values, legal) if key is None else epsilon_greedy(key, values, legal, epsilon)
-        )
-        return self.actions.nest(index), noise
+        values, epsilon = self._values(snapshot.params, features), snapshot.scales.exploration
+        return self.actions.choose(values, view.mask, key, epsilon), noise
 
     def prepare(
         self, model: Model, rollout: Rollout, dials: Dials, windows: Split

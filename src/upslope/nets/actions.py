@@ -9,6 +9,7 @@ from jax import Array
 
 from upslope.core.errors import UpslopeError
 from upslope.core.spaces import Space, Tree
+from upslope.maths.values import epsilon_greedy, greedy
 
 MOST_CHOICES = 4_096
 """For a space with several entries, whose combinations are listed."""
@@ -41,6 +42,13 @@ class Choices:
         """Flags [..., size]. An episode may end with nothing legal, which then allows all."""
         legal = mask if len(self._strides) == 1 else mask[..., self._flags].all(axis=-1)
         return legal | ~legal.any(axis=-1, keepdims=True)
+
+    def choose(self, values: Array, mask: Array, key: Array | None, epsilon: Array) -> Tree:
+        """An epsilon-greedy legal action, or with no key the best one."""
+        legal = self.legal(mask)
+        if key is None:
+            return self.nest(greedy(values, legal))
+        return self.nest(epsilon_greedy(key, values, legal, epsilon))
 
     def flat(self, action: Tree) -> Array:
         """Indices [...]."""

@@ -29,9 +29,8 @@ class Memory:
         gates = 3 if self.kind == "gru" else 4
         input_key, state_key = jax.random.split(key)
         from_input = init_dense(input_key, self.inputs, gates * self.size, gain=gates**0.5)
-        if (
-            self.kind == "gru"
-        ):  # Its one gate also lets new input in, so it must start out more shut.
+        if self.kind == "gru":
+            # Its keeping gate also shuts new input out, so it starts higher than an LSTM's.
             from_input["bias"] = from_input["bias"].at[self.size : 2 * self.size].set(1)
         from_state = init_dense(state_key, self.size, gates * self.size, gain=1)
         return {"input": from_input, "state": from_state}
