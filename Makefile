@@ -9,7 +9,7 @@ GYMNAX_PYTEST := $(UV) run --isolated --no-project --python $(PYTHON) --with-edi
 export UV_COMPILE_BYTECODE := 1
 
 .PHONY: demo install test test-slow test-breadth test-learning test-minatar
-.PHONY: test-gymnax test-install test-versions lint format bench
+.PHONY: test-gymnax test-install test-versions support-table lint format bench
 
 demo: $(UV)  ## Install, train CartPole on the compiled path and check the score.
 	$(RUN) --no-dev python examples/cartpole.py
@@ -39,6 +39,9 @@ test-install: $(UV)  ## A wheel and a git install each run the main job outside 
 
 test-versions: $(UV)  ## The oldest jax and gymnasium allowed, and the newest on a newer Python.
 	UV=$(UV) PYTHON=$(PYTHON) bash .ci/check-versions
+
+support-table: $(UV)  ## Trace every combination, and write the table in docs/support.md.
+	$(RUN) python -m tests.support.matrix
 
 lint: $(UV)
 	$(RUN) ruff check

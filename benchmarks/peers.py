@@ -27,8 +27,11 @@ _REQUIREMENTS = {
 
 @functools.cache
 def python_for(library: str) -> Path:
-    """The interpreter that has a library, installing it under `.peers` on first use."""
-    if library.startswith("upslope"):
+    """The interpreter that has a library, installing it under `.peers` on first use.
+
+    With BENCHMARK_PEERS=installed it is this one, which suits a GPU's own build of jax.
+    """
+    if library.startswith("upslope") or os.environ.get("BENCHMARK_PEERS") == "installed":
         return Path(sys.executable)
     name = "rejax" if library == "rejax" else "baselines"
     folder, wanted = HERE / ".peers" / name, _REQUIREMENTS[name]

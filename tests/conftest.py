@@ -12,6 +12,8 @@ os.environ["UPSLOPE_CACHE_DIR"] = str(Path(__file__).parents[1] / ".compile_cach
 _OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
 os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{_OLD_EMITTERS}")
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share any GPU.
+
 jax.config.update("jax_num_cpu_devices", 4)
 
 # Silent broadcasting is the commonest bug in a loss.

@@ -63,9 +63,16 @@ def test_an_agents_page_lists_every_setting_with_its_default(name):
         own = dict(re.findall(r"(?m)^\| `(\w+)` \| (.*?) \|", text))
         return {name: x for table in (*shared, own) for name, x in table.items()}
 
-    listed = rows(f"{name}.md")
-    for field in dataclasses.fields(AGENTS[name]):
+    listed = rows(f"{AGENTS[name].member.name}.md") | (rows("dice.md") if "dice" in name else {})
+    for field in AGENTS[name].fields():
         assert (field.name, listed.get(field.name)) == (field.name, shown(field.default))
+
+
+@pytest.mark.parametrize(("page", "kind"), [("auxiliary", up.Auxiliary), ("pruning", up.Prune)])
+def test_an_addons_page_lists_every_setting_with_its_default(page, kind):
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    for field in dataclasses.fields(kind):
+        assert f"| `{field.name}` | {shown(field.default) or 'none'} |" in text
 
 
 def test_every_public_name_exists():

@@ -7,8 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from upslope.addons.auxiliary import Auxiliary
     from upslope.addons.own import Loss, UseRule
+    from upslope.addons.prune import Prune
     from upslope.agents.a2c import A2C
+    from upslope.agents.dice.settings import DiCE
     from upslope.agents.dqn import DQN
     from upslope.agents.ppo import PPO
     from upslope.agents.pqn import PQN
@@ -38,13 +41,16 @@ __all__ = [
     "SAC",
     "TD3",
     "TRPO",
+    "Auxiliary",
     "Devices",
+    "DiCE",
     "Evaluation",
     "JaxEnv",
     "Learner",
     "Linear",
     "Loss",
     "Policy",
+    "Prune",
     "Run",
     "Trajectory",
     "UpslopeError",
@@ -59,9 +65,11 @@ __all__ = [
 
 _HOMES = {
     "A2C": "agents.a2c",
+    "Auxiliary": "addons.auxiliary",
     "DDPG": "agents.td3",
     "DQN": "agents.dqn",
     "Devices": "runners.devices",
+    "DiCE": "agents.dice.settings",
     "Evaluation": "runs.evaluate",
     "JaxEnv": "envs.jax_env",
     "Learner": "runs.learner",
@@ -70,6 +78,7 @@ _HOMES = {
     "PPO": "agents.ppo",
     "PQN": "agents.pqn",
     "Policy": "runs.policy",
+    "Prune": "addons.prune",
     "Run": "runs.launch",
     "SAC": "agents.sac",
     "TD3": "agents.td3",

@@ -85,6 +85,16 @@ def stored_features(agent, model, rollouts, dials):
     return features, acting_features(agent, model, rollouts[-1]).reshape(features.shape)
 
 
+def of_last_member(value):
+    def of_team(learned, obs):
+        model = learned.state.model
+        model = model._replace(params=jax.tree.map(lambda x: x[-1], model.params))
+        member = build(learned.settings.member, learned.agent.spaces)
+        return value(learned._replace(agent=member, state=learned.state._replace(model=model)), obs)
+
+    return of_team
+
+
 class Contract(NamedTuple):
     kind: type
     value: Callable = critic_value
@@ -92,9 +102,16 @@ class Contract(NamedTuple):
     actions: str = "any"
     plain_values: Mapping = {}
     """Settings under which values are plain discounted returns, soon reached."""
+    team: bool = False
 
     def settings(self, **changes):
-        return drive.small(self.kind, **changes)
+        """A team of two takes no memory, so it stacks frames instead."""
+        if not self.team:
+            return drive.small(self.kind, **changes)
+        changes |= {"frame_stack": 2} if changes.pop("memory", None) else {}
+        return up.DiCE(
+            drive.small(self.kind, **{**changes, "num_envs": 2 * changes.get("num_envs", 2)}), 2
+        )
 
     def for_values(self, **changes):
         return self.settings(gamma=0.9, **{**self.plain_values, **changes})
@@ -115,11 +132,13 @@ CONTRACTS = {
     "td3": Contract(up.TD3, action_value, stored_features, "boxes", FAST),
     "sac": Contract(up.SAC, action_value, stored_features, "boxes", COLD),
     "discrete sac": Contract(up.SAC, action_value, stored_features, "choices", COLD),
+    "dice-ppo": Contract(up.PPO, of_last_member(critic_value), team=True),
+    "dice-sac": Contract(up.SAC, of_last_member(action_value), None, "boxes", COLD, team=True),
 }
 PROBE_STEPS = 20_000
 
 
-@pytest.fixture(params=CONTRACTS)
+@pytest.fixture(params=drive.quick_only(CONTRACTS, *(CONTRACTS.keys() - {"dice-sac", "ddpg"})))
 def anyone(request):
     return CONTRACTS[request.param]
 
@@ -131,7 +150,7 @@ def contract(request):
 
 
 def test_every_agent_has_joined():
-    assert {contract.kind for contract in CONTRACTS.values()} == set(AGENTS.values())
+    assert {contract.settings().name for contract in CONTRACTS.values()} == set(AGENTS)
 
 
 def vector(mode, env):
@@ -231,7 +250,7 @@ def test_each_program_is_traced_once(contract, compiled, tmp_path, monkeypatch):
     assert sorted(traces) == once
 
     drive.resume(tmp_path, steps=1_500)
-    other_numbers = contract.settings(hidden=settings.hidden, learning_rate=0.01, gamma=0.5)
+    other_numbers = contract.settings(hidden=settings.member.hidden, learning_rate=0.01, gamma=0.5)
     drive.train(other_numbers, env, compiled=compiled, steps=77, seed=9)
     assert sorted(traces) == once
 
@@ -268,6 +287,8 @@ def test_a_stopped_run_resumes_to_the_same_weights(contract, tmp_path):
 )
 def test_learning_sees_what_acting_saw(contract, changes):
     """Log-probabilities where the agent records them, and otherwise the encoder's features."""
+    if contract.team:
+        pytest.skip("A team has no memory, and test_dice.py checks its ratios.")
     settings = contract.settings(**changes)
     source, dials = resolve(contract.env(probes.Track), None, None), drive.dials(settings)
     agent, state = drive.fresh(settings, source.spaces)
@@ -317,6 +338,7 @@ def test_both_collectors_give_the_same_weights_and_metrics(contract):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
 
 
+@pytest.mark.skipif(jax.local_device_count() < 4, reason="An accelerator has no spare devices.")
 def test_one_device_and_four_agree(contract):
     settings = contract.settings(memory="gru", minibatch_size=64, learning_rate=1e-4)
     env = contract.env(probes.JaxTrack)
@@ -331,6 +353,8 @@ def test_a_learner_learns_and_goes_on_exactly_from_its_file(contract, tmp_path):
     env = contract.env(probes.Lottery)()
     settings = contract.settings(num_envs=1, rollout_steps=32, gamma=0.5, learning_rate=5e-3)
     learner = up.Learner(settings, env.observation_space, env.action_space, steps=4_000)
+    if contract.team:
+        env = SyncVectorEnv([type(env)] * 2, autoreset_mode=AutoresetMode.DISABLED)
 
     def go_on(learner, steps):
         obs, _ = env.reset(seed=steps)
@@ -338,7 +362,7 @@ def test_a_learner_learns_and_goes_on_exactly_from_its_file(contract, tmp_path):
             obs, *outcome, _ = env.step(learner.act(obs))
             learner.observe(obs, *outcome)
             learner.update()
-            obs = env.reset()[0] if any(outcome[1:]) else obs
+            obs = env.reset()[0] if np.any(outcome[1:]) else obs
         return learner.policy
 
     policy = go_on(learner, 4_005)

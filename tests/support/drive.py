@@ -80,17 +80,19 @@ class Learned(NamedTuple):
     agent: object
     state: object
     history: list
+    settings: object
 
 
-def learned(settings, env, steps, **options):
+def learned(settings, env, steps, addons=(), **options):
     """Train, and keep the whole state."""
     source = resolve(env, None, None)
-    plan = Plan(agent=settings, env=env, options=Options(steps=steps, **options)).settled(source)
-    agent = build(plan.agent, source.spaces)
+    plan = Plan(agent=settings, env=env, options=Options(steps=steps, **options), addons=addons)
+    plan = plan.settled(source)
+    agent = build(plan.agent, source.spaces, plan.addons)
     with contextlib.closing(Trainer(plan, agent, source, source, None)) as trainer:
         trainer.begin(None)
         list(trainer.chunks(lambda: False))
-    return Learned(agent, trainer.positions[0].state.agent, trainer.history)
+    return Learned(agent, trainer.positions[0].state.agent, trainer.history, plan.agent)
 
 
 def dials(settings):

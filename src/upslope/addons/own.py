@@ -1,24 +1,27 @@
 """The user's own loss and the user's own rule."""
 
 import dataclasses
+import functools
 import re
 import warnings
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from upslope.core.convert import convert
 from upslope.core.errors import UpslopeError, UpslopeWarning, blame, brief, one_of
-from upslope.core.protocols import Dials, Metrics, Params
+from upslope.core.protocols import Metrics, Params
 from upslope.core.schedules import Linear, as_schedule
-from upslope.learning.algorithm import Addon, Expose
+from upslope.learning.algorithm import Addon, Host
 from upslope.learning.phases import Batch, Phase, refuse_repeats
-from upslope.rules.descent import as_rule
+from upslope.rules.descent import Descent, as_rule
 from upslope.rules.rule import Losses
+
+Expose = Callable[[Params, Batch], tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class UseRule(Addon):
 
     `rule` is a rule from `upslope.rules`, one of your own, or a plain optax transformation.
     """
+
+    stage: ClassVar[int] = 2
 
     phase: str
     rule: Any
@@ -41,10 +46,13 @@ class UseRule(Addon):
         """How a run's config names it."""
         return f"UseRule({self.phase})"
 
-    def apply(self, phases: dict[str, Phase], expose: Expose, dials: Dials) -> Phase:
-        """The phase with its new rule."""
-        del expose, dials
-        return dataclasses.replace(phases[one_of("phase", self.phase, phases)], rule=self.rule)
+    def apply(self, phases: dict[str, Phase], host: Host) -> list[Phase]:
+        """The phase with its new rule. A `descend` that names no fusion keeps the phase's."""
+        del host
+        phase, rule = phases[one_of("phase", self.phase, phases)], self.rule
+        if isinstance(old := phase.rule, Descent) and isinstance(rule, Descent) and not rule.fuse:
+            rule = dataclasses.replace(rule, fuse=old.fuse, against=old.against, scope=old.scope)
+        return [dataclasses.replace(phase, rule=rule)]
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,8 @@ class Loss(Addon):
 
     The function returns one value per row [T, B], or one for the whole minibatch.
     """
+
+    stage: ClassVar[int] = 1
 
     name: str
     function: Callable[[Any, Any], Any]
@@ -78,8 +88,9 @@ class Loss(Addon):
         """The weight."""
         return {f"loss/{self.name}": as_schedule(self.weight)}
 
-    def apply(self, phases: dict[str, Phase], expose: Expose, dials: Dials) -> Phase:
+    def apply(self, phases: dict[str, Phase], host: Host) -> list[Phase]:
         """The phase with one more loss."""
+        expose = functools.partial(host.algorithm.expose, host.statistics, host.dials)
         name = next(iter(phases)) if self.phase is None else one_of("phase", self.phase, phases)
 
         def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
@@ -87,9 +98,9 @@ class Loss(Addon):
             refuse_repeats([*terms, self.name])
             items = self._items(expose, params, batch)
             self._warn_if_idle(phases[name], expose, params, batch)
-            return {**terms, self.name: dials[f"loss/{self.name}"] * items}, diagnostics
+            return {**terms, self.name: host.dials[f"loss/{self.name}"] * items}, diagnostics
 
-        return dataclasses.replace(phases[name], losses=losses)
+        return [dataclasses.replace(phases[name], losses=losses)]
 
     def _warn_if_idle(self, phase: Phase, expose: Expose, params: Params, batch: Batch) -> None:
         def items(trained: Params) -> Any:
@@ -122,18 +133,3 @@ class Loss(Addon):
                 f"value per row, {batch.shape}: sum or average its other axes."
             )
         return items
-
-
-def checked_addons(addons: Any) -> tuple[Addon, ...]:
-    """Read the `addons` argument."""
-    listed = addons if isinstance(addons, Sequence) and not isinstance(addons, str) else [addons]
-    for addon in listed:
-        if not isinstance(addon, Addon):
-            raise UpslopeError(
-                f"{brief(addon)} is not an add-on. Wrap a loss in up.Loss(name, function), and a "
-                "rule or an optimizer in up.UseRule(phase, rule)."
-            )
-    ruled = [addon.phase for addon in listed if isinstance(addon, UseRule)]
-    if len(set(ruled)) < len(ruled):
-        raise UpslopeError("Two UseRule add-ons name the same phase, which has one rule. Keep one.")
-    return tuple(listed)

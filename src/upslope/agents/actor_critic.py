@@ -26,6 +26,7 @@ from upslope.maths.moments import Moments
 from upslope.nets.actor_critic import Network, NetworkSettings, Outputs, Sharing
 from upslope.nets.encoder import Carry, Senses, Statistics
 from upslope.nets.reading import Span, read_rollout
+from upslope.nets.representation import Part, Representation
 
 _RETURN_MEMORY = 0.05
 """The least weight of a rollout in the statistics of the returns, which grow with the policy."""
@@ -76,7 +77,9 @@ class Rows(NamedTuple):
     value: Array
     value_target: Array
     outcome: Any
-    """Only a user's own loss reads it."""
+    """Only add-ons read it."""
+    extra: Any = None
+    """What an algorithm that extends this one adds."""
 
 
 class ActorCritic(ABC):
@@ -86,6 +89,20 @@ class ActorCritic(ABC):
         self._settings = settings
         self.network = Network(settings, spaces, sharing)
         self.notes = self.network.encoder.inputs.notes
+        # With nothing shared the actor's step is bounded, so only the critic's side may be shaped.
+        phase, encoder, head = (
+            ("critic", "critic_encoder", "critic")
+            if sharing == "nothing"
+            else ("main", "encoder", "actor")
+        )
+        self.representation = Representation(
+            encoder=self.network.encoder,
+            layers=self.network.layers,
+            in_encoder=Part(phase, ((encoder,),)),
+            in_head=Part(phase, ((head, "hidden"),)),
+            value_losses=("value",),
+            statistics=lambda scales: scales.acted,
+        )
 
     @abstractmethod
     def phases(self, statistics: Scales, dials: Dials) -> Sequence[Phase]:
@@ -140,7 +157,7 @@ class ActorCritic(ABC):
         known: Known = rollout.extras
         units = model.statistics.returns
         senses, (log_prob, *outputs), memory = read_rollout(
-            self.network.encoder, functools.partial(self._read, model), rollout, *windows
+            self.network.encoder, functools.partial(self.read, model), rollout, *windows
         )
         values, next_values = (units.mean + units.scale * x for x in outputs)
         rewards = self._settings.clipped(rollout.reward, dials)
@@ -206,7 +223,7 @@ class ActorCritic(ABC):
         )
         return Net(params, outputs, minibatch), minibatch
 
-    def _read(self, model: Model, span: Span, memory: Array) -> tuple[Any, Array]:
+    def read(self, model: Model, span: Span, memory: Array) -> tuple[Any, Array]:
         """Each row's log-probability, its value and its successor's, and the memory after it."""
         weights = model.params, model.statistics.acted
         outputs, after = self.network.unroll(*weights, span.now, span.mask, memory)

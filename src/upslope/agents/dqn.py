@@ -61,7 +61,7 @@ class DQN(ReplaySettings):
 class QLearning(Replayed):
     """One phase, which moves Q towards the target network's n-step return."""
 
-    acting_head, exploration_dial = "q", "epsilon"
+    exploration_dial = "epsilon"
 
     def __init__(self, settings: DQN, spaces: Spaces) -> None:
         self.actions = Choices(spaces.action, "DQN")

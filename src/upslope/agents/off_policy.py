@@ -20,6 +20,7 @@ from upslope.learning.algorithm import Model
 from upslope.learning.phases import Batch, Phase
 from upslope.maths.moments import Moments
 from upslope.nets.encoder import Carry, Encoder, Senses, Statistics
+from upslope.nets.representation import Part, Representation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,18 +63,23 @@ class Rows(NamedTuple):
     mask: Array
     action: Tree
     outcome: Outcome
-    """Only a user's own loss reads it."""
+    """Of the row alone, whatever `return_steps` is."""
     importance: Array
     target: Any = None
     """In units of the typical reward."""
     drawn: Any = None
     """What an agent drew for this batch and its phases share."""
+    extra: Any = None
+    """What an algorithm that extends this one adds."""
 
 
 class OffPolicy(ABC):
     """An algorithm of action values, less its heads, its targets and its phases."""
 
-    acting_head: ClassVar[str]
+    acting_head: ClassVar[str] = "q"
+    encoder_part: ClassVar[Part] = Part("main", (("encoder",),))
+    hidden_part: ClassVar[Part] = Part("main", (("q", "trunk"), ("q", "actions", "hidden")))
+    """The hidden layers of the head that acts."""
     exploration_dial: ClassVar[str | None] = None
 
     def __init__(self, settings: OffPolicySettings, spaces: Spaces) -> None:
@@ -81,6 +87,14 @@ class OffPolicy(ABC):
         self.encoder = Encoder(settings, spaces)
         self.layers = settings.layers(self.encoder.size)
         self.notes = self.encoder.inputs.notes
+        self.representation = Representation(
+            encoder=self.encoder,
+            layers=self.layers,
+            in_encoder=self.encoder_part,
+            in_head=self.hidden_part,
+            value_losses=("q", "q1", "q2"),
+            statistics=lambda scales: scales.inputs,
+        )
 
     @abstractmethod
     def init_heads(self, key: Array, dials: Dials) -> Params:

@@ -13,6 +13,7 @@ from upslope.core.settings import setting
 from upslope.core.spaces import Spaces
 from upslope.learning.phases import Batch, Phase
 from upslope.maths.surrogates import clipped_surrogate, value_error
+from upslope.nets.actor_critic import Outputs
 from upslope.rules import descend
 from upslope.rules.descent import flat_if_small
 from upslope.rules.rule import Losses
@@ -49,28 +50,35 @@ class ClippedPolicyGradient(ActorCritic):
     def __init__(self, settings: PPO, spaces: Spaces) -> None:
         super().__init__(settings, spaces, sharing="encoder")
         self._epochs, self._minibatch_size = settings.epochs, settings.minibatch_size
+        self.surrogate = clipped_surrogate
+
+    def terms(
+        self, params: Params, outputs: Outputs, rows: Rows, dials: Dials
+    ) -> tuple[Losses, Metrics]:
+        """The losses and diagnostics of each row."""
+        del params
+        policy, value, _ = outputs
+        log_ratio = policy.log_prob(rows.action) - rows.log_prob
+        ratio = jnp.exp(log_ratio)
+        entropy = policy.entropy()
+        error = value_error(value, rows.value_target, rows.value, dials.get("value_clip_range"))
+        losses = {
+            "policy": -self.surrogate(ratio, rows.advantage, dials["clip_range"]),
+            "value": dials["value_weight"] * error,
+            "entropy": -dials["entropy_weight"] * entropy,
+        }
+        diagnostics = {
+            "policy/entropy": entropy,
+            "policy/kl": ratio - 1 - log_ratio,
+            "policy/clipped_share": (abs(ratio - 1) > dials["clip_range"]).astype(jnp.float32),
+        }
+        return losses, diagnostics
 
     def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
         """The phase "main"."""
 
         def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
-            rows: Rows = batch.rows
-            policy, value, _ = self.replay(statistics, params, batch)
-            log_ratio = policy.log_prob(rows.action) - rows.log_prob
-            ratio = jnp.exp(log_ratio)
-            entropy = policy.entropy()
-            error = value_error(value, rows.value_target, rows.value, dials.get("value_clip_range"))
-            terms = {
-                "policy": -clipped_surrogate(ratio, rows.advantage, dials["clip_range"]),
-                "value": dials["value_weight"] * error,
-                "entropy": -dials["entropy_weight"] * entropy,
-            }
-            diagnostics = {
-                "policy/entropy": entropy,
-                "policy/kl": ratio - 1 - log_ratio,
-                "policy/clipped_share": (abs(ratio - 1) > dials["clip_range"]).astype(jnp.float32),
-            }
-            return terms, diagnostics
+            return self.terms(params, self.replay(statistics, params, batch), batch.rows, dials)
 
         adam = _slower_spread(flat_if_small(optax.adam(dials["learning_rate"], eps=1e-5)))
         main = Phase(

@@ -56,7 +56,7 @@ class PQN(OffPolicySettings):
 class QLambda(OffPolicy):
     """One phase, which regresses Q on returns that are fixed once per rollout."""
 
-    acting_head, exploration_dial = "q", "epsilon"
+    exploration_dial = "epsilon"
 
     def __init__(self, settings: PQN, spaces: Spaces) -> None:
         self.actions = Choices(spaces.action, "PQN")

@@ -3,7 +3,11 @@
 import functools
 from collections.abc import Sequence
 
+import jax
+import numpy as np
+
 from upslope.agents.a2c import A2C
+from upslope.agents.dice.settings import DiCE
 from upslope.agents.dqn import DQN
 from upslope.agents.ppo import PPO
 from upslope.agents.pqn import PQN
@@ -12,19 +16,20 @@ from upslope.agents.td3 import DDPG, TD3
 from upslope.agents.trpo import TRPO
 from upslope.core.convert import plain_name
 from upslope.core.errors import unknown
+from upslope.core.keys import as_key
 from upslope.core.protocols import Agent
 from upslope.core.schedules import Linear
 from upslope.core.settings import Settings
 from upslope.core.spaces import Spaces
 from upslope.learning.algorithm import Addon
 
-AGENTS: dict[str, type[Settings]] = {
-    agent.name: agent for agent in (PPO, TRPO, A2C, DQN, PQN, DDPG, TD3, SAC)
-}
+_ALONE = PPO(), TRPO(), A2C(), DQN(), PQN(), DDPG(), TD3(), SAC()
+AGENTS: dict[str, Settings] = {x.name: x for x in (*_ALONE, DiCE(PPO()), DiCE(SAC()))}
+"""Each agent's default settings."""
 
 
-def settings_class(name: object) -> type[Settings]:
-    """The settings of the agent with this name, in any letter case."""
+def defaults_of(name: object) -> Settings:
+    """The default settings of the agent with this name, in any letter case."""
     try:
         return AGENTS[plain_name(name).replace("_", "-")]
     except KeyError:
@@ -46,7 +51,11 @@ def build(settings: Settings, spaces: Spaces, addons: Sequence[Addon] = ()) -> A
     structure = settings.structure()
     has_code = any(map(callable, structure.values().values()))
     agent = structure.build(spaces) if has_code else _build_once(structure, spaces)
-    return agent.with_addons(addons) if addons else agent
+    if addons:
+        agent = agent.with_addons(addons)
+        dials = {name: np.float32(line.start) for name, line in all_dials(settings, addons).items()}
+        jax.eval_shape(agent.init, as_key(np.zeros(2, np.uint32)), dials)  # Refuses the unsound.
+    return agent
 
 
 @functools.lru_cache(maxsize=16)

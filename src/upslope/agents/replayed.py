@@ -155,11 +155,11 @@ class Replayed(OffPolicy):
 
     def __init__(self, settings: ReplaySettings, spaces: Spaces, followed: Sequence[str]) -> None:
         super().__init__(settings, spaces)
-        self._followed = "encoder", *followed
-        self._steps, self._return_steps = settings.window_steps, settings.return_steps
+        self.followed: tuple[str, ...] = "encoder", *followed
+        self._steps, self.return_steps = settings.window_steps, settings.return_steps
         self._burn_in = settings.burn_in_steps if settings.memory else 0
         self._frames = self.encoder.frame_stack - 1
-        self.reach = self._frames + self._burn_in, self._steps + self._return_steps - 1
+        self.reach = self._frames + self._burn_in, self._steps + self.return_steps - 1
         """The slots that a window needs before its anchor, and after it."""
 
     @abstractmethod
@@ -173,7 +173,7 @@ class Replayed(OffPolicy):
     def init(self, key: Array, dials: Dials, snapshot: Snapshot | None) -> Model:
         """A fresh model, whose targets are copies."""
         params, scales = super().init(key, dials, snapshot)
-        return Model({**params, "target": {name: params[name] for name in self._followed}}, scales)
+        return Model({**params, "target": {name: params[name] for name in self.followed}}, scales)
 
     def warmed(self, model: Model, is_warming: Array) -> Model:
         """The model, which stops acting at random once warm-up is over."""
@@ -217,7 +217,7 @@ class Replayed(OffPolicy):
             slots.terminated[start:-1],
             acted[start:-1],
             dials["gamma"],
-            self._return_steps,
+            self.return_steps,
         )
         later = jnp.arange(start, stop)[:, None] + taken
         now, after = _rows(slots, slice(start, stop)), _rows(slots, slice(start + 1, stop + 1))
@@ -252,7 +252,7 @@ class Replayed(OffPolicy):
 
     def follow(self, params: Params, share: Any) -> Params:
         """Move each target a `share` of the way to its group."""
-        live = {name: params[name] for name in self._followed}
+        live = {name: params[name] for name in self.followed}
         return {**params, "target": optax.incremental_update(live, params["target"], share)}
 
 

@@ -102,12 +102,8 @@ class SoftActorCritic(Twins):
     def aimed(self, model: Model, sample: Sample, batch: Batch, dials: Dials, key: Array) -> Rows:
         """The target critics' soft value under the present actor."""
         del dials
-        (params, scales), (later_key, now_key) = model, jax.random.split(key)
-        online, target = (
-            self.later_features(scales, x, sample) for x in (params, params["target"])
-        )
-        later = self._candidates(params, online, sample.later_mask, later_key)
-        soft = self._soft_value(params, params["target"], target, later)
+        (params, scales), now_key = model, jax.random.split(key)[1]
+        soft = self._task_value(params, params["target"], *self.later(model, sample, key))
         now = self._candidates(
             params, self.features(scales, params, batch), batch.rows.mask, now_key
         )
@@ -116,13 +112,25 @@ class SoftActorCritic(Twins):
             drawn=Drawn(-now.mean(now.log_probs), now_key),
         )
 
+    def later(self, model: Model, sample: Sample, key: Array) -> tuple[Array, Candidates]:
+        """Where targets bootstrap: the target encoder's features, and the present actor's draw."""
+        params, scales = model
+        online, target = (
+            self.later_features(scales, x, sample) for x in (params, params["target"])
+        )
+        return target, self._candidates(params, online, sample.later_mask, jax.random.split(key)[0])
+
+    def actor_losses(self, params: Params, features: Array, candidates: Candidates) -> Losses:
+        """The loss "policy"."""
+        return {"policy": -self._task_value(params, params, features, candidates)}
+
     def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
         """The phases "critic", "actor" and "temperature"."""
 
         def ascent(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
             features, rows = self.features(statistics, params, batch), batch.rows
             candidates = self._candidates(params, features, rows.mask, rows.drawn.key)
-            return {"policy": -self._soft_value(params, params, features, candidates)}, {}
+            return self.actor_losses(params, features, candidates), {}
 
         def steering(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
             entropy, log_temperature = batch.rows.drawn.entropy, params["temperature"]
@@ -163,15 +171,21 @@ class SoftActorCritic(Twins):
         acts = Acts(lambda key: self.form.actions.nest(self.form.choose(policy, key, False)))
         return Exposed(acts, self.value(params["critic_1"], features, rows.action), features)
 
+    def soft_value(
+        self, critics: list[Params], temperature: Any, features: Array, candidates: Candidates
+    ) -> Array:
+        """The expectation of the least critic, plus the temperature times the entropy."""
+        values = [self.form.values(critic, features, candidates) for critic in critics]
+        least = functools.reduce(jnp.minimum, values)
+        return candidates.mean(least - temperature * candidates.log_probs)
+
     def _candidates(self, params: Params, features: Array, mask: Array, key: Array) -> Candidates:
         policy = self.form.policy(params["actor"], features, mask)
         candidates: Candidates = self.form.candidates(policy, key)
         return candidates
 
-    def _soft_value(
+    def _task_value(
         self, params: Params, critics: Params, features: Array, candidates: Candidates
     ) -> Array:
-        """The expectation of the lesser critic, plus the temperature times the entropy."""
-        values = [self.form.values(critics[name], features, candidates) for name in self.critics]
-        least = functools.reduce(jnp.minimum, values)
-        return candidates.mean(least - jnp.exp(params["temperature"]) * candidates.log_probs)
+        twins = [critics[name] for name in self.critics]
+        return self.soft_value(twins, jnp.exp(params["temperature"]), features, candidates)

@@ -22,6 +22,9 @@ class AgentSettings(EncoderSettings, Settings):
     """Transitions in an iteration, when `rollout_steps` is automatic."""
     least_rollout_steps: ClassVar[int] = 32
 
+    num_envs: int | None = setting(
+        None, "Copies of the environment; none is automatic.", least=1, most=1_000_000
+    )
     rollout_steps: int | None = setting(
         None, "Steps per copy between updates; none is automatic.", least=1, most=10_000_000
     )

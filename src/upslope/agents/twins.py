@@ -15,6 +15,7 @@ from upslope.core.spaces import Spaces, Tree
 from upslope.learning.algorithm import Model
 from upslope.learning.phases import Batch
 from upslope.maths.values import td_loss
+from upslope.nets.representation import Part
 from upslope.rules.rule import Losses
 
 
@@ -33,6 +34,8 @@ class Twins(Replayed):
     """An actor and its critics. Only the critics' loss trains the encoder that they all read."""
 
     acting_head = "actor"
+    encoder_part = Part("critic", (("encoder",),))
+    hidden_part = Part("actor", (("actor", "hidden"),))
 
     def __init__(self, settings: TwinSettings, spaces: Spaces, *, follow_actor: bool) -> None:
         self.critics = ("critic_1", "critic_2")[: 1 + settings.twin_critics]

@@ -12,6 +12,7 @@ import numpy as np
 
 from upslope.agents.ppo import PPO
 from upslope.agents.registry import AGENTS
+from upslope.cli import addon_flags
 from upslope.cli.flags import Parser
 from upslope.core.errors import UpslopeError
 from upslope.envs import bsuite
@@ -31,6 +32,11 @@ _ENV = "A Gymnasium id, module:Id-v0, file.py:Name or gymnax/Name."
 _ENV_KWARGS = "Arguments for the environment, as in '{size: 5}'."
 _EVAL_ENV = "Another environment to evaluate on."
 _QUIET = "Show no progress."
+_SCORES = {
+    "training": "episode/return",
+    "evaluation": "eval/return",
+    "team's mean": "eval/team_return",
+}
 
 
 def run_train(arguments: Sequence[str]) -> None:
@@ -45,8 +51,9 @@ def run_train(arguments: Sequence[str]) -> None:
     _add_environment_flags(parser)
     parser.flag("eval_env", _EVAL_ENV, "ENV")
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
+    addon_flags.add(parser)
     parser.flag("quiet", _QUIET, action="store_true")
-    parser.fields(Options, "run options")
+    parser.fields(Options(), "run options")
     named = [name for name in AGENTS if name in map(str.lower, arguments[:1])]
     for name in (*named, *AGENTS):  # A flag is described by the first agent that has it.
         parser.fields(AGENTS[name], f"{name} settings (a preset may change the defaults)")
@@ -55,6 +62,7 @@ def run_train(arguments: Sequence[str]) -> None:
         given["env"] = given.pop("env_flag")
     out, quiet = given.pop("out", None), given.pop("quiet", False)
     values = config.read_config(Path(given.pop("config")).expanduser()) if "config" in given else {}
+    given |= addon_flags.read(given, values)
     for name, value in values.items():
         if name not in given:
             refuse_recorded_code(value, name, f"--{name.replace('_', '-')} on the command line.")
@@ -79,7 +87,7 @@ def run_resume(arguments: Sequence[str]) -> None:
     parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     parser.flag("quiet", _QUIET, action="store_true")
-    parser.fields(Options, "run options", only=["env_workers", "devices", "checkpoint_every"])
+    parser.fields(Options(), "run options", only=["env_workers", "devices", "checkpoint_every"])
     given = _with_objects(parser.read(arguments))
     folder, quiet = RunFolder.at(given.pop("path")), given.pop("quiet", False)
     plan = recorded_plan(folder, given)
@@ -97,7 +105,7 @@ def run_eval(arguments: Sequence[str]) -> None:
     parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
     parser.flag("best", "Take each seed's best policy, not its last.", action="store_true")
     parser.flag("json", "Print one JSON object.", action="store_true")
-    parser.fields(EvalOptions, "evaluation options")
+    parser.fields(EvalOptions(), "evaluation options")
     given = _with_objects(parser.read(arguments))
     names = [field.name for field in dataclasses.fields(EvalOptions)]
     options = EvalOptions(**{name: given[name] for name in names if name in given}).values()
@@ -187,7 +195,7 @@ def _summarise(run: Run) -> None:
         rows = [row for row in run.history if row["seed"] == seed]
         scores = [
             f"{label} return {values[-1]:.6g}"
-            for label, name in (("training", "episode/return"), ("evaluation", "eval/return"))
+            for label, name in _SCORES.items()
             if (values := [row[name] for row in rows if name in row])
         ]
         print(f"Seed {seed}: {', '.join([f'{run.steps:,} steps', *scores])}")

@@ -1,14 +1,13 @@
 """Flags for the fields of settings classes. Values stay text; the fields convert them."""
 
 import argparse
-import dataclasses
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from upslope.cli.main import COMMANDS
 from upslope.core.errors import UpslopeError, unknown
-from upslope.core.settings import THEIR_NAMES
+from upslope.core.settings import THEIR_NAMES, Checked
 
 
 class Parser(argparse.ArgumentParser):
@@ -31,13 +30,13 @@ class Parser(argparse.ArgumentParser):
         flag = f"--{name.replace('_', '-')}"
         if flag not in self._flags:
             self._flags.add(flag)
-            how = how if "action" in how else {"metavar": metavar, **how}
+            how = how if how.get("action") == "store_true" else {"metavar": metavar, **how}
             (group or self).add_argument(flag, help=doc.replace("%", "%%"), **how)
 
-    def fields(self, kind: Any, title: str, only: Iterable[str] | None = None) -> None:
-        """Add a flag for each field of a settings class."""
+    def fields(self, settings: Checked, title: str, only: Iterable[str] | None = None) -> None:
+        """Add a flag for each of some settings."""
         group = self.add_argument_group(title)
-        for field in dataclasses.fields(kind):
+        for field in settings.fields():
             if only is None or field.name in only:
                 doc = field.metadata["doc"]
                 doc += "" if field.default is None else f" Default: {shown(field.default)}."

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Integral, Real
@@ -48,7 +48,7 @@ def convert(value: Any, hint: Any, name: str) -> Any:
         if get_origin(option) is Literal:
             return _choice(value, get_args(option), name)
         if option is not NoneType:
-            reader, description = _READERS[get_origin(option) or option]
+            reader, description = _READERS.get(option) or _READERS[get_origin(option)]
             try:
                 return reader(value)
             except (ValueError, TypeError, ArithmeticError):
@@ -88,10 +88,18 @@ def _int(value: Any) -> int:
     return int(exact)
 
 
-def _ints(value: Any) -> tuple[int, ...]:
+def _items(value: Any) -> Sequence[Any]:
     if isinstance(value, str):
-        value = value.strip().strip("[]()").replace(",", " ").split()
-    return tuple(map(_int, value if isinstance(value, list | tuple) else [value]))
+        return value.strip().strip("[]()").replace(",", " ").split()
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _ints(value: Any) -> tuple[int, ...]:
+    return tuple(map(_int, _items(value)))
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(plain_name(_text(item)) for item in _items(value)))
 
 
 def _linear(value: Any) -> Linear:
@@ -122,7 +130,8 @@ _READERS: dict[Any, tuple[Callable[[Any], Any], str]] = {
     int: (_int, "a whole number"),
     float: (_float, "a finite number"),
     str: (_text, "text"),
-    tuple: (_ints, "a list of whole numbers"),
+    tuple[int, ...]: (_ints, "a list of whole numbers"),
+    tuple[str, ...]: (_names, "a list of names"),
     Linear: (_linear, "a schedule such as Linear(3e-4, 0)"),
     Callable: (_code, "a class or a function"),
 }

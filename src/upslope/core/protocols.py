@@ -75,6 +75,9 @@ class Agent(Hashable, Protocol):
     def snapshot(self, state: Any) -> Any:
         """All that acting needs."""
 
+    def policies(self, state: Any) -> list[Any]:
+        """A snapshot for each member of a team, as `Settings.member` would have it; or the one."""
+
     def learn(
         self,
         state: Any,

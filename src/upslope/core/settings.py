@@ -82,16 +82,24 @@ class Checked:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
+        for field in filter(lambda x: x.metadata, dataclasses.fields(self)):
             value = convert(getattr(self, field.name), field.type, field.name)
             object.__setattr__(self, field.name, value)
             numbers = (value.start, value.end) if isinstance(value, Linear) else value
             for number in numbers if isinstance(numbers, tuple) else (numbers,):
                 _check_range(field, number)
 
+    def fields(self) -> list[dataclasses.Field[Any]]:
+        """The settings, as a config or the command line lists them."""
+        return list(dataclasses.fields(self))
+
     def values(self) -> dict[str, Any]:
-        """Every field by name."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        """Every setting by name."""
+        return {field.name: getattr(self, field.name) for field in self.fields()}
+
+    def changed(self, **changes: Any) -> Self:
+        """With other values for some settings."""
+        return dataclasses.replace(self, **changes)
 
 
 def _check_range(field: dataclasses.Field[Any], number: Any) -> None:
@@ -124,9 +132,10 @@ class Settings(Checked, ABC):
 
     name: ClassVar[str]
 
-    num_envs: int | None = setting(
-        None, "Copies of the environment; none is automatic.", least=1, most=1_000_000
-    )
+    @property
+    def member(self) -> "Settings":
+        """The settings of one policy that it trains: its own, unless it is a team."""
+        return self
 
     @abstractmethod
     def resolved(
@@ -143,11 +152,11 @@ class Settings(Checked, ABC):
 
     def dials(self) -> dict[str, Linear]:
         """Every dial as a schedule."""
+        values = self.values()
         return {
-            field.name: as_schedule(value)
-            for field in dataclasses.fields(self)
-            if field.metadata["dial"]
-            and isinstance(value := getattr(self, field.name), float | Linear)
+            field.name: as_schedule(values[field.name])
+            for field in self.fields()
+            if field.metadata["dial"] and isinstance(values[field.name], float | Linear)
         }
 
     def network(self) -> dict[str, Any]:
@@ -158,6 +167,6 @@ class Settings(Checked, ABC):
     def structure(self) -> Self:
         """These settings with the dials blanked: all that shapes the program."""
         blank = copy.copy(self)
-        for name in self.dials():
+        for name in self.dials().keys() & vars(self):
             object.__setattr__(blank, name, ...)
         return blank

@@ -1,10 +1,10 @@
 """What a feed asks of an algorithm, and of an add-on."""
 
-import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
+import jax
 from jax import Array
 
 from upslope.core.protocols import Actor, Dials, Metrics, Params
@@ -31,6 +31,8 @@ class Prepared(NamedTuple):
     memory: Array
     """The recurrent state before each window, [count, B, ...]."""
     metrics: Metrics
+    weight: Array | None = None
+    """[T, B]: 0 for a row that is not to be learned from."""
 
 
 class Algorithm(Actor, Protocol):
@@ -39,6 +41,10 @@ class Algorithm(Actor, Protocol):
     @property
     def notes(self) -> tuple[str, ...]:
         """What was guessed while building."""
+
+    @property
+    def representation(self) -> Any:
+        """The features that auxiliary losses shape, as a `nets.representation.Representation`."""
 
     def init(self, key: Array, dials: Dials, snapshot: Any | None) -> Model:
         """A fresh model, which acts like `snapshot` if one is given."""
@@ -86,24 +92,52 @@ class ReplayAlgorithm(Algorithm, Protocol):
         """What each row's priority is made from."""
 
 
-Expose = Callable[[Params, Batch], tuple[Any, Any]]
+class Host(NamedTuple):
+    """The algorithm that an add-on is put on, at one point in a run."""
+
+    algorithm: Algorithm
+    statistics: Any
+    dials: Dials
 
 
 class Addon(ABC):
     """A change to an agent's phases."""
 
+    stage: ClassVar[int]
+    """Add-ons apply in this order, whichever way they were listed."""
+
     @property
     @abstractmethod
     def label(self) -> str:
-        """How a run's config names it."""
+        """How messages and saved files name it."""
 
     def dials(self) -> dict[str, Linear]:
         """Its numbers, which reach `apply` among the dials."""
         return {}
 
+    def init(self, params: Params, host: Host, key: Array) -> Params:
+        """The groups that it adds to `params`."""
+        del params, host, key
+        return {}
+
     @abstractmethod
-    def apply(self, phases: dict[str, Phase], expose: Expose, dials: Dials) -> Phase:
-        """One of the phases, changed."""
+    def apply(self, phases: dict[str, Phase], host: Host) -> list[Phase]:
+        """The phases that it changes, and any new ones, which run last."""
+
+
+PROGRESS = {"progress": Linear(0, 1)}
+"""The dial of an add-on that needs to know how much of the run has passed."""
+
+
+def model_with(
+    addons: Sequence[Addon], algorithm: Algorithm, key: Array, dials: Dials, snapshot: Any | None
+) -> Model:
+    """A fresh model, which is the algorithm's own, with each add-on's groups beside it."""
+    params, statistics = algorithm.init(key, dials, snapshot)
+    host = Host(algorithm, statistics, dials)
+    for addon in addons:
+        params = params | addon.init(params, host, jax.random.fold_in(key, 2**30 + addon.stage))
+    return Model(params, statistics)
 
 
 def phases_with(
@@ -112,6 +146,6 @@ def phases_with(
     """An algorithm's phases, changed by each add-on in turn."""
     phases = {phase.name: phase for phase in algorithm.phases(statistics, dials)}
     for addon in addons:
-        changed = addon.apply(phases, functools.partial(algorithm.expose, statistics, dials), dials)
-        phases = {**phases, changed.name: changed}
+        changed = addon.apply(phases, Host(algorithm, statistics, dials))
+        phases = phases | {phase.name: phase for phase in changed}
     return list(phases.values())

@@ -28,7 +28,7 @@ class Split(NamedTuple):
         return cls(count, math.ceil(total / count))
 
 
-def cut_windows(rows: Any, memory: Array, windows: Split) -> Batch:
+def cut_windows(rows: Any, memory: Array, windows: Split, weight: Array | None = None) -> Batch:
     """Cut rows [T, B] into windows [size, parts * B], given the memory [parts, B] before each."""
     steps, num_envs = jax.tree.leaves(rows)[0].shape[:2]
     padding = windows.parts * windows.size - steps
@@ -40,7 +40,10 @@ def cut_windows(rows: Any, memory: Array, windows: Split) -> Batch:
         x = x.reshape(*windows, *x.shape[1:]).swapaxes(0, 1)
         return x.reshape(windows.size, total, *x.shape[3:])
 
-    weight = cut(jnp.ones((steps, num_envs), jnp.float32), "constant") if padding else None
+    if padding or weight is not None:
+        weight = cut(
+            jnp.ones((steps, num_envs), jnp.float32) if weight is None else weight, "constant"
+        )
     return Batch(jax.tree.map(cut, rows), memory.reshape(total, *memory.shape[2:]), weight)
 
 

@@ -1,19 +1,21 @@
 """The on-policy feed: each rollout is shuffled and walked through for some epochs, then dropped."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from upslope.core.protocols import ITEMS, Dials, Reported
+from upslope.core.protocols import ITEMS, Dials, Mean, Metrics, Params, Reported
 from upslope.core.rollout import Rollout
 from upslope.core.spaces import Spaces
-from upslope.learning.algorithm import Addon, EpochAlgorithm, Model, phases_with
+from upslope.learning.algorithm import Addon, EpochAlgorithm, Model, model_with, phases_with
 from upslope.learning.batching import Split, cut_windows, join_windows, minibatches, run_epochs
-from upslope.learning.phases import Phase, refuse_repeats
+from upslope.learning.phases import Batch, Phase, only_if, refuse_repeats
 
 
 class State(NamedTuple):
@@ -55,7 +57,7 @@ class EpochAgent:
 
     def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> State:
         """A fresh state, which acts like `snapshot` if one is given."""
-        model = self.actor.init(key, dials, snapshot)
+        model = model_with(self.addons, self.actor, key, dials, snapshot)
         phases = self._phases(model.statistics, dials)
         return State(model, {phase.name: phase.init(model.params) for phase in phases})
 
@@ -68,6 +70,10 @@ class EpochAgent:
     def snapshot(self, state: State) -> Any:
         """All that acting needs."""
         return self.actor.snapshot(state.model)
+
+    def policies(self, state: State) -> list[Any]:
+        """The one snapshot."""
+        return [self.snapshot(state)]
 
     def learn(
         self,
@@ -84,23 +90,29 @@ class EpochAgent:
         split = Split.evenly(steps, self.window_steps)
         model = self.actor.observe(state.model, rollout, dials)
         model, prepared = self.actor.prepare(model, rollout, dials, split)
-        windows = cut_windows(prepared.rows, prepared.memory, split)
+        windows = cut_windows(prepared.rows, prepared.memory, split, prepared.weight)
         params, rules = model.params, {}
         metrics: Reported = {**prepared.metrics}
         for index, phase in enumerate(self._phases(model.statistics, dials)):
-            phase_key = jax.random.fold_in(key, index)
-            params, rules[phase.name], means, items = run_epochs(
-                phase.for_rollout(steps),
-                params,
-                state.rules[phase.name],
-                windows,
-                phase_key,
-                by_item=by_item,
+            run = functools.partial(
+                _run, phase.for_rollout(steps), windows, jax.random.fold_in(key, index), by_item
+            )
+            (params, rules[phase.name]), (means, items) = only_if(
+                phase.when, run, (params, state.rules[phase.name])
             )
             refuse_repeats([*metrics, *means])
-            metrics |= means
+            ran = jnp.float32(True if phase.when is None else phase.when)
+            metrics |= {name: Mean(x, ran) for name, x in means.items()}
             metrics |= {ITEMS + name: join_windows(x, steps, num_envs) for name, x in items.items()}
         return State(model._replace(params=params), rules), replay, metrics
 
     def _phases(self, statistics: Any, dials: Dials) -> list[Phase]:
         return phases_with(self.addons, self.actor, statistics, dials)
+
+
+def _run(
+    phase: Phase, windows: Batch, key: Array, by_item: bool, carry: tuple[Params, Any]
+) -> tuple[tuple[Params, Any], tuple[Metrics, Metrics]]:
+    params, rule_state, means, items = run_epochs(phase, *carry, windows, key, by_item=by_item)
+    params = phase.after_epochs(params, means) if phase.after_epochs else params
+    return (params, rule_state), (means, items)

@@ -21,7 +21,7 @@ class Batch(NamedTuple):
     memory: Array
     """The recurrent state before each window, [B, ...]."""
     weight: Array | None = None
-    """[T, B]: 0 for padding and 1 for the rest. `None` when nothing is padding."""
+    """[T, B]: 0 for padding or a row to be ignored, and 1 for the rest. `None` is all ones."""
     key: Any = None
     """For a loss that draws noise."""
 
@@ -43,7 +43,7 @@ class Batch(NamedTuple):
     def means(self, items: dict[str, Array]) -> dict[str, Array]:
         """The mean over real rows of each quantity, all in one product."""
         totals = jnp.tensordot(self.table(items), self.weights, precision="highest")
-        return dict(zip(items, totals / self.weights.sum(), strict=True))
+        return dict(zip(items, totals / jnp.maximum(self.weights.sum(), 1), strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +58,8 @@ class Phase:
     rule: Rule
     policy: Callable[[Params, Batch], Any] | None = None
     """The distribution whose movement a trust region bounds, if the phase moves one."""
+    when: Array | None = None
+    """A flag that the phase runs only while true."""
 
     # For the replay feed.
     period: int = 1
@@ -73,6 +75,8 @@ class Phase:
     """Each epoch uses one window in so many."""
     sums_over_time: bool = False
     """Whether losses are sums over a rollout's steps, and means only over its copies."""
+    after_epochs: Callable[[Params, Metrics], Params] | None = None
+    """What follows its last step on a rollout. It is given the means of the metrics."""
 
     def for_rollout(self, steps: int) -> "Phase":
         """With losses whose mean over the rows of such a rollout is what the rule should see."""
@@ -94,6 +98,9 @@ class Phase:
 
         def means(trained: Params) -> tuple[Losses, Metrics]:
             losses, diagnostics = self.losses({**params, **trained}, batch)
+            if getattr(self.rule, "fuse", None):  # One product would tie their gradients together.
+                losses = {name: batch.means({name: x})[name] for name, x in losses.items()}
+                return losses, batch.means(diagnostics)
             return batch.means(losses), batch.means(diagnostics)
 
         def divergence(trained: Params) -> Array:
@@ -114,6 +121,18 @@ class Phase:
 
     def _trained(self, params: Params) -> Params:
         return {group: params[group] for group in self.groups}
+
+
+def only_if(due: Array | None, step: Callable[[Any], Any], carry: Any) -> Any:
+    """The carry and the report of a step, or if it is not due, the same carry and zeros.
+
+    A step that is skipped changes nothing, so its optimizer's clock stands still too.
+    """
+    if due is None:
+        return step(carry)
+    jitted = jax.jit(step)
+    zeros = jax.tree.map(jnp.zeros_like, jitted.eval_shape(carry)[1])
+    return jax.lax.cond(due, jitted, lambda carry: (carry, zeros), carry)
 
 
 def refuse_repeats(names: list[str]) -> None:

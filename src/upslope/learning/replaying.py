@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,8 +17,8 @@ from upslope.core.protocols import ITEMS, Dials, Mean, Params, Reported
 from upslope.core.rollout import Rollout
 from upslope.core.sharding import everywhere, spread
 from upslope.core.spaces import Spaces
-from upslope.learning.algorithm import Addon, Model, ReplayAlgorithm, phases_with
-from upslope.learning.phases import Batch, Phase, refuse_repeats
+from upslope.learning.algorithm import Addon, Model, ReplayAlgorithm, model_with, phases_with
+from upslope.learning.phases import Batch, Phase, only_if, refuse_repeats
 from upslope.replay.store import Replay, Store
 
 _WORST_ROW_SHARE = 0.9
@@ -82,7 +82,7 @@ class ReplayAgent:
 
     def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> State:
         """A fresh state, which acts like `snapshot` if one is given."""
-        model = self.actor.init(key, dials, snapshot)
+        model = model_with(self.addons, self.actor, key, dials, snapshot)
         model = self.actor.warmed(model, jnp.bool(self.pace.warmup_steps > 0))
         rules = {x.name: x.init(model.params) for x in self._phases(model.statistics, dials)}
         return State(model, rules, jnp.uint32(0), jnp.int32(self.pace.warmup_steps), jnp.float32(0))
@@ -98,6 +98,10 @@ class ReplayAgent:
     def snapshot(self, state: State) -> Any:
         """All that acting needs."""
         return self.actor.snapshot(state.model)
+
+    def policies(self, state: State) -> list[Any]:
+        """The one snapshot."""
+        return [self.snapshot(state)]
 
     def learn(
         self,
@@ -214,9 +218,10 @@ class ReplayAgent:
         for index, phase in enumerate(self._phases(statistics, dials)):
             rule_key, loss_key = standard_keys(jax.random.fold_in(key, index), 2)
             step = functools.partial(_step, phase, batch._replace(key=loss_key), rule_key, number)
+            due = phase.when
             if phase.period > 1:
-                step = functools.partial(_only_if, number % phase.period == 0, step)
-            (params, rules[phase.name]), report = step((params, rules[phase.name]))
+                due = (number % phase.period == 0) & (True if due is None else due)
+            (params, rules[phase.name]), report = only_if(due, step, (params, rules[phase.name]))
             reports.append(report)
         return everywhere(Learning(params, rules, number)), reports, priorities
 
@@ -243,10 +248,3 @@ def _step(
     params, rule_state, metrics = phase.step(*carry, batch, key)
     params = phase.after(params, number) if phase.after else params
     return (params, rule_state), Labelled.of({**metrics, "": 1.0})
-
-
-def _only_if(due: Array, step: Callable[[Any], Any], carry: Any) -> Any:
-    """A step that is skipped changes nothing, so its optimizer's clock stands still too."""
-    jitted = jax.jit(step)
-    zeros = jax.tree.map(jnp.zeros_like, jitted.eval_shape(carry)[1])
-    return jax.lax.cond(due, jitted, lambda carry: (carry, zeros), carry)

@@ -24,6 +24,10 @@ class Categorical(NamedTuple):
         """The softmax over the legal choices."""
         return cls(jax.nn.log_softmax(jnp.where(legal, logits, _ILLEGAL)))
 
+    def uniform(self) -> "Categorical":
+        """With every legal choice as likely as any other."""
+        return self.of(jnp.zeros_like(self.log_probs), self.log_probs > _ILLEGAL / 2)
+
     def sample(self, key: Array) -> Array:
         """Indices [..., entries]."""
         return jax.random.categorical(key, self.log_probs).astype(jnp.int32)
@@ -31,6 +35,10 @@ class Categorical(NamedTuple):
     def mode(self) -> Array:
         """The likeliest indices."""
         return self.log_probs.argmax(axis=-1).astype(jnp.int32)
+
+    def summary(self) -> Array:
+        """The probabilities in one vector."""
+        return jax.lax.collapse(jnp.exp(self.log_probs), self.log_probs.ndim - 2)
 
     def log_prob(self, indices: Array) -> Array:
         """Log-probability [...]. It selects, since a gather's gradient is a slow scatter."""
@@ -63,6 +71,10 @@ class Gaussian(NamedTuple):
     def mode(self) -> Array:
         """The mean."""
         return jnp.where(self.free, self.mean, 0)
+
+    def summary(self) -> Array:
+        """The mean."""
+        return self.mode()
 
     def log_prob(self, values: Array) -> Array:
         """Log-density [...]."""
@@ -113,6 +125,10 @@ class Joint:
     def mode(self) -> Tree:
         """The likeliest action."""
         return self._nest([part.mode() for part in self.parts])
+
+    def summary(self) -> Array:
+        """The means and the probabilities in one vector, by which policies can be compared."""
+        return jnp.concatenate([part.summary() for part in self.parts], axis=-1)
 
     def log_prob(self, action: Tree) -> Array:
         """Log-probability [...]."""

@@ -11,6 +11,12 @@ def clipped_surrogate(ratios: Array, advantages: Array, clip: ArrayLike) -> Arra
     return jnp.minimum(ratios * advantages, jnp.clip(ratios, 1 - clip, 1 + clip) * advantages)
 
 
+def two_side_surrogate(ratios: Array, advantages: Array, clip: ArrayLike) -> Array:
+    """DiCE's objective, whose ratio has a ceiling for either sign of advantage, and no floor."""
+    assert ratios.shape == advantages.shape
+    return advantages * jnp.minimum(ratios, 1 + clip)
+
+
 def value_error(values: Array, targets: Array, old_values: Array, clip: Array | None) -> Array:
     """Squared error; with `clip`, the larger of it and that of a value held near the old one."""
     assert values.shape == targets.shape == old_values.shape

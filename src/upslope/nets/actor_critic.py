@@ -44,8 +44,8 @@ class Network:
     def __init__(self, settings: NetworkSettings, spaces: Spaces, sharing: Sharing) -> None:
         self.encoder = Encoder(settings, spaces, settings.layers if sharing == "layers" else None)
         head = settings.layers(self.encoder.size)
-        head = replace(head, widths=()) if sharing == "layers" else head
-        self.actor, self.critic = PolicyHead(spaces.action, head), ValueHead(head)
+        self.layers = replace(head, widths=()) if sharing == "layers" else head
+        self.actor, self.critic = PolicyHead(spaces.action, self.layers), ValueHead(self.layers)
         self._encoders = ("encoder", "critic_encoder") if sharing == "nothing" else ("encoder",)
         self._remat = settings.remat if settings.memory else None
 

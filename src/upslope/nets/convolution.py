@@ -50,6 +50,17 @@ def convolve_by_product(images: Array, kernel: Array, stride: int) -> Array:
     return product.reshape(count, height, width, filters)
 
 
+def convolve(images: Array, kernel: Array, stride: int) -> Array:
+    """The convolution in whichever form is quicker on the platform."""
+    convolved: Array = jax.lax.platform_dependent(
+        images,
+        kernel,
+        cpu=partial(convolve_by_product, stride=stride),
+        default=partial(convolve_natively, stride=stride),
+    )
+    return convolved
+
+
 @dataclass(frozen=True)
 class ConvNet:
     """The Atari network (Mnih et al. 2015) for large images, and a lighter one for boards."""
@@ -103,10 +114,6 @@ class ConvNet:
 
 def _filtered(layer: Params, stride: int, images: Array) -> Array:
     rows, columns = (-side % stride for side in images.shape[1:3])  # Else the far edges go unseen.
-    convolved = jax.lax.platform_dependent(
-        jnp.pad(images, [(0, 0), (0, rows), (0, columns), (0, 0)]),
-        layer["weight"],
-        cpu=partial(convolve_by_product, stride=stride),
-        default=partial(convolve_natively, stride=stride),
-    )
+    padded = jnp.pad(images, [(0, 0), (0, rows), (0, columns), (0, 0)])
+    convolved = convolve(padded, layer["weight"], stride)
     return jax.nn.relu(normalised(layer, convolved + layer["bias"][None, None, None]))

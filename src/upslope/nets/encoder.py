@@ -1,5 +1,6 @@
 """The trunk that an agent's heads share: normalisation, perception and memory."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -11,7 +12,7 @@ from jax import Array
 
 from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Params
-from upslope.core.rollout import Rollout, View
+from upslope.core.rollout import Outcome, Rollout, View
 from upslope.core.settings import Checked, setting
 from upslope.core.spaces import Spaces, Tree
 from upslope.maths.moments import Moments
@@ -105,6 +106,7 @@ class Encoder:
         trunk: Callable[[int], Layers] | None = None,
     ) -> None:
         self.frame_stack = settings.frame_stack or 1
+        self.action_space, self.sees_last_action = spaces.action, settings.see_last_action
         self.inputs = Inputs(
             spaces.observation,
             settings.normalize_observations,
@@ -140,6 +142,11 @@ class Encoder:
             "memory": self._memory.init(memory_key) if self._memory else {},
         }
 
+    @functools.cached_property
+    def has_weights(self) -> bool:
+        """Whether there is anything in it to train."""
+        return bool(jax.tree.leaves(jax.eval_shape(lambda: self.init(jax.random.key(0)))))
+
     def init_statistics(self) -> Statistics:
         """Statistics before any data."""
         return Statistics(self.inputs.init(), Moments.empty())
@@ -174,12 +181,17 @@ class Encoder:
         actions = self._action_features(rollout.action, rollout.reward.shape)
         before = jnp.concatenate([rollout.carry.last_action[None], actions[:-1]])
         frames = frames_along(rollout.carry.frames, rollout.obs, rollout.first)
-        never = jnp.zeros_like(rollout.first)
-        return (
-            Senses(rollout.obs, rollout.first, before, rollout.last_reward, frames),
-            Senses(
-                rollout.next_obs, never, actions, rollout.reward, frames_after(frames, rollout.obs)
-            ),
+        now = Senses(rollout.obs, rollout.first, before, rollout.last_reward, frames)
+        return now, self.successor(now, rollout.action, rollout.outcome)
+
+    def successor(self, senses: Senses, action: Tree, outcome: Outcome) -> Senses:
+        """The input at the true successor of each row."""
+        return Senses(
+            outcome.next_obs,
+            jnp.zeros_like(senses.first),
+            self._action_features(action, senses.first.shape),
+            outcome.reward,
+            frames_after(senses.earlier, senses.obs),
         )
 
     def sense(self, view: View, carry: Carry) -> Senses:
@@ -216,7 +228,7 @@ class Encoder:
         seen = jnp.concatenate([perceived, recent], axis=-1)
         features = self._trunk(params["trunk"], seen) if self._trunk else seen
         if not self._memory:
-            return features, seen[..., :0]
+            return features, jnp.zeros((*senses.first.shape, 0), jnp.float32)
         memory = mark(recur(self._memory, params["memory"], memory, seen, senses.first))
         remembered = self._memory.output(memory)
         if self._trunk:

@@ -44,15 +44,15 @@ class PolicyHead:
             else:
                 span = self._masks.slices[leaf]
                 logits, legal = (
-                    _by_entry(leaf, outputs[..., span]),
-                    _by_entry(leaf, mask[..., span]),
+                    by_entry(leaf, outputs[..., span]),
+                    by_entry(leaf, mask[..., span]),
                 )
                 parts.append(Categorical.of(logits, legal))
         return Joint(self._space, tuple(parts))
 
 
-def _by_entry(leaf: Leaf, flat: Array) -> Array:
-    """One value per choice [..., choices] as [..., entries, most choices], padded with zeros."""
+def by_entry(leaf: Leaf, flat: Array, padding: float = 0) -> Array:
+    """One value per choice [..., choices] as [..., entries, most choices], with `padding`."""
     counts = leaf.counts.ravel()
     if (counts == counts[0]).all():
         return flat.reshape(*flat.shape[:-1], len(counts), counts[0])
@@ -60,7 +60,7 @@ def _by_entry(leaf: Leaf, flat: Array) -> Array:
     exists = choices < counts[:, None]
     positions = np.where(exists, (counts.cumsum() - counts)[:, None] + choices, 0)
     table = flat[..., positions]
-    return jnp.where(jnp.broadcast_to(exists, table.shape), table, jnp.zeros_like(table))
+    return jnp.where(jnp.broadcast_to(exists, table.shape), table, jnp.full_like(table, padding))
 
 
 class ValueHead:

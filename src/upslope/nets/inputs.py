@@ -59,12 +59,13 @@ class Inputs:
 
     def shape(self, leaf: Leaf) -> tuple[int, ...]:
         """The shape in which a leaf comes out."""
-        shape = self._frame_shape(leaf)
+        shape = self.frame_shape(leaf)
         if self.layouts[leaf]:
             return (*shape[:-1], shape[-1] * self.frames)
         return (self.frames, *shape) if self.frames > 1 else shape
 
-    def _frame_shape(self, leaf: Leaf) -> tuple[int, ...]:
+    def frame_shape(self, leaf: Leaf) -> tuple[int, ...]:
+        """The shape of one frame of a leaf."""
         if self.layouts[leaf] == "channels_first":
             return (*leaf.shape[1:], leaf.shape[0])
         return (*leaf.shape, 1) if self.layouts[leaf] == "greyscale" else leaf.shape
@@ -81,7 +82,7 @@ class Inputs:
     def init(self) -> list[Moments]:
         """Empty statistics."""
         return [
-            Moments.empty(self._frame_shape(leaf)[-1:] if self.layouts[leaf] else leaf.shape)
+            Moments.empty(self.frame_shape(leaf)[-1:] if self.layouts[leaf] else leaf.shape)
             for leaf in self._tracked
         ]
 
@@ -105,6 +106,18 @@ class Inputs:
             else jnp.stack(parts, -1 - len(leaf.shape))
             for leaf, *parts in zip(self.space.leaves, *frames, strict=True)
         ]
+
+    def targets(self, moments: list[Moments], obs: Tree) -> list[Array]:
+        """Each leaf of one frame as a decoder should give it: bounded images span -1 to 1."""
+        leaves = []
+        for leaf, value in zip(self.space.leaves, self._frame(moments, obs), strict=True):
+            if self.layouts[leaf] and leaf.bounded.all():
+                low, high = float(leaf.low.min()), float(leaf.high.max())
+                raw = self._arrange(leaf, leaf.pick(obs)).astype(jnp.float32)
+                leaves.append(2 * (raw - low) / ((high - low) or 1) - 1)
+            else:
+                leaves.append(value if self.layouts[leaf] else flat_features(leaf, value))
+        return leaves
 
     def _frame(self, moments: list[Moments], obs: Tree) -> list[Array]:
         by_leaf = dict(zip(self._tracked, moments, strict=True))

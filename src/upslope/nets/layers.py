@@ -12,7 +12,11 @@ from jax import Array
 from upslope import remat
 from upslope.core.protocols import Params
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": jnp.tanh, "relu": jax.nn.relu}
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    "elu": jax.nn.elu,
+}
 
 
 def init_dense(key: Array, inputs: int, outputs: int, gain: float = math.sqrt(2)) -> Params:

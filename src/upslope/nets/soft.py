@@ -48,6 +48,10 @@ class Continuous:
         uniform = self.actions.inside(jax.random.uniform(key, policy.mean.shape, jnp.float32, -1))
         return jnp.where(at_random, uniform, jnp.tanh(policy.sample(key)))
 
+    def summary(self, policy: Gaussian) -> Array:
+        """The squashed mean."""
+        return jnp.tanh(policy.mode())
+
     def candidates(self, policy: Gaussian, key: Array) -> Candidates:
         """One draw."""
         action, log_prob = squash(policy, key)
@@ -81,9 +85,15 @@ class Discrete:
         return Categorical.of(logits[..., None, :], legal[..., None, :])
 
     def choose(self, policy: Categorical, key: Array | None, at_random: Array) -> Array:
-        """A drawn action, or with no key the likeliest. Warm-up needs no case of its own."""
-        del at_random  # The actor has not moved yet, and a new one is uniform.
-        return (policy.mode() if key is None else policy.sample(key))[..., 0]
+        """A drawn action, or with no key the likeliest."""
+        if key is None:
+            return policy.mode()[..., 0]
+        log_probs = jnp.where(at_random, policy.uniform().log_probs, policy.log_probs)
+        return Categorical(log_probs).sample(key)[..., 0]
+
+    def summary(self, policy: Categorical) -> Array:
+        """The probabilities."""
+        return policy.summary()
 
     def candidates(self, policy: Categorical, key: Array) -> Candidates:
         """Every action, weighted by its probability."""

@@ -117,14 +117,22 @@ class Ring:
         acted = slots.acted.at[indices].set(acted & (acted.cumsum(axis=0) > steps))
         return slots._replace(acted=acted, is_open=jnp.zeros_like(slots.is_open))
 
-    def draw(self, slots: Slots, key: Array, shape: tuple[int, ...]) -> Array:
-        """Anchors, uniform over the stored transitions. One that hits no transition is redrawn."""
+    def draw(
+        self, slots: Slots, key: Array, shape: tuple[int, ...], part: Any = 0, parts: int = 1
+    ) -> Array:
+        """Anchors, uniform over the stored transitions. One that hits no transition is redrawn.
+
+        With the streams in several equal `parts`, each anchor is from the `part` given for it.
+        """
+        width = self.streams // parts
 
         def redraw(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             turn, anchors, found = loop
             fresh = jax.random.randint(
                 jax.random.fold_in(key, turn), shape, 0, slots.used_rows * self.streams
             )
+            if parts > 1:
+                fresh += (part - fresh % self.streams // width) * width
             return turn + 1, jnp.where(found, anchors, fresh), found | slots.acted[fresh]
 
         start = jnp.int32(0), jnp.zeros(shape, jnp.int32), jnp.zeros(shape, bool)

@@ -2,6 +2,7 @@
 
 from upslope.rules.descent import descend
 from upslope.rules.fusion import bisector, pcgrad, upgrad
+from upslope.rules.pruning import pruned
 from upslope.rules.rule import Objective, Report, Rule
 from upslope.rules.trust import trust_region
 
@@ -12,6 +13,7 @@ __all__ = [
     "bisector",
     "descend",
     "pcgrad",
+    "pruned",
     "trust_region",
     "upgrad",
 ]

@@ -1,6 +1,5 @@
 """Gradient descent with any optax transformation."""
 
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +13,7 @@ from upslope.core.errors import UpslopeError, brief, one_of
 from upslope.core.protocols import Metrics
 from upslope.rules.fusion import Fuse, unit
 from upslope.rules.rule import Objective, Report, Rule, require_objective, require_range
-
-Names = str | Sequence[str]
+from upslope.rules.scope import Names, Scope, leaves_in_scope, listed
 
 _MOST_FLATTENED = 50_000
 """Up to this many numbers, one long vector beats a kernel per array. Beyond, copying costs more."""
@@ -29,7 +27,7 @@ def descend(
     per_group: bool = False,
     fuse: Fuse | None = None,
     against: Names | None = None,
-    scope: Names | Callable[[Any], Any] | None = None,
+    scope: Scope = None,
 ) -> "Descent":
     """Differentiate the sum of the losses, clip the gradient, and apply `optimizer`.
 
@@ -58,8 +56,8 @@ def descend(
         raise UpslopeError("per_tensor and per_group are two ways to clip. Choose one.")
     if not callable(fuse) and (fuse, against, scope) != (None, None, None):
         raise UpslopeError("To fuse gradients, give fuse a function such as bisector or pcgrad.")
-    if isinstance(scope, Mapping):
-        raise UpslopeError("scope is a list of keys, or a function that returns the tree of flags.")
+    if not callable(scope):
+        listed(scope)
     return Descent(optimizer, max_norm, per_tensor, per_group, fuse, against, scope)
 
 
@@ -86,7 +84,7 @@ class Descent:
     per_group: bool
     fuse: Fuse | None
     against: Names | None
-    scope: Names | Callable[[Any], Any] | None
+    scope: Scope
 
     def init(self, params: Any) -> Any:
         """The optimizer's state."""
@@ -145,15 +143,23 @@ class Descent:
         }
 
     def _fused(self, fuse: Fuse, objective: Objective, params: Any) -> tuple[Any, Report]:
-        def sides(params: Any) -> tuple[Array, Any]:
+        def sides(params: Any) -> tuple[list[Array], Any]:
             losses, diagnostics = objective.total(params)[1]
             second = self._second_losses(list(losses))
-            task = sum(loss for name, loss in losses.items() if name not in second)
-            return jnp.stack([task, sum(losses[name] for name in second)]), (losses, diagnostics)
+            task = [loss for name, loss in losses.items() if name not in second]
+            totals = sum(task), sum(losses[name] for name in second)
+            return [jnp.asarray(x, float) for x in totals], (losses, diagnostics)
 
-        totals, pull_back, (losses, diagnostics) = jax.vjp(sides, params, has_aux=True)
-        task, other = (jax.tree.leaves(pull_back(x)) for x in jnp.eye(2, dtype=totals.dtype))
-        inside = self._in_scope(params)
+        totals, slopes, (losses, diagnostics) = jax.linearize(sides, params, has_aux=True)
+
+        def gradient_of(side: int) -> list[Array]:
+            """A pullback of both sides, given 0 for one, would carry zeros through its networks."""
+            pull_back = jax.linear_transpose(lambda change: slopes(change)[side], params)
+            return jax.tree.leaves(pull_back(jnp.ones_like(totals[side])))
+
+        task, other = gradient_of(0), gradient_of(1)
+        if not (inside := leaves_in_scope(self.scope, params)):
+            raise UpslopeError(f"The scope {brief(self.scope)} holds no parameters to fuse over.")
         task_vector, unravel = ravel_pytree({i: task[i] for i in inside})
         other_vector, _ = ravel_pytree({i: other[i] for i in inside})
         fused = unravel(jnp.asarray(fuse(task_vector, other_vector), task_vector.dtype))
@@ -170,7 +176,7 @@ class Descent:
 
     def _second_losses(self, names: list[str]) -> list[str]:
         """By name and never by position, since JAX sorts a dict that passes through it."""
-        second = _listed(self.against)
+        second = listed(self.against)
         if self.against is None and "task" in names:
             second = [name for name in names if name != "task"]
         for name in second:
@@ -181,22 +187,6 @@ class Descent:
                 f"{', '.join(names)}."
             )
         return second
-
-    def _in_scope(self, params: Any) -> list[int]:
-        """The positions of the leaves to fuse over."""
-        flags: Any = True
-        if callable(self.scope):
-            flags = self.scope(params)
-        elif self.scope is not None:
-            if not isinstance(params, Mapping):
-                raise UpslopeError("These parameters are no dict, so give scope as a function.")
-            chosen = [one_of("parameter group", name, params) for name in _listed(self.scope)]
-            flags = {name: name in chosen for name in params}
-        pairs = zip(*map(jax.tree.leaves, (jax.tree.broadcast(flags, params), params)), strict=True)
-        inside = [i for i, (flag, leaf) in enumerate(pairs) if flag and jnp.size(leaf)]
-        if not inside:
-            raise UpslopeError(f"The scope {brief(self.scope)} holds no parameters to fuse over.")
-        return inside
 
 
 def flat_if_small(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -219,10 +209,6 @@ def _norm(tree: Any) -> Array:
     arrays = [ravel_pytree(tree)[0]] if _is_small(tree) else jax.tree.leaves(tree)
     norms = [unit(x.ravel())[1] for x in arrays if x.size] or [jnp.zeros((), jnp.float32)]
     return norms[0] if len(norms) == 1 else unit(jnp.stack(norms))[1]
-
-
-def _listed(names: Names | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names or ()))
 
 
 def _is_optax(value: Any) -> bool:

@@ -49,6 +49,10 @@ def upgrad(task: Array, other: Array) -> Array:
     return pcgrad(task, other) / 2
 
 
+FUSIONS: dict[str, Fuse] = {"bisector": bisector, "pcgrad": pcgrad, "upgrad": upgrad}
+"""By the names that a config gives them."""
+
+
 def unit(vector: Array) -> tuple[Array, Array]:
     """A vector's direction and norm. The direction of 0 is 0."""
     vector = vector.astype(jnp.promote_types(vector.dtype, jnp.float32))  # Squares overflow in 16.

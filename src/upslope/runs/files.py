@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import safetensors
 
 from upslope.core.errors import UpslopeError
-from upslope.runs import tensors
+from upslope.runs import sparsely, tensors
 
 Kind = Literal["policy", "checkpoint", "learner"]
 
@@ -54,15 +54,16 @@ class Saved(NamedTuple):
         """As they were in memory: the file leaves out the empty rows at the end."""
         return self.header.get("replay_shapes", [])
 
-    def _pairs(self, template: Any, prefix: str) -> list[tuple[tensors.Stored, Any]]:
+    def _pairs(self, template: Any, prefix: str) -> list[tuple[Any, Any]]:
         """Each leaf of `template`, after the saved array that fits it."""
         likes = _named(template, prefix)
-        saved = {name for name in self.arrays if name.startswith(_REPLAY) == bool(prefix)}
+        arrays = sparsely.joined(self.arrays, likes)
+        saved = {name for name in arrays if name.startswith(_REPLAY) == bool(prefix)}
         for name in sorted(likes.keys() ^ saved):
             how = "has an unexpected" if name in saved else "lacks the"
             raise self._mismatch(f"{how} array {name}")
         for name, like in likes.items():
-            found, wanted = self.arrays[name], jax.eval_shape(_raw, like) if _is_key(like) else like
+            found, wanted = arrays[name], jax.eval_shape(_raw, like) if _is_key(like) else like
             shape = (
                 max(found.shape[:1], wanted.shape[:1]) + found.shape[1:] if prefix else found.shape
             )
@@ -71,7 +72,7 @@ class Saved(NamedTuple):
                     f"has {name} as {found.dtype}{list(found.shape)}, where "
                     f"{wanted.dtype}{list(wanted.shape)} is needed"
                 )
-        return [(self.arrays[name], like) for name, like in likes.items()]
+        return [(arrays[name], like) for name, like in likes.items()]
 
     def _mismatch(self, what: str) -> UpslopeError:
         return UpslopeError(
@@ -104,9 +105,23 @@ def writing(path: Path) -> Iterator[None]:
         raise UpslopeError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def save(path: Path, kind: Kind, header: Mapping[str, Any], tree: Any, replay: Any = None) -> None:
-    """Write a tree of arrays with its header, and as much of a replay as has been filled."""
-    arrays = {name: tensors.Outgoing(_raw(x)) for name, x in _named(tree, "").items()}
+def save(
+    path: Path,
+    kind: Kind,
+    header: Mapping[str, Any],
+    tree: Any,
+    replay: Any = None,
+    *,
+    sparse: Sequence[Any] = (),
+) -> None:
+    """Write a tree of arrays with its header, and as much of a replay as has been filled.
+
+    Those of its arrays that are in `sparse` are written without their zeros, if that is shorter.
+    """
+    arrays: dict[str, tensors.Outgoing] = {}
+    for name, leaf in _named(tree, "").items():
+        parts = sparsely.split(leaf) if any(leaf is x for x in sparse) else {"": _raw(leaf)}
+        arrays |= {name + suffix: tensors.Outgoing(x) for suffix, x in parts.items()}
     arrays |= {name: tensors.Outgoing.trimmed(x) for name, x in _named(replay, _REPLAY).items()}
     if replay is not None:
         header = {**header, "replay_shapes": [x.shape for x in jax.tree.leaves(replay)]}

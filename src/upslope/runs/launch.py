@@ -34,7 +34,7 @@ class Run:
     """What `train` and `resume` return."""
 
     policies: tuple[Policy, ...] = field(repr=False)
-    """Each seed's final policy."""
+    """Each seed's final policy; of a team, the member that was chosen on separate episodes."""
     history: list[Row] = field(repr=False)
     """The rows of `metrics.jsonl`, ordered by steps and then by seed."""
     steps: int
@@ -42,6 +42,8 @@ class Run:
     path: Path | None
     compiled: bool
     """Whether the environment ran inside the compiled program."""
+    teams: tuple[tuple[Policy, ...], ...] = field(repr=False)
+    """For each seed, every member's final policy. An agent other than DiCE is a team of one."""
 
     @property
     def policy(self) -> Policy:
@@ -91,6 +93,7 @@ def launch(
             _take_up(plan, source, trainer, folder, display)
         try:
             _train(trainer, display, callback, signals.arrived)
+            trainer.choose_members(signals.arrived)
         finally:
             trainer.save()
             display.close()
@@ -100,7 +103,8 @@ def launch(
     _warn_of_no_progress(trainer, plan, agent.rollout_shape[1])
     policies = tuple(map(trainer.policy, trainer.positions))
     path = folder.path if folder else None
-    return Run(policies, trainer.history, trainer.steps, path, source.compiled is not None)
+    teams = tuple(tuple(map(Policy, trainer.members(x))) for x in trainer.positions)
+    return Run(policies, trainer.history, trainer.steps, path, source.compiled is not None, teams)
 
 
 def _train(
@@ -161,20 +165,20 @@ def _eval_source(plan: Plan, source: Source) -> Source:
 def _starting_policy(plan: Plan, agent: Agent) -> Policy | None:
     if plan.init is None:
         return None
-    is_path = isinstance(plan.init, str | os.PathLike)
-    policy: Policy = load(plan.init, agent=plan.agent) if is_path else plan.init
+    settings, is_path = plan.agent.member, isinstance(plan.init, str | os.PathLike)
+    policy: Policy = load(plan.init, agent=settings) if is_path else plan.init
     trained = parts_of(policy, "init")
     trained.agent.spaces.require_match(agent.spaces, "The init policy")
 
     def shapes(snapshot: Any) -> Any:
         return [(path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(snapshot)]
 
-    ours, theirs = plan.agent.network(), trained.settings.network()
+    ours, theirs = settings.network(), trained.settings.network()
     changed = [f"{name}={theirs.get(name)!r}" for name in ours if ours[name] != theirs.get(name)]
-    template = snapshot_template(plan.agent, build(plan.agent, agent.spaces))
+    template = snapshot_template(settings, build(settings, agent.spaces))
     if changed or shapes(trained.snapshot) != shapes(template):
-        if trained.settings.name != plan.agent.name:
-            changed.insert(0, f"from {trained.settings.name}, not {plan.agent.name}")
+        if trained.settings.name != settings.name:
+            changed.insert(0, f"from {trained.settings.name}, not {settings.name}")
         raise UpslopeError(
             f"The init policy has another network ({', '.join(changed) or 'another encoder'}). "
             "Train with the agent and the network that it was trained with."
@@ -183,7 +187,7 @@ def _starting_policy(plan: Plan, agent: Agent) -> Policy | None:
 
 
 def _warn_of_no_progress(trainer: Trainer, plan: Plan, num_envs: int) -> None:
-    if trainer.steps <= (warm_up := getattr(plan.agent, "warmup_steps", -1)):
+    if trainer.steps <= (warm_up := plan.agent.values().get("warmup_steps", -1)):
         message = (
             f"Nothing was learned: all {trainer.steps:,} steps fell within "
             f"warmup_steps={warm_up:,}. Train for longer, or lower warmup_steps."

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from upslope.addons.own import checked_addons
+from upslope.addons.listing import checked_addons
 from upslope.agents.registry import all_dials, build
 from upslope.core.errors import UpslopeError
 from upslope.core.keys import Stream, as_key, key_data
@@ -23,10 +23,12 @@ from upslope.core.spaces import Spaces, Tree
 from upslope.runners import runner
 from upslope.runners.runner import Learned, RunState, Timetable
 from upslope.runs import files, records
+from upslope.runs.addon_records import recall_addons, record_addons
 from upslope.runs.backend import configure_jax
-from upslope.runs.plan import Options, refuse_changed_settings, refuse_other_addons, settings_for
-from upslope.runs.policy import Origin, Policy, Trained
+from upslope.runs.plan import Options, refuse_changed_settings, settings_for
+from upslope.runs.policy import Origin, Policy
 from upslope.runs.room import require_room
+from upslope.runs.roster import Roster
 from upslope.runs.trajectory import Reader, Trajectory, as_rollout
 
 
@@ -109,10 +111,11 @@ class Learner:
         if self._options.steps is None:
             raise UpslopeError("steps must be a number: the transitions that schedules span.")
         spaces = Spaces.of(observation_space, action_space)
-        size = spaces.observation.stored_bytes
-        self._settings = settings_for(agent, None).resolved(1, observation_bytes=size)
+        size, settings = spaces.observation.stored_bytes, settings_for(agent, None)
+        self._settings = settings.resolved(settings.values().get("size", 1), observation_bytes=size)
         self._addons = checked_addons(addons)
         self._agent = build(self._settings, spaces, self._addons)
+        self._roster = Roster(self._settings, self._agent)
         require_room(self._agent)
         self._programs = _programs(self._agent)
         self._timetable = Timetable.of(all_dials(self._settings, self._addons), self._options.steps)
@@ -135,10 +138,14 @@ class Learner:
 
     @property
     def policy(self) -> Policy:
-        """The policy as it stands. Later updates do not change it."""
+        """The policy as it stands, or a team's first. Later updates do not change it."""
+        return self.team[0]
+
+    @property
+    def team(self) -> tuple[Policy, ...]:
+        """The policy of each member of a team. Any other agent is a team of one."""
         origin = Origin(None, {}, self._options.seed, self.steps, bool(self._state.saw_masks))
-        snapshot = self._agent.snapshot(self._state.agent)
-        return Policy(Trained(self._settings, self._agent, snapshot, origin))
+        return tuple(map(Policy, self._roster.members(self._state.agent, origin)))
 
     def act(self, obs: Any, *, mask: Any = None) -> Any:
         """An exploring action. After an episode has ended, `obs` starts the next one."""
@@ -205,7 +212,7 @@ class Learner:
         """Write everything, steps not yet learned from included, so that `load` goes on exactly."""
         header = {
             **records.record_agent(self._settings, self._agent.spaces),
-            "addons": [addon.label for addon in self._addons],
+            **record_addons(self._addons),
             "steps": self._options.steps,
             "seed": self._options.seed,
             "turns": self._turns,
@@ -224,14 +231,14 @@ class Learner:
         agent: Settings | None = None,
         addons: Sequence[Any] = (),
     ) -> "Learner":
-        """Read what `save` wrote. Files hold no code: pass your encoder and add-ons again."""
+        """Read what `save` wrote. Files hold no code: pass your own encoder or add-ons again."""
         saved = files.read(Path(path).expanduser(), "learner")
         with files.understanding(saved.path):
             header = saved.header
             settings, spaces = records.recall_agent(header, agent, "Learner.load(path, agent={})")
             if agent is not None:
                 refuse_changed_settings(settings, agent)
-            refuse_other_addons(header["addons"], checked_addons(addons))
+            addons = recall_addons(records.recall(header), addons)
             gym_spaces = spaces.observation.gym, spaces.action.gym
             self = cls(
                 settings, *gym_spaces, steps=header["steps"], seed=header["seed"], addons=addons

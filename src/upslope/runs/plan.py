@@ -1,13 +1,12 @@
 """A run as the user asked for it, and as its config records it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from upslope.addons.own import checked_addons
-from upslope.agents.registry import settings_class
-from upslope.core.convert import Code
+from upslope.addons.listing import NAMED, checked_addons, named_addons
+from upslope.agents.registry import defaults_of
 from upslope.core.errors import UpslopeError, brief
 from upslope.core.settings import Checked, Settings, setting, unknown_setting
 from upslope.envs.naming import names_code
@@ -15,6 +14,7 @@ from upslope.envs.source import Source
 from upslope.learning.algorithm import Addon
 from upslope.runners.devices import MOST_DEVICES
 from upslope.runs import records
+from upslope.runs.addon_records import record_addons
 from upslope.runs.presets import preset, tuned_for
 
 _MOST_STEPS = 10**18
@@ -78,15 +78,14 @@ class Plan:
                     f"No {name} is given. Name the agent and then the environment, as in: "
                     "train ppo CartPole-v1"
                 )
-        agent_fields = _field_names(settings_class(values["agent"]))
+        agent_fields = set(defaults_of(values["agent"]).values())
         option_fields, own_fields = (
             _field_names(Options),
             _field_names(cls) - {"agent", "options", "evaluates"},
         )
-        for name in values.keys() - agent_fields - option_fields - own_fields - {"agent"}:
-            raise unknown_setting(
-                "setting", name, agent_fields | option_fields | own_fields | {"agent"}
-            )
+        known = {"agent", *agent_fields, *option_fields, *own_fields, *NAMED}
+        for name in values.keys() - known:
+            raise unknown_setting("setting", name, known)
 
         def among(names: set[str]) -> dict[str, Any]:
             return {name: value for name, value in values.items() if name in names}
@@ -94,7 +93,8 @@ class Plan:
         return cls(
             agent=settings_for(values["agent"], values["env"], **among(agent_fields)),
             options=Options(**among(option_fields)),
-            **among(own_fields),
+            addons=(*checked_addons(values.get("addons") or ()), *named_addons(values)),
+            **among(own_fields - {"addons"}),
         )
 
     def to_values(self, init_file: str) -> dict[str, Any]:
@@ -105,7 +105,7 @@ class Plan:
             "env_kwargs": records.record(dict(self.env_kwargs or {})),
             "eval_env": records.record_env(self.eval_env),
             "init": None if self.init is None else init_file,
-            "addons": [records.record(Code(addon.label)) for addon in self.addons],
+            **record_addons(self.addons),
             **self.options.values(),
             **records.record_settings(self.agent),
         }
@@ -118,9 +118,9 @@ class Plan:
             frame_stack=source.frame_stack,
             observation_bytes=source.spaces.observation.stored_bytes,
         )
-        if (self.options.env_workers or 0) > (agent.num_envs or 0):
+        if (self.options.env_workers or 0) > (num_envs := agent.values()["num_envs"]):
             raise UpslopeError(
-                f"env_workers={self.options.env_workers} is more than num_envs={agent.num_envs}, "
+                f"env_workers={self.options.env_workers} is more than num_envs={num_envs}, "
                 "and each worker needs a copy. Lower one or raise the other."
             )
         steps = self._steps()
@@ -145,7 +145,7 @@ class Plan:
         return tuned.steps
 
     def _refuse_conflicts(self, source: Source) -> None:
-        options, num_envs = self.options, self.agent.num_envs
+        options, num_envs = self.options, self.agent.values()["num_envs"]
         way_out = "or pass the environment's class or a factory."
         if source.count and num_envs not in (None, source.count):
             raise UpslopeError(
@@ -205,25 +205,15 @@ def refuse_recorded_code(value: Any, name: str, how: str) -> None:
 
 def refuse_changed_settings(recorded: Settings, given: Any) -> None:
     """A setting left at its default takes the recorded value. Any other must equal it."""
-    if type(given) is not type(recorded):
+    if getattr(given, "name", None) != recorded.name or not isinstance(given, Settings):
         raise UpslopeError(f"agent must be up.{type(recorded).__name__}(...), not {brief(given)}.")
-    defaults, before = type(recorded)().values(), recorded.values()
+    defaults, before = defaults_of(recorded.name).values(), recorded.values()
     for name, value in given.values().items():
         if value not in (defaults[name], before[name]):
             raise UpslopeError(
                 f"This was saved with {name}={before[name]}, not {value}, and keeps its settings. "
                 "To change them, start a new run from its policy with init=."
             )
-
-
-def refuse_other_addons(recorded: Sequence[str], given: Sequence[Addon]) -> None:
-    """Add-ons are code, so they are passed again, and must be the ones that were saved."""
-    labels = [addon.label for addon in given]
-    if labels != list(recorded):
-        raise UpslopeError(
-            f"This was saved with the add-ons [{', '.join(recorded)}], not [{', '.join(labels)}], "
-            "and a saved file holds no code. Pass the same ones again as addons=, or with --addons."
-        )
 
 
 def _field_names(kind: Any) -> set[str]:

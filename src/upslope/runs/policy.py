@@ -4,6 +4,7 @@ import functools
 import os
 import secrets
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from upslope.core.settings import Settings, checked_seed
 from upslope.core.spaces import Spaces, Tree
 from upslope.envs import atari
 from upslope.envs.compiled import conform_traced
+from upslope.rules.pruning import by_name
 from upslope.runners.runner import Timetable, start_state
 from upslope.runs import files, records
 from upslope.runs.backend import configure_jax
@@ -42,6 +44,8 @@ class Origin(NamedTuple):
     eval_return: float | None = None
     preprocessing: str | None = None
     """What was done to the environment's observations before the agent saw them."""
+    pruned: Sequence[str] = ()
+    """The names of the weights that were open to pruning."""
 
     def prepared(self, obs: Any, batch_axes: int, xp: ModuleType) -> Any:
         """Observations as the agent reads them, which they may be already."""
@@ -115,6 +119,12 @@ class Policy:
     def action_space(self) -> gym.Space[Any]:
         """The space it acts in."""
         return self._spaces.action.gym
+
+    @property
+    def sparsity(self) -> float:
+        """The share of zeros among the weights that were open to pruning, or 0 if none were."""
+        arrays = self._pruned()
+        return sum(int((x == 0).sum()) for x in arrays) / max(1, sum(x.size for x in arrays))
 
     def reset(self, seed: int | None = None) -> None:
         """Clear the memory, at the start of each episode. A seed makes sampling repeatable."""
@@ -193,7 +203,7 @@ class Policy:
         """Write one safetensors file, which `load` reads without running any stored code."""
         settings, agent, snapshot, origin = self._trained
         header = {**records.record_agent(settings, agent.spaces), "origin": origin._asdict()}
-        files.save(Path(path).expanduser(), "policy", header, snapshot)
+        files.save(Path(path).expanduser(), "policy", header, snapshot, sparse=self._pruned())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For `copy` and for sending to another process. The copy starts with empty memory."""
@@ -206,6 +216,10 @@ class Policy:
     @functools.cached_property
     def _play(self) -> Play:
         return Play(self._trained, 1, secrets.randbits(63))
+
+    def _pruned(self) -> list[Array]:
+        arrays = by_name(self._trained.snapshot.params).items()
+        return [x for name, x in arrays if name in self._trained.origin.pruned]
 
     def _mask_of(self, obs: Any, mask: Any) -> Any:
         mask = mask_in(obs) if mask is None else mask

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from upslope.agents.registry import settings_class
+from upslope.agents.registry import defaults_of
 from upslope.core.errors import UpslopeWarning
 from upslope.core.schedules import Linear
 from upslope.core.settings import Settings
@@ -40,6 +40,8 @@ _BSUITE = {
 }
 """bsuite's recurrent actor-critic. The budgets are its 10,000 episodes, at the default sizes."""
 
+_CARTPOLE = {"learning_rate": Linear(2e-3, 1e-4), "clip_range": Linear(0.3, 0.05)}
+
 _PENDULUM = {
     "hidden": (64, 64),
     "batch_size": 128,
@@ -54,6 +56,8 @@ PRESETS: dict[tuple[str, str], Preset] = {
     ("a2c", "Catch-v0"): Preset(90_000, _BSUITE),
     ("a2c", "MemoryChain-v0"): Preset(110_000, _BSUITE),
     ("ddpg", "Pendulum-v1"): Preset(20_000, {**_PENDULUM, "learning_rate": 2e-3}),
+    ("dice-ppo", "CartPole-v1"): Preset(150_000, _CARTPOLE),
+    ("dice-sac", "Pendulum-v1"): Preset(10_000, {**_PENDULUM, "warmup_steps": 200}),
     ("dqn", "CartPole-v1"): Preset(
         50_000,
         {
@@ -89,10 +93,7 @@ PRESETS: dict[tuple[str, str], Preset] = {
         },
     ),
     ("ppo", "Acrobot-v1"): Preset(200_000, {"learning_rate": Linear(2e-3, 1e-4)}),
-    ("ppo", "CartPole-v1"): Preset(
-        100_000,
-        {"learning_rate": Linear(2e-3, 1e-4), "clip_range": Linear(0.3, 0.05)},
-    ),
+    ("ppo", "CartPole-v1"): Preset(100_000, _CARTPOLE),
     ("ppo", "Pendulum-v1"): Preset(200_000, {"gamma": 0.97}),
     ("pqn", "CartPole-v1"): Preset(200_000, {"epsilon": Linear(1, 0.2, 0.2)}),
     ("pqn", MINATAR): Preset(
@@ -118,12 +119,12 @@ PRESETS: dict[tuple[str, str], Preset] = {
 def tuned_for(name: str, env_id: str) -> Preset | None:
     """An agent's preset for an environment, or for its family."""
     family = ATARI if atari.is_named(env_id) else MINATAR if env_id.endswith("-MinAtar") else env_id
-    return PRESETS.get((settings_class(name).name, family))
+    return PRESETS.get((defaults_of(name).name, family))
 
 
 def preset(name: str, env_id: str, **overrides: Any) -> Settings:
     """The settings tuned for an environment, or the agent's defaults if there are none."""
-    agent = settings_class(name)
+    agent = defaults_of(name)
     tuned = tuned_for(name, env_id)
     is_known = (
         env_id in gym.registry or any(env_id == x for _, x in PRESETS) or re.search("[:/]", env_id)
@@ -131,4 +132,4 @@ def preset(name: str, env_id: str, **overrides: Any) -> Settings:
     if not is_known and (near := get_close_matches(env_id, [x for _, x in PRESETS], 1, 0.8)):
         message = f"There is no preset for {env_id!r}. Did you mean {near[0]!r}?"
         warnings.warn(message, UpslopeWarning, stacklevel=2)
-    return agent(**{**(tuned.settings if tuned else {}), **overrides})
+    return agent.changed(**{**(tuned.settings if tuned else {}), **overrides})

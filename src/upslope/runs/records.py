@@ -1,6 +1,5 @@
 """Settings, spaces and arguments as plain data for JSON and YAML, and back. No code is stored."""
 
-import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from upslope.agents.registry import settings_class
+from upslope.agents.registry import defaults_of
 from upslope.core.convert import Code
 from upslope.core.errors import UpslopeError
 from upslope.core.schedules import Linear
-from upslope.core.settings import Settings
+from upslope.core.settings import Checked, Settings
 from upslope.core.spaces import MAX_DEPTH, Spaces
 
 MAX_VALUE_DEPTH = 16
@@ -84,7 +83,7 @@ def short_name(env: Any) -> str:
     return name.rpartition(":")[2]
 
 
-def record_settings(settings: Settings) -> dict[str, Any]:
+def record_settings(settings: Checked) -> dict[str, Any]:
     """Every setting, in the form that a person would type."""
     return {
         name: str(value)
@@ -104,7 +103,7 @@ def recall_agent(
     header: Mapping[str, Any], given: Settings | None, how: str
 ) -> tuple[Settings, Spaces]:
     """The inverse of `record_agent`. `given` and `how` are as for `with_code`."""
-    saved = settings_class(header["agent"])(**recall(header["settings"]))
+    saved = defaults_of(header["agent"]).changed(**recall(header["settings"]))
     return with_code(saved, given, how).resolved(None), recall_spaces(header["spaces"])
 
 
@@ -113,14 +112,16 @@ def with_code(saved: Settings, given: Settings | None, how: str) -> Settings:
     supplied = {}
     for name, value in saved.values().items():
         if isinstance(value, Code):
-            supplied[name] = getattr(given, name, None)
+            supplied[name] = getattr(getattr(given, "member", None), name, None)
             if not callable(supplied[name]):
-                example = f"up.{type(saved).__name__}({name}={value.name.rpartition('.')[2]})"
+                example = (
+                    f"up.{type(saved.member).__name__}({name}={value.name.rpartition('.')[2]})"
+                )
                 raise UpslopeError(
                     f"This was trained with your own {name}, {value.name}, and saved files hold "
                     f"no code. Pass it again: {how.format(example)}, or --{name} FILE.py:NAME."
                 )
-    return dataclasses.replace(saved, **supplied)
+    return saved.changed(**supplied)
 
 
 def record_spaces(spaces: Spaces) -> dict[str, Any]:

@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from upslope.addons.own import checked_addons
+from upslope.addons.listing import NAMED, checked_addons
 from upslope.core.errors import UpslopeError, UpslopeWarning, brief
 from upslope.core.settings import Settings
 from upslope.runners.devices import Devices
 from upslope.runs import files, records
+from upslope.runs.addon_records import recall_addons
 from upslope.runs.config import read_config
 from upslope.runs.folder import CONFIG, RunFolder
 from upslope.runs.launch import Callback, Run, launch
@@ -18,7 +19,6 @@ from upslope.runs.plan import (
     Options,
     Plan,
     refuse_changed_settings,
-    refuse_other_addons,
     refuse_recorded_code,
     settings_for,
 )
@@ -56,7 +56,7 @@ def train(
         steps: Rounded up to a whole iteration. `None` is the preset's budget.
         seed: The first seed.
         seeds: How many consecutive seeds to run. On CPU each equals its solo run.
-        addons: Changes to the agent's losses or rules: `Loss` and `UseRule`.
+        addons: Changes to the agent's losses or rules: `Auxiliary`, `Prune`, `Loss`, `UseRule`.
         out: A new folder for the config, metrics, policies and checkpoints.
         env_kwargs: Arguments for the id, class or factory.
         compiled: `None` uses an id's compiled twin if it has one, `False` never does, and `True`
@@ -140,11 +140,11 @@ def recorded_plan(folder: RunFolder, given: Mapping[str, Any]) -> Plan:
             refuse_recorded_code(
                 values.get(name), name, f"up.resume(path, {name}=...), or --{flag}."
             )
-    recorded_addons = [code.name for code in records.code_in(values.pop("addons", []))]
-    refuse_other_addons(recorded_addons, checked_addons(given.get("addons", ())))
+    recorded = {name: values.pop(name, None) for name in ("addons", *NAMED)}
     with files.understanding(folder.path / CONFIG):
+        addons = recall_addons(recorded, given.get("addons", ()))
         before = Plan.from_values(values).options
-    plan = Plan.from_values({**values, **given})
+    plan = Plan.from_values({**values, **given, "addons": addons})
     _warn_of_another_environment(values, plan)
     if plan.options.steps == before.steps:
         return plan

@@ -20,14 +20,16 @@ from upslope.runners.runner import Abandoned, Runner, Timetable
 from upslope.runs import files, records
 from upslope.runs.cadence import Cadence
 from upslope.runs.checkpoint import Position, read_checkpoint, save_checkpoint
-from upslope.runs.evaluate import EvalOptions, play_episodes
+from upslope.runs.evaluate import EvalOptions, Evaluation, play_episodes
 from upslope.runs.folder import BEST, CHECKPOINT, METRICS, POLICY, RunFolder
 from upslope.runs.plan import Plan
-from upslope.runs.policy import Origin, Policy, Trained
+from upslope.runs.policy import Origin, Policy, Trained, parts_of
+from upslope.runs.roster import Roster
 from upslope.runs.tally import Row, Tally
 
 _CHUNK_SECONDS = 0.25  # Long enough to hide the loop's cost, short enough for Ctrl-C.
 _MOST_SECONDS_UNSAVED = 300.0
+_SCORING, _CHOOSING = 1, 2  # Separate sets of evaluation episodes.
 
 
 class Trainer:
@@ -59,6 +61,9 @@ class Trainer:
         self._runner = _runner_for(plan, agent, source, self._timetable, self._placement)
         self.positions: list[Position] = []
         self.history: list[Row] = []
+        self._roster = Roster(plan.agent, agent)
+        self._chosen: dict[int, int] = {}
+        """For each seed's team, the member that was last found best."""
         self._best: dict[int, float] = {}
         self._saved: dict[int, tuple[tuple[int, int], float]] = {}
         self._preprocessing = source.preprocessing
@@ -87,6 +92,7 @@ class Trainer:
                 reported = steps - 1 if position.tally.iterations else steps
                 self.history += self._folder.rewind_rows(position.seed, reported)
             self.history.sort(key=lambda row: (row["steps"], row["seed"]))
+            self._chosen = {x["seed"]: x["eval/member"] for x in self.history if "eval/member" in x}
         self.save()
         if self._iteration < self.cadence.last:
             seeds = [position.seed for position in self.positions]
@@ -116,7 +122,27 @@ class Trainer:
 
     def policy(self, position: Position, eval_return: float | None = None) -> Policy:
         """A seed's policy as it stands."""
-        return Policy(self._trained(position, eval_return))
+        return Policy(self.members(position, eval_return)[self._chosen.get(position.seed, 0)])
+
+    def members(self, position: Position, eval_return: float | None = None) -> list[Trained]:
+        """The policy of each member of a seed's team, or the only one."""
+        origin = Origin(
+            records.record_env(self._plan.env),
+            records.record(dict(self._plan.env_kwargs or {})),
+            position.seed,
+            position.iteration * self.cadence.steps_per_iteration,
+            bool(position.state.saw_masks),
+            eval_return,
+            self._preprocessing,
+        )
+        return self._roster.members(position.state.agent, origin, self._placement.for_acting)
+
+    def choose_members(self, stopping: Callable[[], bool]) -> None:
+        """Once training is over, find each team's best member and make it the saved policy."""
+        with contextlib.suppress(Abandoned):
+            for position in self.positions:
+                if self._choose(position, stopping) and self._folder:
+                    self.policy(position).save(self._folder.file(position.seed, POLICY))
 
     def close(self) -> None:
         """Release the environments."""
@@ -177,31 +203,28 @@ class Trainer:
 
     def _evaluate(self, position: Position, stopping: Callable[[], bool]) -> Row:
         """On the same episodes each time, and on other ones than `evaluate` plays."""
-        options = EvalOptions(episodes=self._plan.options.eval_episodes)
-        seed = env_seed(position.seed, Stream.EVALUATION, 1)
-        try:
-            result = play_episodes(
-                self._trained(position), self._eval_source, options, seed, stopping
-            )
-        except UpslopeError as error:
-            raise UpslopeError(f"While evaluating: {error}") from error.__cause__
+        team = self._choose(position, stopping)
+        result = self._play(parts_of(self.policy(position)), _SCORING, stopping)
         if self._folder and result.mean >= self._best.get(position.seed, -np.inf):
             self.policy(position, result.mean).save(self._folder.file(position.seed, BEST))
             self._best[position.seed] = result.mean
-        return {"eval/return": result.mean, "eval/length": float(result.lengths.mean())}
+        return {"eval/return": result.mean, "eval/length": float(result.lengths.mean()), **team}
 
-    def _trained(self, position: Position, eval_return: float | None = None) -> Trained:
-        origin = Origin(
-            records.record_env(self._plan.env),
-            records.record(dict(self._plan.env_kwargs or {})),
-            position.seed,
-            position.iteration * self.cadence.steps_per_iteration,
-            bool(position.state.saw_masks),
-            eval_return,
-            self._preprocessing,
-        )
-        snapshot = self._placement.for_acting(self._agent.snapshot(position.state.agent))
-        return Trained(self._plan.agent, self._agent, snapshot, origin)
+    def _choose(self, position: Position, stopping: Callable[[], bool]) -> Row:
+        """On episodes of its own: the best of several scores would flatter whoever made it."""
+        if len(members := self.members(position)) == 1:
+            return {}
+        means = [self._play(member, _CHOOSING, stopping).mean for member in members]
+        self._chosen[position.seed] = best = int(np.argmax(means))
+        return {"eval/member": best, "eval/team_return": float(np.mean(means))}
+
+    def _play(self, trained: Trained, purpose: int, stopping: Callable[[], bool]) -> Evaluation:
+        options = EvalOptions(episodes=self._plan.options.eval_episodes)
+        seed = env_seed(trained.origin.seed, Stream.EVALUATION, purpose)
+        try:
+            return play_episodes(trained, self._eval_source, options, seed, stopping)
+        except UpslopeError as error:
+            raise UpslopeError(f"While evaluating: {error}") from error.__cause__
 
     def _save(self, position: Position) -> None:
         """The checkpoint goes last, so whatever it implies is already on disk.

@@ -1,0 +1,118 @@
+"""Pruning on an agent: one mask for each layer, however many phases train it."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from jax import Array
+
+from upslope.addons.named import NamedAddon
+from upslope.core.errors import UpslopeError, one_of
+from upslope.core.protocols import Metrics, Params
+from upslope.core.schedules import Linear
+from upslope.core.settings import setting
+from upslope.learning.algorithm import PROGRESS, Host
+from upslope.learning.phases import Batch, Phase
+from upslope.rules.pruning import Cuts, Pruned, first_cuts, masked, require_one_mode
+from upslope.rules.rule import Objective, Report
+from upslope.rules.surgery import Surgery
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prune(NamedAddon):
+    """Dynamic Network Surgery on an agent's networks. Times are shares of the run."""
+
+    name: ClassVar[str] = "prune"
+    stage: ClassVar[int] = 3
+
+    sparsity: float | None = setting(None, "The final share to mask.", least=0, most=0.9999)
+    threshold: float | None = setting(None, "Or mask the weights below this size.", least=0)
+    deviations: float | None = setting(None, "Or below a layer's mean size plus so many sd.")
+    splice: bool = setting(True, "Let masked weights come back; false is gradual pruning.")
+    allocation: Literal["erk", "uniform"] = setting("erk", "erk spares small layers, or uniform.")
+    groups: tuple[str, ...] | None = setting(None, "Parameter groups; none is all of the agent's.")
+    start_share: float = setting(0.1, "When pruning starts.", least=0, most=1)
+    ramp_share: float = setting(0.5, "How long it takes to reach the sparsity.", least=0, most=1)
+    stop_share: float = setting(0.75, "When masks stop changing.", least=0, most=0.99)
+    period_share: float = setting(0.01, "By sparsity, the most time between refreshes.", least=1e-6)
+    refresh_decay: float = setting(1e-3, "How fast refreshes thin out.", least=0)
+    refresh_power: float = setting(1.0, "The power of that decay.", least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_one_mode(self.sparsity, self.threshold, self.deviations)
+        ramp = 1e-6 if self.sparsity is None else self.ramp_share
+        if self.start_share + ramp > self.stop_share + 1e-9:
+            raise UpslopeError(
+                f"Masks would stop changing at stop_share={self.stop_share}, before pruning is "
+                "complete. Raise it, or lower start_share or ramp_share."
+            )
+
+    def dials(self) -> dict[str, Linear]:
+        """The run's clock."""
+        return PROGRESS
+
+    def init(self, params: Params, host: Host, key: Array) -> Params:
+        """The group "masks". Each network reaches the sparsity by itself."""
+        del key
+        cuts: Cuts = {}
+        for group in self._groups(host):
+            cuts |= first_cuts(self._surgery, {group: params[group]})
+        if not cuts:
+            raise UpslopeError(f"There is nothing to prune in {', '.join(self._groups(host))}.")
+        return {"masks": cuts}
+
+    def apply(self, phases: dict[str, Phase], host: Host) -> list[Phase]:
+        """Each phase that trains a pruned group, with its rule behind the masks."""
+        groups = set(self._groups(host)) - {"temperature"}
+        return [
+            _MaskedPhase(
+                **vars(phase), pruned=Pruned(phase.rule, self._surgery), time=host.dials["progress"]
+            )
+            for phase in phases.values()
+            if not groups.isdisjoint(phase.groups)
+        ]
+
+    @property
+    def _surgery(self) -> Surgery:
+        values = {name.removesuffix("_share"): x for name, x in self.values().items()}
+        return Surgery(**{name: x for name, x in values.items() if name != "groups"})
+
+    def _groups(self, host: Host) -> list[str]:
+        phases = host.algorithm.phases(host.statistics, host.dials)
+        trained = list(dict.fromkeys(group for phase in phases for group in phase.groups))
+        if self.groups is None:
+            return trained
+        return [one_of("parameter group", name, trained) for name in self.groups]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MaskedPhase(Phase):
+    """It keeps the masks among the parameters, where every phase finds them."""
+
+    pruned: Pruned
+    time: Array
+
+    def step(
+        self, params: Params, rule_state: Any, batch: Batch, key: Array
+    ) -> tuple[Params, Any, Metrics]:
+        inner = dataclasses.replace(self, rule=_OnTheRunsClock(self.pruned, self.time))
+        state = rule_state, params["masks"]
+        params, (rule_state, cuts), metrics = Phase.step(inner, params, state, batch, key)
+        # An average of masked weights would keep a fading trace of each one that was just masked.
+        targets = {"target": masked(params["target"], cuts)} if "target" in params else {}
+        return {**params, **targets, "masks": cuts}, rule_state, metrics
+
+
+@dataclass(frozen=True)
+class _OnTheRunsClock:
+    pruned: Pruned
+    time: Array
+
+    def init(self, params: Any) -> Any:
+        return self.pruned.rule.init(params)
+
+    def step(
+        self, objective: Objective, params: Any, state: Any, key: Array | None = None
+    ) -> tuple[Any, Any, Report]:
+        return self.pruned.step_at(self.time, objective, params, state, key)

@@ -1,0 +1,162 @@
+"""A team's settings: those of the agent that it is made of, and its own."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+from upslope.agents.dice.off_policy import sac_member
+from upslope.agents.dice.on_policy import ppo_member
+from upslope.agents.dice.switches import ONLY_FOR, Switches
+from upslope.agents.ppo import PPO
+from upslope.agents.sac import SAC
+from upslope.core.errors import UpslopeError, brief
+from upslope.core.protocols import Agent
+from upslope.core.schedules import Linear
+from upslope.core.settings import Settings, setting, unknown_setting
+from upslope.core.spaces import Spaces
+from upslope.learning.team import Team
+
+
+@dataclass(frozen=True)
+class DiCE(Switches, Settings):
+    """A team of PPO or SAC agents that pool their experience and are rewarded for differing.
+
+    Steps, `num_envs` and batch sizes count the whole team's.
+    """
+
+    base: PPO | SAC
+    size: int = setting(5, "Members of the team.", least=1, most=1_000)
+
+    def __new__(cls, *arguments: Any, **given: Any) -> Self:
+        """Refuse a setting of the base with the place where it belongs."""
+        for name in given.keys() - cls.__dataclass_fields__.keys():
+            if name in PPO.__dataclass_fields__ | SAC.__dataclass_fields__:
+                raise UpslopeError(
+                    f"{name} is no setting of DiCE. Set it on the base: DiCE(up.PPO({name}=...))."
+                )
+        return super().__new__(cls, *arguments, **given)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.base, PPO | SAC):
+            given = (
+                type(self.base).__name__ if isinstance(self.base, Settings) else brief(self.base)
+            )
+            raise UpslopeError(f"DiCE takes up.PPO(...) or up.SAC(...) first, not {given}.")
+        super().__post_init__()
+        for field in dataclasses.fields(self):
+            if field.name in self._foreign and getattr(self, field.name) != field.default:
+                hint = " Set it on the SAC." if field.name == "tau" else " Leave it out."
+                raise UpslopeError(f"{self.name} has no use for DiCE's {field.name}.{hint}")
+        for is_unsound, reason in self._unsound():
+            if is_unsound:
+                raise UpslopeError(reason)
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        """The base agent's, after "dice-"."""
+        return f"dice-{self.base.name}"
+
+    @property
+    def member(self) -> Settings:
+        """The base agent's settings."""
+        return self.base
+
+    def fields(self) -> list[dataclasses.Field[Any]]:
+        """Those of its own that apply to this base, and then the base's."""
+        own = [x for x in dataclasses.fields(self) if x.name not in ("base", *self._foreign)]
+        return [*sorted(own, key=lambda x: x.name != "size"), *self.base.fields()]
+
+    def values(self) -> dict[str, Any]:
+        """Its own values and the base's, side by side."""
+        inherited = self.base.values()
+        own = [field.name for field in self.fields() if field.name not in inherited]
+        return {name: getattr(self, name) for name in own} | inherited
+
+    def changed(self, **changes: Any) -> Self:
+        """With other values, of its own or of the base."""
+        for name in changes.keys() - self.values().keys():
+            raise unknown_setting(f"{self.name} setting", name, self.values())
+        inherited = {x: changes.pop(x) for x in self.base.values() if x in changes}
+        return dataclasses.replace(self, base=self.base.changed(**inherited), **changes)
+
+    def dials(self) -> dict[str, Linear]:
+        """Its own dials and the base's."""
+        inherited = self.base.values()
+        own = {name: line for name, line in super().dials().items() if name not in inherited}
+        return self.base.dials() | own
+
+    def structure(self) -> Self:
+        """With the dials blanked, the base's too."""
+        blank = super().structure()
+        object.__setattr__(blank, "base", self.base.structure())
+        return blank
+
+    def resolved(
+        self, num_envs: int | None, *, frame_stack: int = 1, observation_bytes: int = 1
+    ) -> Self:
+        """With the base's usual number of copies rounded up to a multiple of the team's size."""
+        usual = self.size * math.ceil(self.base.usual_envs / self.size)
+        base = self.base.resolved(
+            num_envs or usual, frame_stack=frame_stack, observation_bytes=observation_bytes
+        )
+        return dataclasses.replace(self, base=base)
+
+    def require_fit(self, spaces: Spaces) -> None:
+        """As for the base."""
+        self.base.require_fit(spaces)
+
+    def build(self, spaces: Spaces) -> Agent:
+        """The team for these spaces."""
+        if isinstance(self.base, PPO):
+            return Team(ppo_member(self.base, self, spaces), self.size)
+        return Team(sac_member(self.base, self, self.size, spaces), self.size)
+
+    @property
+    def _foreign(self) -> list[str]:
+        return [x for form, names in ONLY_FOR.items() if form != self.base.name for x in names]
+
+    def _unsound(self) -> list[tuple[Any, str]]:
+        base, size = self.base, self.size
+        critics = (1, 2) if isinstance(base, SAC) else (0, 1)
+        return [
+            (
+                base.memory,
+                "DiCE cannot take memory: one member's recurrent state means nothing to the "
+                "teammates who learn from its steps. Use frame_stack.",
+            ),
+            (
+                (base.num_envs or 0) % size,
+                f"A team of {size} cannot share num_envs={base.num_envs} equally. Make it a "
+                f"multiple of {size}. An instance is one copy, so give an id, class or factory.",
+            ),
+            (
+                size == 1 and self.diversity and (isinstance(base, SAC) or not self.delay),
+                "A team of 1 has no teammate to differ from. Raise size, or set diversity=False.",
+            ),
+            (
+                size == 1 and self.share == "others",
+                "A team of 1 has no others to learn from. Raise size, or leave share out.",
+            ),
+            (
+                self.diversity_critics not in (None, *critics),
+                "diversity_critics must be {} or {} for {}.".format(*critics, self.name),
+            ),
+            (
+                self.fuse != "bisector" and (self.elementwise or not self.cap),
+                f"cap and elementwise belong to the bisector, not to {self.fuse}. Leave them out.",
+            ),
+            (
+                self.random_members > size,
+                f"random_members={self.random_members} is more than the team's size, {size}.",
+            ),
+            (
+                isinstance(base, SAC) and base.prioritized,
+                "DiCE cannot take prioritized replay: each member would rank the shared "
+                "transitions differently. Leave prioritized out.",
+            ),
+            (
+                isinstance(base, SAC) and base.batch_size < size,
+                f"A batch needs a row from each member, so batch_size must be at least {size}.",
+            ),
+        ]

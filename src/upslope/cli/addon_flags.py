@@ -1,0 +1,46 @@
+"""The flags --auxiliary and --prune, whose values are the add-on's settings."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from upslope.addons.listing import NAMED, settings_of
+from upslope.cli.flags import Parser
+from upslope.core.convert import plain_name
+from upslope.core.errors import UpslopeError, brief
+from upslope.runs import config
+
+_EXAMPLES = {"auxiliary": "inverse=0.1 forward=0.1", "prune": "sparsity=0.9"}
+
+
+def add(parser: Parser) -> None:
+    """Declare the flags."""
+    for name, kind in NAMED.items():
+        settings = ", ".join(field.name for field in dataclasses.fields(kind))
+        doc = f"Add up.{kind.__name__}, as in --{name} {_EXAMPLES[name]}. Settings: {settings}."
+        parser.flag(name, doc, "NAME=VALUE", nargs="+", action="extend")
+
+
+def read(given: Mapping[str, Any], configured: Mapping[str, Any]) -> dict[str, Any]:
+    """Each flag's settings on top of the config's, or `None` where the flag is "none"."""
+    values: dict[str, Any] = {}
+    for name in NAMED.keys() & given:
+        if plain_name(given[name]) == "none":
+            values[name] = None
+        else:
+            before = settings_of(name, configured.get(name) or {})
+            values[name] = before | settings_of(name, _parsed(name, given[name].strip()))
+    return values
+
+
+def _parsed(name: str, text: str) -> Any:
+    if text.startswith("{"):
+        try:
+            return config.parse(text)
+        except UpslopeError as error:
+            raise UpslopeError(f"--{name}: {error}") from None
+    stray, *parts = re.split(r"(?<![\w-])([\w-]+)=", text)
+    if stray or not parts:
+        raise UpslopeError(f"--{name} takes settings such as {_EXAMPLES[name]}, not {brief(text)}.")
+    return {key: value.strip(" ,") for key, value in zip(parts[::2], parts[1::2], strict=True)}
