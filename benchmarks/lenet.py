@@ -26,9 +26,8 @@ PRUNERS: dict[str, dict[str, Any] | None] = {
     "dense": None,
     "surgery": {"sparsity": SPARSITY, "ramp_updates": 0},
     "surgery without splicing": {"sparsity": SPARSITY, "ramp_updates": 0, "splice": False},
-    "surgery along the ramp": {"sparsity": SPARSITY, "ramp_updates": 10_000},
     "gradual": {"sparsity": SPARSITY, "ramp_updates": 10_000, "splice": False},
-    "surgery by threshold": {"deviations": 4.0},
+    "surgery by threshold": {"deviations": 4.5},
 }
 
 

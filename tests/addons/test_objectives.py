@@ -30,7 +30,7 @@ ROOMS = """
 #     #     #
 #           #
 #     #     #
-#############""".split("\n")[1:]
+#############"""
 
 
 def objectives(size, observation=None, action=None):
@@ -152,7 +152,12 @@ def test_a_linear_autoencoder_loses_the_discarded_eigenvalues():
 
 
 def test_inverse_dynamics_reaches_its_floor_on_four_rooms():
-    cells = [(i, j) for i, row in enumerate(ROOMS) for j, x in enumerate(row) if x == " "]
+    cells = [
+        (i, j)
+        for i, row in enumerate(ROOMS.splitlines()[1:])
+        for j, x in enumerate(row)
+        if x == " "
+    ]
     moves = [
         (index, cells.index(end) if (end := (i + di, j + dj)) in cells else index, action)
         for index, (i, j) in enumerate(cells)

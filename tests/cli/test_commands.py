@@ -28,6 +28,40 @@ def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def test_a_team_and_addons_come_from_a_config_and_flags_and_resume_alone(tmp_path, capsys):
+    config = (
+        "agent: dice-ppo\nsize: 2\nPrune: {Sparsity: 0.9, ramp-share: 0}\nauxiliary: {reward: 1}"
+    )
+    (tmp_path / "team.yaml").write_text(config)
+    flags = ["--prune", "sparsity=0.5", "--auxiliary", "slowness=Linear(0, 1)", "probes=forward"]
+    arguments = ["--config", "team.yaml", "--env", PROBE, "--steps", "128", "--out", "run", *SMALL]
+    assert main(["train", *arguments, *flags, "--no-diversity"]) == 0
+    saved = read_config(tmp_path / "run" / "config.yaml")
+    assert up.Prune(**saved["prune"]) == up.Prune(sparsity=0.5, ramp_share=0)
+    expected = up.Auxiliary(reward=1, slowness=up.Linear(0, 1), probes=["forward"])
+    assert up.Auxiliary(**saved["auxiliary"]) == expected
+    assert (saved["size"], saved["diversity"], saved["addons"]) == (2, False, [])
+    assert main(["resume", "run", "--steps", "192"]) == 0
+    assert "team's mean return 5" in capsys.readouterr().out
+    assert up.load("run").sparsity >= 0.5
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--prune", "0.9"], "--prune takes settings such as sparsity=0.9"),
+        (["--prune", "sparsty=0.9"], "Did you mean 'sparsity'"),
+        (["--auxiliary", "{inverse: -1}"], "inverse must be at least 0"),
+        (["--auxiliary", "{inverse: "], "--auxiliary: this is not valid YAML"),
+        (["--auxiliary", "fuse=mine.py:f"], "Unknown fusion"),
+        (["--size", "3"], "Unknown setting 'size'"),
+    ],
+)
+def test_a_wrong_addon_flag_is_refused(flags, words, capsys):
+    assert main(["train", "ppo", "CartPole-v1", *flags]) == 1
+    assert words in capsys.readouterr().err
+
+
 def test_train_resume_and_eval(tmp_path, capsys):
     assert main(["train", "ppo", "CartPole-v1", "--steps", "2.56e2", "--seeds=2", *SMALL]) == 0
     folder = tmp_path / "runs" / "ppo-CartPole-v1"

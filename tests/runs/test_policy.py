@@ -13,6 +13,7 @@ import upslope as up
 from tests.support import awkward_envs, drive, probes, processes
 from upslope.runs import files
 
+NAMES = "dqn", "pqn", "ddpg", "sac", "dice-pruned"
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 
@@ -162,8 +163,8 @@ def test_files_of_format_1_still_open(tmp_path):
     assert [row["steps"] for row in run.history] == [64, 128, 192]
 
 
-@pytest.mark.parametrize("name", ["dqn", "pqn", "ddpg", "sac"])
-def test_off_policy_files_of_format_1_still_open(name, tmp_path):
+@pytest.mark.parametrize("name", drive.quick_only(NAMES, "dqn", "sac", "dice-pruned"))
+def test_other_agents_files_of_format_1_still_open(name, tmp_path):
     folder = shutil.copytree(FIXTURES.with_name(f"format-1-{name}"), tmp_path / "run")
     kind = "boxes" if name in ("ddpg", "sac") else "choices"
     actions = drive.play(up.load(folder), probes.fitted(probes.Track, kind)())

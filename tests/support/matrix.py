@@ -23,7 +23,8 @@ from upslope.agents.registry import AGENTS, all_dials, build
 from upslope.core.rollout import Outcome, Rollout
 from upslope.core.sharding import AXIS
 from upslope.envs.source import resolve
-from upslope.runners import compiled, host
+from upslope.runners.compiled import _Programs as CompiledPrograms
+from upslope.runners.host import _Programs as HostPrograms
 from upslope.runners.runner import Timetable
 
 PAGE = Path(__file__).parents[2] / "docs" / "support.md"
@@ -156,13 +157,13 @@ class TracedOnce:
 def trace(case, agent):
     """Trace the runner's programs, whose state must come out as it went in."""
     timetable = Timetable.of(all_dials(case.settings(), case.addons()), 1)
-    programs = compiled._Programs(
+    programs = CompiledPrograms(
         agent, resolve(JaxNoise(case.space, case.mask), None, None).compiled
-    )  # noqa: SLF001
+    )
     state = programs.start.eval_shape(drive.root(0), timetable, None)
     if case.runner == "host":
         view, carry = state.world.view, state.world.carry
-        programs, state = host._Programs(agent), state._replace(world=None)  # noqa: SLF001
+        programs, state = HostPrograms(agent), state._replace(world=None)
         snapshot = agent.snapshot(state.agent)
         action, _, extras = programs.act.eval_shape(snapshot, drive.root(0), carry, view, 0)
         row = view, action, extras, Outcome(view.last_reward, view.first, view.first, *view[:2])
