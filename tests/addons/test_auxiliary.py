@@ -171,3 +171,13 @@ def test_refusals(agent, settings, words):
     spaces = resolve("CartPole-v1", None, None).spaces
     with pytest.raises(up.UpslopeError, match=words):
         build(agent.resolved(None), spaces, [up.Auxiliary(**settings)])
+
+
+@pytest.mark.slow
+def test_pretraining_takes_the_target_network_along():
+    settings = drive.small(up.DQN, target_period_updates=10**6)
+    addon = up.Auxiliary(autoencoder=1, training="pretraining", pretraining_share=1)
+    params = drive.learned(settings, "CartPole-v1", 256, addons=[addon]).state.model.params
+    start = drive.fresh(settings, drive.spaces_of("CartPole-v1"), shaken=False)[1].model.params
+    assert not np.array_equal(*(ravel_pytree(x["q"])[0] for x in (params, start)))
+    drive.assert_trees_close(params["target"]["q"], params["q"])

@@ -29,6 +29,16 @@ def test_targets_hold_masked_weights(kind):
         assert not live[name][~params["masks"][name].kept[0]].any()
 
 
+@pytest.mark.slow
+def test_a_frozen_target_stays_frozen_while_masks_change():
+    settings = drive.small(up.DQN, target_period_updates=10**6)
+    options = {"addons": [up.Prune(sparsity=0.8)], "schedule_steps": 1_000}
+    params = drive.learned(settings, "CartPole-v1", 640, **options).state.model.params
+    start = drive.fresh(settings, drive.spaces_of("CartPole-v1"), shaken=False)[1].model.params
+    assert not all(cut.kept[0].all() for cut in params["masks"].values())
+    drive.assert_trees_close(params["target"], start["target"])
+
+
 def test_a_sparse_policy_reports_acts_and_shrinks(tmp_path):
     agent = drive.small(hidden=(64, 64), learning_rate=0.01)
     run = drive.train(agent, "CartPole-v1", steps=1_280, addons=[up.Prune(sparsity=0.9)])
@@ -61,6 +71,7 @@ def test_two_phases_that_train_one_group_share_its_masks():
     learned = drive.learned(drive.small(memory="gru"), "CartPole-v1", 640, addons=addons)
     params = learned.state.model.params
     assert all(x.all() for x in matrices(params["auxiliary"]).values())
+    assert [name for name in params["masks"] if "critic" in name] == ["critic/hidden/0/weight"]
     for name, weights in matrices({"encoder": params["encoder"]}).items():
         assert np.array_equal(weights != 0, params["masks"][name].kept[0])
     assert 0.5 < learned.history[-1]["auxiliary/sparsity"] < 0.9

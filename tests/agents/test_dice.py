@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import gymnasium as gym
 import jax
@@ -10,11 +11,13 @@ import pytest
 import upslope as up
 from tests.support import drive, probes
 from upslope import rules
+from upslope.agents.registry import build
 from upslope.envs.source import resolve
 from upslope.learning import team
 from upslope.learning.batching import Split
 from upslope.maths.diversity import diversity_reward
 from upslope.maths.surrogates import clipped_surrogate, two_side_surrogate
+from upslope.nets.soft import Candidates
 
 slow = pytest.mark.slow
 PPO = drive.small(num_envs=6, normalize_advantages=False, scale_rewards=False, gamma=0.9)
@@ -147,7 +150,76 @@ def test_a_ppo_members_losses_cover_only_the_rows_it_is_given(share):
 
 
 @slow
-@pytest.mark.parametrize(("target_kl", "factor"), [(1e-6, 1.5), (1e3, 0.5), (None, 1)])
+def test_a_member_that_does_not_share_standardises_and_levels_by_its_own_rows():
+    base = PPO.changed(normalize_advantages=True, scale_rewards=True)
+    bench, own = Bench(up.DiCE(base, 3, share="none")), np.eye(3, dtype=bool).repeat(2, 1)
+    bench.rollout = bench.rollout._replace(reward=bench.rollout.reward + np.float32(5 * own[0]))
+    rows = bench.prepared()[0].rows
+    for member, columns in enumerate(own):
+        for advantage in (rows.advantage, rows.extra.advantage):
+            values = advantage[member][:, columns]
+            assert (values.mean(), values.std()) == pytest.approx((0, 1), abs=1e-4)
+        assert abs((rows.value - rows.value_target)[member][:, columns].mean()) < 1e-4
+
+
+@slow
+def test_ppos_diversity_critic_gives_generalised_advantages_against_the_slow_copies():
+    bench = Bench(up.DiCE(PPO, 3, diversity_critics=1), constant=True)
+    slow_copy = bench.params["target"]["actor"] = jax.tree.map(np.copy, bench.params["actor"])
+    slow_copy["output"]["bias"][:] = 2
+    output = bench.params["diversity_critic"]["output"]
+    output["weight"][:], output["bias"][:] = 0, 3
+    prepared, _, losses = bench.prepared()
+    assert prepared.metrics["team/diversity_reward"] == pytest.approx([4, 1, 1])
+    steps_left, decay = np.array([*[5, 4, 3, 2, 1] * 3, 1]), 0.9 * 0.95
+    expected = np.outer(np.array([4, 1, 1]) + 0.9 * 3 - 3, (1 - decay**steps_left) / (1 - decay))
+    np.testing.assert_allclose(prepared.rows.extra.advantage[:, :, 0], expected, rtol=1e-5)
+    np.testing.assert_allclose(losses["diversity_value"][:, :, 0], 0.5 * expected**2, rtol=1e-4)
+    assert np.array_equal(losses["diversity_kl"], losses["kl"])
+
+
+def test_the_kl_weight_holds_between_half_and_twice_the_target():
+    settings = up.DiCE(PPO, 3, diversity=False, target_kl=0.1)
+    actor = build(settings.resolved(None), drive.spaces_of(JaxBoxes)).feed.actor
+    (main,) = actor.phases(None, drive.dials(settings))
+    kls = {"team/kl": np.array([0.049, 0.051, 0.199, 0.201])}
+    assert main.after_epochs({"kl_weight": 2}, kls)["kl_weight"].tolist() == [1, 2, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("switches", "fuse"),
+    [
+        ({"cap": False}, functools.partial(rules.bisector, cap=False)),
+        ({"elementwise": True}, functools.partial(rules.bisector, elementwise=True)),
+        ({"fuse": "pcgrad"}, rules.pcgrad),
+    ],
+)
+def test_the_fusion_switches_reach_the_rule(switches, fuse):
+    settings, gradients = up.DiCE(SAC, 3, **switches), jnp.array([[1.0, -2, 0], [5, 9, 30]])
+    actor = build(settings.resolved(None), drive.spaces_of(JaxBoxes)).feed.actor
+    fused = actor.phases(None, drive.dials(settings))[2].rule.fuse(*gradients)
+    assert np.array_equal(fused, fuse(*gradients))
+    assert not np.allclose(fused, rules.bisector(*gradients))
+
+
+@slow
+@pytest.mark.parametrize("delay", [True, False])
+def test_sacs_pool_and_its_soft_diversity_objective(delay):
+    bench = Bench(up.DiCE(SAC, 3, delay=delay), constant=True)
+    if delay:
+        bench.params["target"]["actor"] = jax.tree.map(np.zeros_like, bench.params["actor"])
+    rewards = np.tanh(MEANS) ** 2 if delay else [0.78508, 0.31726, 0.52232]
+    assert bench.sampled()[1].extra.reward[:, 0, 0] == pytest.approx(rewards, abs=1e-5)
+
+    output = bench.params["diversity_critic_1"]["output"]
+    output["weight"][:], output["bias"][:], bench.params["temperature"][:] = 0, 7, np.log(0.5)
+    drawn = Candidates(jnp.zeros((1, 1, 1)), jnp.full((1, 1), -2.0), jnp.ones((1, 1)))
+    losses = bench.each(lambda x: bench.actor.actor_losses(x.params, jnp.zeros((1, 1)), drawn))
+    np.testing.assert_allclose(losses["diversity_policy"], -(7 + 0.5 * 2), rtol=1e-6)
+
+
+@slow
+@pytest.mark.parametrize(("target_kl", "factor"), [(1e-6, 1.5), (None, 1)])
 def test_after_each_rollout_the_kl_weight_adapts_and_the_slow_copies_move(target_kl, factor):
     bench = Bench(up.DiCE(PPO, 3, target_kl=target_kl, tau=0.25))
     learn = jax.jit(bench.agent.learn)

@@ -95,6 +95,10 @@ def learned(settings, env, steps, addons=(), **options):
     return Learned(agent, trainer.positions[0].state.agent, trainer.history, plan.agent)
 
 
+def spaces_of(env):
+    return resolve(env, None, None).spaces
+
+
 def dials(settings):
     return Timetable.of(settings.dials(), 1).at(np.float32(0))
 

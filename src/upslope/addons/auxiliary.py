@@ -1,6 +1,7 @@
 """Losses that shape an agent's features from what it sees, beside what it is paid."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -104,13 +105,14 @@ class Auxiliary(NamedAddon):
         if self._shaping and self.training == "simultaneous":
             changed[home.name] = self._joined(home, host)
         elif self._shaping:
-            when = None
+            group = representation.part.group
+            own = self._own_phase("auxiliary", self._shaping, home, host)
             if self.training == "pretraining":
                 when = host.dials["progress"] < self.pretraining_share
                 changed = {name: dataclasses.replace(x, when=~when) for name, x in phases.items()}
-            own = self._own_phase("auxiliary", self._shaping, home, host)
-            groups = representation.part.group, "auxiliary"
-            changed["auxiliary"] = dataclasses.replace(own, groups=groups, when=when)
+                copy = functools.partial(_with_target_copied, group)
+                own = dataclasses.replace(own, when=when, after=copy, after_epochs=copy)
+            changed["auxiliary"] = dataclasses.replace(own, groups=(group, "auxiliary"))
         if self.probes:
             changed["probes"] = self._own_phase("probes", self.probes, home, host)
         return list(changed.values())
@@ -206,6 +208,13 @@ def _terms(group: str, names: Sequence[str], host: Host) -> Terms:
         return losses, {f"{group}/{name}": x for name, x in measures.items()}
 
     return terms
+
+
+def _with_target_copied(group: str, params: Params, _: Any) -> Params:
+    """The phases that move targets stand still during pretraining."""
+    if group not in params.get("target", ()):
+        return params
+    return {**params, "target": {**params["target"], group: params[group]}}
 
 
 def _with_value_scaled(phase: Phase, host: Host) -> Phase:

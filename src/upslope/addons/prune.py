@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from upslope.addons.named import NamedAddon
@@ -13,7 +15,7 @@ from upslope.core.schedules import Linear
 from upslope.core.settings import setting
 from upslope.learning.algorithm import PROGRESS, Host
 from upslope.learning.phases import Batch, Phase
-from upslope.rules.pruning import Cuts, Pruned, first_cuts, masked, require_one_mode
+from upslope.rules.pruning import Cuts, Pruned, by_name, first_cuts, masked, require_one_mode
 from upslope.rules.rule import Objective, Report
 from upslope.rules.surgery import Surgery
 
@@ -55,9 +57,14 @@ class Prune(NamedAddon):
     def init(self, params: Params, host: Host, key: Array) -> Params:
         """The group "masks". Each network reaches the sparsity by itself."""
         del key
+
+        def is_open(group: Params) -> Any:
+            flags = [not name.startswith(host.algorithm.rewritten) for name in by_name(group)]
+            return jax.tree.unflatten(jax.tree.structure(group), flags)
+
         cuts: Cuts = {}
         for group in self._groups(host):
-            cuts |= first_cuts(self._surgery, {group: params[group]})
+            cuts |= first_cuts(self._surgery, {group: params[group]}, is_open)
         if not cuts:
             raise UpslopeError(f"There is nothing to prune in {', '.join(self._groups(host))}.")
         return {"masks": cuts}
@@ -99,15 +106,22 @@ class _MaskedPhase(Phase):
         inner = dataclasses.replace(self, rule=_OnTheRunsClock(self.pruned, self.time))
         state = rule_state, params["masks"]
         params, (rule_state, cuts), metrics = Phase.step(inner, params, state, batch, key)
-        # An average of masked weights would keep a fading trace of each one that was just masked.
-        targets = {"target": masked(params["target"], cuts)} if "target" in params else {}
-        return {**params, **targets, "masks": cuts}, rule_state, metrics
+        if "target" in params:
+            # An average of masked weights keeps a fading trace of those that are masked for good.
+            is_over, target = self.time >= self.pruned.surgery.stop, params["target"]
+            pairs = masked(target, cuts), target
+            params["target"] = jax.tree.map(lambda *x: jnp.where(is_over, *x), *pairs)
+        return {**params, "masks": cuts}, rule_state, metrics
 
 
 @dataclass(frozen=True)
 class _OnTheRunsClock:
     pruned: Pruned
     time: Array
+
+    @property
+    def fuse(self) -> Any:
+        return self.pruned.fuse
 
     def init(self, params: Any) -> Any:
         return self.pruned.rule.init(params)

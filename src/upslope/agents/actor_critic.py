@@ -89,6 +89,7 @@ class ActorCritic(ABC):
         self._settings = settings
         self.network = Network(settings, spaces, sharing)
         self.notes = self.network.encoder.inputs.notes
+        self.rewritten = ("critic/output/",) * settings.scale_rewards
         # With nothing shared the actor's step is bounded, so only the critic's side may be shaped.
         phase, encoder, head = (
             ("critic", "critic_encoder", "critic")
@@ -155,6 +156,7 @@ class ActorCritic(ABC):
     ) -> tuple[Model, Prepared]:
         """Advantages by GAE in raw units, then the move to the critic's new units."""
         known: Known = rollout.extras
+        counted = self.counted(rollout)
         units = model.statistics.returns
         senses, (log_prob, *outputs), memory = read_rollout(
             self.network.encoder, functools.partial(self.read, model), rollout, *windows
@@ -176,11 +178,11 @@ class ActorCritic(ABC):
         targets = advantages + values + level if known.value_target is None else known.value_target
 
         if self._settings.scale_rewards:
-            model, values = self._in_new_units(model, values, targets)
+            model, values = self._in_new_units(model, values, targets, counted)
         units = model.statistics.returns
         advantages /= units.scale
         if self._settings.normalize_advantages:
-            advantages = returns.standardise(advantages)
+            advantages = returns.standardise(advantages, counted)
         rows = Rows(
             senses,
             rollout.mask,
@@ -192,7 +194,13 @@ class ActorCritic(ABC):
             rollout.outcome,
         )
         explained = returns.explained_variance(rows.value, rows.value_target)
-        return model, Prepared(rows, memory, {"value/explained_variance": explained})
+        weight = None if counted is None else counted.astype(jnp.float32)
+        return model, Prepared(rows, memory, {"value/explained_variance": explained}, weight)
+
+    def counted(self, rollout: Rollout) -> Array | None:
+        """Flags [T, B] for the rows to learn from, or `None` for all."""
+        del rollout
+        return None
 
     def replay(self, scales: Scales, params: Params, batch: Batch) -> Outputs:
         """The network at each row of a minibatch."""
@@ -230,13 +238,15 @@ class ActorCritic(ABC):
         successor, _ = self.network.step(*weights, span.following, span.mask, after)
         return (outputs.policy.log_prob(span.action), outputs.value, successor.value), after
 
-    def _in_new_units(self, model: Model, values: Array, targets: Array) -> tuple[Model, Array]:
+    def _in_new_units(
+        self, model: Model, values: Array, targets: Array, counted: Array | None
+    ) -> tuple[Model, Array]:
         """The model with the targets in its statistics, and its raw values afterwards."""
         params, scales = model
         units = scales.returns.including(targets, _RETURN_MEMORY)
         # Gradient steps move values by fractions of their spread, too slowly to follow a large
         # common level. So the mean error is corrected directly.
         trust = jnp.where(scales.returns.is_empty, 1, targets.size / (targets.size + _LEVEL_ROWS))
-        shift = trust * (targets - values).mean()
+        shift = trust * (targets - values).mean(where=counted)
         critic = self.network.critic.rescaled(params["critic"], scales.returns, units, shift)
         return Model({**params, "critic": critic}, scales._replace(returns=units)), values + shift

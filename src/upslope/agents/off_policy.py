@@ -81,6 +81,7 @@ class OffPolicy(ABC):
     hidden_part: ClassVar[Part] = Part("main", (("q", "trunk"), ("q", "actions", "hidden")))
     """The hidden layers of the head that acts."""
     exploration_dial: ClassVar[str | None] = None
+    rewritten: tuple[str, ...] = ()
 
     def __init__(self, settings: OffPolicySettings, spaces: Spaces) -> None:
         self._settings = settings

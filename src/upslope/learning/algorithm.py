@@ -46,6 +46,10 @@ class Algorithm(Actor, Protocol):
     def representation(self) -> Any:
         """The features that auxiliary losses shape, as a `nets.representation.Representation`."""
 
+    @property
+    def rewritten(self) -> tuple[str, ...]:
+        """The paths of layers that it also sets outside any phase, which a mask would undo."""
+
     def init(self, key: Array, dials: Dials, snapshot: Any | None) -> Model:
         """A fresh model, which acts like `snapshot` if one is given."""
 

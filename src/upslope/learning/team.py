@@ -141,6 +141,11 @@ class Team:
                 f"A team of {self.size} needs as many streams from each member, and this batch "
                 f"has {streams} in all. Give it a multiple of {self.size}."
             )
+        if replay is not None and streams != self.rollout_shape[1]:
+            raise UpslopeError(
+                f"This team keeps num_envs={self.rollout_shape[1]} streams in replay, each for one "
+                f"member, and the batch has {streams}. Give it as many."
+            )
         own, common = _apart(state)
 
         def learn(own: Any) -> tuple[Any, Any]:

@@ -31,9 +31,9 @@ def gae(td_errors: Array, discounts: Array, ended: Array, lam: ArrayLike) -> Arr
     return advantages
 
 
-def standardise(advantages: Array) -> Array:
-    """Shift and scale to mean 0 and population standard deviation 1."""
-    return (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+def standardise(advantages: Array, counted: Array | None = None) -> Array:
+    """Shift and scale to mean 0 and population standard deviation 1, over the `counted` ones."""
+    return (advantages - advantages.mean(where=counted)) / (advantages.std(where=counted) + 1e-8)
 
 
 def explained_variance(values: Array, targets: Array) -> Array:

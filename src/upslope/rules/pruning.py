@@ -119,6 +119,11 @@ class Pruned:
                 "bound. Prune only groups that another rule trains, or use another rule."
             )
 
+    @property
+    def fuse(self) -> Any:
+        """The inner rule's fusion, if it has one."""
+        return getattr(self.rule, "fuse", None)
+
     def init(self, params: Any) -> PrunedState:
         """Masks of all ones."""
         if not (cuts := first_cuts(self.surgery, params, self.scope)):

@@ -94,11 +94,19 @@ class TeamedPolicyGradient(ClippedPolicyGradient):
             )
             targets = advantages + values
             if self._settings.normalize_advantages:
-                advantages = returns.standardise(advantages)
+                advantages = returns.standardise(advantages, self.counted(rollout))
             shared = Shared(collector, advantages, values, targets)
             metrics = {**metrics, "team/diversity_reward": rewards.mean()}
         rows = prepared.rows._replace(extra=shared)
-        return model, Prepared(rows, prepared.memory, metrics, self._weight(rollout))
+        return model, prepared._replace(rows=rows, metrics=metrics)
+
+    def counted(self, rollout: Rollout) -> Array | None:
+        """The rows that this member learns from."""
+        if self._team.share == "all":
+            return None
+        shape = rollout.reward.shape
+        is_own = jnp.arange(shape[1]) // (shape[1] // team_size()) == member_index()
+        return jnp.broadcast_to(is_own == (self._team.share == "none"), shape)
 
     def terms(
         self, params: Params, outputs: Outputs, rows: Rows, dials: Dials
@@ -169,11 +177,3 @@ class TeamedPolicyGradient(ClippedPolicyGradient):
             )
             values = [self.network.critic(params["diversity_critic"], x) for x in features]
         return (collector, rewards, *values), blank
-
-    def _weight(self, rollout: Rollout) -> Array | None:
-        """Which rows this member learns from."""
-        if self._team.share == "all":
-            return None
-        shape = rollout.reward.shape
-        is_own = jnp.arange(shape[1]) // (shape[1] // team_size()) == member_index()
-        return jnp.broadcast_to(is_own == (self._team.share == "none"), shape).astype(jnp.float32)
