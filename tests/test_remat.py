@@ -52,7 +52,7 @@ def test_segments_grow_like_the_square_root(measure):
     assert plain[-1] >= 5 * saved[-1]
 
 
-@pytest.mark.parametrize("mode", ["marked", "products"])
+@pytest.mark.parametrize("mode", drive.quick_only(["marked", "products"], "products"))
 def test_the_other_modes_save_a_constant_factor(mode):
     assert remat_memory.agent_bytes(256, mode) < 0.75 * remat_memory.agent_bytes(256, None)
 
@@ -94,7 +94,8 @@ def test_a_deep_network_in_an_agent_needs_less_memory():
     assert plain > 2 * saved
 
 
-@pytest.mark.parametrize("mode", drive.quick_only(MODES, "segments"))
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
 def test_the_setting_leaves_a_run_unchanged(mode):
     shape = {"memory": "gru", "hidden": (8,) * 5, "rollout_steps": 14}
     plain, saved = (

@@ -48,7 +48,8 @@ def test_with_every_weight_at_zero_the_run_is_the_plain_agents(kind):
     assert drive.untimed(plain.history) == drive.untimed(weightless.history)
 
 
-@pytest.mark.parametrize("kind", drive.quick_only(KINDS, up.DQN))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_probe_learns_and_leaves_the_run_alone_but_a_term_does_not(kind):
     plain = train(kind, steps=2_000)
     probed = train(kind, up.Auxiliary(inverse=5, probes=["inverse", "autoencoder"]), steps=2_000)

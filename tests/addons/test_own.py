@@ -14,7 +14,7 @@ def prefer_zero(net, batch):
     return -net.policy().log_prob(jnp.zeros_like(batch.action))
 
 
-@pytest.mark.parametrize("kind", [up.PPO, up.TRPO, up.A2C])
+@pytest.mark.parametrize("kind", drive.quick_only([up.PPO, up.TRPO, up.A2C], up.PPO))
 def test_a_loss_steers_the_policy_and_at_weight_zero_changes_nothing(kind):
     def run(*addons):
         return drive.train(drive.small(kind), probes.Lottery, steps=5_000, addons=addons)
@@ -101,7 +101,7 @@ def test_a_fused_run_reports_its_angle_and_resumes_exactly(tmp_path):
     drive.train(**options, out=tmp_path, callback=lambda row: row["steps"] == 128)
     for others in (None, addons[:1], [addons[0], up.Loss("zero", prefer_zero, weight=2)]):
         with pytest.raises(
-            up.UpslopeError, match=r"saved with the add-ons \[UseRule\(main\), Loss"
+            up.UpslopeError, match=r"saved with the add-ons \[Loss.*, UseRule\(main\)"
         ):
             drive.resume(tmp_path, addons=others)
     assert drive.same_weights(drive.resume(tmp_path, addons=addons).policy, whole.policy)

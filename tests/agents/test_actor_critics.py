@@ -158,9 +158,10 @@ def test_trpos_critic_cannot_move_its_policy():
         jax.jit(agent.actor.replay)(after.model.statistics, params, batch).policy
         for params in (model.params, after.model.params)
     )
-    assert metrics["actor/accepted"] == 1
-    assert 0.001 < float(old.kl(new).mean()) == pytest.approx(float(metrics["actor/kl"]), rel=1e-3)
-    assert metrics["actor/kl"] <= 0.01
+    reported = float(metrics["actor/kl"].value)
+    assert metrics["actor/accepted"].value == 1
+    assert 0.001 < float(old.kl(new).mean()) == pytest.approx(reported, rel=1e-3)
+    assert reported <= 0.01
 
 
 def test_trpos_steps_are_inside_the_bound_by_an_independent_measure():

@@ -66,6 +66,7 @@ class Scaled(probes.JaxCounter):
         return self.size * jnp.where(time == 4, 1.0 + action, 0)
 
 
+@pytest.mark.slow
 def test_the_unit_of_the_rewards_changes_nothing():
     learn = functools.partial(drive.learned, drive.small(up.DQN), steps=2_000)
     small, large = (learn(Scaled(size)).state.model for size in (2.0**-10, 2.0**20))

@@ -162,6 +162,7 @@ def test_recurrent_targets_follow_each_network_through_the_burn_in_and_the_windo
     assert not weights.all()
 
 
+@pytest.mark.slow
 def test_sac_clips_each_critic_alone_and_td3_both_together():
     for kind, expected in ((up.SAC, 2**0.5), (up.TD3, 1)):
         settings = drive.small(kind, **RAW, max_grad_norm=1e-3)

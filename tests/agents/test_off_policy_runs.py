@@ -112,6 +112,7 @@ class Rare(probes.JaxConstant):
         return state, state[None], state * jax.random.rademacher(key, ()), True, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The loss share trains nothing")
 def test_priorities_draw_surprising_transitions_and_weights_undo_it():
     share = up.Loss("share", lambda _, batch: jnp.abs(batch.reward))

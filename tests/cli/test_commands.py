@@ -28,7 +28,7 @@ def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_a_team_and_addons_come_from_a_config_and_flags_and_resume_alone(tmp_path, capsys):
+def test_a_team_and_addons_come_from_a_config_and_flags_and_resume_unnamed(tmp_path, capsys):
     config = (
         "agent: dice-ppo\nsize: 2\nPrune: {Sparsity: 0.9, ramp-share: 0}\nauxiliary: {reward: 1}"
     )
@@ -41,7 +41,7 @@ def test_a_team_and_addons_come_from_a_config_and_flags_and_resume_alone(tmp_pat
     expected = up.Auxiliary(reward=1, slowness=up.Linear(0, 1), probes=["forward"])
     assert up.Auxiliary(**saved["auxiliary"]) == expected
     assert (saved["size"], saved["diversity"], saved["addons"]) == (2, False, [])
-    assert main(["resume", "run", "--steps", "192"]) == 0
+    assert main(["resume", "run", "--steps", "192", "--env", PROBE]) == 0
     assert "team's mean return 5" in capsys.readouterr().out
     assert up.load("run").sparsity >= 0.5
 

@@ -138,7 +138,7 @@ CONTRACTS = {
 PROBE_STEPS = 20_000
 
 
-@pytest.fixture(params=drive.quick_only(CONTRACTS, *(CONTRACTS.keys() - {"dice-sac", "ddpg"})))
+@pytest.fixture(params=drive.quick_only(CONTRACTS, "ppo", "trpo", "dqn", "pqn", "sac"))
 def anyone(request):
     return CONTRACTS[request.param]
 
@@ -170,7 +170,7 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.parametrize("adapter", drive.quick_only(ADAPTERS, "compiled", "NEXT_STEP"))
 def test_values_bootstrap_through_a_time_limit(contract, adapter):
     probe, adapt, options = ADAPTERS[adapter]
     env = partial(adapt, contract.env(probe))

@@ -38,6 +38,7 @@ def test_a_compiled_run_never_copies_its_replay(prioritized):
     assert memory.temp_size_in_bytes < 2e5  # A copy of the smallest large part would be 260,000.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("used", [1, 0.3])
 def test_saving_and_loading_make_no_second_copy(used, tmp_path):
     replay = {"frames": jnp.ones((40_000, 7_056), jnp.uint8).at[int(40_000 * used) :].set(0)}

@@ -52,7 +52,7 @@ def start():
     return drive.train(drive.small(learning_rate=0.01), Uneven).policy
 
 
-@pytest.mark.parametrize("name", drive.quick_only(RULES, "global clip", "bisector", "trust region"))
+@pytest.mark.parametrize("name", drive.quick_only(RULES, "global clip"))
 def test_one_batch_gives_the_same_weights_on_one_two_and_four_devices(name, start):
     sure = up.Loss("sure", lambda net, batch: net.policy().entropy(), weight=0.3)
     options = {"steps": 64, "init": start, "addons": [up.UseRule("main", RULES[name]), sure]}

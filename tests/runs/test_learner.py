@@ -70,7 +70,7 @@ def test_ppo_learns_through_act_observe_and_update():
     )
 
 
-@pytest.mark.parametrize("kind", [up.PPO, up.TRPO, up.A2C])
+@pytest.mark.parametrize("kind", drive.quick_only([up.PPO, up.TRPO, up.A2C], up.PPO))
 def test_a_batch_made_elsewhere_gives_the_same_update(kind):
     settings = {**RICH, "initial_std": 0.2}  # A loop sees only what is left of a clipped action.
     own, batch = observed(probes.Track(), kind=kind, **settings)
@@ -111,7 +111,7 @@ def test_raw_rewards_and_ready_advantages_give_the_same_update():
     assert np.abs(first.item_losses["policy"]).max() > 1
 
 
-@pytest.mark.parametrize("memory", [None, "gru"])
+@pytest.mark.parametrize("memory", drive.quick_only([None, "gru"], "gru"))
 def test_stale_log_probabilities_set_each_rows_ratio(memory):
     """In the environment's units a new policy is uniform over the moves, and N(2, 2) for tips."""
     shape = {"minibatch_size": 8, "memory": memory, "memory_steps": 4, "initial_std": 1}
@@ -276,7 +276,7 @@ def test_add_ons_apply_and_are_passed_again(tmp_path):
     addons = [up.Loss("pay", lambda net, batch: batch.reward), up.UseRule("main", optax.sgd(0.1))]
     learner, batch = observed(probes.Lottery(), addons=addons)
     learner.save(tmp_path / "learner")
-    with pytest.raises(up.UpslopeError, match="Pass the same ones again"):
+    with pytest.raises(up.UpslopeError, match="pass your own again"):
         up.Learner.load(tmp_path / "learner")
     with pytest.raises(up.UpslopeError, match="keeps its settings"):
         up.Learner.load(tmp_path / "learner", agent=up.PPO(gamma=0.1), addons=addons)

@@ -66,6 +66,7 @@ def assert_same_as(unbroken, folder):
     assert not list(folder.rglob("*.partial"))
 
 
+@pytest.mark.slow
 @pytest.mark.exact
 def test_kills_at_random_moments_and_in_mid_save_change_nothing(unbroken, tmp_path):
     chance = random.Random(0)
@@ -87,7 +88,7 @@ def test_kills_at_random_moments_and_in_mid_save_change_nothing(unbroken, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "number", [signal.SIGINT, signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)]
+    "number", drive.quick_only([signal.SIGINT, signal.SIGTERM, signal.SIGHUP], signal.SIGTERM)
 )
 def test_a_signal_saves_a_checkpoint(unbroken, tmp_path, number):
     never = SCRIPT.replace("'checkpoint_every': 700", "'checkpoint_every': 10**9")

@@ -9,6 +9,7 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes, processes
+from upslope.agents.registry import AGENTS
 from upslope.runs import backend, files
 from upslope.runs.cadence import Cadence
 from upslope.runs.presets import PRESETS
@@ -27,9 +28,9 @@ def test_the_main_job(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("agent", "env"), PRESETS)
 def test_a_name_means_the_preset(agent, env):
     tuned = up.preset(agent, env.replace("*", "Breakout"))
-    assert tuned == type(tuned)(**PRESETS[agent, env].settings)
-    assert up.preset(agent, "Unknown-v0") == type(tuned)()
-    assert up.preset(agent.upper(), env, gamma=0.5).gamma == 0.5
+    assert tuned == AGENTS[agent].changed(**PRESETS[agent, env].settings)
+    assert up.preset(agent, "Unknown-v0") == AGENTS[agent]
+    assert up.preset(agent.upper(), env, gamma=0.5).member.gamma == 0.5
 
 
 def test_a_near_miss_of_a_preset_is_pointed_out():

@@ -168,11 +168,11 @@ def trace(case, agent):
         action, _, extras = programs.act.eval_shape(snapshot, drive.root(0), carry, view, 0)
         row = view, action, extras, Outcome(view.last_reward, view.first, view.first, *view[:2])
         rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((16, *x.shape), x.dtype), row)
-        after = jax.eval_shape(programs.learn, state, Rollout.of(rows, carry), timetable).state
+        after = programs.learn.trace(state, Rollout.of(rows, carry), timetable).out_info.state
     else:
         mesh = jax.make_mesh((2,), (AXIS,), (jax.sharding.AxisType.Auto,))
         with jax.set_mesh(mesh) if case.runner == "devices" else contextlib.nullcontext():
-            after = jax.eval_shape(programs.chunk, state, np.int32(1), timetable).state
+            after = programs.chunk.trace(state, np.int32(1), timetable).out_info.state
     before, after = (jax.tree.map(lambda x: (x.shape, x.dtype), x) for x in (state, after))
     assert before == after, case
 

@@ -149,9 +149,13 @@ class InPlace:
         """Run it, which leaves `state` spent."""
         return self._program(state.replay, state._replace(replay=None), *arguments)
 
-    def lower(self, state: RunState, *arguments: Any) -> Any:
+    def trace(self, state: RunState, *arguments: Any) -> Any:
         """Trace it for such arguments, without running it."""
-        return self._program.lower(state.replay, state._replace(replay=None), *arguments)
+        return self._program.trace(state.replay, state._replace(replay=None), *arguments)
+
+    def lower(self, state: RunState, *arguments: Any) -> Any:
+        """The traced program, ready to compile."""
+        return self.trace(state, *arguments).lower()
 
 
 def start_state(agent: Agent, root: Any, timetable: Timetable, snapshot: Any | None) -> RunState:

@@ -32,8 +32,10 @@ class DiCE(Switches, Settings):
         """Refuse a setting of the base with the place where it belongs."""
         for name in given.keys() - cls.__dataclass_fields__.keys():
             if name in PPO.__dataclass_fields__ | SAC.__dataclass_fields__:
+                base = "PPO" if name in PPO.__dataclass_fields__ else "SAC"
                 raise UpslopeError(
-                    f"{name} is no setting of DiCE. Set it on the base: DiCE(up.PPO({name}=...))."
+                    f"{name} is no setting of DiCE. Set it on the base: "
+                    f"DiCE(up.{base}({name}=...))."
                 )
         return super().__new__(cls, *arguments, **given)
 
