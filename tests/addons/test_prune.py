@@ -66,6 +66,24 @@ def test_a_sparse_policy_reports_acts_and_shrinks(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_best_policy_is_sparse_and_a_run_too_short_to_be_says_so(tmp_path):
+    options = {"addons": [up.Prune(sparsity=0.9)], "eval_every": 64, "eval_episodes": 1}
+    drive.train(
+        drive.small(),
+        probes.JaxConstant,
+        steps=640,
+        out=tmp_path,
+        **options,
+        callback=lambda row: row["steps"] == 384,
+    )
+    assert not (tmp_path / "seed-0" / "best.safetensors").exists()
+    drive.resume(tmp_path, env=probes.JaxConstant)
+    assert up.load(tmp_path / "seed-0" / "best.safetensors").sparsity > 0.88
+    with pytest.warns(up.UpslopeWarning, match="will not be complete"):
+        drive.train(drive.small(), probes.JaxConstant, steps=128, **options)
+
+
+@pytest.mark.slow
 def test_two_phases_that_train_one_group_share_its_masks():
     addons = [up.Prune(deviations=0.5), up.Auxiliary(forward=1, training="alternating")]
     learned = drive.learned(drive.small(memory="gru"), "CartPole-v1", 640, addons=addons)
@@ -137,6 +155,12 @@ def test_a_learner_keeps_its_addons_in_its_file(tmp_path):
     ("agent", "addons", "words"),
     [
         ("ppo", lambda: [up.Prune()], "exactly one of"),
+        ("ppo", lambda: [up.Prune(sparsity=0.5, threshold=1)], "has sparsity and threshold"),
+        (
+            "dqn",
+            lambda: [up.Auxiliary(reward=1, training="pretraining", pretraining_share=0.01)],
+            "warm-up takes",
+        ),
         ("ppo", lambda: [up.Prune(sparsity=90)], "at most"),
         ("ppo", lambda: [up.Prune(sparsity=0.9, start_share=0.5)], "before pruning is complete"),
         ("ppo", lambda: [up.Prune(sparsity=0.9, groups="actr")], "Valid: encoder, actor, critic"),

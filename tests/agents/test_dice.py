@@ -213,7 +213,7 @@ def test_sacs_pool_and_its_soft_diversity_objective(delay):
 
     output = bench.params["diversity_critic_1"]["output"]
     output["weight"][:], output["bias"][:], bench.params["temperature"][:] = 0, 7, np.log(0.5)
-    drawn = Candidates(jnp.zeros((1, 1, 1)), jnp.full((1, 1), -2.0), jnp.ones((1, 1)))
+    drawn = Candidates(jnp.zeros((1, 1)), jnp.full((1, 1), -2.0), jnp.ones((1, 1)))
     losses = bench.each(lambda x: bench.actor.actor_losses(x.params, jnp.zeros((1, 1)), drawn))
     np.testing.assert_allclose(losses["diversity_policy"], -(7 + 0.5 * 2), rtol=1e-6)
 

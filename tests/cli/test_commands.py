@@ -54,7 +54,9 @@ def test_a_team_and_addons_come_from_a_config_and_flags_and_resume_unnamed(tmp_p
         (["--auxiliary", "{inverse: -1}"], "inverse must be at least 0"),
         (["--auxiliary", "{inverse: "], "--auxiliary: this is not valid YAML"),
         (["--auxiliary", "fuse=mine.py:f"], "Unknown fusion"),
-        (["--size", "3"], "Unknown setting 'size'"),
+        (["--size", "3"], "agent that has it: dice-ppo, dice-sac"),
+        (["--sparsity", "0.9"], "--prune sparsity="),
+        (["--prune", "sparsity=0.9", "ppo", "CartPole-v1"], "Put them first"),
     ],
 )
 def test_a_wrong_addon_flag_is_refused(flags, words, capsys):

@@ -84,6 +84,15 @@ class Auxiliary(NamedAddon):
         clock = PROGRESS if self.training == "pretraining" and self._shaping else {}
         return {f"auxiliary/{name}": line for name, line in lines.items()} | clock
 
+    def require_time(self, warmup_share: float) -> None:
+        """Refuse pretraining that would be over before the first update."""
+        is_pretraining = self.training == "pretraining" and self._shaping
+        if is_pretraining and warmup_share >= self.pretraining_share:
+            raise UpslopeError(
+                f"Pretraining would end at pretraining_share={self.pretraining_share}, and warm-up "
+                f"takes {warmup_share:.2g} of the run. Raise it or steps, or lower warmup_steps."
+            )
+
     def init(self, params: Params, host: Host, key: Array) -> Params:
         """The groups "auxiliary" and "probes", which hold each term's head."""
         del params

@@ -28,7 +28,7 @@ def checked_addons(addons: Any) -> tuple[Addon, ...]:
         raise UpslopeError("Two UseRule add-ons name the same phase, which has one rule. Keep one.")
     for kind in NAMED.values():
         if sum(isinstance(addon, kind) for addon in listed) > 1:
-            raise UpslopeError(f"An agent takes one {kind.__name__}. Merge their settings.")
+            raise UpslopeError(f"An agent takes one {kind.__name__}. Keep one, or merge them.")
     return tuple(sorted(listed, key=lambda addon: addon.stage))
 
 

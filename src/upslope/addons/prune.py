@@ -43,12 +43,18 @@ class Prune(NamedAddon):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_one_mode(self.sparsity, self.threshold, self.deviations)
-        ramp = 1e-6 if self.sparsity is None else self.ramp_share
-        if self.start_share + ramp > self.stop_share + 1e-9:
+        if self.groups == ():
+            raise UpslopeError("groups is empty. Name some, or leave it out to prune them all.")
+        if self.ready_share > self.stop_share + 1e-9:
             raise UpslopeError(
                 f"Masks would stop changing at stop_share={self.stop_share}, before pruning is "
                 "complete. Raise it, or lower start_share or ramp_share."
             )
+
+    @property
+    def ready_share(self) -> float:
+        """When the ramp ends, or else the first mask is made."""
+        return self.start_share + (1e-6 if self.sparsity is None else self.ramp_share)
 
     def dials(self) -> dict[str, Linear]:
         """The run's clock."""

@@ -43,4 +43,6 @@ def _parsed(name: str, text: str) -> Any:
     stray, *parts = re.split(r"(?<![\w-])([\w-]+)=", text)
     if stray or not parts:
         raise UpslopeError(f"--{name} takes settings such as {_EXAMPLES[name]}, not {brief(text)}.")
+    if re.search(r"\s[\w./-]+\s+[A-Z]\S*-v\d+$", text):
+        raise UpslopeError(f"--{name} took the agent and the environment too. Put them first.")
     return {key: value.strip(" ,") for key, value in zip(parts[::2], parts[1::2], strict=True)}

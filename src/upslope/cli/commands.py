@@ -198,5 +198,6 @@ def _summarise(run: Run) -> None:
             for label, name in _SCORES.items()
             if (values := [row[name] for row in rows if name in row])
         ]
+        scores += [f"sparsity {policy.sparsity:.3g}"] * bool(policy.sparsity)
         print(f"Seed {seed}: {', '.join([f'{run.steps:,} steps', *scores])}")
     print(f"The run is in {run.path}")

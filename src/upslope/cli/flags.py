@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
+from upslope.addons.listing import NAMED
 from upslope.cli.main import COMMANDS
 from upslope.core.errors import UpslopeError, unknown
 from upslope.core.settings import THEIR_NAMES, Checked
@@ -72,6 +73,9 @@ class Parser(argparse.ArgumentParser):
         if ours := THEIR_NAMES.get(flag[2:].replace("-", "_")):
             meant = " or ".join(repr(f"--{name.replace('_', '-')}") for name in ours)
             raise UpslopeError(f"Unknown flag {word!r}. Did you mean {meant}?")
+        for name, kind in NAMED.items():
+            if (key := flag[2:].replace("-", "_")) in kind.__dataclass_fields__:
+                raise UpslopeError(f"Unknown flag {word!r}. Did you mean '--{name} {key}=...'?")
         raise unknown("flag", flag, self._flags)
 
 

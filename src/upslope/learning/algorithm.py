@@ -119,6 +119,15 @@ class Addon(ABC):
         """Its numbers, which reach `apply` among the dials."""
         return {}
 
+    @property
+    def ready_share(self) -> float:
+        """How much of the run must pass before a policy is what the add-on promises."""
+        return 0
+
+    def require_time(self, warmup_share: float) -> None:
+        """Refuse a run whose warm-up, in which nothing learns, leaves it nothing to do."""
+        del warmup_share
+
     def init(self, params: Params, host: Host, key: Array) -> Params:
         """The groups that it adds to `params`."""
         del params, host, key

@@ -88,9 +88,12 @@ def pruned(
 
 def require_one_mode(sparsity: Any, threshold: Any, deviations: Any) -> None:
     """Refuse no way to choose the masked weights, or two."""
-    if [sparsity, threshold, deviations].count(None) != 2:
+    modes = {"sparsity": sparsity, "threshold": threshold, "deviations": deviations}
+    if len(given := [name for name, value in modes.items() if value is not None]) != 1:
+        found = f" It has {' and '.join(given)}: set {given[0]}=none." if given else ""
         raise UpslopeError(
-            "Pruning needs exactly one of sparsity, threshold and deviations, as in sparsity=0.9."
+            "Pruning needs exactly one of sparsity, threshold and deviations, as in "
+            f"sparsity=0.9.{found}"
         )
 
 
@@ -116,7 +119,7 @@ class Pruned:
         if isinstance(self.rule, TrustRegion):
             raise UpslopeError(
                 "A trust region cannot be pruned: a change of mask would move the policy past its "
-                "bound. Prune only groups that another rule trains, or use another rule."
+                "bound. Prune what another rule trains (on TRPO, groups='critic'), or change it."
             )
 
     @property

@@ -31,6 +31,7 @@ def recall_addons(recorded: Mapping[str, Any], given: Any) -> tuple[Addon, ...]:
         raise UpslopeError(
             f"This was saved with the add-ons [{', '.join(wanted)}], not "
             f"[{', '.join(addon.label for addon in addons)}], and they cannot change. A saved file "
-            "holds no code, so pass your own again as addons=, or with --addons."
+            "holds no code, so pass your own again as addons=, or with --addons, and leave the "
+            "others out."
         )
     return addons

@@ -29,6 +29,10 @@ class Cadence:
         """Transitions rounded up to whole iterations."""
         return -(-steps // self.steps_per_iteration)
 
+    def share_at(self, iterations: int) -> float:
+        """How much of the schedules' span has passed after so many iterations."""
+        return iterations / self.iterations_in(self.schedule_steps)
+
     def next_evaluation(self, after: int) -> int | None:
         """The first iteration past `after` that ends with an evaluation."""
         return self._next(self.eval_every, after) if self.eval_every else None

@@ -16,6 +16,7 @@ from upslope.core.protocols import Agent
 from upslope.envs.source import Source, resolve
 from upslope.runners.devices import Devices
 from upslope.runs.backend import configure_jax
+from upslope.runs.cadence import Cadence
 from upslope.runs.config import write_config
 from upslope.runs.folder import CONFIG, INIT, RunFolder
 from upslope.runs.plan import Plan
@@ -71,6 +72,7 @@ def launch(
     init = _starting_policy(plan, agent)
     trainer = Trainer(plan, agent, source, _eval_source(plan, source), folder)
 
+    _check_timing(plan, trainer.cadence)
     total = trainer.cadence.last * trainer.cadence.steps_per_iteration
     display = Progress(total, shown=progress is not False)
 
@@ -102,6 +104,9 @@ def launch(
 
     _warn_of_no_progress(trainer, plan, agent.rollout_shape[1])
     policies = tuple(map(trainer.policy, trainer.positions))
+    if any(policy.sparsity == 1 for policy in policies):
+        message = "Pruning has masked every weight of the policy. Lower its threshold."
+        warnings.warn(message, UpslopeWarning, stacklevel=3)
     path = folder.path if folder else None
     teams = tuple(tuple(map(Policy, trainer.members(x))) for x in trainer.positions)
     return Run(policies, trainer.history, trainer.steps, path, source.compiled is not None, teams)
@@ -120,6 +125,19 @@ def _train(
         if any(answers):
             display.note(f"The callback returned true, so the run stops at step {trainer.steps:,}.")
             return
+
+
+def _check_timing(plan: Plan, cadence: Cadence) -> None:
+    """Add-ons read the run's clock at the start of each iteration."""
+    warming = plan.agent.values().get("warmup_steps", 0) // cadence.steps_per_iteration
+    for addon in plan.addons:
+        addon.require_time(cadence.share_at(warming))
+        if cadence.share_at(cadence.last - 1) < addon.ready_share:
+            message = (
+                f"{addon.label} will not be complete: the run has only {cadence.last:,} rollouts "
+                f"of {cadence.steps_per_iteration:,} steps. Train for longer."
+            )
+            warnings.warn(message, UpslopeWarning, stacklevel=4)
 
 
 def _introduction(plan: Plan, source: Source, total: int) -> str:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from upslope.addons.listing import NAMED, checked_addons, named_addons
-from upslope.agents.registry import defaults_of
+from upslope.agents.registry import AGENTS, defaults_of
 from upslope.core.errors import UpslopeError, brief
-from upslope.core.settings import Checked, Settings, setting, unknown_setting
+from upslope.core.settings import THEIR_NAMES, Checked, Settings, setting, unknown_setting
 from upslope.envs.naming import names_code
 from upslope.envs.source import Source
 from upslope.learning.algorithm import Addon
@@ -84,7 +84,14 @@ class Plan:
             _field_names(cls) - {"agent", "options", "evaluates"},
         )
         known = {"agent", *agent_fields, *option_fields, *own_fields, *NAMED}
-        for name in values.keys() - known:
+        for name in sorted(values.keys() - known):
+            if (owners := [x.name for x in AGENTS.values() if name in x.values()]) and not any(
+                ours in known for ours in THEIR_NAMES.get(name, ())
+            ):
+                raise UpslopeError(
+                    f"Unknown setting {name!r} for {values['agent']}. Leave it out, or train an "
+                    f"agent that has it: {', '.join(owners)}."
+                )
             raise unknown_setting("setting", name, known)
 
         def among(names: set[str]) -> dict[str, Any]:

@@ -205,7 +205,9 @@ class Trainer:
         """On the same episodes each time, and on other ones than `evaluate` plays."""
         team = self._choose(position, stopping)
         result = self._play(parts_of(self.policy(position)), _SCORING, stopping)
-        if self._folder and result.mean >= self._best.get(position.seed, -np.inf):
+        share = self.cadence.share_at(position.iteration - 1)
+        is_ready = all(share >= addon.ready_share for addon in self._plan.addons)
+        if self._folder and is_ready and result.mean >= self._best.get(position.seed, -np.inf):
             self.policy(position, result.mean).save(self._folder.file(position.seed, BEST))
             self._best[position.seed] = result.mean
         return {"eval/return": result.mean, "eval/length": float(result.lengths.mean()), **team}

@@ -130,7 +130,9 @@ class DiCE(Switches, Settings):
             (
                 (base.num_envs or 0) % size,
                 f"A team of {size} cannot share num_envs={base.num_envs} equally. Make it a "
-                f"multiple of {size}. An instance is one copy, so give an id, class or factory.",
+                f"multiple of {size}, or none."
+                + " An instance is one copy, so give an id or a class."
+                * (base.num_envs == 1),
             ),
             (
                 size == 1 and self.diversity and (isinstance(base, SAC) or not self.delay),
