@@ -45,7 +45,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 @each_page
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / target).read_text() if target else page.read_text()
+        text = (page.parent / target if target else page).read_text(errors="replace")
         headings = [
             re.sub("['`]", "", x.lower()).replace(" ", "-")
             for x in re.findall(r"(?m)^#+ (.*)", text)
@@ -60,7 +60,7 @@ def test_an_agents_page_lists_every_setting_with_its_default(name):
     def rows(page):
         text = (ROOT / "docs" / page).read_text()
         shared = [rows(x) for x in re.findall(r"\((\S+\.md)#settings\)", text)]
-        own = dict(re.findall(r"(?m)^\| `(\w+)` \| (.*?) \|", text))
+        own = dict(re.findall(r"(?m)^\| `(\w+)` \| (.*?) ?\|", text))
         return {name: x for table in (*shared, own) for name, x in table.items()}
 
     listed = rows(f"{AGENTS[name].member.name}.md") | (rows("dice.md") if "dice" in name else {})

@@ -4,6 +4,7 @@ Names are imported on first use, so that `upslope --help` and environment worker
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from upslope.agents.a2c import A2C
     from upslope.agents.dice.settings import DiCE
     from upslope.agents.dqn import DQN
+    from upslope.agents.options.critic import OptionCritic
+    from upslope.agents.options.eigen import EigenoptionCritic
     from upslope.agents.ppo import PPO
     from upslope.agents.pqn import PQN
     from upslope.agents.sac import SAC
@@ -44,11 +47,13 @@ __all__ = [
     "Auxiliary",
     "Devices",
     "DiCE",
+    "EigenoptionCritic",
     "Evaluation",
     "JaxEnv",
     "Learner",
     "Linear",
     "Loss",
+    "OptionCritic",
     "Policy",
     "Prune",
     "Run",
@@ -70,11 +75,13 @@ _HOMES = {
     "DQN": "agents.dqn",
     "Devices": "runners.devices",
     "DiCE": "agents.dice.settings",
+    "EigenoptionCritic": "agents.options.eigen",
     "Evaluation": "runs.evaluate",
     "JaxEnv": "envs.jax_env",
     "Learner": "runs.learner",
     "Linear": "core.schedules",
     "Loss": "addons.own",
+    "OptionCritic": "agents.options.critic",
     "PPO": "agents.ppo",
     "PQN": "agents.pqn",
     "Policy": "runs.policy",
@@ -94,9 +101,12 @@ _HOMES = {
     "train": "runs.train",
 }
 
+if "gymnasium" in sys.modules:  # Otherwise FourRooms-v0 is registered at the first use of a name.
+    importlib.import_module("upslope.envs.grid_task")
+
 
 def __getattr__(name: str) -> Any:
-    if name in ("remat", "rules"):
+    if name in ("options", "remat", "rules"):
         return importlib.import_module(f"upslope.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'upslope' has no attribute {name!r}")

@@ -17,6 +17,9 @@ from upslope.agents.off_policy import Rows
 from upslope.agents.registry import AGENTS, build
 from upslope.envs.source import resolve
 from upslope.learning.batching import Split, cut_windows
+from upslope.runs.policy import Origin, Policy, Trained
+
+ORIGIN = Origin(None, {}, 0, 0, False)
 
 
 def critic_value(learned, obs):
@@ -45,6 +48,13 @@ def action_value(learned, obs):
     return float(value(model, view))
 
 
+def option_value(learned, obs):
+    policy = Policy(
+        Trained(learned.settings, learned.agent, learned.agent.snapshot(learned.state), ORIGIN)
+    )
+    return float(up.options.LearnedOptions(policy).values(np.array([[obs]], np.float32)).max())
+
+
 def replayed_log_probs(agent, model, rollouts, dials):
     """The learner's log-probabilities and the recorded ones, in the windows that it trains on."""
     observed = agent.actor.observe(model, rollouts[-1], dials)
@@ -63,7 +73,9 @@ def acting_features(agent, model, rollout):
         features, memory = encoder.step(*weights, senses, carry.memory)
         return encoder.carry_on(senses, memory, row[1]), features
 
-    return jax.lax.scan(step, rollout.carry._replace(noise=None), (rollout.view, rollout.action))[1]
+    return jax.lax.scan(
+        step, rollout.carry._replace(noise=None, option=None), (rollout.view, rollout.action)
+    )[1]
 
 
 def windowed_features(agent, model, rollouts, dials):
@@ -134,6 +146,10 @@ CONTRACTS = {
     "discrete sac": Contract(up.SAC, action_value, stored_features, "choices", COLD),
     "dice-ppo": Contract(up.PPO, of_last_member(critic_value), team=True),
     "dice-sac": Contract(up.SAC, of_last_member(action_value), None, "boxes", COLD, team=True),
+    "option-critic": Contract(up.OptionCritic, option_value, windowed_features, "any", FAST),
+    "eigenoption-critic": Contract(
+        up.EigenoptionCritic, option_value, windowed_features, "choices", FAST
+    ),
 }
 PROBE_STEPS = 20_000
 

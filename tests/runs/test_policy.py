@@ -13,7 +13,7 @@ import upslope as up
 from tests.support import awkward_envs, drive, probes, processes
 from upslope.runs import files
 
-NAMES = "dqn", "pqn", "ddpg", "sac", "dice-pruned"
+NAMES = "dqn", "pqn", "ddpg", "sac", "dice-pruned", "option-critic", "eigenoption-critic"
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 

@@ -171,6 +171,7 @@ class Auxiliary(NamedAddon):
             losses=_terms(name, terms, host),
             rule=descend(adam, max_norm=self.max_grad_norm),
             period=home.period,
+            recalls=home.recalls,
             epochs=home.epochs,
             minibatch_size=home.minibatch_size,
         )

@@ -109,7 +109,8 @@ class Loss(Addon):
         program = jax.make_jaxpr(items)({group: params[group] for group in phase.groups}).jaxpr
         reached = set(map(id, program.invars))
         for equation in program.eqns:
-            if not reached.isdisjoint(map(id, equation.invars)):
+            is_stop = equation.primitive.name == "stop_gradient"
+            if not is_stop and not reached.isdisjoint(map(id, equation.invars)):
                 reached.update(map(id, equation.outvars))
         if id(program.outvars[0]) not in reached:
             warnings.warn(

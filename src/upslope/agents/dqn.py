@@ -9,7 +9,8 @@ from jax import Array
 
 from upslope.agents.exposed import Exposed
 from upslope.agents.off_policy import Rows, Scales, Snapshot
-from upslope.agents.replayed import Replayed, ReplaySettings, Sample, adam
+from upslope.agents.replayed import Replayed, ReplaySettings, adam
+from upslope.agents.storage import Sample
 from upslope.core.protocols import Agent, Dials, Metrics, Params
 from upslope.core.rollout import View
 from upslope.core.schedules import Linear

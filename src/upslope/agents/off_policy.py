@@ -102,12 +102,6 @@ class OffPolicy(ABC):
         """The weights of every group but the encoder."""
 
     @abstractmethod
-    def choose(
-        self, snapshot: Snapshot, features: Array, view: View, noise: Any, key: Array | None
-    ) -> tuple[Tree, Any]:
-        """An exploring action, or with no key the best, and the next state of its `noise`."""
-
-    @abstractmethod
     def phases(self, statistics: Scales, dials: Dials) -> Sequence[Phase]:
         """The phases, in the order in which they run."""
 
@@ -135,17 +129,6 @@ class OffPolicy(ABC):
     def init_carry(self, num_envs: int) -> Carry:
         """Empty memory."""
         return self.encoder.init_carry(num_envs)
-
-    def act(
-        self, snapshot: Snapshot, carry: Carry, view: View, key: Array, *, explore: bool
-    ) -> tuple[Tree, Carry, None]:
-        """An exploring action or the best one, and the next carry."""
-        senses = self.encoder.sense(view, carry)
-        features, memory = self.encoder.step(
-            snapshot.params["encoder"], snapshot.scales.inputs, senses, carry.memory
-        )
-        action, noise = self.choose(snapshot, features, view, carry.noise, key if explore else None)
-        return action, self.encoder.carry_on(senses, memory, action)._replace(noise=noise), None
 
     def observe(self, model: Model, rollout: Rollout, dials: Dials) -> Model:
         """Add a rollout to the statistics, and move the exploration clock."""
@@ -197,3 +180,24 @@ class OffPolicy(ABC):
 
     def _exploration(self, dials: Dials) -> Array:
         return jnp.array(dials[self.exploration_dial] if self.exploration_dial else 0, jnp.float32)
+
+
+class Stepwise(OffPolicy):
+    """One that chooses each action afresh from its features."""
+
+    @abstractmethod
+    def choose(
+        self, snapshot: Snapshot, features: Array, view: View, noise: Any, key: Array | None
+    ) -> tuple[Tree, Any]:
+        """An exploring action, or with no key the best, and the next state of its `noise`."""
+
+    def act(
+        self, snapshot: Snapshot, carry: Carry, view: View, key: Array, *, explore: bool
+    ) -> tuple[Tree, Carry, None]:
+        """An exploring action or the best one, and the next carry."""
+        senses = self.encoder.sense(view, carry)
+        features, memory = self.encoder.step(
+            snapshot.params["encoder"], snapshot.scales.inputs, senses, carry.memory
+        )
+        action, noise = self.choose(snapshot, features, view, carry.noise, key if explore else None)
+        return action, self.encoder.carry_on(senses, memory, action)._replace(noise=noise), None

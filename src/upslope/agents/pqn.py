@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from upslope.agents.exposed import Exposed
-from upslope.agents.off_policy import OffPolicy, OffPolicySettings, Rows, Scales, Snapshot
+from upslope.agents.off_policy import OffPolicySettings, Rows, Scales, Snapshot, Stepwise
 from upslope.core.protocols import Agent, Dials, Metrics, Params
 from upslope.core.rollout import Rollout, View
 from upslope.core.schedules import Linear
@@ -53,7 +53,7 @@ class PQN(OffPolicySettings):
         return EpochAgent(QLambda(self, spaces), spaces, self.rollout_shape, self.window_steps)
 
 
-class QLambda(OffPolicy):
+class QLambda(Stepwise):
     """One phase, which regresses Q on returns that are fixed once per rollout."""
 
     exploration_dial = "epsilon"

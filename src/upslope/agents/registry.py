@@ -9,6 +9,8 @@ import numpy as np
 from upslope.agents.a2c import A2C
 from upslope.agents.dice.settings import DiCE
 from upslope.agents.dqn import DQN
+from upslope.agents.options.critic import OptionCritic
+from upslope.agents.options.eigen import EigenoptionCritic
 from upslope.agents.ppo import PPO
 from upslope.agents.pqn import PQN
 from upslope.agents.sac import SAC
@@ -24,7 +26,8 @@ from upslope.core.spaces import Spaces
 from upslope.learning.algorithm import Addon
 
 _ALONE = PPO(), TRPO(), A2C(), DQN(), PQN(), DDPG(), TD3(), SAC()
-AGENTS: dict[str, Settings] = {x.name: x for x in (*_ALONE, DiCE(PPO()), DiCE(SAC()))}
+_TEAMS, _WITH_OPTIONS = (DiCE(PPO()), DiCE(SAC())), (OptionCritic(), EigenoptionCritic())
+AGENTS: dict[str, Settings] = {x.name: x for x in (*_ALONE, *_TEAMS, *_WITH_OPTIONS)}
 """Each agent's default settings."""
 
 

@@ -11,7 +11,8 @@ from jax import Array
 
 from upslope.agents.exposed import Acts, Exposed
 from upslope.agents.off_policy import Rows, Scales, Snapshot
-from upslope.agents.replayed import Sample, adam
+from upslope.agents.replayed import adam
+from upslope.agents.storage import Sample
 from upslope.agents.twins import Twins, TwinSettings
 from upslope.core.protocols import Agent, Dials, Metrics, Params
 from upslope.core.rollout import View

@@ -15,7 +15,7 @@ from upslope.agents.registry import AGENTS
 from upslope.cli import addon_flags
 from upslope.cli.flags import Parser
 from upslope.core.errors import UpslopeError
-from upslope.envs import bsuite
+from upslope.envs import bsuite, grid_task
 from upslope.envs.classic import TWINS
 from upslope.envs.naming import load_object
 from upslope.runners.devices import Devices
@@ -28,7 +28,7 @@ from upslope.runs.policy import load, parts_of
 from upslope.runs.presets import PRESETS
 from upslope.runs.train import recorded_plan
 
-_ENV = "A Gymnasium id, module:Id-v0, file.py:Name or gymnax/Name."
+_ENV = "A Gymnasium id, module:Id-v0, file.py:Name, gymnax/Name or a map in a .txt file."
 _ENV_KWARGS = "Arguments for the environment, as in '{size: 5}'."
 _EVAL_ENV = "Another environment to evaluate on."
 _QUIET = "Show no progress."
@@ -48,7 +48,7 @@ def run_train(arguments: Sequence[str]) -> None:
     parser.flag("out", "The run folder. Default: a new one under runs/.", "DIR")
     parser.flag("config", "A YAML file of the values below, such as a run's config.yaml.", "FILE")
     parser.flag("init", "A policy to start from.", "FILE")
-    _add_environment_flags(parser)
+    add_environment_flags(parser)
     parser.flag("eval_env", _EVAL_ENV, "ENV")
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     addon_flags.add(parser)
@@ -57,7 +57,7 @@ def run_train(arguments: Sequence[str]) -> None:
     named = [name for name in AGENTS if name in map(str.lower, arguments[:1])]
     for name in (*named, *AGENTS):  # A flag is described by the first agent that has it.
         parser.fields(AGENTS[name], f"{name} settings (a preset may change the defaults)")
-    given = _with_objects(parser.read(arguments))
+    given = with_objects(parser.read(arguments))
     if "env_flag" in given:
         given["env"] = given.pop("env_flag")
     out, quiet = given.pop("out", None), given.pop("quiet", False)
@@ -82,13 +82,13 @@ def run_resume(arguments: Sequence[str]) -> None:
     parser.add_argument("path", metavar="DIR", help="The run folder.")
     parser.flag("steps", "A new total of transitions per seed.", "N")
     parser.flag("env", "The environment, if it was your own code.", "ENV")
-    _add_environment_flags(parser)
+    add_environment_flags(parser)
     parser.flag("eval_env", _EVAL_ENV, "ENV")
     parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     parser.flag("quiet", _QUIET, action="store_true")
     parser.fields(Options(), "run options", only=["env_workers", "devices", "checkpoint_every"])
-    given = _with_objects(parser.read(arguments))
+    given = with_objects(parser.read(arguments))
     folder, quiet = RunFolder.at(given.pop("path")), given.pop("quiet", False)
     plan = recorded_plan(folder, given)
     settings = records.with_code(plan.agent, None, "up.resume(path, agent={})")
@@ -101,19 +101,19 @@ def run_eval(arguments: Sequence[str]) -> None:
     parser = Parser("eval", "DIR_OR_FILE [--env ENV] [--episodes N] [--json]")
     parser.add_argument("path", metavar="DIR_OR_FILE", help="A run folder or a policy file.")
     parser.flag("env", f"{_ENV} Default: the one trained on.", "ENV")
-    _add_environment_flags(parser)
+    add_environment_flags(parser)
     parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
     parser.flag("best", "Take each seed's best policy, not its last.", action="store_true")
     parser.flag("json", "Print one JSON object.", action="store_true")
     parser.fields(EvalOptions(), "evaluation options")
-    given = _with_objects(parser.read(arguments))
+    given = with_objects(parser.read(arguments))
     names = [field.name for field in dataclasses.fields(EvalOptions)]
     options = EvalOptions(**{name: given[name] for name in names if name in given}).values()
     agent = PPO(encoder=given.get("encoder"))  # Only its code is read, whichever agent was saved.
     results = {}
     for file in policy_files(Path(given["path"]).expanduser(), BEST if "best" in given else POLICY):
         policy = load(file, agent=agent)
-        env, env_kwargs = _environment_of(parts_of(policy).origin._asdict(), given)
+        env, env_kwargs = environment_of(parts_of(policy).origin._asdict(), given)
         results[file] = evaluate(policy, env, env_kwargs=env_kwargs, **options)
     returns = np.concatenate([result.returns for result in results.values()])
     if "json" in given:
@@ -139,20 +139,21 @@ def run_list(arguments: Sequence[str]) -> None:
     Parser("list", "").read(arguments)
     print("Agents:")
     for name, agent in AGENTS.items():
-        print(f"  {name:10}{(agent.__doc__ or '').splitlines()[0]}")
+        print(f"  {name:20}{(agent.__doc__ or '').splitlines()[0]}")
     print("\nCompiled environments (any other Gymnasium id is stepped in Python):")
-    for env_id in sorted([*TWINS, *bsuite.TASKS]):
+    for env_id in sorted([*TWINS, *bsuite.TASKS, grid_task.ID]):
         print(f"  {env_id}")
     print("\nPresets:")
     for (name, env_id), tuned in PRESETS.items():
-        print(f"  {name:10}{env_id:28}{tuned.steps:>10,} steps")
+        print(f"  {name:20}{env_id:28}{tuned.steps:>10,} steps")
 
 
-def _add_environment_flags(parser: Parser) -> None:
+def add_environment_flags(parser: Parser) -> None:
+    """Add --env-kwargs."""
     parser.flag("env_kwargs", _ENV_KWARGS, "YAML")
 
 
-def _with_objects(given: dict[str, Any]) -> dict[str, Any]:
+def with_objects(given: dict[str, Any]) -> dict[str, Any]:
     """Flags with the values that text cannot be. Only the command line may name code to import."""
     if "devices" in given:
         Devices(given["devices"])  # The user's files may compute something as they are imported.
@@ -168,7 +169,7 @@ def _with_objects(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _environment_of(origin: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, Any]:
+def environment_of(origin: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, Any]:
     """The environment to evaluate on. The recorded arguments belong to the recorded one."""
     recorded = records.recall(origin["env"])
     if "env" not in given:

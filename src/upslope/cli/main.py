@@ -16,8 +16,12 @@ COMMANDS = {
     "train": "Train an agent and write a run folder.",
     "resume": "Go on with the run in a folder.",
     "eval": "Play a saved policy and print its return.",
+    "options": "Draw a gridworld's eigenvectors and options, or those that a run learned.",
     "list": "Show the agents, compiled environments and presets.",
 }
+
+_MODULES = {"options": "pictures"}
+"""Where a command is, if it is not in `commands`."""
 
 _HELP = """usage: upslope COMMAND [ARGUMENTS]
 
@@ -33,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The exit code is 0, 1 for a refusal, or 130 after Ctrl-C."""
     command, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help", "help"):
-        print(_HELP.format(commands="\n".join(f"  {x:8}{text}" for x, text in COMMANDS.items())))
+        print(_HELP.format(commands="\n".join(f"  {x:9}{text}" for x, text in COMMANDS.items())))
         return 0
     if command == "--version":
         print(f"upslope {upslope.__version__}")
@@ -45,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise unknown("command", command, COMMANDS)
         with warnings.catch_warnings():
             _show_warnings_plainly()
-            getattr(_commands(), f"run_{command}")(arguments)
+            getattr(_module(_MODULES.get(command, "commands")), f"run_{command}")(arguments)
     except UpslopeError as error:
         print(f"upslope: error: {error}", file=sys.stderr)
         return 1
@@ -54,13 +58,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _commands() -> ModuleType:
-    """Import the commands. Meanwhile Ctrl-C ends the process, since JAX would swallow it."""
+def _module(name: str) -> ModuleType:
+    """Import some commands. Meanwhile Ctrl-C ends the process, since JAX would swallow it."""
     if threading.current_thread() is not threading.main_thread():
-        return importlib.import_module("upslope.cli.commands")
+        return importlib.import_module(f"upslope.cli.{name}")
     previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        return importlib.import_module("upslope.cli.commands")
+        return importlib.import_module(f"upslope.cli.{name}")
     finally:
         signal.signal(signal.SIGINT, previous)
 

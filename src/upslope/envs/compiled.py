@@ -41,11 +41,11 @@ class CompiledEnv:
         state, outcome, numbers = jax.vmap(self._step_copy)(
             self._split(step_key, size), state, actions
         )
-        fresh_state, fresh = self.reset(reset_key, size)
+        fresh_state, *fresh = jax.vmap(self._reset_copy)(self._split(reset_key, size), state)
         ended = outcome.terminated | outcome.truncated
         state, obs, mask = jax.tree.map(
             lambda new, old: jnp.where(ended.reshape(-1, *[1] * (new.ndim - 1)), new, old),
-            (fresh_state, fresh.obs, fresh.mask),
+            (self._settle(fresh_state), *fresh),
             (self._settle(state), outcome.next_obs, outcome.next_mask),
         )
         return state, outcome, following_view(outcome, obs, mask, jnp), numbers
@@ -88,9 +88,11 @@ class CompiledEnv:
             after,
         )
 
-    def _reset_copy(self, key: Array) -> tuple[Any, Tree, Array]:
+    def _reset_copy(self, key: Array, ended: Any = None) -> tuple[Any, Tree, Array]:
+        is_later = ended is not None and hasattr(self._env, "restart")
         try:
-            state, seen, info = _expect(self._env.reset(key), "state", "observation", "info")
+            result = self._env.restart(key, ended) if is_later else self._env.reset(key)
+            state, seen, info = _expect(result, "state", "observation", "info")
             return jax.tree.map(jnp.asarray, state), *self._read(state, seen, info)
         except Exception as error:
             raise blame("The JAX environment's reset", error) from error

@@ -22,6 +22,11 @@ class JaxEnv(ABC):
     def reset(self, key: Array) -> tuple[Any, Any, dict[str, Any]]:
         """Start an episode: state, observation, info."""
 
+    def restart(self, key: Array, state: Any) -> tuple[Any, Any, dict[str, Any]]:
+        """Start the episode after the one that ended in `state`. Override it to keep something."""
+        del state
+        return self.reset(key)
+
     @abstractmethod
     def step(
         self, key: Array, state: Any, action: Any

@@ -15,17 +15,24 @@ from gymnasium.envs.registration import load_env_creator
 
 from upslope.core.errors import UpslopeError, blame, unknown
 from upslope.envs import atari, bsuite, gymnax
+from upslope.envs.grid_task import GridTask, is_map_file
+from upslope.envs.gridworld import Grid, GridWorld, GymGridWorld
 
 _EXTRAS = ("box2d", "mujoco")
 
 
 def names_code(name: str) -> bool:
     """Whether using this name imports the user's code: "file.py:Name" or "module:Id-v0"."""
-    return ":" in name.removeprefix("ale_py:")
+    return ":" in name.removeprefix("ale_py:") and not is_map_file(name)
 
 
-def factory_for(name: str) -> Any:
-    """A callable that takes the environment's keyword arguments, or the object a file names."""
+def factory_for(name: str, *, in_python: bool = False) -> Any:
+    """A callable that takes the environment's keyword arguments, or the object a file names.
+
+    A gridworld is the compiled one, unless it is wanted `in_python`.
+    """
+    if kind := gridworld_for(name, GymGridWorld if in_python else GridWorld):
+        return kind
     if name.startswith(gymnax.PREFIX):
         return partial(gymnax.make_gymnax, name)
     if name in bsuite.TASKS and name not in gym.registry:
@@ -33,6 +40,16 @@ def factory_for(name: str) -> Any:
     if name.rpartition(":")[0].endswith(".py") or name.endswith(".py"):
         return load_object(name)
     return _registered(name)
+
+
+def gridworld_for(name: str, kind: type[GridTask]) -> Callable[..., GridTask] | None:
+    """What makes the gridworld that a name stands for, if it stands for one."""
+    if is_map_file(name):
+        return partial(kind, Grid.read(name))
+    spec = gym.registry.get(name.removeprefix(f"{GridWorld.__module__}:"))
+    is_ours = spec and spec.entry_point == f"{GymGridWorld.__module__}:GymGridWorld"
+    is_plain = spec and not (spec.max_episode_steps or spec.additional_wrappers)
+    return partial(kind, **spec.kwargs) if spec and is_ours and is_plain else None
 
 
 def load_object(reference: str) -> Any:

@@ -109,7 +109,7 @@ def resolve(env: Any, kwargs: Mapping[str, Any] | None, compiled: bool | None) -
     """Read the `env`, `env_kwargs` and `compiled` arguments."""
     if isinstance(env, str) and compiled is not False and not kwargs and has_twin(env):
         return _twin(env)
-    named = factory_for(env) if isinstance(env, str) else env
+    named = factory_for(env, in_python=compiled is False) if isinstance(env, str) else env
     if _is_environment(named):
         if kwargs:
             raise UpslopeError(

@@ -1,13 +1,13 @@
 """What a feed asks of an algorithm, and of an add-on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 from jax import Array
 
-from upslope.core.protocols import Actor, Dials, Metrics, Params
+from upslope.core.protocols import Actor, Dials, Mean, Params
 from upslope.core.rollout import Rollout
 from upslope.core.schedules import Linear
 from upslope.learning.batching import Split
@@ -30,7 +30,7 @@ class Prepared(NamedTuple):
     """[T, B, ...]."""
     memory: Array
     """The recurrent state before each window, [count, B, ...]."""
-    metrics: Metrics
+    metrics: Mapping[str, Array | Mean]
     weight: Array | None = None
     """[T, B]: 0 for a row that is not to be learned from."""
 
@@ -75,6 +75,19 @@ class EpochAlgorithm(Algorithm, Protocol):
         self, model: Model, rollout: Rollout, dials: Dials, windows: Split
     ) -> tuple[Model, Prepared]:
         """Work out the targets that stay fixed while the phases run."""
+
+
+class RecallAlgorithm(EpochAlgorithm, Protocol):
+    """One that also has phases which learn from stored windows."""
+
+    def slots(self, model: Model, rollout: Rollout) -> tuple[Any, Any]:
+        """What to store of each row, and of its successor."""
+
+    def recalled(self, statistics: Any, dials: Dials, window: Window) -> Batch:
+        """Stored windows, as those phases read them."""
+
+    def reviewed(self, model: Model, states: Window) -> Model:
+        """The model after a look at many stored states, which are windows one row long."""
 
 
 class ReplayAlgorithm(Algorithm, Protocol):

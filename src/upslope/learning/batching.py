@@ -54,6 +54,8 @@ def join_windows(items: Array, steps: int, num_envs: int) -> Array:
 
 def minibatches(phase: Phase, length: int, total: int) -> tuple[int, Split]:
     """How many of `total` windows of `length` an epoch uses, and how it splits them."""
+    if phase.workers > 1:
+        return total, Split(phase.workers, total // phase.workers)
     used = math.ceil(total / phase.subsample)
     return used, Split.evenly(
         used, phase.minibatch_size // length if phase.minibatch_size else used
@@ -85,7 +87,11 @@ def run_epochs(
         order = jnp.broadcast_to(jnp.arange(total), (phase.epochs, total))
     else:
         slots = np.arange(size * count).reshape(size, count).T  # A spare falls last in its row.
-        order = permutations(shuffle_key, phase.epochs, total)[:, np.minimum(slots, used - 1)]
+        order = (
+            jnp.broadcast_to(slots, (phase.epochs, *slots.shape))
+            if phase.workers > 1
+            else permutations(shuffle_key, phase.epochs, total)[:, np.minimum(slots, used - 1)]
+        )
         windows = everywhere(windows)
     # Values leave the loop as arrays, which compiles faster than dicts. These are their names.
     metric_names: list[str] = []

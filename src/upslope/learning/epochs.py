@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +41,7 @@ class EpochAgent:
         """What was guessed while building."""
         return self.actor.notes
 
-    def with_addons(self, addons: Sequence[Addon]) -> "EpochAgent":
+    def with_addons(self, addons: Sequence[Addon]) -> Self:
         """The same agent, with its phases changed by each add-on in turn."""
         return dataclasses.replace(self, addons=(*self.addons, *addons))
 
@@ -55,59 +55,85 @@ class EpochAgent:
             sizes[what] = minibatches(phase, length, count * num_envs)[1].size
         return sizes
 
-    def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> State:
+    def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> Any:
         """A fresh state, which acts like `snapshot` if one is given."""
         model = model_with(self.addons, self.actor, key, dials, snapshot)
         phases = self._phases(model.statistics, dials)
         return State(model, {phase.name: phase.init(model.params) for phase in phases})
 
-    def init_replay(self) -> None:
+    def init_replay(self) -> Any:
         """Nothing is stored."""
 
-    def forget(self, replay: None, transitions: int) -> None:
+    def forget(self, replay: Any, transitions: int) -> Any:
         """Nothing was stored."""
 
-    def snapshot(self, state: State) -> Any:
+    def snapshot(self, state: Any) -> Any:
         """All that acting needs."""
         return self.actor.snapshot(state.model)
 
-    def policies(self, state: State) -> list[Any]:
+    def policies(self, state: Any) -> list[Any]:
         """The one snapshot."""
         return [self.snapshot(state)]
 
     def learn(
         self,
-        state: State,
-        replay: None,
+        state: Any,
+        replay: Any,
         rollout: Rollout,
         dials: Dials,
         key: Array,
         *,
         by_item: bool = False,
-    ) -> tuple[State, None, Reported]:
+    ) -> tuple[Any, Any, Reported]:
         """Run every phase on one rollout of any shape."""
-        steps, num_envs = rollout.reward.shape
-        split = Split.evenly(steps, self.window_steps)
-        model = self.actor.observe(state.model, rollout, dials)
-        model, prepared = self.actor.prepare(model, rollout, dials, split)
-        windows = cut_windows(prepared.rows, prepared.memory, split, prepared.weight)
-        params, rules = model.params, {}
-        metrics: Reported = {**prepared.metrics}
-        for index, phase in enumerate(self._phases(model.statistics, dials)):
-            run = functools.partial(
-                _run, phase.for_rollout(steps), windows, jax.random.fold_in(key, index), by_item
-            )
-            (params, rules[phase.name]), (means, items) = only_if(
-                phase.when, run, (params, state.rules[phase.name])
-            )
-            refuse_repeats([*metrics, *means])
-            ran = jnp.float32(True if phase.when is None else phase.when)
-            metrics |= {name: Mean(x, ran) for name, x in means.items()}
-            metrics |= {ITEMS + name: join_windows(x, steps, num_envs) for name, x in items.items()}
+        model, windows, metrics = self._prepared(state.model, rollout, dials)
+        turns = [(phase, windows) for phase in self._phases(model.statistics, dials)]
+        params, rules, metrics = run_phases(
+            turns, model.params, state.rules, metrics, rollout, key, by_item=by_item
+        )
         return State(model._replace(params=params), rules), replay, metrics
+
+    def _prepared(
+        self, model: Model, rollout: Rollout, dials: Dials
+    ) -> tuple[Model, Batch, Reported]:
+        split = Split.evenly(len(rollout.reward), self.window_steps)
+        model = self.actor.observe(model, rollout, dials)
+        model, (rows, memory, metrics, weight) = self.actor.prepare(model, rollout, dials, split)
+        return model, cut_windows(rows, memory, split, weight), {**metrics}
 
     def _phases(self, statistics: Any, dials: Dials) -> list[Phase]:
         return phases_with(self.addons, self.actor, statistics, dials)
+
+
+def run_phases(
+    turns: Sequence[tuple[Phase, Batch]],
+    params: Params,
+    rules: dict[str, Any],
+    metrics: Reported,
+    rollout: Rollout,
+    key: Array,
+    *,
+    by_item: bool,
+    adapt: Callable[[Phase, Params], Phase] = lambda phase, _: phase,
+) -> tuple[Params, dict[str, Any], Reported]:
+    """Each phase on its windows. `adapt` may change it, given the parameters it starts from."""
+    (steps, num_envs), rules, metrics = rollout.reward.shape, dict(rules), dict(metrics)
+    for index, (phase, windows) in enumerate(turns):
+        run = functools.partial(
+            _run,
+            adapt(phase.for_rollout(steps), params),
+            windows,
+            jax.random.fold_in(key, index),
+            by_item and not phase.recalls,
+        )
+        (params, rules[phase.name]), (means, items) = only_if(
+            phase.when, run, (params, rules[phase.name])
+        )
+        refuse_repeats([*metrics, *means])
+        ran = jnp.float32(True if phase.when is None else phase.when)
+        metrics |= {name: Mean(x, ran) for name, x in means.items()}
+        metrics |= {ITEMS + name: join_windows(x, steps, num_envs) for name, x in items.items()}
+    return params, rules, metrics
 
 
 def _run(

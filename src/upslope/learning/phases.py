@@ -73,6 +73,10 @@ class Phase:
     """`None` is the whole rollout."""
     subsample: int = 1
     """Each epoch uses one window in so many."""
+    workers: int = 1
+    """Above 1, the minibatches are so many workers' shares of the copies, in turn."""
+    recalls: bool = False
+    """Whether its batches come from a replay that is kept beside the rollouts."""
     sums_over_time: bool = False
     """Whether losses are sums over a rollout's steps, and means only over its copies."""
     after_epochs: Callable[[Params, Metrics], Params] | None = None

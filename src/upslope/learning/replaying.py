@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -114,7 +114,8 @@ class ReplayAgent:
         by_item: bool = False,
     ) -> tuple[State, Replay, Reported]:
         """Store a rollout, and make the updates that its transitions pay for."""
-        replay, anchors = self._add(replay, state.model, rollout)
+        slots = functools.partial(self.actor.slots, state.model)
+        replay, anchors = add_rollout(self.store, slots, replay, rollout)
         warming = jnp.minimum(state.warmup_left, rollout.reward.size)
         model = self.actor.observe(state.model, rollout, dials)
         model = self.actor.warmed(model, state.warmup_left > warming)
@@ -129,29 +130,6 @@ class ReplayAgent:
             metrics |= self._item_losses(model, replay, anchors, dials, key)
         state = State(model, after.rules, after.updates, state.warmup_left - warming, owed - due)
         return state, replay, metrics
-
-    def _add(self, replay: Replay, model: Model, rollout: Rollout) -> tuple[Replay, Array]:
-        """A rollout of more streams than the ring has is laid end to end in them."""
-        steps, given = rollout.reward.shape
-        streams = self.rollout_shape[1]
-        if given % streams:
-            raise UpslopeError(
-                f"Replay keeps num_envs={streams} streams, so a batch must have a multiple of "
-                f"{streams}, not {given}. Reshape it, or learn with num_envs=1."
-            )
-
-        def in_streams(x: Array) -> Array:
-            x = x.reshape(steps, given // streams, streams, *x.shape[2:]).swapaxes(0, 1)
-            return x.reshape(steps * given // streams, *x.shape[2:])
-
-        # After a break in a stream, the slots before a row hold no frames or memory of its own.
-        broken = jnp.tile(~replay.slots.is_open, given // streams)
-        first = jnp.asarray(rollout.first).at[0].max(broken)
-        rollout, ended = rollout._replace(first=first), rollout.terminated | rollout.truncated
-        rows = *self.actor.slots(model, rollout), rollout.first, ended
-        replay, anchors = self.store.add(replay, *jax.tree.map(in_streams, everywhere(rows)))
-        anchors = anchors.reshape(-1, steps, streams).swapaxes(0, 1).reshape(steps, given)
-        return everywhere(replay), anchors
 
     def _rounds(
         self, start: Learning, replay: Replay, statistics: Any, dials: Dials, key: Array, due: Array
@@ -240,6 +218,32 @@ class ReplayAgent:
 
     def _phases(self, statistics: Any, dials: Dials) -> list[Phase]:
         return phases_with(self.addons, self.actor, statistics, dials)
+
+
+def add_rollout(
+    store: Store, slots: Callable[[Rollout], Any], replay: Replay, rollout: Rollout
+) -> tuple[Replay, Array]:
+    """The replay, and where each row went. Extra streams are laid end to end in the ring's."""
+    steps, given = rollout.reward.shape
+    streams = store.ring.streams
+    if given % streams:
+        raise UpslopeError(
+            f"Replay keeps num_envs={streams} streams, so a batch must have a multiple of "
+            f"{streams}, not {given}. Reshape it, or learn with num_envs=1."
+        )
+
+    def in_streams(x: Array) -> Array:
+        x = x.reshape(steps, given // streams, streams, *x.shape[2:]).swapaxes(0, 1)
+        return x.reshape(steps * given // streams, *x.shape[2:])
+
+    # After a break in a stream, the slots before a row hold no frames or memory of its own.
+    broken = jnp.tile(~replay.slots.is_open, given // streams)
+    first = jnp.asarray(rollout.first).at[0].max(broken)
+    rollout, ended = rollout._replace(first=first), rollout.terminated | rollout.truncated
+    rows = *slots(rollout), rollout.first, ended
+    replay, anchors = store.add(replay, *jax.tree.map(in_streams, everywhere(rows)))
+    anchors = anchors.reshape(-1, steps, streams).swapaxes(0, 1).reshape(steps, given)
+    return everywhere(replay), anchors
 
 
 def _step(

@@ -81,6 +81,8 @@ class Carry(NamedTuple):
     frames: Frames = ()
     noise: Any = None
     """The state of exploration noise that has one."""
+    option: Any = None
+    """The one that is running, for an agent with options."""
 
 
 class Senses(NamedTuple):

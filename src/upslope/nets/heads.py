@@ -10,35 +10,47 @@ from upslope.core.protocols import Params
 from upslope.core.spaces import Leaf, Space
 from upslope.maths.distributions import Categorical, Gaussian, Joint
 from upslope.maths.moments import Moments
+from upslope.maths.values import select
 from upslope.nets.layers import MLP, Layers
 
 
 class PolicyHead:
-    """A softmax for each choice and a Gaussian with a learned, constant spread for each number."""
+    """A softmax for each choice and a Gaussian with a learned, constant spread for each number.
 
-    def __init__(self, space: Space, layers: Layers) -> None:
+    Several `copies` share the hidden layers.
+    """
+
+    def __init__(self, space: Space, layers: Layers, copies: int = 1) -> None:
         self._space = space
         self._masks = MaskLayout(space)
         self._numbers = sum(leaf.size for leaf in space.leaves if leaf.kind == "box")
-        self._mlp = MLP(layers, self._masks.size + self._numbers)
+        self._mlp = MLP(layers, copies * (self._masks.size + self._numbers))
+        self._copies = copies
 
     def init(self, key: Array, std: ArrayLike) -> Params:
         """Weights that give the same distribution for every input."""
         return {
             **self._mlp.init(key),
-            "log_std": jnp.full(self._numbers, jnp.log(std), jnp.float32),
+            "log_std": jnp.full(self._copies * self._numbers, jnp.log(std), jnp.float32),
         }
 
-    def __call__(self, params: Params, features: Array, mask: Array) -> Joint:
-        """The distribution over legal actions."""
+    def __call__(
+        self, params: Params, features: Array, mask: Array, copy: Array | None = None
+    ) -> Joint:
+        """The distribution over legal actions, by the `copy` given for each row."""
         outputs = self._mlp(params, features)  # The logits in the mask's order, then the means.
+        spreads = params["log_std"]
+        if copy is not None:
+            outputs = select(outputs.reshape(*copy.shape, self._copies, -1), copy)
+            spreads = spreads.reshape(self._copies, self._numbers)
+            spreads = select(jnp.broadcast_to(spreads, copy.shape + spreads.shape), copy)
         parts: list[Categorical | Gaussian] = []
         start = 0
         for leaf in self._space.leaves:
             if leaf.kind == "box":
                 span = slice(start, start := start + leaf.size)
                 mean = outputs[..., self._masks.size :][..., span]
-                log_std = jnp.broadcast_to(params["log_std"][span], mean.shape)
+                log_std = jnp.broadcast_to(spreads[..., span], mean.shape)
                 free = jnp.broadcast_to(leaf.unit[1].ravel() > 0, mean.shape)
                 parts.append(Gaussian(mean, log_std, free))
             else:

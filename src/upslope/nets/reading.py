@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from upslope.core.protocols import Params
 from upslope.core.rollout import Rollout
 from upslope.core.spaces import Tree
-from upslope.nets.encoder import Encoder, Senses
+from upslope.nets.encoder import Encoder, Senses, Statistics
 
 _NUMBERS_AT_ONCE = 2**22
 _ACTIVATIONS_PER_UNIT = 16
@@ -59,3 +60,21 @@ def read_rollout(
     blank = jnp.zeros((window_count, *start.shape), start.dtype)
     (_, memory), results = jax.lax.scan(step, (start, blank), parts)
     return senses, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), results), memory
+
+
+def read_features(
+    encoder: Encoder,
+    params: Params,
+    statistics: Statistics,
+    rollout: Rollout,
+    window_count: int,
+    window_steps: int,
+) -> tuple[Senses, Array, Array]:
+    """`read_rollout` for the encoder's output [2, T, B, n]: at each row, and at its successor."""
+
+    def read(span: Span, memory: Array) -> tuple[Any, Array]:
+        now, after = encoder.unroll(params, statistics, span.now, memory)
+        return (now, encoder.step(params, statistics, span.following, after)[0]), after
+
+    senses, features, memory = read_rollout(encoder, read, rollout, window_count, window_steps)
+    return senses, jnp.stack(features), memory

@@ -139,9 +139,16 @@ class Ring:
         anchors: Array = jax.lax.while_loop(lambda loop: ~loop[2].all(), redraw, start)[1]
         return anchors
 
-    def windows(self, slots: Slots, anchors: Array) -> Window:
-        """The windows [..., time, B] around anchors [..., B]."""
-        offsets = self.streams * jnp.arange(-self.before, self.after + 1)[:, None]
+    def newest(self, slots: Slots, count: int) -> Array:
+        """About so many of the latest slots, evenly from the streams. Some start no transition."""
+        back = jnp.arange(min(-(-count // self.streams), self.depth))
+        rows = (slots.heads[None] - 1 - back[:, None]) % self.rows
+        return (rows * self.streams + jnp.arange(self.streams)[None]).ravel()
+
+    def windows(self, slots: Slots, anchors: Array, after: int | None = None) -> Window:
+        """The windows [..., time, B] around anchors [..., B], or only up to `after` slots on."""
+        after = self.after if after is None else after
+        offsets = self.streams * jnp.arange(-self.before, after + 1)[:, None]
         offsets = jax.lax.broadcast_to_rank(offsets, anchors.ndim + 1)
         indices = (anchors[..., None, :] + offsets) % self.size
         packed, acted = jax.tree.map(

@@ -295,7 +295,8 @@ def _summary(results: Sequence[Any], lead: tuple[int, ...]) -> Update:
         for name, counts, values in zip(measures.labels, *measures.values.T[:2], strict=True)
         if counts.any()
     }
-    losses = {name: means.get(f"loss/{name}", float(x.mean())) for name, x in items.items()}
+    losses = {name: float(x.mean()) for name, x in items.items()}
+    losses |= {name.removeprefix("loss/"): x for name, x in means.items() if name[:5] == "loss/"}
     return Update(losses, {name: x.reshape(lead) for name, x in items.items()}, means)
 
 

@@ -51,6 +51,8 @@ _PENDULUM = {
     "return_steps": 3,
 }
 
+_ROOMS = {"num_envs": 4, "hidden": (), "image_layout": "flat", "gamma": 0.95, "rollout_steps": 16}
+
 PRESETS: dict[tuple[str, str], Preset] = {
     ("a2c", "CartPole-v1"): Preset(200_000, {"gae_lambda": 0.95}),
     ("a2c", "Catch-v0"): Preset(90_000, _BSUITE),
@@ -80,6 +82,21 @@ PRESETS: dict[tuple[str, str], Preset] = {
             "target_period_updates": 250,
             "epsilon": Linear(1, 0.01, 0.1),
         },
+    ),
+    ("eigenoption-critic", "FourRooms-v0"): Preset(
+        300_000,
+        {
+            **_ROOMS,
+            "learning_rate": Linear(1e-3, 2e-5),
+            "entropy_weight": 0.1,
+            "epsilon": Linear(1, 0.1, 0.6),
+            "updates_per_step": 1 / 64,
+            "direction_states": 1_000,
+        },
+    ),
+    ("option-critic", "CartPole-v1"): Preset(300_000, {"gae_lambda": 0.95}),
+    ("option-critic", "FourRooms-v0"): Preset(
+        200_000, {**_ROOMS, "learning_rate": 0.02, "actor_learning_rate": 0.1}
     ),
     ("ppo", ATARI): Preset(
         10_000_000,

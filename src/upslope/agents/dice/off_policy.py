@@ -11,8 +11,9 @@ from jax import Array
 
 from upslope.agents.dice.switches import Switches
 from upslope.agents.off_policy import Rows, Scales, Snapshot
-from upslope.agents.replayed import Sample, adam
+from upslope.agents.replayed import adam
 from upslope.agents.sac import SAC, SoftActorCritic
+from upslope.agents.storage import Sample
 from upslope.core.protocols import Dials, Metrics, Params
 from upslope.core.rollout import View
 from upslope.core.spaces import Spaces, Tree

@@ -1,0 +1,1 @@
+"""Agents with options, and the successor features that eigenoptions come from."""

@@ -1,0 +1,30 @@
+"""Gridworlds from text maps. Importing this module registers FourRooms-v0 with Gymnasium."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.envs.grid import FOUR_ROOMS, Grid
+from upslope.envs.grid_task import GridTask, GymGridWorld, Walker
+from upslope.envs.jax_env import JaxEnv
+
+__all__ = ["FOUR_ROOMS", "Grid", "GridWorld", "GymGridWorld"]
+
+
+class GridWorld(GridTask, JaxEnv):
+    """The compiled gridworld."""
+
+    def reset(self, key: Array) -> tuple[Walker, Array, dict[str, Any]]:
+        """The first episode."""
+        return self.restart(key, Walker(0, 0, 0, 0))
+
+    def restart(self, key: Array, state: Walker) -> tuple[Walker, Array, dict[str, Any]]:
+        """A later one, for which the goal may have moved."""
+        walker = self._begin(state, jax.random.uniform(key), jnp)
+        return walker, self._observe(walker, jnp), {}
+
+    def step(self, key: Array, state: Walker, action: Array) -> Any:
+        """Move, or slip."""
+        return self._move(state, action, jax.random.uniform(key), jnp)

@@ -1,0 +1,106 @@
+"""A feed that gives most phases the fresh rollout, and some of them batches from a replay."""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from upslope.core.protocols import Dials, Reported
+from upslope.core.rollout import Rollout
+from upslope.core.sharding import everywhere
+from upslope.learning.algorithm import Model, RecallAlgorithm
+from upslope.learning.phases import Batch, Phase
+from upslope.learning.replaying import add_rollout
+from upslope.learning.workers import State, WorkerAgent
+from upslope.replay.store import Replay, Store
+
+
+class Review(NamedTuple):
+    """When the algorithm is shown stored states, and which."""
+
+    period_rollouts: int
+    states: int
+    newest: bool
+    """Otherwise they are drawn from the whole replay."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RecallAgent(WorkerAgent):
+    """Phases that recall pull before every step, so they always see the shared parameters."""
+
+    actor: RecallAlgorithm = dataclasses.field(kw_only=False)
+    store: Store
+    batch_size: int
+    updates_per_step: float
+    review: Review | None = None
+
+    def batch_sizes(self, dials: Dials) -> dict[str, int]:
+        """The sizes that devices would have to share equally."""
+        recalling = tuple(f" {x.name}" for x in self._phases(None, dials) if x.recalls)
+        sizes = {
+            what: n
+            for what, n in super().batch_sizes(dials).items()
+            if not what.endswith(recalling)
+        }
+        return sizes | {"samples per batch": self.batch_size}
+
+    def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> State:
+        """A fresh state has a review after its first rollout, and a trained one a period later."""
+        state = super().init(key, dials, snapshot)
+        return state._replace(rollouts=state.rollouts + (snapshot is not None))
+
+    def init_replay(self) -> Replay:
+        """An empty replay."""
+        return self.store.init()
+
+    def forget(self, replay: Replay, transitions: int) -> Replay:
+        """The replay without the rollout that was added last."""
+        return self.store.without_newest(replay, transitions)
+
+    def learn(
+        self,
+        state: State,
+        replay: Replay,
+        rollout: Rollout,
+        dials: Dials,
+        key: Array,
+        *,
+        by_item: bool = False,
+    ) -> tuple[State, Replay, Reported]:
+        """Store the rollout, run the phases, and hold any review that is due."""
+        slots = functools.partial(self.actor.slots, state.model)
+        replay, _ = add_rollout(self.store, slots, replay, rollout)
+        after, _, metrics = super().learn(state, replay, rollout, dials, key, by_item=by_item)
+        if self.review:
+            review = functools.partial(self._reviewed, self.review, replay, key)
+            due = state.rollouts % self.review.period_rollouts == 0
+            after = after._replace(model=jax.lax.cond(due, review, lambda x: x, after.model))
+        return after, replay, metrics
+
+    def _reviewed(self, review: Review, replay: Replay, key: Array, model: Model) -> Model:
+        ring, slots = self.store.ring, replay.slots
+        anchors = (
+            ring.newest(slots, review.states)
+            if review.newest
+            else ring.draw(slots, jax.random.fold_in(key, 2**20 + 1), (review.states,))
+        )
+        return self.actor.reviewed(model, everywhere(ring.windows(slots, anchors, after=0)))
+
+    def _windows(
+        self, phase: Phase, fresh: Batch, model: Model, replay: Any, dials: Dials, key: Array
+    ) -> Batch:
+        if not phase.recalls:
+            return fresh
+        updates = math.ceil(self.updates_per_step * math.prod(self.rollout_shape))
+        ring, shape = self.store.ring, (updates * self.batch_size,)
+        anchors = ring.draw(replay.slots, jax.random.fold_in(key, 2**20), shape)
+        return self.actor.recalled(model.statistics, dials, ring.windows(replay.slots, anchors))
+
+    def _phases(self, statistics: Any, dials: Dials) -> list[Phase]:
+        rows = self.batch_size * self.window_steps
+        phases = super()._phases(statistics, dials)
+        return [dataclasses.replace(x, minibatch_size=rows) if x.recalls else x for x in phases]

@@ -1,0 +1,116 @@
+"""Gradient workers in one process (Mnih et al. 2016), with their lag made deterministic.
+
+Each worker has an equal share of the environments. All pull the shared parameters together, act
+with their copy, and take gradients at it. Those are then applied in turn, through one optimizer
+state per phase, so that the last worker's is as stale as there are workers before it. Phases
+still run in order, so a group that two of them train is pulled again for the second.
+"""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.core.protocols import Dials, Metrics, Params, Reported
+from upslope.core.rollout import Rollout
+from upslope.learning.algorithm import Model
+from upslope.learning.epochs import EpochAgent, run_phases
+from upslope.learning.phases import Batch, Phase
+from upslope.rules.rule import Losses
+
+
+class State(NamedTuple):
+    """The shared model and rule states, and what the workers hold instead."""
+
+    model: Model
+    rules: dict[str, Any]
+    pulled: Params
+    """The copy of each group that is not pulled after every rollout."""
+    rollouts: Array
+    """How many have been learned from, modulo 2**32. Only periods read it."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WorkerAgent(EpochAgent):
+    """An algorithm whose phases each take one step per worker and rollout."""
+
+    workers: int = 1
+    pull_periods: tuple[tuple[str, int], ...] = ()
+    """Groups, each with the rollouts between its pulls. Any other has 1."""
+
+    def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> State:
+        """A fresh state, which acts like `snapshot` if one is given."""
+        model, rules = super().init(key, dials, snapshot)
+        pulled = {group: model.params[group] for group, period in self.pull_periods if period > 1}
+        return State(model, rules, pulled, jnp.uint32(0))
+
+    def snapshot(self, state: State) -> Any:
+        """What the workers act with."""
+        return self.actor.snapshot(_local(state))
+
+    def policies(self, state: State) -> list[Any]:
+        """The shared one."""
+        return [self.actor.snapshot(state.model)]
+
+    def learn(
+        self,
+        state: State,
+        replay: Any,
+        rollout: Rollout,
+        dials: Dials,
+        key: Array,
+        *,
+        by_item: bool = False,
+    ) -> tuple[State, Any, Reported]:
+        """Push every worker's gradients, then pull the groups that are due."""
+        local, windows, metrics = self._prepared(_local(state), rollout, dials)
+        turns = [
+            (phase, self._windows(phase, windows, local, replay, dials, key))
+            for phase in self._phases(local.statistics, dials)
+        ]
+        shared = local.params | {group: state.model.params[group] for group in state.pulled}
+        stale = functools.partial(_at_copy, state.pulled)
+        params, rules, metrics = run_phases(
+            turns, shared, state.rules, metrics, rollout, key, by_item=by_item, adapt=stale
+        )
+        count, periods = state.rollouts + 1, dict(self.pull_periods)
+        pulled = {
+            group: jax.lax.cond(
+                count % periods[group] == 0, lambda g=group: params[g], lambda x=x: x
+            )
+            for group, x in state.pulled.items()
+        }
+        return State(local._replace(params=params), rules, pulled, count), replay, metrics
+
+    def _windows(
+        self, phase: Phase, fresh: Batch, model: Model, replay: Any, dials: Dials, key: Array
+    ) -> Batch:
+        """What a phase learns from."""
+        del phase, model, replay, dials, key
+        return fresh
+
+    def _phases(self, statistics: Any, dials: Dials) -> list[Phase]:
+        phases = super()._phases(statistics, dials)
+        return [x if x.recalls else dataclasses.replace(x, workers=self.workers) for x in phases]
+
+
+def _local(state: State) -> Model:
+    return state.model._replace(params=state.model.params | state.pulled)
+
+
+def _at_copy(pulled: Params, phase: Phase, start: Params) -> Phase:
+    """A phase whose gradient, wherever the shared parameters have got to, is that at the copy."""
+    if phase.recalls or (phase.workers == 1 and not pulled):
+        return phase
+    copy = start | pulled
+
+    def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
+        held, shared = ({group: x[group] for group in phase.groups} for x in (copy, params))
+        tied = jax.tree.map(lambda old, x: old + (x - jax.lax.stop_gradient(x)), held, shared)
+        return phase.losses(copy | tied, batch)
+
+    return dataclasses.replace(phase, losses=losses)

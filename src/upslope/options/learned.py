@@ -1,0 +1,127 @@
+"""Looking inside what was learned. Methods take a batch of raw observations, and give NumPy.
+
+Each observation is read as the first of an episode, so any memory is empty.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from upslope.agents.options.critic import OptionLearning
+from upslope.agents.options.eigen import EigenoptionLearning
+from upslope.core.errors import UpslopeError
+from upslope.core.masks import MaskLayout, mask_in
+from upslope.core.rollout import View, opening_view
+from upslope.runs.policy import Policy, Trained, parts_of
+
+Table = NDArray[Any]
+
+
+class _Inside:
+    def __init__(self, trained: Trained) -> None:
+        self._trained, self._spaces = trained, trained.agent.spaces
+        self._actor: Any = trained.agent.actor
+        self._params, self._statistics = trained.snapshot.params, trained.snapshot.scales.inputs
+
+    def _view(self, obs: Any) -> View:
+        space, obs = self._spaces.observation, self._trained.origin.prepared(obs, 1, np)
+        first = space.leaves[0]
+        if len(shape := np.shape(first.pick(obs))) <= len(first.shape):
+            raise UpslopeError(
+                f"Give a batch of observations: {first.name} has shape {shape}, and needs one more "
+                "axis in front."
+            )
+        mask = MaskLayout(self._spaces.action).read(mask_in(obs), shape[:1])
+        return opening_view(space.map(lambda leaf, x: leaf.conform(x, shape[:1]), obs), mask, np)
+
+    def _at(self, obs: Any, function: Callable[[Array, View], Any]) -> Any:
+        """A function of the encoder's output and the view."""
+
+        def read(view: View) -> Any:
+            carry, encoder = self._actor.init_carry(len(view.first)), self._actor.encoder
+            senses, weights = encoder.sense(view, carry), self._params["encoder"]
+            return function(encoder.step(weights, self._statistics, senses, carry.memory)[0], view)
+
+        return jax.tree.map(np.asarray, jax.jit(read)(self._view(obs)))
+
+
+class LearnedFeatures(_Inside):
+    """What `successor_features` returns, and an eigenoption-critic holds."""
+
+    def features(self, obs: Any) -> Table:
+        """φ [batch, feature_size]."""
+        return self._of_features(obs, lambda x: x)
+
+    def successors(self, obs: Any) -> Table:
+        """ψ [batch, feature_size]."""
+        return self._of_features(obs, lambda x: self._actor.network.successors(self._params, x))
+
+    def predict(self, obs: Any, action: Any) -> Table:
+        """The observation that should follow each action, in the form that `frame` gives."""
+        lead = self._view(obs).first.shape
+        taken = self._spaces.action.map(lambda leaf, x: leaf.from_env(x, lead), action)
+        return self._of_features(obs, lambda x: self._actor.network.predict(self._params, x, taken))
+
+    def frame(self, obs: Any) -> Table:
+        """Observations as the decoder should give them: flat, and on its scale [batch, n]."""
+        view = self._view(obs)
+        return np.asarray(self._actor.network.frame(self._statistics, view.obs, view.first.shape))
+
+    def _of_features(self, obs: Any, function: Callable[[Array], Array]) -> Table:
+        network = self._actor.network
+        return np.asarray(self._at(obs, lambda x, _: function(network.features(self._params, x))))
+
+
+class LearnedOptions(_Inside):
+    """The options of a policy that `OptionCritic` or `EigenoptionCritic` trained."""
+
+    def __init__(self, policy: Policy) -> None:
+        if not isinstance((trained := parts_of(policy)).agent.actor, OptionLearning):
+            raise UpslopeError(
+                f"This policy is {trained.settings.name}'s, and has no options. Train "
+                "option-critic or eigenoption-critic."
+            )
+        super().__init__(trained)
+        is_eigen = isinstance(self._actor, EigenoptionLearning)
+        self.features = LearnedFeatures(trained) if is_eigen else None
+        """An eigenoption-critic's."""
+        self.directions = np.asarray(self._params["directions"]) if is_eigen else None
+        """An eigenoption-critic's, [options, feature_size]."""
+
+    def values(self, obs: Any) -> Table:
+        """Q [batch, options], with any primitive actions last, in units of the typical reward."""
+        return np.asarray(
+            self._heads(obs, lambda x, _: self._actor.critic(self._params["critic"], x))
+        )
+
+    def stop_chances(self, obs: Any) -> Table:
+        """β [batch, options]."""
+        stop = lambda x, _, option: self._actor.stop_chance(self._params, x, option)  # noqa: E731
+        return np.asarray(self._each(obs, stop))
+
+    def actions(self, obs: Any) -> Any:
+        """Each option's likeliest action [batch, options, ...], as the environment takes it."""
+
+        def likeliest(inputs: Array, view: View, option: Array) -> Any:
+            return self._actor.actor(self._params["actor"], inputs, view.mask, option).mode()
+
+        return self._spaces.action.to_env(self._each(obs, likeliest))
+
+    def _heads(self, obs: Any, function: Callable[[Array, View], Any]) -> Any:
+        return self._at(
+            obs, lambda x, view: function(self._actor.head_inputs(self._params, x), view)
+        )
+
+    def _each(self, obs: Any, function: Callable[[Array, View, Array], Any]) -> Any:
+        def for_all(inputs: Array, view: View) -> Any:
+            options = jnp.broadcast_to(
+                jnp.arange(self._actor.count), (len(inputs), self._actor.count)
+            )
+            return jax.vmap(function, (None, None, 1), 1)(inputs, view, options)
+
+        return self._heads(obs, for_all)
