@@ -115,6 +115,8 @@ class Contract(NamedTuple):
     plain_values: Mapping = {}
     """Settings under which values are plain discounted returns, soon reached."""
     team: bool = False
+    steady: Mapping = {}
+    """Settings under which rounding cannot change a choice, as it can among tied options."""
 
     def settings(self, **changes):
         """A team of two takes no memory, so it stacks frames instead."""
@@ -133,6 +135,7 @@ class Contract(NamedTuple):
 
 
 FAST = {"learning_rate": up.Linear(0.2, 0)}
+OFTEN, AT_RANDOM = {**FAST, "rollout_steps": 2}, {"epsilon": 1}
 COLD = {**FAST, "initial_temperature": 1e-6, "temperature_learning_rate": 0}
 CONTRACTS = {
     "ppo": Contract(up.PPO),
@@ -146,9 +149,11 @@ CONTRACTS = {
     "discrete sac": Contract(up.SAC, action_value, stored_features, "choices", COLD),
     "dice-ppo": Contract(up.PPO, of_last_member(critic_value), team=True),
     "dice-sac": Contract(up.SAC, of_last_member(action_value), None, "boxes", COLD, team=True),
-    "option-critic": Contract(up.OptionCritic, option_value, windowed_features, "any", FAST),
+    "option-critic": Contract(
+        up.OptionCritic, option_value, windowed_features, "any", OFTEN, steady=AT_RANDOM
+    ),
     "eigenoption-critic": Contract(
-        up.EigenoptionCritic, option_value, windowed_features, "choices", FAST
+        up.EigenoptionCritic, option_value, windowed_features, "choices", OFTEN, steady=AT_RANDOM
     ),
 }
 PROBE_STEPS = 20_000
@@ -343,7 +348,7 @@ def test_every_kind_of_space_with_masks_and_memory(contract, tmp_path):
 
 @pytest.mark.exact
 def test_both_collectors_give_the_same_weights_and_metrics(contract):
-    settings = contract.settings(memory="gru")
+    settings = contract.settings(memory="gru", **contract.steady)
     host, compiled = (
         drive.train(settings, contract.env(x)) for x in (probes.Track, probes.JaxTrack)
     )
@@ -356,7 +361,9 @@ def test_both_collectors_give_the_same_weights_and_metrics(contract):
 
 @pytest.mark.skipif(jax.local_device_count() < 4, reason="An accelerator has no spare devices.")
 def test_one_device_and_four_agree(contract):
-    settings = contract.settings(memory="gru", minibatch_size=64, learning_rate=1e-4)
+    settings = contract.settings(
+        memory="gru", minibatch_size=64, learning_rate=1e-4, **contract.steady
+    )
     env = contract.env(probes.JaxTrack)
     one, four = (drive.train(settings, env, steps=128, runner=up.Devices(n)) for n in (1, 4))
     drive.assert_trees_close(drive.weights(four.policy), drive.weights(one.policy), 1e-4)

@@ -8,6 +8,8 @@ import upslope as up
 from tests.support import drive, processes
 from upslope.envs.gridworld import FOUR_ROOMS, Grid, GridWorld, GymGridWorld
 from upslope.envs.source import resolve
+from upslope.runs.config import read_config, write_config
+from upslope.runs.plan import Plan
 
 ROOMS = Grid.parse(FOUR_ROOMS)
 DOORS = (3, 6), (6, 2), (7, 9), (10, 6)
@@ -209,6 +211,19 @@ def test_a_map_with_no_border_is_walled_in_and_its_file_is_an_environment(tmp_pa
     source = resolve(str(tmp_path / "a:b.txt"), {"time_limit": 3}, None)
     assert episodes(source.open(2), 1) == [(3, 0, 0)]
     assert drive.spaces_of(str(tmp_path / "a:b.txt")).observation.gym.n == 4
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_config_holds_the_map_itself(is_argument, tmp_path):
+    (file := tmp_path / "rooms.txt").write_text(FOUR_ROOMS)
+    given = (
+        {"env": "FourRooms-v0", "env_kwargs": {"map": file}} if is_argument else {"env": str(file)}
+    )
+    write_config(tmp_path / "config", Plan.from_values({"agent": "ppo", **given}).to_values(""))
+    file.write_text(CORRIDOR)
+    plan = Plan.from_values(read_config(tmp_path / "config"))
+    assert resolve(plan.env, plan.env_kwargs, None).spaces.observation.gym.n == 104
+    assert "  #S....#.....#\n" in (tmp_path / "config").read_text()
 
 
 def test_gymnasium_knows_it_without_jax():

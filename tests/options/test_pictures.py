@@ -52,8 +52,8 @@ def test_predicted_frames_point_where_the_actual_ones_do(drawn, observation):
     flags = ["--env-kwargs", f"{{observation: {observation}}}", "--steps", "3e4"]
     assert main(["options", "maze.txt", *flags]) == 0
     images = np.array([axes.images[0].get_array().filled(0) for axes in drawn[-1].axes])
-    np.testing.assert_allclose(images[:4], images[4:], atol=0.25)
-    assert images[4:].sum() == 4
+    np.testing.assert_allclose(images[:4], images[4:], atol=0.15)
+    assert images[4:].sum() == pytest.approx(4 * 0.6)
 
 
 @pytest.mark.slow
@@ -64,10 +64,19 @@ def test_predicted_frames_point_where_the_actual_ones_do(drawn, observation):
 def test_a_run_is_drawn_from_its_folder(drawn, agent, names, tmp_path):
     flags = ["--steps", "256", "--eval-every", "none", "--options", "2", "--out", "run"]
     assert main(["train", agent, "maze.txt", *flags]) == 0
-    assert main(["options", "run", "--out", "seen"]) == 0
-    assert {x.stem for x in (tmp_path / "seen").iterdir()} == {"options", "values", *names}
+    (tmp_path / "maze.txt").unlink()  # The run has its own copy.
+    assert main(["options", "run"]) == 0
+    assert (
+        main(["resume", "run", "--steps", "512"]) == main(["eval", "run", "--episodes", "1"]) == 0
+    )
+    assert {x.stem for x in (tmp_path / "run" / "options").iterdir()} == {
+        "options",
+        "values",
+        *names,
+    }
+    assert main(["options", "run"]) == 0
     chances = options.LearnedOptions(up.load("run")).stop_chances(GridWorld(MAP).observations())
-    shown = drawn[0].axes[1].images[0].get_array().compressed()
+    shown = drawn[-2 - len(names)].axes[1].images[0].get_array().compressed()
     np.testing.assert_allclose(shown, 0.7 * chances[:, 1], rtol=1e-6)
     with pytest.raises(up.UpslopeError, match="was made for the observation space"):
         options.draw(GridWorld(), "seen", policy=up.load("run"))
@@ -78,6 +87,7 @@ def test_a_run_is_drawn_from_its_folder(drawn, agent, names, tmp_path):
     [
         (["CartPole-v1"], "no gridworld"),
         (["FourRoom-v0"], "Did you mean 'FourRooms-v0'"),
+        (["runs/typo"], "no run folder"),
         (["lost.txt"], "Cannot read the map lost.txt"),
         (["maze.txt", "--count", "3"], "must be even"),
         (["maze.txt", "--steps", "-1"], "steps must be at least"),

@@ -174,7 +174,7 @@ def environment_of(origin: Mapping[str, Any], given: Mapping[str, Any]) -> tuple
     recorded = records.recall(origin["env"])
     if "env" not in given:
         refuse_recorded_code(recorded, "env", "--env FILE.py:NAME")
-    env = given.get("env", recorded)
+    env = grid_task.pinned(given.get("env", recorded))[0]
     if "env_kwargs" in given or records.short_name(recorded) != records.short_name(env):
         return env, given.get("env_kwargs")
     env_kwargs = records.recall(origin["env_kwargs"])
@@ -184,7 +184,8 @@ def environment_of(origin: Mapping[str, Any], given: Mapping[str, Any]) -> tuple
 
 def _new_folder(plan: Plan) -> Path:
     """A short name that is legal on every system. The config keeps the real id."""
-    env = re.sub(r"[^A-Za-z0-9_]+", "-", records.short_name(plan.env)).strip("-")[:40]
+    name = "map" if grid_task.is_map(plan.env) else records.short_name(plan.env)
+    env = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40]
     stem = f"{plan.agent.name}-{env}".rstrip("-")
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     return next(path for name in names if not (path := Path("runs", name)).exists())

@@ -24,18 +24,24 @@ def run_options(arguments: Sequence[str]) -> None:
     parser = Parser("options", "ENV_MAP_OR_RUN [--out DIR] [--count N] [--steps N]")
     what = f"{ID}, a map's text file, or a run folder or policy file of an agent with options."
     parser.add_argument("source", metavar="ENV_MAP_OR_RUN", help=what)
-    parser.flag("out", "The folder for the pictures. Default: options.", "DIR")
+    parser.flag(
+        "out", "The folder for the pictures. Default: options, in a run's folder or here.", "DIR"
+    )
     parser.flag("count", "For a map, the eigenoptions to draw. Default: 8.", "N")
     parser.flag(
         "steps", f"For a map, steps to learn frames from; 0 for none. Default: {_STEPS:,}.", "N"
     )
-    parser.flag("env", "For a run, its gridworld, if that was your own code.", "ENV")
+    parser.flag("env", "For a run, a gridworld in place of the one on record.", "ENV")
     add_environment_flags(parser)
     parser.flag("encoder", "For a run, its encoder, if that was your own.", "FILE.py:NAME")
     given = with_objects(parser.read(arguments))
     require_matplotlib()
-    source, out = Path(given["source"]).expanduser(), given.get("out", "options")
+    source = Path(given["source"]).expanduser()
+    if len(source.parts) > 1 and ":" not in source.name and not source.exists():
+        raise UpslopeError(f"There is no run folder, policy or map at {source}.")
     is_run = source.is_dir() or source.suffix == ".safetensors"
+    home = source if source.is_dir() else source.parent if is_run else Path()
+    out = given.get("out", home / "options")
     for name in given.keys() & ({"count", "steps"} if is_run else {"env", "encoder"}):
         raise UpslopeError(
             f"--{name} does not apply to a {'run' if is_run else 'map'}. Leave it out."

@@ -63,6 +63,8 @@ class Grid:
                     raise UpslopeError(
                         f"The map has {character!r} at {where}. Write # for a wall, . for floor, "
                         "S for the start and G for the goal."
+                        + " A file's name must end in .txt or .map."
+                        * (len(lines) == 1)
                     )
                 if mark in "SG" and marks.setdefault(mark, (row, column)) != (row, column):
                     raise UpslopeError(f"The map has a second {mark} at {where}. Keep one.")
@@ -94,6 +96,13 @@ class Grid:
             return cls.parse(content.decode("utf-16" if is_wide else "utf-8", "replace"))
         except UpslopeError as error:
             raise UpslopeError(f"{path}: {error}") from None
+
+    def __str__(self) -> str:
+        characters = np.where(self.walls, "#", ".")
+        for mark, cell in (("S", self.start), ("G", self.goal)):
+            if cell:
+                characters[cell] = mark
+        return "".join(f"{''.join(row)}\n" for row in characters)
 
     @cached_property
     def cells(self) -> NDArray[np.intp]:
@@ -129,12 +138,16 @@ class Grid:
 
     def drawn(self, values: Any, wall: float = np.nan) -> NDArray[Any]:
         """One value per state, laid out as the map."""
+        if np.shape(values) != (self.size,):
+            raise UpslopeError(f"Give {self.size} values, one per state, not {np.shape(values)}.")
         picture = np.full(self.walls.shape, wall, np.result_type(np.asarray(values), wall))
         picture[~self.walls] = values
         return picture
 
     def distances(self, state: int) -> NDArray[np.int64]:
         """The fewest moves between a state and each other, or -1."""
+        if not (isinstance(state, int | np.integer) and 0 <= state < self.size):
+            raise UpslopeError(f"A state is from 0 to {self.size - 1}, not {brief(state)}.")
         distances, frontier = np.full(self.size, -1), np.array([state])
         while frontier.size:
             distances[frontier] = distances.max() + 1
@@ -166,7 +179,7 @@ class Grid:
 def _lines(text: Any) -> list[tuple[int, int, str]]:
     """Each line that is not blank: its number from 1, its indent, and the rest."""
     if not isinstance(text, str):
-        raise UpslopeError(f"A map is text, not {brief(text)}.")
+        raise UpslopeError(f"A map is one text with a line for each row, not {brief(text)}.")
     numbered = enumerate(text[: _MOST_CHARACTERS + 1].removeprefix("\ufeff").splitlines(), 1)
     lines = [(i, len(x) - len(x.lstrip()), x.strip()) for i, x in numbered if x.strip()]
     if len(text) > _MOST_CHARACTERS or sum(len(line) for *_, line in lines) > MOST_CELLS:

@@ -1,7 +1,7 @@
 """A task on a map, in code that serves NumPy and JAX alike, and as a Gymnasium environment."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from upslope.core.convert import convert
-from upslope.core.errors import UpslopeError, brief, unknown
+from upslope.core.errors import UpslopeError, brief, one_of, unknown
 from upslope.envs.grid import FOUR_ROOMS, Cell, Grid, Slip
 
 ID = "FourRooms-v0"
@@ -106,6 +106,17 @@ class GridTask:
         walkers = (Walker(state, 0, 0, 0) for state in range(self.grid.size))
         return np.array([self._observe(x, np) for x in walkers], self.observation_space.dtype)
 
+    def landmarks(self) -> list[tuple[str, Cell]]:
+        """S at a fixed start, and G at the goal or each goal's number at its cell."""
+        marks = [str(i) for i in range(len(self._goals))] if len(self._goals) > 1 else ["G"]
+        pairs = [
+            ("S", -1 if self._start is None else self._start),
+            *zip(marks, self._goals, strict=True),
+        ]
+        return [
+            (mark, tuple(self.grid.cells[state].tolist())) for mark, state in pairs if state >= 0
+        ]
+
     def _begin(self, before: Walker, draw: Any, xp: ModuleType) -> Walker:
         """The next episode, given a uniform draw."""
         is_due = before.served >= self._term
@@ -145,6 +156,8 @@ class GymGridWorld(GridTask, gym.Env[Any, Any]):
 
     def __init__(self, *arguments: Any, render_mode: str | None = None, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        if render_mode is not None:
+            one_of("render_mode", render_mode, self.metadata["render_modes"])
         self.render_mode, self._walker = render_mode, Walker(0, 0, 0, 0)
         self._max_episode_steps = self.time_limit
 
@@ -173,15 +186,23 @@ class GymGridWorld(GridTask, gym.Env[Any, Any]):
         return "\n".join("".join(".#GA"[x] for x in row) for row in self.grid.drawn(codes, _WALL))
 
 
-def is_map_file(name: str) -> bool:
-    """Whether the name of an environment is that of a map's file."""
-    return name.lower().endswith(MAP_SUFFIXES)
+def is_map(name: Any) -> bool:
+    """Whether the name of an environment is a map's file, or a map itself."""
+    return isinstance(name, str) and ("\n" in name or name.lower().endswith(MAP_SUFFIXES))
+
+
+def pinned(env: Any, kwargs: Any = None) -> tuple[Any, Any]:
+    """An environment and its arguments with any map written out, as its file may change or move."""
+    if isinstance(env, str) and env == ID and isinstance(kwargs, Mapping) and "map" in kwargs:
+        return env, {**kwargs, "map": str(_grid_of(kwargs["map"]))}
+    return str(_grid_of(env)) if is_map(env) else env, kwargs
 
 
 def _grid_of(given: Any) -> Grid:
     if isinstance(given, Grid):
         return given
-    is_path = isinstance(given, os.PathLike) or (isinstance(given, str) and is_map_file(given))
+    is_name = isinstance(given, str) and "\n" not in given
+    is_path = isinstance(given, os.PathLike) or (is_name and is_map(given))
     return Grid.read(given) if is_path else Grid.parse(given)
 
 

@@ -15,15 +15,15 @@ from gymnasium.envs.registration import load_env_creator
 
 from upslope.core.errors import UpslopeError, blame, unknown
 from upslope.envs import atari, bsuite, gymnax
-from upslope.envs.grid_task import GridTask, is_map_file
-from upslope.envs.gridworld import Grid, GridWorld, GymGridWorld
+from upslope.envs.grid_task import GridTask, is_map, pinned
+from upslope.envs.gridworld import GridWorld, GymGridWorld
 
 _EXTRAS = ("box2d", "mujoco")
 
 
 def names_code(name: str) -> bool:
     """Whether using this name imports the user's code: "file.py:Name" or "module:Id-v0"."""
-    return ":" in name.removeprefix("ale_py:") and not is_map_file(name)
+    return ":" in name.removeprefix("ale_py:") and not is_map(name)
 
 
 def factory_for(name: str, *, in_python: bool = False) -> Any:
@@ -44,8 +44,8 @@ def factory_for(name: str, *, in_python: bool = False) -> Any:
 
 def gridworld_for(name: str, kind: type[GridTask]) -> Callable[..., GridTask] | None:
     """What makes the gridworld that a name stands for, if it stands for one."""
-    if is_map_file(name):
-        return partial(kind, Grid.read(name))
+    if is_map(name):
+        return partial(kind, pinned(name)[0])
     spec = gym.registry.get(name.removeprefix(f"{GridWorld.__module__}:"))
     is_ours = spec and spec.entry_point == f"{GymGridWorld.__module__}:GymGridWorld"
     is_plain = spec and not (spec.max_episode_steps or spec.additional_wrappers)

@@ -44,7 +44,8 @@ def directions(successors: ArrayLike, count: int, previous: ArrayLike | None = N
     if count % 2 or not 0 < count < 2 * min(rows.shape):
         raise UpslopeError(
             f"count must be even, since each direction comes with its opposite, and from 2 to "
-            f"{2 * min(rows.shape) - 2:,} for rows of shape {rows.shape}. It is {count}."
+            f"{2 * min(rows.shape) - 2:,} for {len(rows):,} states with {rows.shape[1]:,} "
+            f"features. It is {count}."
         )
     vectors = spectra.leading_vectors(rows, count // 2, np)
     if previous is None:
@@ -81,8 +82,9 @@ def eigenoptions(
     table = np.eye(len(chances)) if features is None else _array(features, "features", 2)
     if table.shape != (len(chances), vectors.shape[1]):
         raise UpslopeError(
-            f"Directions of {vectors.shape[1]} entries over {len(chances)} states need features "
-            f"of shape {(len(chances), vectors.shape[1])}, not {table.shape}."
+            f"These directions have {vectors.shape[1]} entries, and there are {len(chances)} "
+            "states. They are another map's, or they need features of shape "
+            f"{(len(chances), vectors.shape[1])}."
         )
     heights, flat = table @ vectors.T, chances.reshape(-1, len(chances))
     values, change = np.zeros_like(heights), np.inf
@@ -109,6 +111,8 @@ def diffusion_time(
         raise UpslopeError(
             f"Diffusion time is limited to {MOST_DIFFUSION_STATES} states, not {size:,}."
         )
+    if not isinstance(options, Eigenoptions | None):
+        raise UpslopeError("options must be what eigenoptions(transitions, directions) returns.")
     if options and options.stops.shape[1] != size:
         raise UpslopeError(f"The options are for {options.stops.shape[1]} states, not {size}.")
     _require_connected(chances)
@@ -150,7 +154,8 @@ def _array(values: Any, name: str, axes: int) -> Floats:
     try:
         array = np.asarray(values, float)
     except (TypeError, ValueError):
-        raise UpslopeError(f"{name} must be an array of numbers.") from None
+        hint = " Call its transitions()." * hasattr(values, "transitions")
+        raise UpslopeError(f"{name} must be an array of numbers.{hint}") from None
     if array.ndim != axes or not array.size or not np.isfinite(array).all():
         raise UpslopeError(
             f"{name} must be finite numbers on {axes} axes. It has shape {array.shape}."

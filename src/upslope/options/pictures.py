@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from upslope.core.errors import UpslopeError, brief
 from upslope.core.spaces import Spaces
-from upslope.envs.grid import STEPS, Grid
+from upslope.envs.grid import STEPS
 from upslope.envs.grid_task import GridTask
 from upslope.options import exact
 from upslope.options.learned import LearnedFeatures, LearnedOptions
@@ -48,7 +48,7 @@ def draw(
     """
     require_matplotlib()
     if not isinstance(env, GridTask):
-        raise UpslopeError(f"Only a gridworld can be drawn, not {brief(env)}.")
+        raise UpslopeError(f"env must be a GridWorld(...), not {brief(env)}.")
     if policy is None:
         pictures = _exact(env, min(8, 2 * env.grid.size - 2) if count is None else count)
     elif count is not None:
@@ -61,7 +61,7 @@ def draw(
         pictures["frames"] = "Next frames, predicted and actual", _frames(env, features)
     paths = [Path(out).expanduser() / f"{name}.png" for name in pictures]
     for path, (title, panels) in zip(paths, pictures.values(), strict=True):
-        figure = _figure(env.grid, title, panels)
+        figure = _figure(env, title, panels)
         with files.replacing(path) as file:
             figure.savefig(file, format="png", dpi=100, metadata={"Software": None})
     return paths
@@ -88,7 +88,7 @@ def _exact(env: GridTask, count: int) -> dict[str, tuple[str, list[_Panel]]]:
     heat = [_heat(name[1:], x) for name, x in zip(names[::2], directions[::2], strict=True)]
     title = "Eigenoptions, which stop in the red cells"
     return {
-        "eigenvectors": ("Eigenvectors of the successor representation", heat),
+        "eigenvectors": ("Eigenvectors of the successor representation. Red is positive", heat),
         "options": (title, _policies(names, np.where(stops, -1, actions), stops)),
     }
 
@@ -97,7 +97,8 @@ def _learned(env: GridTask, options: LearnedOptions) -> dict[str, tuple[str, lis
     obs = env.observations()
     stops = options.stop_chances(obs).T
     names = [f"option {i}" for i in range(len(stops))]
-    title = "Likeliest actions. The redder a cell, the likelier a stop there"
+    title = f"Likeliest actions, redder with the chance to stop ({stops.min():.2f} to "
+    title += f"{stops.max():.2f})"
     values = options.values(obs).T[: len(stops)]
     scaled = (values - values.min()) / (np.ptp(values) or 1)
     pictures = {
@@ -110,7 +111,8 @@ def _learned(env: GridTask, options: LearnedOptions) -> dict[str, tuple[str, lis
     if options.features and options.directions is not None:
         heights = options.directions[::2] @ options.features.features(obs).T
         heat = [
-            _heat(f"options {2 * i} and {2 * i + 1}", x - x.mean()) for i, x in enumerate(heights)
+            _heat(f"{2 * i} seeks red, {2 * i + 1} blue", x - x.mean())
+            for i, x in enumerate(heights)
         ]
         pictures["eigenvectors"] = "Features along each learned direction", heat
     return pictures
@@ -129,7 +131,9 @@ def _frames(env: GridTask, features: LearnedFeatures) -> list[_Panel]:
     """Each panel holds how much of each cell's own frame a frame is made of."""
     grid, obs = env.grid, env.observations()
     states = np.linspace(0, grid.size - 1, _FRAMES + 2).round().astype(int)[1:-1]
-    actions, frames = np.arange(_FRAMES) % 4, features.frame(obs)
+    turns = (np.arange(_FRAMES)[:, None] + np.arange(4)) % 4
+    is_open = np.take_along_axis(grid.moves[states], turns, 1) != states[:, None]
+    actions, frames = turns[np.arange(_FRAMES), is_open.argmax(axis=1)], features.frame(obs)
     predicted = features.predict(obs[states], actions)
     actual = env.transitions()[states, actions]
     if env.observation == "coordinates":  # A point between cells is shared among the nearest.
@@ -148,12 +152,12 @@ def _frames(env: GridTask, features: LearnedFeatures) -> list[_Panel]:
             row, column = grid.cells[state]
             title = f"{label}: {_ACTIONS[action]} from ({row}, {column})"
             arrow = np.where(np.arange(grid.size) == state, action, -1)
-            panels.append(_Panel(title, values, "Blues", arrow))
+            panels.append(_Panel(title, 0.6 * values, "Blues", arrow))
     return panels
 
 
-def _figure(grid: Grid, title: str, panels: Sequence[_Panel]) -> Any:
-    matplotlib = require_matplotlib()
+def _figure(env: GridTask, title: str, panels: Sequence[_Panel]) -> Any:
+    matplotlib, grid = require_matplotlib(), env.grid
     columns, (height, width) = min(len(panels), _COLUMNS), grid.walls.shape
     rows, side = math.ceil(len(panels) / columns), _INCHES * max(1, max(height, width) / 25)
     size = max(columns * side, 2 * _INCHES), rows * (side * min(height / width, 1.5) + 0.3) + 0.4
@@ -164,6 +168,9 @@ def _figure(grid: Grid, title: str, panels: Sequence[_Panel]) -> Any:
         colours = matplotlib.colormaps[panel.colours].with_extremes(bad=_WALL)
         axes.imshow(grid.drawn(panel.values), cmap=colours, vmin=0, vmax=1)
         axes.set_title(panel.title, fontsize=10)
+        for mark, (row, column) in env.landmarks():
+            box = {"boxstyle": "square,pad=0.05", "color": "white", "alpha": 0.8}
+            axes.text(column, row, mark, ha="center", va="center", size=8, weight="bold", bbox=box)
         if panel.actions is not None:
             acts = panel.actions >= 0
             (y, x), (down, right) = grid.cells[acts].T, 0.7 * STEPS[panel.actions[acts]].T

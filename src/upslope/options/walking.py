@@ -12,6 +12,7 @@ from upslope.agents.options.walks import DeepWalk, LinearWalk, Walk
 from upslope.agents.registry import build
 from upslope.core.errors import UpslopeWarning
 from upslope.core.schedules import Linear
+from upslope.core.settings import unknown_setting
 from upslope.envs.source import resolve
 from upslope.options.learned import LearnedFeatures
 from upslope.runs.backend import configure_jax
@@ -50,6 +51,8 @@ def successor_features(
 
     `settings` are `gamma`, and those of `EigenoptionCritic` for its encoder and its features.
     """
+    for name in settings.keys() - DeepWalk.__dataclass_fields__.keys():
+        raise unknown_setting("setting", name, DeepWalk.__dataclass_fields__)
     return LearnedFeatures(_walked(DeepWalk(**settings), env, env_kwargs, steps, seed))
 
 

@@ -9,6 +9,7 @@ from upslope.addons.listing import NAMED, checked_addons, named_addons
 from upslope.agents.registry import AGENTS, defaults_of
 from upslope.core.errors import UpslopeError, brief
 from upslope.core.settings import THEIR_NAMES, Checked, Settings, setting, unknown_setting
+from upslope.envs.grid_task import pinned
 from upslope.envs.naming import names_code
 from upslope.envs.source import Source
 from upslope.learning.algorithm import Addon
@@ -68,6 +69,9 @@ class Plan:
             or (isinstance(kwargs, Mapping) and all(isinstance(k, str) for k in kwargs))
         ):
             raise UpslopeError(f"env_kwargs must map names to values, not be {brief(kwargs)}.")
+        values = *pinned(self.env, kwargs), pinned(self.eval_env)[0]
+        for name, value in zip(("env", "env_kwargs", "eval_env"), values, strict=True):
+            object.__setattr__(self, name, value)
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> "Plan":

@@ -76,12 +76,14 @@ def lack_of_progress(rows: Sequence[Row], num_envs: int) -> str | None:
     if before.length != after.length:
         # Short episodes end first, which biases the first mean by up to about this much.
         noise += before.spread * min(1, num_envs / before.episodes)
-    if after.mean - before.mean > noise:
+    is_paid_sooner = after.mean >= before.mean > 0 and 2 * after.length < before.length
+    if after.mean - before.mean > noise or is_paid_sooner:
         return None
+    doubt = ", which may be noise" if after.mean > before.mean else ""
     return (
         f"the run ended no better than it began: the mean return went from "
-        f"{before.mean:.4g} to {after.mean:.4g}. Train for longer, and check that the reward "
-        "depends on the actions and that the observation shows what matters."
+        f"{before.mean:.4g} to {after.mean:.4g}{doubt}. Train for longer, and check that the "
+        "reward depends on the actions and that the observation shows what matters."
     )
 
 
