@@ -46,4 +46,6 @@ def test_a_covering_set_of_pairs_runs(name, tmp_path):
         assert any(x.endswith(MEASURES.get(case.addon, "grad_norm")) for x in last), case
         assert not case.mask or not any(row["episode/return"] for row in run.history), case
         assert drive.same_weights(loaded, run.policy), case
-        assert loaded.sparsity == pytest.approx(0.5 * (case.addon == "Prune"), abs=0.1), case
+        # Under a mask no reward is ever paid, so an output layer may keep all its first zeros.
+        least, most = (0.4, 0.7 if case.mask else 0.6) if case.addon == "Prune" else (0, 0)
+        assert least <= loaded.sparsity <= most, case
