@@ -6,9 +6,14 @@ PYTEST := $(RUN) pytest --quiet --numprocesses 2 --dist worksteal
 GYMNAX_PYTEST := $(UV) run --isolated --no-project --python $(PYTHON) --with-editable . \
 	--with 'gymnax>=1,<2' --with pytest --with hypothesis pytest --quiet tests/envs/test_gymnax.py
 
+# Ray calls outside addresses as it starts, so it only ever runs with no way out.
+SEALED := bash tests/support/sealed
+RAY_PYTEST := $(SEALED) .venv/bin/pytest --quiet -rfEs
+
 export UV_COMPILE_BYTECODE := 1
 
 .PHONY: demo install test test-slow test-breadth test-learning test-minatar
+.PHONY: test-ray test-ray-slow bench-ray
 .PHONY: test-gymnax test-install test-versions support-table lint format bench
 
 demo: $(UV)  ## Install, train CartPole on the compiled path and check the score.
@@ -20,16 +25,22 @@ install: $(UV)  ## Create .venv with the development tools.
 test: $(UV)  ## Everything that needs only .venv, the docs' code included.
 	$(PYTEST)
 
-test-slow: test-breadth test-learning test-minatar  ## All that is too long for `make test`.
+test-slow: test-breadth test-learning test-minatar test-ray-slow  ## All that is too long for `make test`.
 
 test-breadth: $(UV)  ## Every agent through every contract and awkward environment.
-	$(PYTEST) -m 'slow and not learning and not gymnax'
+	$(PYTEST) -m 'slow and not learning and not gymnax and not ray'
 
 test-learning: $(UV)  ## Learning over several seeds, and exactness again, with the full compiler.
-	XLA_FLAGS= $(PYTEST) -rfEP -m '(learning or exact and not slow) and not gymnax'
+	XLA_FLAGS= $(PYTEST) -rfEP -m '(learning or exact and not slow) and not gymnax and not ray'
 
 test-minatar: $(UV)  ## Learning from pixels.
 	XLA_FLAGS= $(GYMNAX_PYTEST) -rfEP -m 'gymnax and learning'
+
+test-ray: install  ## Every mode and fault on a real Ray, and a cluster of two nodes.
+	$(RAY_PYTEST) -m 'ray and not slow'
+
+test-ray-slow: install  ## More agents on Ray, and learning there.
+	XLA_FLAGS= $(RAY_PYTEST) -rfEsP -m 'ray and (slow or exact)'
 
 test-gymnax: $(UV)  ## gymnax caps jax and gymnasium, so it gets an environment of its own.
 	$(GYMNAX_PYTEST) -m 'gymnax and not slow'
@@ -55,6 +66,10 @@ format: $(UV)
 
 bench: $(UV)  ## Speed and memory beside the peers. Run nothing else meanwhile.
 	$(RUN) python benchmarks/speed.py
+
+bench-ray: install  ## Scaling on Ray, and speed beside RLlib.
+	.venv/bin/python benchmarks/on_ray.py --install
+	$(SEALED) .venv/bin/python benchmarks/on_ray.py
 
 .tools/bin/uv:
 	$(PYTHON) -m venv .tools && .tools/bin/python -m pip install --quiet uv \

@@ -10,6 +10,7 @@ import sys
 import time
 
 import off_policy
+import ray_jobs
 from timing import baselines, timed_learning, timed_rejax, timed_run
 
 CARTPOLE = "CartPole-v1"
@@ -143,6 +144,8 @@ def measure(job: str, library: str, seed: int) -> dict[str, float]:
     ours = library.startswith("upslope")
     if job in off_policy.JOBS:
         return off_policy.measure(job, library, seed)
+    if job in ray_jobs.JOBS:
+        return ray_jobs.JOBS[job](library, seed)
     if job == "TRPO":
         return trpo_speed(library, seed)
     if job in STEADY_STEPS and ours:

@@ -15,6 +15,7 @@ HERE = Path(__file__).parent
 _JAX = [f"jax=={version('jax')}", f"jaxlib=={version('jaxlib')}"]
 _REQUIREMENTS = {
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", *_JAX],
+    "rllib": ["torch==2.13.0", f"ray[rllib]=={version('ray')}"],
     "baselines": [
         "torch==2.13.0",
         "stable-baselines3==2.9.2",
@@ -33,7 +34,7 @@ def python_for(library: str) -> Path:
     """
     if library.startswith("upslope") or os.environ.get("BENCHMARK_PEERS") == "installed":
         return Path(sys.executable)
-    name = "rejax" if library == "rejax" else "baselines"
+    name = library if library in _REQUIREMENTS else "baselines"
     folder, wanted = HERE / ".peers" / name, _REQUIREMENTS[name]
     python, receipt = folder / "bin" / "python", folder / "receipt.txt"
     if not receipt.exists() or receipt.read_text().split() != wanted:

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import hypothesis
 import jax
+import pytest
 
 # Set before any run, and inherited by the processes that tests start.
 os.environ["UPSLOPE_CACHE_DIR"] = str(Path(__file__).parents[1] / ".compile_cache")
@@ -29,3 +30,11 @@ def pytest_configure():
     from upslope.runs.backend import configure_jax
 
     configure_jax()
+
+
+def pytest_runtest_setup(item):
+    """Ray is never started where it could reach another machine."""
+    if item.get_closest_marker("ray") and not os.environ.get("SEALED_NETWORK"):
+        reason = os.environ.get("UNSEALED_BECAUSE", "this is not `make test-ray`")
+        stop = pytest.fail if os.environ.get("REQUIRE_RAY_TESTS") else pytest.skip
+        stop(f"Ray needs a network namespace with no way out, and there is none: {reason}")

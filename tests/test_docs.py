@@ -21,7 +21,13 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@each_page
+def with_marks(page):
+    blocks = re.findall(r"(?ms)^```(?:python|console)\n(.*?)^```", page.read_text())
+    starts_ray = re.search(r"up\.Ray\(|--ray-", "".join(blocks))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.ray] if starts_ray else [])
+
+
+@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES])
 def test_the_code_runs(page, tmp_path, monkeypatch):
     """A Python block that opens with a file name is saved under it. Others share a namespace."""
     monkeypatch.chdir(tmp_path)

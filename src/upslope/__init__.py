@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from upslope.addons.own import Loss, UseRule
     from upslope.addons.prune import Prune
     from upslope.agents.a2c import A2C
+    from upslope.agents.a3c import A3C
     from upslope.agents.dice.settings import DiCE
     from upslope.agents.dqn import DQN
+    from upslope.agents.impala import IMPALA
     from upslope.agents.options.critic import OptionCritic
     from upslope.agents.options.eigen import EigenoptionCritic
     from upslope.agents.ppo import PPO
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from upslope.core.schedules import Linear
     from upslope.envs.jax_env import JaxEnv
     from upslope.runners.devices import Devices
+    from upslope.runners.ray.settings import Ray
     from upslope.runs.evaluate import Evaluation, evaluate
     from upslope.runs.launch import Run
     from upslope.runs.learner import Learner
@@ -37,8 +40,10 @@ __version__ = "0.1.0.dev0"
 
 __all__ = [
     "A2C",
+    "A3C",
     "DDPG",
     "DQN",
+    "IMPALA",
     "PPO",
     "PQN",
     "SAC",
@@ -56,6 +61,7 @@ __all__ = [
     "OptionCritic",
     "Policy",
     "Prune",
+    "Ray",
     "Run",
     "Trajectory",
     "UpslopeError",
@@ -70,6 +76,7 @@ __all__ = [
 
 _HOMES = {
     "A2C": "agents.a2c",
+    "A3C": "agents.a3c",
     "Auxiliary": "addons.auxiliary",
     "DDPG": "agents.td3",
     "DQN": "agents.dqn",
@@ -77,6 +84,7 @@ _HOMES = {
     "DiCE": "agents.dice.settings",
     "EigenoptionCritic": "agents.options.eigen",
     "Evaluation": "runs.evaluate",
+    "IMPALA": "agents.impala",
     "JaxEnv": "envs.jax_env",
     "Learner": "runs.learner",
     "Linear": "core.schedules",
@@ -86,6 +94,7 @@ _HOMES = {
     "PQN": "agents.pqn",
     "Policy": "runs.policy",
     "Prune": "addons.prune",
+    "Ray": "runners.ray.settings",
     "Run": "runs.launch",
     "SAC": "agents.sac",
     "TD3": "agents.td3",

@@ -12,7 +12,7 @@ from upslope.core.counter import Counter
 from upslope.core.spaces import Space
 from upslope.maths.moments import Moments
 from upslope.nets.convolution import ConvNet, convolve_by_product, convolve_natively
-from upslope.nets.heads import PolicyHead, ValueHead
+from upslope.nets.heads import PolicyHead, ValueHead, rescaled
 from upslope.nets.layers import Layers
 from upslope.nets.memory import Memory
 
@@ -110,5 +110,5 @@ def test_new_units_change_the_critics_values_only_by_the_shift():
     params, features = shaken(jax.eval_shape(head.init, KEY)), noise(5, 3)
     old = Moments(Counter.of(9), jnp.float32(-40), jnp.float32(9))
     new = Moments(Counter.of(18), jnp.float32(7), jnp.float32(100))
-    after = 7 + 10 * head(head.rescaled(params, old, new, 0.5), features)
+    after = 7 + 10 * head(rescaled(params, old, new, 0.5), features)
     np.testing.assert_allclose(after, -39.5 + 3 * head(params, features), rtol=1e-5)

@@ -14,6 +14,7 @@ from tests.support import awkward_envs, drive, probes, processes
 from upslope.runs import files
 
 NAMES = "dqn", "pqn", "ddpg", "sac", "dice-pruned", "option-critic", "eigenoption-critic"
+NAMES += "impala", "a3c"
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 

@@ -145,7 +145,7 @@ def test_a_python_environment_says_that_it_restarts(tmp_path, capsys):
     drive.train(drive.small(), "CartPole-v1", compiled=False, out=tmp_path)
     with drive.quietly():
         assert not up.resume(tmp_path, steps=512).compiled
-    assert "Open episodes of a Python environment start again" in capsys.readouterr().err
+    assert "Open episodes start again" in capsys.readouterr().err
 
 
 def test_going_on_with_another_environment_is_pointed_out(tmp_path):

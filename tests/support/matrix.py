@@ -69,7 +69,7 @@ class Case(NamedTuple):
         return (base if defaults.member is defaults else up.DiCE(base, 2)).resolved(None)
 
     def addons(self):
-        has_main = AGENTS[self.agent].member.name in ("ppo", "a2c", "dqn", "pqn")
+        has_main = AGENTS[self.agent].member.name in ("ppo", "a2c", "impala", "a3c", "dqn", "pqn")
         return ADDONS[self.addon]("main" if has_main else "actor")
 
     def env(self):

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from jax import Array
 
 from upslope.agents.exposed import Exposed, Minibatch, Net
 from upslope.agents.settings import AgentSettings
-from upslope.core.protocols import Dials, Params
+from upslope.core.protocols import Dials, Metrics, Params
 from upslope.core.rollout import Known, Rollout, View
 from upslope.core.schedules import Linear
 from upslope.core.settings import setting
@@ -25,6 +25,7 @@ from upslope.maths import returns
 from upslope.maths.moments import Moments
 from upslope.nets.actor_critic import Network, NetworkSettings, Outputs, Sharing
 from upslope.nets.encoder import Carry, Senses, Statistics
+from upslope.nets.heads import rescaled
 from upslope.nets.reading import Span, read_rollout
 from upslope.nets.representation import Part, Representation
 
@@ -38,7 +39,7 @@ _LEAST_SLOPE = 1e-4
 
 @dataclass(frozen=True, kw_only=True)
 class ActorCriticSettings(NetworkSettings, AgentSettings):
-    """Settings common to PPO, TRPO and A2C."""
+    """Settings common to PPO, TRPO, A2C, IMPALA and A3C."""
 
     gae_lambda: float | Linear = setting(0.95, "Trace decay of the advantages.", least=0, most=1)
     scale_rewards: bool = setting(True, "Learn values in units of the spread of the returns.")
@@ -80,6 +81,16 @@ class Rows(NamedTuple):
     """Only add-ons read it."""
     extra: Any = None
     """What an algorithm that extends this one adds."""
+
+
+class Estimator(NamedTuple):
+    """How a rollout's TD errors become targets and advantages, all [T, B]."""
+
+    sums: Callable[[Array], tuple[Array, Array]]
+    """Each target's distance from its value, and each advantage. Both are linear in the errors."""
+    weights: Array | float
+    """Of the advantages, once those are standardised."""
+    metrics: Metrics
 
 
 class ActorCritic(ABC):
@@ -154,7 +165,7 @@ class ActorCritic(ABC):
     def prepare(
         self, model: Model, rollout: Rollout, dials: Dials, windows: Split
     ) -> tuple[Model, Prepared]:
-        """Advantages by GAE in raw units, then the move to the critic's new units."""
+        """Targets and advantages in raw units, then the move to the critic's new units."""
         known: Known = rollout.extras
         counted = self.counted(rollout)
         units = model.statistics.returns
@@ -166,19 +177,23 @@ class ActorCritic(ABC):
         discounts = jnp.where(rollout.terminated, 0, dials["gamma"])
         errors = returns.td_errors(rewards, discounts, values, next_values)
         ended = rollout.terminated | rollout.truncated
-        advantages = returns.gae(errors, discounts, ended, dials["gae_lambda"])
+        acted = log_prob if known.log_prob is None else known.log_prob
+        estimator = self.estimator(log_prob - acted, discounts, ended, dials)
+        gaps, advantages = estimator.sums(errors)
         level = jnp.float32(0)
         if self._settings.scale_rewards:
             # A new critic starts at the constant that fits best. Bootstrapping up to a large one
             # would take hundreds of rollouts, whose advantages would show little but that climb.
-            slopes = returns.gae(1 - discounts, discounts, ended, dials["gae_lambda"])
+            slopes, advantage_slopes = estimator.sums(1 - discounts)
             solvable = units.is_empty & (slopes.mean() > _LEAST_SLOPE)
-            level = jnp.where(solvable, advantages.mean() / slopes.mean(), 0)
-            advantages -= level * slopes
-        targets = advantages + values + level if known.value_target is None else known.value_target
+            level = jnp.where(solvable, gaps.mean() / slopes.mean(), 0)
+            gaps, advantages = gaps - level * slopes, advantages - level * advantage_slopes
+        targets = gaps + values + level if known.value_target is None else known.value_target
 
+        adjust = None
         if self._settings.scale_rewards:
-            model, values = self._in_new_units(model, values, targets, counted)
+            adjust = jax.tree_util.Partial(_in_new_units, values, targets, counted, units.is_empty)
+            model, values = adjust(model, 1.0)
         units = model.statistics.returns
         advantages /= units.scale
         if self._settings.normalize_advantages:
@@ -187,15 +202,28 @@ class ActorCritic(ABC):
             senses,
             rollout.mask,
             rollout.action,
-            log_prob if known.log_prob is None else known.log_prob,
-            advantages if known.advantage is None else known.advantage,
+            acted,
+            estimator.weights * advantages if known.advantage is None else known.advantage,
             units.normalise(values),
             units.normalise(targets),
             rollout.outcome,
         )
         explained = returns.explained_variance(rows.value, rows.value_target)
         weight = None if counted is None else counted.astype(jnp.float32)
-        return model, Prepared(rows, memory, {"value/explained_variance": explained}, weight)
+        metrics = {"value/explained_variance": explained, **estimator.metrics}
+        return model, Prepared(rows, memory, metrics, weight, adjust)
+
+    def estimator(
+        self, log_ratios: Array, discounts: Array, ended: Array, dials: Dials
+    ) -> Estimator:
+        """GAE, which takes the policy that acted to be the one that learns."""
+        del log_ratios
+
+        def sums(errors: Array) -> tuple[Array, Array]:
+            advantages = returns.gae(errors, discounts, ended, dials["gae_lambda"])
+            return advantages, advantages
+
+        return Estimator(sums, 1.0, {})
 
     def counted(self, rollout: Rollout) -> Array | None:
         """Flags [T, B] for the rows to learn from, or `None` for all."""
@@ -238,15 +266,19 @@ class ActorCritic(ABC):
         successor, _ = self.network.step(*weights, span.following, span.mask, after)
         return (outputs.policy.log_prob(span.action), outputs.value, successor.value), after
 
-    def _in_new_units(
-        self, model: Model, values: Array, targets: Array, counted: Array | None
-    ) -> tuple[Model, Array]:
-        """The model with the targets in its statistics, and its raw values afterwards."""
-        params, scales = model
-        units = scales.returns.including(targets, _RETURN_MEMORY)
-        # Gradient steps move values by fractions of their spread, too slowly to follow a large
-        # common level. So the mean error is corrected directly.
-        trust = jnp.where(scales.returns.is_empty, 1, targets.size / (targets.size + _LEVEL_ROWS))
-        shift = trust * (targets - values).mean(where=counted)
-        critic = self.network.critic.rescaled(params["critic"], scales.returns, units, shift)
-        return Model({**params, "critic": critic}, scales._replace(returns=units)), values + shift
+
+def _in_new_units(
+    values: Array, targets: Array, counted: Array | None, was_new: Array, model: Model, share: float
+) -> tuple[Model, Array]:
+    """The model with the targets in its statistics, and its raw values afterwards.
+
+    The rows are a `share` of an iteration's, and their values may be those of an older critic.
+    """
+    params, scales = model
+    units = scales.returns.including(targets, share * _RETURN_MEMORY)
+    # Gradient steps move values by fractions of their spread, too slowly to follow a large
+    # common level. So the mean error is corrected directly, and a new critic's only once.
+    trust = jnp.where(was_new, 0, targets.size / (targets.size / share + _LEVEL_ROWS))
+    shift = jnp.where(scales.returns.is_empty, 1, trust) * (targets - values).mean(where=counted)
+    critic = rescaled(params["critic"], scales.returns, units, shift)
+    return Model({**params, "critic": critic}, scales._replace(returns=units)), values + shift

@@ -1,7 +1,7 @@
 """Deep Q-learning (Mnih et al. 2015), with parts of Rainbow (Hessel et al. 2018) as settings."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from upslope.nets.actions import Choices
 from upslope.nets.critics import QHead
 from upslope.rules.rule import Losses
 
+_APE_X_EPSILON, _APE_X_POWER = 0.4, 7
+
 
 @dataclass(frozen=True, kw_only=True)
 class DQN(ReplaySettings):
@@ -39,6 +41,9 @@ class DQN(ReplaySettings):
     batch_size: int = redefault(ReplaySettings, "batch_size", 64)
     updates_per_step: float = redefault(ReplaySettings, "updates_per_step", 0.25)
     return_steps: int = redefault(ReplaySettings, "return_steps", 3)
+    prioritized: bool | None = setting(
+        None, "Draw transitions by the size of their errors; none is only with lagging actors."
+    )
     epsilon: float | Linear = setting(
         Linear(1, 0.05, 0.2), "The chance of a random action.", least=0, most=1
     )
@@ -53,6 +58,13 @@ class DQN(ReplaySettings):
     max_value: float | None = setting(
         None, "Atoms span this either side of 0; none is 1 / (1 - gamma).", above=0
     )
+
+    def for_lagging_workers(self) -> Self:
+        """Ape-X (Horgan et al. 2018), as far as the settings have been left alone."""
+        return self.changed(
+            prioritized=self.prioritized is not False,
+            epsilon=_APE_X_EPSILON if self.epsilon == DQN.epsilon else self.epsilon,
+        )
 
     def build(self, spaces: Spaces) -> Agent:
         """DQN for these spaces."""
@@ -82,6 +94,11 @@ class QLearning(Replayed):
         values = self._means(self.head(snapshot.params["q"], features), {"max_value": jnp.ones(())})
         epsilon = jnp.where(snapshot.scales.at_random, 1, snapshot.scales.exploration)
         return self.actions.choose(values, view.mask, key, epsilon), noise
+
+    def varied(self, snapshot: Snapshot, rank: Array) -> Snapshot:
+        """Ape-X's ladder, from epsilon for the first actor to its eighth power for the last."""
+        epsilon = snapshot.scales.exploration ** (1 + _APE_X_POWER * rank)
+        return snapshot._replace(scales=snapshot.scales._replace(exploration=epsilon))
 
     def aimed(self, model: Model, sample: Sample, batch: Batch, dials: Dials, key: Array) -> Rows:
         """Targets: values, or with atoms their probabilities."""

@@ -7,8 +7,10 @@ import jax
 import numpy as np
 
 from upslope.agents.a2c import A2C
+from upslope.agents.a3c import A3C
 from upslope.agents.dice.settings import DiCE
 from upslope.agents.dqn import DQN
+from upslope.agents.impala import IMPALA
 from upslope.agents.options.critic import OptionCritic
 from upslope.agents.options.eigen import EigenoptionCritic
 from upslope.agents.ppo import PPO
@@ -25,7 +27,7 @@ from upslope.core.settings import Settings
 from upslope.core.spaces import Spaces
 from upslope.learning.algorithm import Addon
 
-_ALONE = PPO(), TRPO(), A2C(), DQN(), PQN(), DDPG(), TD3(), SAC()
+_ALONE = PPO(), TRPO(), A2C(), IMPALA(), A3C(), DQN(), PQN(), DDPG(), TD3(), SAC()
 _TEAMS, _WITH_OPTIONS = (DiCE(PPO()), DiCE(SAC())), (OptionCritic(), EigenoptionCritic())
 AGENTS: dict[str, Settings] = {x.name: x for x in (*_ALONE, *_TEAMS, *_WITH_OPTIONS)}
 """Each agent's default settings."""

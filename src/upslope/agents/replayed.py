@@ -13,6 +13,7 @@ from jax import Array
 
 from upslope.agents.off_policy import OffPolicySettings, Rows, Scales, Snapshot, Stepwise
 from upslope.agents.storage import Sample, Storage, at_times, capacity_for, rows_of
+from upslope.core.division import Mode
 from upslope.core.protocols import Dials, Params
 from upslope.core.schedules import Linear
 from upslope.core.settings import redefault, setting
@@ -33,6 +34,7 @@ _MOST_ROUND_NUMBERS = 2**22
 class ReplaySettings(OffPolicySettings):
     """Settings common to DQN, DDPG, TD3 and SAC."""
 
+    worker_mode: ClassVar[Mode] = "async"
     usual_envs: ClassVar[int] = 4
     usual_rollout: ClassVar[int] = 16
     least_rollout_steps: ClassVar[int] = 1
@@ -59,7 +61,7 @@ class ReplaySettings(OffPolicySettings):
         1_000, "Random transitions before the first update.", least=0, most=2_000_000_000
     )
     return_steps: int = setting(1, "Rewards in a target: the n of n-step.", least=1, most=1_000)
-    prioritized: bool = setting(False, "Draw transitions by the size of their errors.")
+    prioritized: bool | None = setting(False, "Draw transitions by the size of their errors.")
     priority_alpha: float = setting(0.6, "How strongly priorities count.", least=0, most=1)
     priority_beta: float | Linear = setting(
         0.4, "How fully their bias is corrected.", least=0, most=1
@@ -79,7 +81,9 @@ class ReplaySettings(OffPolicySettings):
         capacity = capacity_for(
             self.replay_capacity, self.usual_capacity, observation_bytes, settings.rollout_shape
         )
-        return dataclasses.replace(settings, replay_capacity=capacity)
+        return dataclasses.replace(
+            settings, replay_capacity=capacity, prioritized=bool(self.prioritized)
+        )
 
     def dials(self) -> dict[str, Linear]:
         """Every dial that is in use."""
@@ -99,7 +103,9 @@ class ReplaySettings(OffPolicySettings):
             max(1, _MOST_ROUND_NUMBERS // (self.batch_size * window)),
         )
         pace = Pace(self.warmup_steps, self.updates_per_step, self.batch_size, round_updates)
-        return ReplayAgent(algorithm, spaces, (steps, streams), Store(ring, self.prioritized), pace)
+        return ReplayAgent(
+            algorithm, spaces, (steps, streams), Store(ring, bool(self.prioritized)), pace
+        )
 
 
 class Replayed(Stepwise):
@@ -130,6 +136,11 @@ class Replayed(Stepwise):
         """The model, which stops acting at random once warm-up is over."""
         scales: Scales = model.statistics
         return model._replace(statistics=scales._replace(at_random=scales.at_random & is_warming))
+
+    def varied(self, snapshot: Snapshot, rank: Array) -> Snapshot:
+        """Every actor explores alike."""
+        del rank
+        return snapshot
 
     def batch(self, model: Model, sample: Sample, dials: Dials, key: Array) -> Batch:
         """Refresh the stored memory over the burn-in, and fix the targets."""

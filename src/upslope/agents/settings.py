@@ -7,6 +7,8 @@ from typing import ClassVar, Self
 
 from jax import Array
 
+from upslope.core.division import Mode
+from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Dials
 from upslope.core.schedules import Linear
 from upslope.core.settings import Settings, setting
@@ -62,3 +64,29 @@ class AgentSettings(EncoderSettings, Settings):
         """Raw rewards under `reward_clip`."""
         limit = dials.get("reward_clip")
         return rewards if limit is None else rewards.clip(-limit, limit)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(AgentSettings):
+    """Of an agent whose workers each take gradients on their own share of the copies."""
+
+    worker_mode: ClassVar[Mode] = "gradients"
+
+    gradient_workers: int = setting(
+        1, "Without Ray, workers whose gradients are applied in turn.", least=1, most=1_000
+    )
+
+    def resolved(
+        self, num_envs: int | None, *, frame_stack: int = 1, observation_bytes: int = 1
+    ) -> Self:
+        """With every automatic value filled in, and as many copies for each worker."""
+        workers = self.gradient_workers
+        num_envs = self.num_envs or num_envs or -(-self.usual_envs // workers) * workers
+        if num_envs % workers:
+            raise UpslopeError(
+                f"gradient_workers={workers} cannot share num_envs={num_envs} equally. Make "
+                "num_envs a multiple of it."
+            )
+        return super().resolved(
+            num_envs, frame_stack=frame_stack, observation_bytes=observation_bytes
+        )

@@ -23,7 +23,7 @@ from upslope.runs import config, records
 from upslope.runs.evaluate import EvalOptions, evaluate
 from upslope.runs.folder import BEST, POLICY, RunFolder, policy_files
 from upslope.runs.launch import Run, launch
-from upslope.runs.plan import Options, Plan, refuse_recorded_code
+from upslope.runs.plan import RAY_OPTIONS, Options, Plan, refuse_recorded_code
 from upslope.runs.policy import load, parts_of
 from upslope.runs.presets import PRESETS
 from upslope.runs.train import recorded_plan
@@ -87,7 +87,9 @@ def run_resume(arguments: Sequence[str]) -> None:
     parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     parser.flag("quiet", _QUIET, action="store_true")
-    parser.fields(Options(), "run options", only=["env_workers", "devices", "checkpoint_every"])
+    parser.fields(
+        Options(), "run options", only=["env_workers", "devices", "checkpoint_every", *RAY_OPTIONS]
+    )
     given = with_objects(parser.read(arguments))
     folder, quiet = RunFolder.at(given.pop("path")), given.pop("quiet", False)
     plan = recorded_plan(folder, given)

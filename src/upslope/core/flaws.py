@@ -61,9 +61,9 @@ def flaw_error(flaw: str, copy: int, step: int) -> UpslopeError:
     )
 
 
-def refuse_flaws(flaws: Flaws, steps: Any) -> None:
+def refuse_flaws(flaws: Flaws, steps: Any, first_copy: int = 0) -> None:
     """Raise for the first flaw in a NumPy batch whose copies have taken `steps` [B] steps."""
     for flaw, flags in flaws.items():
         if np.count_nonzero(flags):
             copy = int(np.argwhere(flags)[0, 0])
-            raise flaw_error(flaw, copy, int(steps[copy]))
+            raise flaw_error(flaw, first_copy + copy, int(steps[copy]))

@@ -1,12 +1,15 @@
 """The boundary between agents and runners. Every method is pure and none is jitted."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from jax import Array
 
 from upslope.core.rollout import Rollout, View
 from upslope.core.spaces import Spaces, Tree
+
+if TYPE_CHECKING:
+    from upslope.core.division import Division
 
 Params = dict[str, Any]
 Metrics = dict[str, Array]
@@ -38,8 +41,8 @@ class Actor(Hashable, Protocol):
         """Internal actions [B, ...], the next carry, and extras to record in the rollout."""
 
 
-class Agent(Hashable, Protocol):
-    """An algorithm joined to its feed: all that a runner knows."""
+class Player(Protocol):
+    """All that a collector knows."""
 
     @property
     def actor(self) -> Actor:
@@ -53,6 +56,10 @@ class Agent(Hashable, Protocol):
     def rollout_shape(self) -> tuple[int, int]:
         """The steps and environments [T, B] of the rollout that one iteration learns from."""
 
+
+class Agent(Player, Hashable, Protocol):
+    """An algorithm joined to its feed: all that a runner knows."""
+
     @property
     def notes(self) -> tuple[str, ...]:
         """What was guessed while building, for the user to see."""
@@ -62,6 +69,9 @@ class Agent(Hashable, Protocol):
 
     def batch_sizes(self, dials: Dials) -> dict[str, int]:
         """The sizes that devices would have to share equally, each with what it counts."""
+
+    def divided(self) -> "Division":
+        """Its work, as it is cut between workers and a learner in its settings' `worker_mode`."""
 
     def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> Any:
         """A fresh state, which acts like `snapshot` if one is given."""

@@ -12,6 +12,7 @@ from upslope.core.errors import UpslopeError, unknown
 from upslope.core.schedules import Linear, as_schedule
 
 if TYPE_CHECKING:
+    from upslope.core.division import Mode
     from upslope.core.protocols import Agent
     from upslope.core.spaces import Spaces
 
@@ -131,6 +132,8 @@ class Settings(Checked, ABC):
     """
 
     name: ClassVar[str]
+    worker_mode: ClassVar["Mode"] = "sync"
+    """How far its workers may lag. Any agent can also run in step with them."""
 
     @property
     def member(self) -> "Settings":
@@ -146,6 +149,10 @@ class Settings(Checked, ABC):
     @abstractmethod
     def build(self, spaces: "Spaces") -> "Agent":
         """The agent that resolved settings describe. It may not read a dial from them."""
+
+    def for_lagging_workers(self) -> Self:
+        """With the defaults that suit a new run whose workers lag."""
+        return self
 
     def require_fit(self, spaces: "Spaces") -> None:
         """Refuse a dial that these spaces rule out, which `build` cannot see."""

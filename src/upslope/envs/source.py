@@ -72,6 +72,12 @@ class Source:
                     return Pool(self.factory, self.spaces, count, most)
         return self.open(count)
 
+    def open_share(self, count: int, first_copy: int) -> HostBatch:
+        """So many of a run's copies, or all those of an environment that fixes their number."""
+        if self.factory:
+            return Copies.make(self.factory, self.spaces, count, first_copy)
+        return self.open(count)
+
     def _seconds_per_step(self) -> float:
         """Timed on a copy of its own, so that the run's copies are the same either way."""
         action = self.spaces.action
@@ -189,9 +195,10 @@ def _of_object(env: Any, factory: Callable[[], Any] | None) -> Source:
 def _of_vector(env: Any, factory: Callable[[], Any] | None) -> Source:
     spaces = _spaces(env, "single_")
     autoreset_mode(env)
+    borrowed = None if factory else env  # A sample is closed, and must not travel to a worker.
     return Source(
         spaces,
-        lambda _: Vector(_make(factory) if factory else env, spaces, owned=bool(factory)),
+        lambda _: Vector(_make(factory) if factory else borrowed, spaces, owned=bool(factory)),
         count=env.num_envs,
         is_borrowed=not factory,
         time_limit=_time_limit(env),

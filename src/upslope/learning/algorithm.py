@@ -33,6 +33,11 @@ class Prepared(NamedTuple):
     metrics: Mapping[str, Array | Mean]
     weight: Array | None = None
     """[T, B]: 0 for a row that is not to be learned from."""
+    adjust: Any = None
+    """If preparing changed the model: a pytree that does the same to another one when called.
+
+    It takes that model and the rollout's share of an iteration, and gives the new model first.
+    """
 
 
 class Algorithm(Actor, Protocol):
@@ -95,6 +100,9 @@ class ReplayAlgorithm(Algorithm, Protocol):
 
     def warmed(self, model: Model, is_warming: Array) -> Model:
         """The model, told whether warm-up is still going on."""
+
+    def varied(self, snapshot: Any, rank: Array) -> Any:
+        """The snapshot as one of several actors explores with it. Ranks run from 0 to 1."""
 
     def slots(self, model: Model, rollout: Rollout) -> tuple[Any, Any]:
         """What to store of each row, and of its successor."""

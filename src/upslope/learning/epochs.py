@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -10,10 +10,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from upslope.core.division import Division
 from upslope.core.protocols import ITEMS, Dials, Mean, Metrics, Params, Reported
 from upslope.core.rollout import Rollout
 from upslope.core.spaces import Spaces
-from upslope.learning.algorithm import Addon, EpochAlgorithm, Model, model_with, phases_with
+from upslope.learning.algorithm import (
+    Addon,
+    EpochAlgorithm,
+    Model,
+    Prepared,
+    model_with,
+    phases_with,
+)
 from upslope.learning.batching import Split, cut_windows, join_windows, minibatches, run_epochs
 from upslope.learning.phases import Batch, Phase, only_if, refuse_repeats
 
@@ -50,15 +58,19 @@ class EpochAgent:
         steps, num_envs = self.rollout_shape
         count, length = Split.evenly(steps, self.window_steps)
         sizes = {"environments": num_envs}
-        for phase in self._phases(None, dials):
+        for phase in (x for x in self.phases(None, dials) if not x.recalls):
             what = f"{'windows' if length > 1 else 'rows'} per minibatch of phase {phase.name}"
             sizes[what] = minibatches(phase, length, count * num_envs)[1].size
         return sizes
 
+    def divided(self) -> Division:
+        """Workers only act."""
+        return Division(self)
+
     def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> Any:
         """A fresh state, which acts like `snapshot` if one is given."""
         model = model_with(self.addons, self.actor, key, dials, snapshot)
-        phases = self._phases(model.statistics, dials)
+        phases = self.phases(model.statistics, dials)
         return State(model, {phase.name: phase.init(model.params) for phase in phases})
 
     def init_replay(self) -> Any:
@@ -86,22 +98,24 @@ class EpochAgent:
         by_item: bool = False,
     ) -> tuple[Any, Any, Reported]:
         """Run every phase on one rollout of any shape."""
-        model, windows, metrics = self._prepared(state.model, rollout, dials)
-        turns = [(phase, windows) for phase in self._phases(model.statistics, dials)]
+        model, windows, prepared = self.prepared(state.model, rollout, dials)
+        turns = [(phase, windows) for phase in self.phases(model.statistics, dials)]
         params, rules, metrics = run_phases(
-            turns, model.params, state.rules, metrics, rollout, key, by_item=by_item
+            turns, model.params, state.rules, prepared.metrics, rollout, key, by_item=by_item
         )
         return State(model._replace(params=params), rules), replay, metrics
 
-    def _prepared(
+    def prepared(
         self, model: Model, rollout: Rollout, dials: Dials
-    ) -> tuple[Model, Batch, Reported]:
+    ) -> tuple[Model, Batch, Prepared]:
+        """The model that the phases start from, their windows, and what those were cut from."""
         split = Split.evenly(len(rollout.reward), self.window_steps)
         model = self.actor.observe(model, rollout, dials)
-        model, (rows, memory, metrics, weight) = self.actor.prepare(model, rollout, dials, split)
-        return model, cut_windows(rows, memory, split, weight), {**metrics}
+        model, prepared = self.actor.prepare(model, rollout, dials, split)
+        return model, cut_windows(prepared.rows, prepared.memory, split, prepared.weight), prepared
 
-    def _phases(self, statistics: Any, dials: Dials) -> list[Phase]:
+    def phases(self, statistics: Any, dials: Dials) -> list[Phase]:
+        """The algorithm's, as the add-ons leave them."""
         return phases_with(self.addons, self.actor, statistics, dials)
 
 
@@ -109,7 +123,7 @@ def run_phases(
     turns: Sequence[tuple[Phase, Batch]],
     params: Params,
     rules: dict[str, Any],
-    metrics: Reported,
+    metrics: Mapping[str, Array | Mean],
     rollout: Rollout,
     key: Array,
     *,

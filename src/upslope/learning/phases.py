@@ -82,6 +82,11 @@ class Phase:
     after_epochs: Callable[[Params, Metrics], Params] | None = None
     """What follows its last step on a rollout. It is given the means of the metrics."""
 
+    @property
+    def fuses(self) -> bool:
+        """Whether its rule takes the losses' gradients apart."""
+        return bool(getattr(self.rule, "fuse", None))
+
     def for_rollout(self, steps: int) -> "Phase":
         """With losses whose mean over the rows of such a rollout is what the rule should see."""
 
@@ -93,16 +98,14 @@ class Phase:
 
     def init(self, params: Params) -> Any:
         """The rule's state."""
-        return self.rule.init(self._trained(params))
+        return self.rule.init(self.trained(params))
 
-    def step(
-        self, params: Params, rule_state: Any, batch: Batch, key: Array
-    ) -> tuple[Params, Any, Metrics]:
-        """Apply the rule once."""
+    def objective(self, params: Params, batch: Batch) -> Objective:
+        """The mean losses on a batch, as functions of the groups that it trains."""
 
         def means(trained: Params) -> tuple[Losses, Metrics]:
             losses, diagnostics = self.losses({**params, **trained}, batch)
-            if getattr(self.rule, "fuse", None):  # One product would tie their gradients together.
+            if self.fuses:  # One product would tie their gradients together.
                 losses = {name: batch.means({name: x})[name] for name, x in losses.items()}
                 return losses, batch.means(diagnostics)
             return batch.means(losses), batch.means(diagnostics)
@@ -112,9 +115,14 @@ class Phase:
             old, new = self.policy(params, batch), self.policy({**params, **trained}, batch)
             return batch.means({"kl": old.kl(new)})["kl"]
 
-        objective = Objective(means, divergence if self.policy else None)
+        return Objective(means, divergence if self.policy else None)
+
+    def step(
+        self, params: Params, rule_state: Any, batch: Batch, key: Array
+    ) -> tuple[Params, Any, Metrics]:
+        """Apply the rule once."""
         trained, rule_state, report = self.rule.step(
-            objective, self._trained(params), rule_state, key
+            self.objective(params, batch), self.trained(params), rule_state, key
         )
         metrics = {
             **{f"loss/{name}": value for name, value in report.losses.items()},
@@ -123,7 +131,8 @@ class Phase:
         }
         return {**params, **trained}, rule_state, metrics
 
-    def _trained(self, params: Params) -> Params:
+    def trained(self, params: Params) -> Params:
+        """Its own groups."""
         return {group: params[group] for group in self.groups}
 
 

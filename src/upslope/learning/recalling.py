@@ -14,7 +14,7 @@ from upslope.core.rollout import Rollout
 from upslope.core.sharding import everywhere
 from upslope.learning.algorithm import Model, RecallAlgorithm
 from upslope.learning.phases import Batch, Phase
-from upslope.learning.replaying import add_rollout
+from upslope.learning.storing import add_rollout
 from upslope.learning.workers import State, WorkerAgent
 from upslope.replay.store import Replay, Store
 
@@ -40,13 +40,7 @@ class RecallAgent(WorkerAgent):
 
     def batch_sizes(self, dials: Dials) -> dict[str, int]:
         """The sizes that devices would have to share equally."""
-        recalling = tuple(f" {x.name}" for x in self._phases(None, dials) if x.recalls)
-        sizes = {
-            what: n
-            for what, n in super().batch_sizes(dials).items()
-            if not what.endswith(recalling)
-        }
-        return sizes | {"samples per batch": self.batch_size}
+        return super().batch_sizes(dials) | {"samples per batch": self.batch_size}
 
     def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> State:
         """A fresh state has a review after its first rollout, and a trained one a period later."""
@@ -73,7 +67,7 @@ class RecallAgent(WorkerAgent):
     ) -> tuple[State, Replay, Reported]:
         """Store the rollout, run the phases, and hold any review that is due."""
         slots = functools.partial(self.actor.slots, state.model)
-        replay, _ = add_rollout(self.store, slots, replay, rollout)
+        replay, _ = add_rollout(self.store, slots, replay, rollout, dials)
         after, _, metrics = super().learn(state, replay, rollout, dials, key, by_item=by_item)
         if self.review:
             review = functools.partial(self._reviewed, self.review, replay, key)
@@ -90,17 +84,14 @@ class RecallAgent(WorkerAgent):
         )
         return self.actor.reviewed(model, everywhere(ring.windows(slots, anchors, after=0)))
 
-    def _windows(
-        self, phase: Phase, fresh: Batch, model: Model, replay: Any, dials: Dials, key: Array
-    ) -> Batch:
-        if not phase.recalls:
-            return fresh
+    def _recalled(self, model: Model, replay: Any, dials: Dials, key: Array) -> Batch:
         updates = math.ceil(self.updates_per_step * math.prod(self.rollout_shape))
         ring, shape = self.store.ring, (updates * self.batch_size,)
         anchors = ring.draw(replay.slots, jax.random.fold_in(key, 2**20), shape)
         return self.actor.recalled(model.statistics, dials, ring.windows(replay.slots, anchors))
 
-    def _phases(self, statistics: Any, dials: Dials) -> list[Phase]:
+    def phases(self, statistics: Any, dials: Dials) -> list[Phase]:
+        """Those that recall take `batch_size` windows at a step."""
         rows = self.batch_size * self.window_steps
-        phases = super()._phases(statistics, dials)
+        phases = super().phases(statistics, dials)
         return [dataclasses.replace(x, minibatch_size=rows) if x.recalls else x for x in phases]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.core.errors import UpslopeError
+from upslope.core.division import Division
 from upslope.core.keys import standard_keys
 from upslope.core.labelled import Labelled
 from upslope.core.protocols import ITEMS, Dials, Mean, Params, Reported
@@ -18,7 +18,9 @@ from upslope.core.rollout import Rollout
 from upslope.core.sharding import everywhere, spread
 from upslope.core.spaces import Spaces
 from upslope.learning.algorithm import Addon, Model, ReplayAlgorithm, model_with, phases_with
+from upslope.learning.feeding import ReplayActors
 from upslope.learning.phases import Batch, Phase, only_if, refuse_repeats
+from upslope.learning.storing import add_rollout
 from upslope.replay.store import Replay, Store
 
 _WORST_ROW_SHARE = 0.9
@@ -77,14 +79,18 @@ class ReplayAgent:
 
     def batch_sizes(self, dials: Dials) -> dict[str, int]:
         """The sizes that devices would have to share equally."""
-        self._phases(None, dials)  # Refuses an add-on that does not fit, before anything compiles.
+        self.phases(None, dials)  # Refuses an add-on that does not fit, before anything compiles.
         return {"environments": self.rollout_shape[1], "samples per batch": self.pace.batch_size}
+
+    def divided(self) -> Division:
+        """Actors feed the replay."""
+        return ReplayActors(self)
 
     def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> State:
         """A fresh state, which acts like `snapshot` if one is given."""
         model = model_with(self.addons, self.actor, key, dials, snapshot)
         model = self.actor.warmed(model, jnp.bool(self.pace.warmup_steps > 0))
-        rules = {x.name: x.init(model.params) for x in self._phases(model.statistics, dials)}
+        rules = {x.name: x.init(model.params) for x in self.phases(model.statistics, dials)}
         return State(model, rules, jnp.uint32(0), jnp.int32(self.pace.warmup_steps), jnp.float32(0))
 
     def init_replay(self) -> Replay:
@@ -115,7 +121,7 @@ class ReplayAgent:
     ) -> tuple[State, Replay, Reported]:
         """Store a rollout, and make the updates that its transitions pay for."""
         slots = functools.partial(self.actor.slots, state.model)
-        replay, anchors = add_rollout(self.store, slots, replay, rollout)
+        replay, anchors = add_rollout(self.store, slots, replay, rollout, dials)
         warming = jnp.minimum(state.warmup_left, rollout.reward.size)
         model = self.actor.observe(state.model, rollout, dials)
         model = self.actor.warmed(model, state.warmup_left > warming)
@@ -130,6 +136,24 @@ class ReplayAgent:
             metrics |= self._item_losses(model, replay, anchors, dials, key)
         state = State(model, after.rules, after.updates, state.warmup_left - warming, owed - due)
         return state, replay, metrics
+
+    def phases(self, statistics: Any, dials: Dials) -> list[Phase]:
+        """The algorithm's, as the add-ons leave them."""
+        return phases_with(self.addons, self.actor, statistics, dials)
+
+    def batch_at(
+        self, model: Model, replay: Replay, anchors: Array, dials: Dials, key: Array
+    ) -> Batch:
+        """The windows at some anchors, all of equal importance."""
+        windows = self.store.ring.windows(replay.slots, anchors.ravel())
+        sample = self.actor.cut(model.statistics, dials, windows, jnp.ones(anchors.size))
+        return self.actor.batch(model, sample, dials, key)._replace(key=standard_keys(key, 1)[0])
+
+    def window_errors(self, model: Model, batch: Batch, dials: Dials) -> Array:
+        """What each window's priority is made from."""
+        errors = batch.weights * abs(self.actor.errors(model, batch, dials))
+        mean = errors.sum(axis=0) / batch.weights.sum(axis=0)
+        return mean + _WORST_ROW_SHARE * (errors.max(axis=0) - mean)
 
     def _rounds(
         self, start: Learning, replay: Replay, statistics: Any, dials: Dials, key: Array, due: Array
@@ -189,11 +213,9 @@ class ReplayAgent:
         params, rules, number = learning.params, dict(learning.rules), learning.updates + 1
         batch_key, key = jax.random.split(key)
         batch = self.actor.batch(Model(params, statistics), sample, dials, batch_key)
-        errors = batch.weights * abs(self.actor.errors(Model(params, statistics), batch, dials))
-        mean = errors.sum(axis=0) / batch.weights.sum(axis=0)
-        priorities = mean + _WORST_ROW_SHARE * (errors.max(axis=0) - mean)
+        priorities = self.window_errors(Model(params, statistics), batch, dials)
         reports = []
-        for index, phase in enumerate(self._phases(statistics, dials)):
+        for index, phase in enumerate(self.phases(statistics, dials)):
             rule_key, loss_key = standard_keys(jax.random.fold_in(key, index), 2)
             step = functools.partial(_step, phase, batch._replace(key=loss_key), rule_key, number)
             due = phase.when
@@ -207,43 +229,12 @@ class ReplayAgent:
         self, model: Model, replay: Replay, anchors: Array, dials: Dials, key: Array
     ) -> Reported:
         """Each loss at each of the transitions just stored."""
-        windows = self.store.ring.windows(replay.slots, anchors.ravel())
-        sample = self.actor.cut(model.statistics, dials, windows, jnp.ones(anchors.size))
-        batch = self.actor.batch(model, sample, dials, key)._replace(key=standard_keys(key, 1)[0])
+        batch = self.batch_at(model, replay, anchors, dials, key)
         return {
             ITEMS + name: jnp.broadcast_to(items, batch.shape)[0].reshape(anchors.shape)
-            for phase in self._phases(model.statistics, dials)
+            for phase in self.phases(model.statistics, dials)
             for name, items in phase.losses(model.params, batch)[0].items()
         }
-
-    def _phases(self, statistics: Any, dials: Dials) -> list[Phase]:
-        return phases_with(self.addons, self.actor, statistics, dials)
-
-
-def add_rollout(
-    store: Store, slots: Callable[[Rollout], Any], replay: Replay, rollout: Rollout
-) -> tuple[Replay, Array]:
-    """The replay, and where each row went. Extra streams are laid end to end in the ring's."""
-    steps, given = rollout.reward.shape
-    streams = store.ring.streams
-    if given % streams:
-        raise UpslopeError(
-            f"Replay keeps num_envs={streams} streams, so a batch must have a multiple of "
-            f"{streams}, not {given}. Reshape it, or learn with num_envs=1."
-        )
-
-    def in_streams(x: Array) -> Array:
-        x = x.reshape(steps, given // streams, streams, *x.shape[2:]).swapaxes(0, 1)
-        return x.reshape(steps * given // streams, *x.shape[2:])
-
-    # After a break in a stream, the slots before a row hold no frames or memory of its own.
-    broken = jnp.tile(~replay.slots.is_open, given // streams)
-    first = jnp.asarray(rollout.first).at[0].max(broken)
-    rollout, ended = rollout._replace(first=first), rollout.terminated | rollout.truncated
-    rows = *slots(rollout), rollout.first, ended
-    replay, anchors = store.add(replay, *jax.tree.map(in_streams, everywhere(rows)))
-    anchors = anchors.reshape(-1, steps, streams).swapaxes(0, 1).reshape(steps, given)
-    return everywhere(replay), anchors
 
 
 def _step(

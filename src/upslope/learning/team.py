@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from upslope.core.division import Division
 from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Actor, Dials, Params, Reported
 from upslope.core.rollout import Rollout, View
@@ -108,6 +109,10 @@ class Team:
     def with_addons(self, addons: Sequence[Addon]) -> "Team":
         """The same team, with the add-ons on every member."""
         return Team(self.feed.with_addons(addons), self.size)
+
+    def divided(self) -> Division:
+        """Workers only act."""
+        return Division(self)
 
     def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> Any:
         """Independent weights for each member, or those of one `snapshot` for all."""

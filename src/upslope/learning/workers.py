@@ -15,11 +15,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from upslope.core.division import Division
 from upslope.core.protocols import Dials, Metrics, Params, Reported
 from upslope.core.rollout import Rollout
 from upslope.learning.algorithm import Model
 from upslope.learning.epochs import EpochAgent, run_phases
 from upslope.learning.phases import Batch, Phase
+from upslope.learning.pushing import GradientWorkers
 from upslope.rules.rule import Losses
 
 
@@ -41,6 +43,12 @@ class WorkerAgent(EpochAgent):
     workers: int = 1
     pull_periods: tuple[tuple[str, int], ...] = ()
     """Groups, each with the rollouts between its pulls. Any other has 1."""
+    is_remote: bool = False
+    """Whether real workers have pushed their gradients, so that only recalling is left to do."""
+
+    def divided(self) -> Division:
+        """Workers send gradients."""
+        return GradientWorkers(self)
 
     def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> State:
         """A fresh state, which acts like `snapshot` if one is given."""
@@ -67,11 +75,15 @@ class WorkerAgent(EpochAgent):
         by_item: bool = False,
     ) -> tuple[State, Any, Reported]:
         """Push every worker's gradients, then pull the groups that are due."""
-        local, windows, metrics = self._prepared(_local(state), rollout, dials)
-        turns = [
-            (phase, self._windows(phase, windows, local, replay, dials, key))
-            for phase in self._phases(local.statistics, dials)
-        ]
+        local, turns, metrics = _local(state), [], {}
+        if not self.is_remote:
+            local, windows, prepared = self.prepared(local, rollout, dials)
+            metrics = {**prepared.metrics}
+        for phase in self.phases(local.statistics, dials):
+            if phase.recalls:
+                turns.append((phase, self._recalled(local, replay, dials, key)))
+            elif not self.is_remote:
+                turns.append((phase, windows))
         shared = local.params | {group: state.model.params[group] for group in state.pulled}
         stale = functools.partial(_at_copy, state.pulled)
         params, rules, metrics = run_phases(
@@ -86,15 +98,13 @@ class WorkerAgent(EpochAgent):
         }
         return State(local._replace(params=params), rules, pulled, count), replay, metrics
 
-    def _windows(
-        self, phase: Phase, fresh: Batch, model: Model, replay: Any, dials: Dials, key: Array
-    ) -> Batch:
-        """What a phase learns from."""
-        del phase, model, replay, dials, key
-        return fresh
+    def _recalled(self, model: Model, replay: Any, dials: Dials, key: Array) -> Batch:
+        """What a phase that recalls learns from. Only a feed with replay has any."""
+        raise NotImplementedError
 
-    def _phases(self, statistics: Any, dials: Dials) -> list[Phase]:
-        phases = super()._phases(statistics, dials)
+    def phases(self, statistics: Any, dials: Dials) -> list[Phase]:
+        """Each with a minibatch for every worker."""
+        phases = super().phases(statistics, dials)
         return [x if x.recalls else dataclasses.replace(x, workers=self.workers) for x in phases]
 
 

@@ -31,6 +31,20 @@ def gae(td_errors: Array, discounts: Array, ended: Array, lam: ArrayLike) -> Arr
     return advantages
 
 
+def vtrace(
+    td_errors: Array, discounts: Array, ended: Array, rho: Array, c: Array, lam: ArrayLike = 1.0
+) -> tuple[Array, Array]:
+    """V-trace (Espeholt et al. 2018) from TD errors and the capped ratios ρ and c, all [T, ...].
+
+    Gives v - V, and the advantage r + γ v' - V before its own ratio weights it. With `lam` below 1,
+    v' is mixed with the successor's value, so that ratios of 1 give `gae` twice.
+    """
+    assert rho.shape == c.shape == td_errors.shape
+    gaps = gae(rho * td_errors, discounts, ended, lam * c)
+    later = jnp.concatenate([gaps[1:], jnp.zeros_like(gaps[:1])])
+    return gaps, td_errors + jnp.where(ended, 0, discounts * lam) * later
+
+
 def standardise(advantages: Array, counted: Array | None = None) -> Array:
     """Shift and scale to mean 0 and population standard deviation 1, over the `counted` ones."""
     return (advantages - advantages.mean(where=counted)) / (advantages.std(where=counted) + 1e-8)

@@ -89,12 +89,13 @@ class ValueHead:
         """Values [...]."""
         return self._mlp(params, features)[..., 0]
 
-    def rescaled(self, params: Params, old: Moments, new: Moments, shift: Array) -> Params:
-        """Weights that give the old raw values, plus `shift`, in new units.
 
-        With no shift this is PopArt (van Hasselt et al. 2016).
-        """
-        ratio = old.scale / new.scale
-        output = params["output"]
-        bias = output["bias"] * ratio + new.normalise(old.mean + shift)
-        return {**params, "output": {"weight": output["weight"] * ratio, "bias": bias}}
+def rescaled(params: Params, old: Moments, new: Moments, shift: Array) -> Params:
+    """A value head's weights that give the old raw values, plus `shift`, in new units.
+
+    With no shift this is PopArt (van Hasselt et al. 2016).
+    """
+    ratio = old.scale / new.scale
+    output = params["output"]
+    bias = output["bias"] * ratio + new.normalise(old.mean + shift)
+    return {**params, "output": {"weight": output["weight"] * ratio, "bias": bias}}

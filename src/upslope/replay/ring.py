@@ -83,20 +83,29 @@ class Ring:
         )
 
     def add(
-        self, slots: Slots, now: Any, following: Any, first: Array, ended: Array
+        self,
+        slots: Slots,
+        now: Any,
+        following: Any,
+        first: Array,
+        ended: Array,
+        streams: Array | None = None,
     ) -> tuple[Slots, Written]:
-        """Store transitions [T, B] from the slots `now` to the slots `following`."""
-        steps = len(first)
+        """Store transitions [T, B] from the slots `now` to the slots `following`.
+
+        The columns go to all the streams in turn, or to these distinct `streams` [B].
+        """
+        steps, own = len(first), slice(None) if streams is None else streams
         if 2 * steps > self.depth:
             raise UpslopeError(
                 f"{first.size:,} transitions at once are more than half of what replay holds. "
                 "Give them in smaller batches, or raise replay_capacity."
             )
-        skips = jnp.asarray(first).at[0].set(first[0] | ~slots.is_open).astype(jnp.int32)
-        rows = slots.heads[None] + jnp.arange(steps)[:, None] + skips.cumsum(axis=0)
+        skips = jnp.asarray(first).at[0].set(first[0] | ~slots.is_open[own]).astype(jnp.int32)
+        rows = slots.heads[own][None] + jnp.arange(steps)[:, None] + skips.cumsum(axis=0)
         heads = rows[-1] + 1
         gap = heads[None] + 1 + jnp.arange(self._gap)[:, None]
-        stream = jnp.arange(self.streams)[None]
+        stream = jnp.arange(self.streams)[own][None]
         starts, ends, gap = (x % self.rows * self.streams + stream for x in (rows, rows + 1, gap))
         packed = slots.packed
         for indices, tree in ((ends, following), (starts, now)):
@@ -107,7 +116,9 @@ class Ring:
         idle = jnp.concatenate([ends, gap]).ravel()
         acted = slots.acted.at[idle].set(False).at[starts.ravel()].set(True)
         used_rows = jnp.clip(heads.max(), slots.used_rows, self.rows)
-        return Slots(packed, acted, heads % self.rows, ~ended[-1], used_rows), Written(starts, idle)
+        heads = slots.heads.at[own].set(heads % self.rows)
+        is_open = slots.is_open.at[own].set(~ended[-1])
+        return Slots(packed, acted, heads, is_open, used_rows), Written(starts, idle)
 
     def without_newest(self, slots: Slots, steps: int) -> Slots:
         """As if each stream's last `steps` transitions had been a gap."""

@@ -34,10 +34,16 @@ class Store:
         return Replay(self.ring.init(), priorities)
 
     def add(
-        self, replay: Replay, now: Any, following: Any, first: Array, ended: Array
+        self,
+        replay: Replay,
+        now: Any,
+        following: Any,
+        first: Array,
+        ended: Array,
+        streams: Array | None = None,
     ) -> tuple[Replay, Array]:
         """As `Ring.add`, with the anchors [T, B] of the new transitions."""
-        slots, written = self.ring.add(replay.slots, now, following, first, ended)
+        slots, written = self.ring.add(replay.slots, now, following, first, ended, streams)
         priorities = replay.priorities
         if priorities:
             changed = jnp.concatenate([written.idle, written.acted.ravel()])

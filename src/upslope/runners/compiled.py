@@ -11,17 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.core.flaws import Inspector, flaw_error
 from upslope.core.keys import Stream, key_data
 from upslope.core.labelled import Labelled
 from upslope.core.protocols import Agent
-from upslope.core.rollout import Rollout
 from upslope.envs.compiled import CompiledEnv
 from upslope.envs.source import usable_cores
-from upslope.runners import runner
+from upslope.runners import runner, scan
 from upslope.runners.devices import Placement
 from upslope.runners.runner import Chunk, Keys, RunState, Timetable
-from upslope.runners.scan import collect, start_world
 from upslope.runners.shares import Stopwatch
 
 _LONGEST_CHUNK = 256
@@ -32,7 +29,6 @@ class _Result(NamedTuple):
     measures: Labelled
     """[quantity, 3] for one iteration; a chunk stacks them."""
     flaws: Labelled
-    """For each possible flaw, its first position in the flattened rollout, or T * B for none."""
     finite: Array
 
 
@@ -50,23 +46,21 @@ class _Programs:
     def _start(self, root: Array, timetable: Timetable, snapshot: Any) -> RunState:
         state = runner.start_state(self._agent, root, timetable, snapshot)
         key = jax.random.fold_in(Keys.of(root, state.iteration).init, 1 << 31)
-        return state._replace(world=start_world(self._agent, self._env, key))
+        return state._replace(world=scan.start_world(self._agent, self._env, key))
 
     def _iteration(self, state: RunState, timetable: Timetable) -> _Result:
         keys = Keys.of(state.root, state.iteration)
         snapshot = self._agent.snapshot(state.agent)
-        world, rollout, episodes = collect(self._agent, self._env, snapshot, state.world, keys)
+        world, rollout, episodes = scan.collect(self._agent, self._env, snapshot, state.world, keys)
         state, metrics, _, finite = runner.learn(self._agent, state, rollout, timetable)
-        measures = _measures(metrics, episodes, rollout.terminated | rollout.truncated)
-        return _Result(state._replace(world=world), measures, self._flaws(rollout), finite)
-
-    def _flaws(self, rollout: Rollout) -> Labelled:
-        inspector = Inspector(self._agent.spaces, jnp)
-        before, after = inspector.in_view(rollout.view), inspector.in_outcome(rollout.outcome)
-        labels = [(flaw, 0) for flaw in before] + [(flaw, 1) for flaw in after]
-        rows = rollout.reward.size
-        flags = jnp.stack([x.reshape(rows, -1).any(1) for x in (*before.values(), *after.values())])
-        return Labelled(tuple(labels), jnp.where(flags, jnp.arange(rows)[None], rows).min(axis=1))
+        ended, flaws = (
+            scan.measures_of(episodes, rollout),
+            scan.flaws_in(self._agent.spaces, rollout),
+        )
+        measures = Labelled(
+            (*ended.labels, *metrics.labels), jnp.concatenate([ended.values, metrics.values])
+        )
+        return _Result(state._replace(world=world), measures, flaws, finite)
 
     def _chunk(self, state: RunState, count: Array, timetable: Timetable) -> _Result:
         """Up to `count` iterations, stopping at a fault. The count is traced, so any will do."""
@@ -98,16 +92,6 @@ class _Programs:
 _programs = functools.lru_cache(maxsize=16)(_Programs)
 
 
-def _measures(metrics: Labelled, episodes: dict[str, Array], ended: Array) -> Labelled:
-    values = jnp.stack([x.ravel() for x in episodes.values()])
-    counted = ended.ravel()[None] & jnp.isfinite(values)
-    count = counted.sum(axis=1).astype(jnp.float32)
-    mean = jnp.where(counted, values, 0).sum(axis=1) / jnp.maximum(count, 1)
-    variance = jnp.where(counted, (values - mean[:, None]) ** 2, 0).sum(1) / jnp.maximum(count, 1)
-    table = jnp.concatenate([jnp.stack([count, mean, variance], axis=1), metrics.values])
-    return Labelled((*episodes, *metrics.labels), table)
-
-
 class CompiledRunner:
     """Seeds share one program. On CPU they run in threads, so that each equals its solo run.
 
@@ -115,7 +99,7 @@ class CompiledRunner:
     Seeds with replay are not, since stacking their states would copy it.
     """
 
-    longest_chunk = _LONGEST_CHUNK
+    longest_chunk, chunk_seconds = _LONGEST_CHUNK, runner.CHUNK_SECONDS
 
     def __init__(
         self,
@@ -191,15 +175,7 @@ class CompiledRunner:
 
     def _refuse_faults(self, result: _Result) -> None:
         steps, num_envs = self._agent.rollout_shape
-        found = [
-            (int(position) // num_envs, delay, int(position) % num_envs, flaw)
-            for (flaw, delay), position in zip(
-                result.flaws.labels, np.asarray(result.flaws.values), strict=True
-            )
-            if position < steps * num_envs
-        ]
-        if found:
-            row, delay, copy, flaw = min(found, key=lambda fault: fault[:2])
-            raise flaw_error(flaw, copy, (int(result.state.iteration) - 1) * steps + row + delay)
+        steps_before = (int(result.state.iteration) - 1) * steps
+        scan.refuse_flaws(result.flaws, (steps, num_envs), steps_before)
         if not result.finite:
             raise runner.divergence_error(int(result.state.iteration) * steps * num_envs)

@@ -3,22 +3,17 @@
 import contextlib
 import functools
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import numpy as np
-from jax import Array
-from numpy.typing import NDArray
 
-from upslope.core.keys import Stream, as_key, env_seed, key_data
+from upslope.core.keys import Stream, env_seed, key_data
 from upslope.core.protocols import Agent
-from upslope.core.rollout import Outcome, Rollout, View
-from upslope.core.spaces import Tree
-from upslope.envs.host import Episode, HostBatch
-from upslope.runners import runner
+from upslope.core.rollout import Outcome, Rollout
+from upslope.envs.host import HostBatch
+from upslope.runners import loop, runner
 from upslope.runners.devices import Placement
 from upslope.runners.loop import Act, Collector
 from upslope.runners.runner import Chunk, Keys, RunState, Timetable
@@ -28,17 +23,10 @@ class _Programs:
     """The jitted functions for one agent, kept so that each is traced once."""
 
     def __init__(self, agent: Agent) -> None:
-        self._agent = agent
         self.start = jax.jit(functools.partial(runner.start_state, agent))
         self.learn = runner.InPlace(functools.partial(runner.learn, agent))
-        self.act = jax.jit(self._act)
+        self.act = loop.jit_act(agent.actor)
         self.act_key = jax.jit(lambda *count: jax.random.key_data(Keys.of(*count).act))
-
-    def _act(self, snapshot: Any, key: Array, carry: Any, view: View, t: Array) -> Any:
-        step_key = jax.random.fold_in(as_key(key), t)
-        action, carry, extras = self._agent.actor.act(snapshot, carry, view, step_key, explore=True)
-        # Every result costs microseconds per call, even an empty one.
-        return action, carry if any(x.size for x in jax.tree.leaves(carry)) else None, extras
 
 
 _programs = functools.lru_cache(maxsize=16)(_Programs)
@@ -47,7 +35,7 @@ _programs = functools.lru_cache(maxsize=16)(_Programs)
 class HostRunner:
     """Seeds take turns, each with its own batch of environments."""
 
-    longest_chunk = 1
+    longest_chunk, chunk_seconds = 1, runner.CHUNK_SECONDS
 
     def __init__(
         self,
@@ -99,13 +87,7 @@ class HostRunner:
         snapshot, *count = self._placement.for_acting(
             (self._agent.snapshot(state.agent), state.root, state.iteration)
         )
-        key = self._programs.act_key(*count)
-
-        def act(carry: Any, view: View, t: int) -> tuple[Tree, Any, Any]:
-            action, next_carry, extras = self._programs.act(snapshot, key, carry, view, t)
-            return action, carry if next_carry is None else next_carry, extras
-
-        return act
+        return loop.bound(self._programs.act, snapshot, self._programs.act_key(*count))
 
     def _compile(self, state: RunState, collector: Collector) -> None:
         view, carry = collector.view, collector.carry
@@ -135,22 +117,10 @@ class HostRunner:
         )
         if not finite:
             raise runner.divergence_error(int(state.iteration) * rollout.reward.size)
-        measures = _of_episodes(episodes)
-        table = np.asarray(metrics.values).astype(np.float64)
-        measures.update(zip(metrics.labels, table[:, None], strict=True))
+        measures = loop.measures_of(episodes) | runner.measures_in(metrics)
         seconds = {
             "env": collected - started - act_seconds,
             "act": act_seconds,
             "learn": time.perf_counter() - collected,
         }
         return Chunk(state, measures, seconds)
-
-
-def _of_episodes(episodes: list[Episode]) -> dict[str, NDArray[np.float64]]:
-    values: dict[str, list[float]] = defaultdict(list)
-    for episode in episodes:
-        values["episode/return"].append(episode.total_reward)
-        values["episode/length"].append(episode.length)
-        for name, number in episode.info.items():
-            values[f"info/{name}"].append(number)
-    return {name: np.array([[len(x), np.mean(x), np.var(x)]]) for name, x in values.items()}

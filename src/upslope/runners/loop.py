@@ -1,21 +1,57 @@
 """The collector for Python environments: a loop with one jitted call per step of the batch."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from upslope.core.flaws import Inspector, refuse_flaws
-from upslope.core.protocols import Agent
-from upslope.core.rollout import Rollout, View
+from upslope.core.keys import as_key
+from upslope.core.protocols import Actor, Player
+from upslope.core.rollout import Outcome, Rollout, View
 from upslope.core.spaces import Tree
 from upslope.envs.host import Episode, HostBatch, Ledger
-from upslope.runners.runner import Abandoned
+from upslope.runners.runner import Abandoned, Measures
 
 Act = Callable[[Any, View, int], tuple[Tree, Any, Any]]
 """From the carry, the view and the step's number in the rollout, to what `Actor.act` gives."""
+
+
+def jit_act(actor: Actor) -> Any:
+    """The program for one step, which `bound` turns into an `Act`."""
+
+    def act(snapshot: Any, key: Array, carry: Any, view: View, t: Array) -> Any:
+        step_key = jax.random.fold_in(as_key(key), t)
+        action, carry, extras = actor.act(snapshot, carry, view, step_key, explore=True)
+        # Every result costs microseconds per call, even an empty one.
+        return action, carry if any(x.size for x in jax.tree.leaves(carry)) else None, extras
+
+    return jax.jit(act)
+
+
+def bound(program: Any, snapshot: Any, key: Array) -> Act:
+    """Acting for one rollout, under a key in its raw form."""
+
+    def act(carry: Any, view: View, t: int) -> tuple[Tree, Any, Any]:
+        action, next_carry, extras = program(snapshot, key, carry, view, t)
+        return action, carry if next_carry is None else next_carry, extras
+
+    return act
+
+
+def measures_of(episodes: list[Episode]) -> Measures:
+    """One row for each number that describes them."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for episode in episodes:
+        values["episode/return"].append(episode.total_reward)
+        values["episode/length"].append(episode.length)
+        for name, number in episode.info.items():
+            values[f"info/{name}"].append(number)
+    return {name: np.array([[len(x), np.mean(x), np.var(x)]]) for name, x in values.items()}
 
 
 class Collected(NamedTuple):
@@ -29,8 +65,10 @@ class Collected(NamedTuple):
 class Collector:
     """Keeps a batch's open episodes between rollouts. `steps_before` counts earlier starts."""
 
-    def __init__(self, agent: Agent, batch: HostBatch, seed: int, steps_before: int = 0) -> None:
-        self._agent = agent
+    def __init__(
+        self, agent: Player, batch: HostBatch, seed: int, steps_before: int = 0, first_copy: int = 0
+    ) -> None:
+        self._agent, self._first_copy = agent, first_copy
         self._batch = batch
         self._inspector = Inspector(agent.spaces)
         self._ledger = Ledger(batch.size)
@@ -55,7 +93,7 @@ class Collector:
         while len(rows) < length or (self._steps < goal).any():
             if stopping():
                 raise Abandoned
-            refuse_flaws(self._inspector.in_view(self.view), self._steps)
+            refuse_flaws(self._inspector.in_view(self.view), self._steps, self._first_copy)
             started = time.perf_counter()
             action, self.carry, extras = act(self.carry, self.view, len(rows))
             action = space.map(_on_host, action)
@@ -63,13 +101,13 @@ class Collector:
             stepped = self._batch.step(space.to_env(action))
             self._steps += stepped.real
             if stepped.view.obs is not stepped.outcome.next_obs or stepped.infos:
-                refuse_flaws(self._inspector.in_outcome(stepped.outcome), self._steps)
+                self._check(stepped.outcome)
             episodes += self._ledger.record(stepped)
             rows.append((self.view, action, extras, stepped.outcome))
             real.append(stepped.real)
             self.view = stepped.view
         # An outcome that was also the next view has been checked as that, except for the last.
-        refuse_flaws(self._inspector.in_outcome(rows[-1][-1]), self._steps)
+        self._check(rows[-1][-1])
         stacked = jax.tree.map(lambda *leaves: _stack(leaves), *rows)
         if len(rows) > length:
             kept = np.argsort(~np.array(real), axis=0, kind="stable")[:length]
@@ -77,6 +115,9 @@ class Collector:
             outcome = stacked[-1]
             outcome.truncated[-1] |= (self._steps > goal) & ~outcome.terminated[-1]
         return Collected(Rollout.of(stacked, first_carry), episodes, act_seconds)
+
+    def _check(self, outcome: Outcome) -> None:
+        refuse_flaws(self._inspector.in_outcome(outcome), self._steps, self._first_copy)
 
 
 def _on_host(_: Any, array: Any) -> Any:

@@ -14,10 +14,15 @@ from upslope.core.counter import Counter
 from upslope.core.errors import UpslopeError
 from upslope.core.keys import as_key
 from upslope.core.labelled import Labelled
-from upslope.core.protocols import ITEMS, Agent, Dials, Mean, Metrics
+from upslope.core.protocols import ITEMS, Agent, Dials, Mean, Metrics, Reported
 from upslope.core.rollout import Rollout
 from upslope.core.schedules import Linear
 from upslope.core.sharding import everywhere, spread
+
+CHUNK_SECONDS = 0.25  # Long enough to hide the loop's cost, short enough for Ctrl-C.
+
+Measures = dict[str, NDArray[np.float64]]
+"""For each quantity, rows that each hold a count of values, their mean, and their variance."""
 
 
 class RunState(NamedTuple):
@@ -54,10 +59,9 @@ class Chunk(NamedTuple):
     """The result of a few iterations."""
 
     state: RunState
-    measures: dict[str, NDArray[np.float64]]
-    """For each quantity and iteration: the count of values, their mean, and their variance."""
+    measures: Measures
     seconds: dict[str, float]
-    """Time spent in "env", "act" and "learn"."""
+    """Time spent in "learn", and in "env" and "act" or else in "wait"."""
 
 
 class Runner(Protocol):
@@ -66,6 +70,10 @@ class Runner(Protocol):
     @property
     def longest_chunk(self) -> int:
         """The most iterations that one `advance` can make."""
+
+    @property
+    def chunk_seconds(self) -> float:
+        """How long one `advance` should last."""
 
     def start(self, seed: int, snapshot: Any | None) -> RunState:
         """The state of a new seed, which acts like `snapshot` if one is given."""
@@ -174,17 +182,7 @@ def learn(
     learned, replay, metrics = agent.learn(
         state.agent, state.replay, spread_rollout(rollout), dials, key, by_item=by_item
     )
-    means, items = {}, {}
-    for name, metric in metrics.items():
-        value, count = metric if isinstance(metric, Mean) else (metric, 1)
-        if name.startswith(ITEMS):
-            items[name.removeprefix(ITEMS)] = value
-        else:
-            means[name] = count, value, 0
-    measures = Labelled.of(means)
-    arrays = jax.tree.leaves((measures, items, agent.snapshot(learned)))
-    floats = [x.ravel() for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
-    finite = jnp.isfinite(jnp.concatenate([jnp.zeros(0), *floats])).all()
+    measures, items, finite = measured(metrics, agent.snapshot(learned))
     saw_masks = state.saw_masks | ~rollout.mask.all()
     state = state._replace(
         agent=everywhere(learned),
@@ -193,6 +191,32 @@ def learn(
         replay=replay,
     )
     return Learned(state, measures, items, finite)
+
+
+def measured(metrics: Reported, policy: Any) -> tuple[Labelled, Metrics, Array]:
+    """The measures, the losses by item, and whether those and the policy are finite."""
+    means, items = {}, {}
+    for name, metric in metrics.items():
+        value, count = metric if isinstance(metric, Mean) else (metric, 1)
+        if name.startswith(ITEMS):
+            items[name.removeprefix(ITEMS)] = value
+        else:
+            means[name] = count, value, 0
+    measures = Labelled.of(means)
+    arrays = jax.tree.leaves((measures, items, policy))
+    floats = [x.ravel() for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
+    return measures, items, jnp.isfinite(jnp.concatenate([jnp.zeros(0), *floats])).all()
+
+
+def measures_in(table: Labelled) -> Measures:
+    """One row for each quantity of a table [quantity, 3]."""
+    return dict(zip(table.labels, np.asarray(table.values, np.float64)[:, None], strict=True))
+
+
+def joined(parts: Sequence[Measures]) -> Measures:
+    """The rows of several, in order."""
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: np.concatenate([x[name] for x in parts if name in x]) for name in names}
 
 
 def spread_rollout(rollout: Rollout) -> Rollout:

@@ -4,11 +4,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from upslope.core.protocols import Agent
+from upslope.core.flaws import Inspector, flaw_error
+from upslope.core.labelled import Labelled
+from upslope.core.protocols import Player
 from upslope.core.rollout import Rollout, View
 from upslope.core.sharding import spread
+from upslope.core.spaces import Spaces
 from upslope.envs.compiled import CompiledEnv
 from upslope.runners.runner import Keys
 
@@ -24,7 +28,7 @@ class World(NamedTuple):
     lengths: Array
 
 
-def start_world(agent: Agent, env: CompiledEnv, key: Array) -> World:
+def start_world(agent: Player, env: CompiledEnv, key: Array) -> World:
     """Freshly reset environments and empty memory."""
     num_envs = agent.rollout_shape[1]
     zeros = jnp.zeros(num_envs, jnp.float32)
@@ -32,7 +36,7 @@ def start_world(agent: Agent, env: CompiledEnv, key: Array) -> World:
 
 
 def collect(
-    agent: Agent, env: CompiledEnv, snapshot: Any, world: World, keys: Keys
+    agent: Player, env: CompiledEnv, snapshot: Any, world: World, keys: Keys
 ) -> tuple[World, Rollout, dict[str, Array]]:
     """A rollout, and values [T, B] that describe an episode wherever one ended."""
 
@@ -52,3 +56,38 @@ def collect(
 
     after, (rows, episodes) = jax.lax.scan(step, world, jnp.arange(agent.rollout_shape[0]))
     return after, Rollout.of(rows, world.carry), episodes
+
+
+def measures_of(episodes: dict[str, Array], rollout: Rollout) -> Labelled:
+    """The count, the mean and the variance of each value, over the episodes that ended."""
+    values = jnp.stack([x.ravel() for x in episodes.values()])
+    counted = (rollout.terminated | rollout.truncated).ravel()[None] & jnp.isfinite(values)
+    count = counted.sum(axis=1).astype(jnp.float32)
+    mean = jnp.where(counted, values, 0).sum(axis=1) / jnp.maximum(count, 1)
+    variance = jnp.where(counted, (values - mean[:, None]) ** 2, 0).sum(1) / jnp.maximum(count, 1)
+    return Labelled(tuple(episodes), jnp.stack([count, mean, variance], axis=1))
+
+
+def flaws_in(spaces: Spaces, rollout: Rollout) -> Labelled:
+    """For each possible flaw, its first position in the flattened rollout, or T * B for none."""
+    inspector = Inspector(spaces, jnp)
+    before, after = inspector.in_view(rollout.view), inspector.in_outcome(rollout.outcome)
+    labels = [(flaw, 0) for flaw in before] + [(flaw, 1) for flaw in after]
+    rows = rollout.reward.size
+    flags = jnp.stack([x.reshape(rows, -1).any(1) for x in (*before.values(), *after.values())])
+    return Labelled(tuple(labels), jnp.where(flags, jnp.arange(rows)[None], rows).min(axis=1))
+
+
+def refuse_flaws(
+    flaws: Labelled, shape: tuple[int, int], steps_before: int, first_copy: int = 0
+) -> None:
+    """Raise for the earliest of `flaws_in` a rollout of this shape."""
+    steps, num_envs = shape
+    found = [
+        (int(position) // num_envs, delay, int(position) % num_envs, flaw)
+        for (flaw, delay), position in zip(flaws.labels, np.asarray(flaws.values), strict=True)
+        if position < steps * num_envs
+    ]
+    if found:
+        row, delay, copy, flaw = min(found, key=lambda fault: fault[:2])
+        raise flaw_error(flaw, first_copy + copy, steps_before + row + delay)

@@ -53,6 +53,12 @@ def read_checkpoint(path: Path, agent: Agent, start: Position) -> Position:
                 "during a run.".format(*found)
             )
         tally, seconds = Tally(**header["tally"]), float(header["seconds"])
-    state = saved.fill(start.state._replace(replay=None))
+    world = {name for name in saved.arrays if name.startswith("world/")}
+    if world and start.state.world is not None:
+        state = saved.fill(start.state._replace(replay=None))
+    else:  # Ray's workers keep the environments to themselves, so episodes start again.
+        saved = saved._replace(arrays={x: y for x, y in saved.arrays.items() if x not in world})
+        state = saved.fill(start.state._replace(replay=None, world=None))
+        state = state._replace(world=start.state.world)
     state = state._replace(replay=saved.pour(start.state.replay))
     return Position(start.seed, state, int(state.iteration), tally, seconds)

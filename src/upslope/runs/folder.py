@@ -15,6 +15,7 @@ import filelock
 
 from upslope.core.errors import UpslopeError, brief
 from upslope.envs.naming import names_code
+from upslope.runners.ray.settings import LOCAL
 from upslope.runs import files
 from upslope.runs.config import read_config
 from upslope.runs.records import code_in
@@ -46,6 +47,9 @@ class RunFolder:
         command = f"upslope resume {shlex.quote(str(self.path))}"
         if isinstance(env := values.get("env"), str) and names_code(env):
             command += f" --env {shlex.quote(env)}"
+        for name in ("ray_workers", "ray_address", "ray_mode") * bool(values.get("ray_workers")):
+            if values.get(name) not in (None, LOCAL):
+                command += f" --{name.replace('_', '-')} {shlex.quote(str(values[name]))}"
         again = [name for name, value in values.items() if any(code_in(value))]
         return f"{command} (or up.resume), passing {', '.join(again)} again" if again else command
 

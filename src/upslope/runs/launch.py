@@ -66,7 +66,7 @@ def launch(
     Devices(plan.options.devices)  # On a CPU this creates them, which must come before all else.
     configure_jax()
     source = resolve(plan.env, plan.env_kwargs, plan.options.compiled)
-    plan = plan.settled(source)
+    plan = plan.settled(source, is_new=not resuming)
     agent = build(plan.agent, source.spaces, plan.addons)
     require_room(agent, plan.options.seeds, plan.options.devices)
     init = _starting_policy(plan, agent)
@@ -92,7 +92,7 @@ def launch(
         display.compiling()
         trainer.begin(parts_of(init).snapshot if init else None)
         if folder and resuming:
-            _take_up(plan, source, trainer, folder, display)
+            _take_up(plan, trainer, folder, display)
         try:
             _train(trainer, display, callback, signals.arrived)
             trainer.choose_members(signals.arrived)
@@ -146,13 +146,13 @@ def _introduction(plan: Plan, source: Source, total: int) -> str:
         where = f"the built-in compiled twin of {plan.env} (compiled=False steps Gymnasium's own)"
     else:
         where = "a compiled JAX environment" if source.compiled else "a Python environment"
-    devices = f", over {plan.options.devices} devices" if plan.options.devices > 1 else ""
-    return f"Training {plan.agent.name} for {total:,} steps, {seeds}{devices}, on {where}."
+    spread = f", over {plan.options.devices} devices" if plan.options.devices > 1 else ""
+    if layout := plan.layout:
+        spread = f", over Ray in the mode {layout.mode}"
+    return f"Training {plan.agent.name} for {total:,} steps, {seeds}{spread}, on {where}."
 
 
-def _take_up(
-    plan: Plan, source: Source, trainer: Trainer, folder: RunFolder, display: Progress
-) -> None:
+def _take_up(plan: Plan, trainer: Trainer, folder: RunFolder, display: Progress) -> None:
     """The checkpoints fit, so the config can take the new total."""
     if trainer.steps > trainer.cadence.last * trainer.cadence.steps_per_iteration:
         raise UpslopeError(
@@ -160,7 +160,8 @@ def _take_up(
             f"{plan.options.steps:,}. Give a larger number."
         )
     write_config(folder.path / CONFIG, plan.to_values(INIT))
-    restart = "" if source.compiled else " Open episodes of a Python environment start again."
+    is_whole = all(position.state.world is not None for position in trainer.positions)
+    restart = "" if is_whole else " Open episodes start again."
     display.note(f"Resuming from step {trainer.steps:,}.{restart}")
     rate = plan.agent.dials().get("learning_rate")
     if rate and not rate.end and trainer.cadence.steps > trainer.cadence.schedule_steps:

@@ -1,6 +1,7 @@
 """A run as the user asked for it, and as its config records it."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +9,20 @@ from typing import Any
 from upslope.addons.listing import NAMED, checked_addons, named_addons
 from upslope.agents.registry import AGENTS, defaults_of
 from upslope.core.errors import UpslopeError, brief
-from upslope.core.settings import THEIR_NAMES, Checked, Settings, setting, unknown_setting
+from upslope.core.settings import (
+    THEIR_NAMES,
+    Checked,
+    Settings,
+    redefault,
+    setting,
+    unknown_setting,
+)
 from upslope.envs.grid_task import pinned
 from upslope.envs.naming import names_code
 from upslope.envs.source import Source
 from upslope.learning.algorithm import Addon
 from upslope.runners.devices import MOST_DEVICES
+from upslope.runners.ray.settings import MOST_WORKERS, Layout, Ray, RayMode
 from upslope.runs import records
 from upslope.runs.addon_records import record_addons
 from upslope.runs.presets import preset, tuned_for
@@ -35,6 +44,10 @@ class Options(Checked):
         None, "Processes that step the environment; none is automatic.", least=0, most=1_000
     )
     devices: int = setting(1, "Devices to shard each seed over.", least=1, most=MOST_DEVICES)
+    ray_workers: int = setting(0, "Ray actors to run on; 0 is no Ray.", least=0, most=MOST_WORKERS)
+    ray_address: str = redefault(Ray, "address", Ray.address)
+    ray_mode: RayMode | None = redefault(Ray, "mode", None)
+    ray_queue_rollouts: int = redefault(Ray, "queue_rollouts", Ray.queue_rollouts)
     eval_every: int | None = setting(
         None, "Transitions between evaluations; the command line's default is steps / 10.", least=1
     )
@@ -45,6 +58,26 @@ class Options(Checked):
     schedule_steps: int | None = setting(
         None, "Transitions that schedules span; none is steps.", least=1, most=_MOST_STEPS
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in RAY_OPTIONS:
+            if getattr(self, name) != getattr(Options, name) and not self.ray_workers:
+                raise UpslopeError(
+                    f"{name} needs ray_workers: say how many, as in --ray-workers 4."
+                )
+        if self.ray and (self.devices > 1 or self.env_workers):
+            other = "env_workers" if self.env_workers else "devices"
+            raise UpslopeError(f"Ray and {other} are two ways to spread a run. Leave one out.")
+
+    @property
+    def ray(self) -> Ray | None:
+        """The options that concern Ray, if the run is on it."""
+        values = {name.removeprefix("ray_"): getattr(self, name) for name in RAY_OPTIONS}
+        return Ray(**values) if self.ray_workers else None
+
+
+RAY_OPTIONS = tuple(f"ray_{field.name}" for field in dataclasses.fields(Ray))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,10 +154,15 @@ class Plan:
             **records.record_settings(self.agent),
         }
 
-    def settled(self, source: Source) -> "Plan":
+    @property
+    def layout(self) -> Layout | None:
+        """How the run uses Ray, if it does."""
+        return self.options.ray.layout(self.agent, self.options.seeds) if self.options.ray else None
+
+    def settled(self, source: Source, *, is_new: bool = True) -> "Plan":
         """With every automatic value filled in. Refuses what conflicts with the environment."""
         self._refuse_conflicts(source)
-        agent = self.agent.resolved(
+        agent = (self._for_workers(source) if is_new else self.agent).resolved(
             source.count,
             frame_stack=source.frame_stack,
             observation_bytes=source.spaces.observation.stored_bytes,
@@ -143,6 +181,16 @@ class Plan:
             eval_every=self.options.eval_every or (max(1, steps // 10) if evaluates else None),
         )
         return dataclasses.replace(self, agent=agent, options=options)
+
+    def _for_workers(self, source: Source) -> Settings:
+        """An automatic `num_envs` is multiplied until each worker has a copy."""
+        if not (layout := self.layout) or layout.mode == "seeds":
+            return self.agent
+        agent = self.agent.for_lagging_workers() if layout.lags else self.agent
+        if agent.values()["num_envs"] or source.count:
+            return agent
+        usual = agent.resolved(None).values()["num_envs"]
+        return agent.changed(num_envs=usual * math.ceil(layout.workers / usual))
 
     def _steps(self) -> int:
         if self.options.steps:
@@ -173,6 +221,8 @@ class Plan:
                 if source.compiled
                 else f"env_workers cannot clone the environment given. Leave it out, {way_out}"
             )
+        if (layout := self.layout) and source.count:
+            _require_room_for(layout, source)
         if source.is_borrowed and options.seeds > 1:
             raise UpslopeError(
                 f"seeds={options.seeds} needs an environment for each seed, and an instance is "
@@ -188,6 +238,19 @@ class Plan:
                 "Evaluating would disturb the training episodes, as an instance is never cloned. "
                 f"Give a separate eval_env, {way_out}"
             )
+
+
+def _require_room_for(layout: Layout, source: Source) -> None:
+    if source.is_borrowed:
+        raise UpslopeError(
+            "An instance is never cloned, so it cannot go to Ray's workers. Pass the environment's "
+            "class or a factory."
+        )
+    if layout.mode != "seeds" and layout.workers > 1:
+        raise UpslopeError(
+            f"A vector environment cannot be divided among {layout.workers} Ray workers. Pass the "
+            "class or a factory of one copy."
+        )
 
 
 def settings_for(agent: Any, env: Any, **overrides: Any) -> Settings:

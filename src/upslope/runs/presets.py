@@ -57,6 +57,7 @@ PRESETS: dict[tuple[str, str], Preset] = {
     ("a2c", "CartPole-v1"): Preset(200_000, {"gae_lambda": 0.95}),
     ("a2c", "Catch-v0"): Preset(90_000, _BSUITE),
     ("a2c", "MemoryChain-v0"): Preset(110_000, _BSUITE),
+    ("a3c", "CartPole-v1"): Preset(200_000, {}),
     ("ddpg", "Pendulum-v1"): Preset(20_000, {**_PENDULUM, "learning_rate": 2e-3}),
     ("dice-ppo", "CartPole-v1"): Preset(150_000, _CARTPOLE),
     ("dice-sac", "Pendulum-v1"): Preset(10_000, {**_PENDULUM, "warmup_steps": 200}),
@@ -94,6 +95,7 @@ PRESETS: dict[tuple[str, str], Preset] = {
             "direction_states": 1_000,
         },
     ),
+    ("impala", "CartPole-v1"): Preset(300_000, {}),
     ("option-critic", "CartPole-v1"): Preset(300_000, {"gae_lambda": 0.95}),
     ("option-critic", "FourRooms-v0"): Preset(
         200_000, {**_ROOMS, "learning_rate": 0.02, "actor_learning_rate": 0.1}

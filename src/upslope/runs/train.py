@@ -10,12 +10,14 @@ from upslope.addons.listing import NAMED, checked_addons
 from upslope.core.errors import UpslopeError, UpslopeWarning, brief
 from upslope.core.settings import Settings
 from upslope.runners.devices import Devices
+from upslope.runners.ray.settings import Ray
 from upslope.runs import files, records
 from upslope.runs.addon_records import recall_addons
 from upslope.runs.config import read_config
 from upslope.runs.folder import CONFIG, RunFolder
 from upslope.runs.launch import Callback, Run, launch
 from upslope.runs.plan import (
+    RAY_OPTIONS,
     Options,
     Plan,
     refuse_changed_settings,
@@ -37,7 +39,7 @@ def train(
     env_kwargs: Mapping[str, Any] | None = None,
     compiled: bool | None = None,
     env_workers: int | None = None,
-    runner: Devices | None = None,
+    runner: Devices | Ray | None = None,
     init: Policy | str | os.PathLike[str] | None = None,
     eval_env: Any = None,
     eval_every: float | None = None,
@@ -63,7 +65,8 @@ def train(
             refuses to step a Python environment.
         env_workers: Processes that step Python environments. `None` decides by timing a step.
             Results do not depend on it.
-        runner: `Devices(n)` shards each seed over n devices. `None` is one device.
+        runner: `Devices(n)` shards each seed over n devices, and `Ray(n, address)` runs on n
+            Ray actors. `None` is this process and one device.
         init: A policy to start from, or its file.
         eval_env: The environment for evaluations, if it is not `env`.
         eval_every: Transitions between evaluations. With only `eval_env`, a tenth of the run.
@@ -78,7 +81,7 @@ def train(
         "seeds": seeds,
         "compiled": compiled,
         "env_workers": env_workers,
-        "devices": _device_count(runner),
+        **_options_of(runner),
         "eval_every": eval_every,
         "eval_episodes": eval_episodes,
         "checkpoint_every": checkpoint_every,
@@ -107,7 +110,7 @@ def resume(
     addons: Sequence[Any] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     env_workers: int | None = None,
-    runner: Devices | None = None,
+    runner: Devices | Ray | None = None,
     eval_env: Any = None,
     callback: Callback | None = None,
     progress: bool | None = None,
@@ -116,11 +119,11 @@ def resume(
 
     A folder holds no code: pass `env`, `eval_env`, `env_kwargs`, `agent` or `addons` again if
     they held yours. A compiled run goes on bit for bit. A Python environment starts new
-    episodes.
+    episodes. The run is on Ray only if `runner` says so, whatever it was on before.
     """
     folder = RunFolder.at(path)
     given: dict[str, Any] = {"steps": steps, "env_workers": env_workers}
-    given |= {"addons": addons, "devices": None if runner is None else _device_count(runner)}
+    given |= {"addons": addons, **_options_of(runner)}
     given |= {"env": env, "env_kwargs": env_kwargs, "eval_env": eval_env}
     plan = recorded_plan(folder, {name: x for name, x in given.items() if x is not None})
     settings = records.with_code(plan.agent, agent, "up.resume(path, agent={})")
@@ -140,6 +143,9 @@ def recorded_plan(folder: RunFolder, given: Mapping[str, Any]) -> Plan:
             refuse_recorded_code(
                 values.get(name), name, f"up.resume(path, {name}=...), or --{flag}."
             )
+    # A folder never decides which cluster is trusted, and Ray takes the place of the other two.
+    for name in (*RAY_OPTIONS, *(("devices", "env_workers") if "ray_workers" in given else ())):
+        values.pop(name, None)
     recorded = {name: values.pop(name, None) for name in ("addons", *NAMED)}
     with files.understanding(folder.path / CONFIG):
         addons = recall_addons(recorded, given.get("addons", ()))
@@ -167,7 +173,9 @@ def _warn_of_another_environment(recorded: Mapping[str, Any], plan: Plan) -> Non
         )
 
 
-def _device_count(runner: Any) -> int:
+def _options_of(runner: Any) -> dict[str, Any]:
+    if isinstance(runner, Ray):
+        return {f"ray_{name}": value for name, value in runner.values().items()}
     if not isinstance(runner, Devices | None):
-        raise UpslopeError(f"runner must be up.Devices(n) or None, not {brief(runner)}.")
-    return runner.count if runner else 1
+        raise UpslopeError(f"runner must be up.Devices(n), up.Ray(n) or None, not {brief(runner)}.")
+    return {"devices": runner.count} if runner else {}

@@ -1,7 +1,6 @@
 """The training loop: all seeds advance together, chunk by chunk, and report between chunks."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,10 +12,8 @@ from upslope.core.errors import UpslopeError
 from upslope.core.keys import Stream, env_seed
 from upslope.core.protocols import Agent
 from upslope.envs.source import Source
-from upslope.runners.compiled import CompiledRunner
 from upslope.runners.devices import Placement
-from upslope.runners.host import HostRunner
-from upslope.runners.runner import Abandoned, Runner, Timetable
+from upslope.runners.runner import Abandoned, Timetable
 from upslope.runs import files, records
 from upslope.runs.cadence import Cadence
 from upslope.runs.checkpoint import Position, read_checkpoint, save_checkpoint
@@ -25,9 +22,9 @@ from upslope.runs.folder import BEST, CHECKPOINT, METRICS, POLICY, RunFolder
 from upslope.runs.plan import Plan
 from upslope.runs.policy import Origin, Policy, Trained, parts_of
 from upslope.runs.roster import Roster
+from upslope.runs.running import runner_for
 from upslope.runs.tally import Row, Tally
 
-_CHUNK_SECONDS = 0.25  # Long enough to hide the loop's cost, short enough for Ctrl-C.
 _MOST_SECONDS_UNSAVED = 300.0
 _SCORING, _CHOOSING = 1, 2  # Separate sets of evaluation episodes.
 
@@ -58,7 +55,9 @@ class Trainer:
         self._timetable = Timetable.of(self._dials, span)
         sizes = agent.batch_sizes(self._timetable.at(np.float32(0)))
         self._placement = Placement(options.devices, sizes)
-        self._runner = _runner_for(plan, agent, source, self._timetable, self._placement)
+        self._runner = runner_for(
+            plan, agent, source, self._timetable, self._placement, self.cadence.last
+        )
         self.positions: list[Position] = []
         self.history: list[Row] = []
         self._roster = Roster(plan.agent, agent)
@@ -112,7 +111,9 @@ class Trainer:
                 started = time.monotonic()
                 self._advance_to(goal, stopping)
                 pace = (goal - now) / max(time.monotonic() - started, 1e-6)
-                length = int(min(max(pace * _CHUNK_SECONDS, 1), self._runner.longest_chunk))
+                length = int(
+                    np.clip(pace * self._runner.chunk_seconds, 1, self._runner.longest_chunk)
+                )
                 yield self._settle(stopping)
 
     def save(self) -> None:
@@ -257,17 +258,3 @@ class Trainer:
             best = files.read(folder.file(start.seed, BEST), "policy")
             self._best[start.seed] = best.header["origin"]["eval_return"]
         return position
-
-
-def _runner_for(
-    plan: Plan, agent: Agent, source: Source, timetable: Timetable, placement: Placement
-) -> Runner:
-    if source.compiled:
-        return CompiledRunner(agent, source.compiled, timetable, placement)
-    open_batch = functools.partial(
-        source.open_with_workers,
-        agent.rollout_shape[1],
-        plan.options.env_workers,
-        plan.options.steps or 0,
-    )
-    return HostRunner(agent, open_batch, timetable, placement)

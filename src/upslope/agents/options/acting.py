@@ -2,7 +2,7 @@
 
 from abc import ABC
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from upslope.agents.off_policy import OffPolicy, OffPolicySettings, Snapshot
+from upslope.agents.settings import WorkerSettings
 from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Dials, Mean, Params, Reported
 from upslope.core.rollout import Rollout, View
@@ -27,7 +28,7 @@ from upslope.nets.layers import MLP
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptionSettings(NetworkSettings, OffPolicySettings):
+class OptionSettings(WorkerSettings, NetworkSettings, OffPolicySettings):
     """Which options there are, and how they are chosen."""
 
     usual_rollout: ClassVar[int] = 128
@@ -37,27 +38,9 @@ class OptionSettings(NetworkSettings, OffPolicySettings):
     options: int = setting(4, "Options that are learned.", least=1, most=256, network=True)
     primitives: bool = setting(False, "Offer each action as a one-step option.", network=True)
     epsilon: float | Linear = setting(0.1, "The chance of a random option.", least=0, most=1)
-    gradient_workers: int = setting(
-        1, "Workers whose gradients are applied in turn.", least=1, most=1_000
-    )
     pull_period_rollouts: int = setting(
         1, "Rollouts between the workers' pulls of the heads.", least=1, most=1_000_000
     )
-
-    def resolved(
-        self, num_envs: int | None, *, frame_stack: int = 1, observation_bytes: int = 1
-    ) -> Self:
-        """With every automatic value filled in, and as many copies for each worker."""
-        workers = self.gradient_workers
-        num_envs = self.num_envs or num_envs or -(-self.usual_envs // workers) * workers
-        if num_envs % workers:
-            raise UpslopeError(
-                f"gradient_workers={workers} cannot share num_envs={num_envs} equally. Make "
-                "num_envs a multiple of it."
-            )
-        return super().resolved(
-            num_envs, frame_stack=frame_stack, observation_bytes=observation_bytes
-        )
 
 
 class Running(NamedTuple):

@@ -1,0 +1,70 @@
+"""Actors who feed a learner's replay, and rank what they send (Horgan et al. 2018)."""
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jax import Array
+
+from upslope.core.division import Division, Report
+from upslope.core.protocols import Dials
+from upslope.core.rollout import Rollout
+from upslope.learning.algorithm import Model
+from upslope.learning.storing import Sent, add_rollout
+from upslope.replay.store import Replay, Store
+
+if TYPE_CHECKING:
+    from upslope.learning.replaying import ReplayAgent
+
+
+class _Orders(NamedTuple):
+    snapshot: Any
+    model: Model | None
+    """With its targets and critics, if there are priorities to work out."""
+
+
+class _Held(NamedTuple):
+    copies: Array
+    recent: Replay | None
+    """The actor's last steps, which its windows reach back into."""
+
+
+class ReplayActors(Division):
+    """An actor's errors are those that the learner would find with the weights that it sent."""
+
+    def __init__(self, agent: "ReplayAgent") -> None:
+        super().__init__(agent)
+        self._agent = agent
+
+    def orders(self, state: Any) -> _Orders:
+        """The policy, and whatever ranking needs."""
+        is_ranked = self._agent.store.prioritized
+        return _Orders(self._agent.snapshot(state), state.model if is_ranked else None)
+
+    def init_worker(self, orders: _Orders, copies: Array) -> _Held:
+        """No steps yet."""
+        return _Held(copies, self._narrowed(len(copies)).init_replay() if orders.model else None)
+
+    def acting(self, orders: _Orders, held: _Held, rank: Array) -> Any:
+        """The policy, with this actor's own exploration."""
+        del held
+        return self._agent.actor.varied(orders.snapshot, rank)
+
+    def report(
+        self, orders: _Orders, held: _Held, rollout: Rollout, dials: Dials, key: Array
+    ) -> Report:
+        """The rollout with its errors. An n-step sum that would pass its end is cut there."""
+        if not (orders.model and held.recent):
+            return Report(held, Sent.on(rollout, held.copies))
+        agent, model = self._narrowed(len(held.copies)), orders.model
+        slots = functools.partial(agent.actor.slots, model)
+        recent, anchors = add_rollout(agent.store, slots, held.recent, rollout, dials)
+        batch = agent.batch_at(model, recent, anchors, dials, key)
+        errors = agent.window_errors(model, batch, dials).reshape(anchors.shape)
+        return Report(_Held(held.copies, recent), Sent.on(rollout, held.copies, errors))
+
+    def _narrowed(self, streams: int) -> "ReplayAgent":
+        ring = self._agent.store.ring
+        depth = 2 * self._agent.rollout_shape[0] + ring.before
+        ring = dataclasses.replace(ring, streams=streams, depth=depth)
+        return dataclasses.replace(self._agent, store=Store(ring, prioritized=False))

@@ -1,0 +1,79 @@
+"""The epoch feed for actors who are some updates behind the learner (Espeholt et al. 2018)."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.core.division import LAG, Division
+from upslope.core.protocols import Dials, Reported
+from upslope.core.rollout import Rollout
+from upslope.learning.algorithm import Model
+from upslope.learning.epochs import EpochAgent
+
+
+class State(NamedTuple):
+    """The learner's model and rule states, and the policies on their way to the actors."""
+
+    model: Model
+    rules: dict[str, Any]
+    sent: Any
+    """Snapshots on a first axis, from the one that acts to the learner's own."""
+    lag: Array
+    """How many updates lie between those two. A run starts with none."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LaggingAgent(EpochAgent):
+    """In one process, each rollout is made by the weights of `lag` rollouts before."""
+
+    lag: int
+
+    def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> State:
+        """A fresh state, which acts like `snapshot` if one is given."""
+        model, rules = super().init(key, dials, snapshot)
+        sent = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (self.lag + 1, *jnp.shape(x))), self.actor.snapshot(model)
+        )
+        return State(model, rules, sent, jnp.int32(0))
+
+    def snapshot(self, state: State) -> Any:
+        """What the actors have."""
+        return jax.tree.map(lambda x: x[0], state.sent)
+
+    def policies(self, state: State) -> list[Any]:
+        """The learner's."""
+        return [self.actor.snapshot(state.model)]
+
+    def divided(self) -> Division:
+        """Real actors bring their own lag, so they are sent the newest weights."""
+        return _Actors(self)
+
+    def learn(
+        self,
+        state: State,
+        replay: Any,
+        rollout: Rollout,
+        dials: Dials,
+        key: Array,
+        *,
+        by_item: bool = False,
+    ) -> tuple[State, Any, Reported]:
+        """Run every phase, and send the new weights after those before."""
+        (model, rules), _, metrics = super().learn(
+            state, replay, rollout, dials, key, by_item=by_item
+        )
+        sent = jax.tree.map(
+            lambda old, new: jnp.concatenate([old[1:], new[None]]),
+            state.sent,
+            self.actor.snapshot(model),
+        )
+        after = State(model, rules, sent, jnp.minimum(state.lag + 1, self.lag))
+        return after, replay, {**metrics, LAG: state.lag}
+
+
+class _Actors(Division):
+    def orders(self, state: State) -> Any:
+        return self.learner.policies(state)[0]

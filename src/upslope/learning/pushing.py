@@ -1,0 +1,144 @@
+"""Gradient workers in processes of their own (Mnih et al. 2016).
+
+A worker differentiates each phase's losses at its copy. The learner hands the phase's rule a plane
+with that value and slope, so clipping, fusion, pruning and the optimizer work as they always do.
+"""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.core.division import Division, Report
+from upslope.core.errors import UpslopeError
+from upslope.core.keys import standard_keys
+from upslope.core.protocols import Dials, Metrics, Params, Reported
+from upslope.core.rollout import Rollout
+from upslope.learning.algorithm import Model
+from upslope.learning.epochs import run_phases
+from upslope.learning.phases import Batch, Phase
+from upslope.learning.storing import Sent
+from upslope.rules.rule import Losses
+from upslope.rules.trust import TrustRegion
+
+if TYPE_CHECKING:
+    from upslope.learning.workers import State, WorkerAgent
+
+
+class _Held(NamedTuple):
+    copies: Array
+    pulled: Params
+    rollouts: Array
+
+
+class _Plane(NamedTuple):
+    losses: Losses
+    diagnostics: Metrics
+    slopes: dict[str, Params]
+    """Of each loss if the rule fuses them. Otherwise the first loss has the slope of their sum."""
+
+
+class _Push(NamedTuple):
+    planes: dict[str, _Plane]
+    metrics: Reported
+    adjust: Any
+
+
+class GradientWorkers(Division):
+    """Phases that recall stay with the learner, who keeps the one replay."""
+
+    def __init__(self, agent: "WorkerAgent") -> None:
+        super().__init__(dataclasses.replace(agent, is_remote=True))
+        self._agent = agent
+        self._periods = {group: period for group, period in agent.pull_periods if period > 1}
+
+    def orders(self, state: "State") -> Model:
+        """The shared model."""
+        return state.model
+
+    def init_worker(self, orders: Model, copies: Array) -> _Held:
+        """A first copy of the groups that are not always pulled."""
+        return _Held(copies, {x: orders.params[x] for x in self._periods}, jnp.uint32(0))
+
+    def acting(self, orders: Model, held: _Held, rank: Array) -> Any:
+        """The worker's own copy."""
+        del rank
+        return self._agent.actor.snapshot(self._local(orders, held))
+
+    def report(
+        self, orders: Model, held: _Held, rollout: Rollout, dials: Dials, key: Array
+    ) -> Report:
+        """Every phase's gradient at the worker's copy."""
+        local = self._local(orders, held)
+        model, windows, prepared = self._agent.prepared(local, rollout, dials)
+        phases = self._fresh_phases(model, dials)
+        planes = {
+            phase.name: _plane(
+                phase.for_rollout(len(rollout.reward)), model.params, windows._replace(key=own)
+            )
+            for phase, own in zip(phases, standard_keys(key, len(phases)), strict=True)
+        }
+        held = _Held(held.copies, {x: local.params[x] for x in self._periods}, held.rollouts + 1)
+        push = _Push(planes, {**prepared.metrics}, prepared.adjust)
+        return Report(held, Sent.on(rollout, held.copies), push)
+
+    def pushed(
+        self, state: "State", rollout: Rollout, push: _Push, dials: Dials, key: Array
+    ) -> tuple["State", Reported]:
+        """Add the rollout to the shared statistics, and take one step of each phase."""
+        model = self._agent.actor.observe(state.model, rollout, dials)
+        if push.adjust:
+            model, _ = push.adjust(model, rollout.reward.shape[1] / self._agent.rollout_shape[1])
+        no_rows = Batch(jnp.zeros((1, 1)), jnp.zeros((1, 0)))
+        turns = [(_on(push.planes[x.name], x), no_rows) for x in self._fresh_phases(model, dials)]
+        params, rules, metrics = run_phases(
+            turns, model.params, state.rules, push.metrics, rollout, key, by_item=False
+        )
+        return state._replace(model=model._replace(params=params), rules=rules), metrics
+
+    def _local(self, shared: Model, held: _Held) -> Model:
+        pulled = {
+            group: jax.lax.cond(
+                held.rollouts % period == 0,
+                lambda g=group: shared.params[g],
+                lambda g=group: held.pulled[g],
+            )
+            for group, period in self._periods.items()
+        }
+        return shared._replace(params=shared.params | pulled)
+
+    def _fresh_phases(self, model: Model, dials: Dials) -> list[Phase]:
+        phases = [x for x in self._agent.phases(model.statistics, dials) if not x.recalls]
+        if any(isinstance(x.rule, TrustRegion) for x in phases):
+            raise UpslopeError(
+                "A trust region searches along the losses themselves, and gradient workers send "
+                "only their slopes. Use another rule, or the mode sync."
+            )
+        return phases
+
+
+def _plane(phase: Phase, params: Params, batch: Batch) -> _Plane:
+    objective = phase.objective(params, batch)
+
+    def parts(trained: Params) -> tuple[Losses, tuple[Losses, Metrics]]:
+        total, (losses, diagnostics) = objective.total(trained)
+        return losses if phase.fuses else {next(iter(losses)): total}, (losses, diagnostics)
+
+    slopes, (losses, diagnostics) = jax.jacrev(parts, has_aux=True)(phase.trained(params))
+    return _Plane(losses, diagnostics, slopes)
+
+
+def _on(plane: _Plane, phase: Phase) -> Phase:
+    """A phase that finds the plane's values and slopes wherever its parameters are."""
+
+    def losses(params: Params, _: Batch) -> tuple[Losses, Metrics]:
+        moves = [x - jax.lax.stop_gradient(x) for x in jax.tree.leaves(phase.trained(params))]
+        tilted = {
+            name: plane.losses[name] + sum(map(jnp.vdot, jax.tree.leaves(slope), moves))
+            for name, slope in plane.slopes.items()
+        }
+        return plane.losses | tilted, plane.diagnostics
+
+    return dataclasses.replace(phase, losses=losses, policy=None, workers=1, sums_over_time=False)

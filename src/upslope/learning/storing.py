@@ -1,0 +1,73 @@
+"""From a rollout into replay."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.core.errors import UpslopeError
+from upslope.core.protocols import Dials
+from upslope.core.rollout import Rollout
+from upslope.core.sharding import everywhere
+from upslope.replay.store import Replay, Store
+
+
+class Sent(NamedTuple):
+    """The extras [T, B] of columns that came from workers, in the order of their arrival."""
+
+    copy: Array
+    """The environment that made each row, and so its stream in replay."""
+    errors: Array | None = None
+    """What its first priority is made from."""
+
+    @classmethod
+    def on(cls, rollout: Rollout, copies: Array, errors: Array | None = None) -> Rollout:
+        """A worker's rollout, ready to be stored."""
+        return rollout._replace(extras=cls(jnp.broadcast_to(copies, rollout.reward.shape), errors))
+
+
+def add_rollout(
+    store: Store, slots: Callable[[Rollout], Any], replay: Replay, rollout: Rollout, dials: Dials
+) -> tuple[Replay, Array]:
+    """The replay, and where each row went. Extra streams are laid end to end in the ring's."""
+    ended = rollout.terminated | rollout.truncated
+    if isinstance(rollout.extras, Sent):
+        return _add_sent(
+            store, replay, (*slots(rollout), rollout.first, ended), rollout.extras, dials
+        )
+    steps, given = rollout.reward.shape
+    streams = store.ring.streams
+    if given % streams:
+        raise UpslopeError(
+            f"Replay keeps num_envs={streams} streams, so a batch must have a multiple of "
+            f"{streams}, not {given}. Reshape it, or learn with num_envs=1."
+        )
+
+    def in_streams(x: Array) -> Array:
+        x = x.reshape(steps, given // streams, streams, *x.shape[2:]).swapaxes(0, 1)
+        return x.reshape(steps * given // streams, *x.shape[2:])
+
+    # After a break in a stream, the slots before a row hold no frames or memory of its own.
+    broken = jnp.tile(~replay.slots.is_open, given // streams)
+    rollout = rollout._replace(first=jnp.asarray(rollout.first).at[0].max(broken))
+    rows = *slots(rollout), rollout.first, ended
+    replay, anchors = store.add(replay, *jax.tree.map(in_streams, everywhere(rows)))
+    anchors = anchors.reshape(-1, steps, streams).swapaxes(0, 1).reshape(steps, given)
+    return everywhere(replay), anchors
+
+
+def _add_sent(
+    store: Store, replay: Replay, rows: Any, sent: Sent, dials: Dials
+) -> tuple[Replay, Array]:
+    """Column by column, since a quick worker's copy may be there twice."""
+
+    def add(replay: Replay, column: tuple[Any, Sent]) -> tuple[Replay, Array]:
+        (now, following, first, ended), (copy, errors) = column
+        replay, anchors = store.add(replay, now, following, first, ended, copy[0])
+        return replay if errors is None else store.ranked(replay, anchors, errors, dials), anchors
+
+    columns = jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], (rows, sent))
+    replay, anchors = jax.lax.scan(add, replay, columns)
+    return replay, anchors[..., 0].T

@@ -1,0 +1,1 @@
+"""Running on Ray. Only `session` and `crew` import it, and only once a run needs it."""

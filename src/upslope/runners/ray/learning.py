@@ -1,0 +1,221 @@
+"""The runner whose workers collect, for a learner in this process."""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from upslope.core.division import LAG, Division
+from upslope.core.keys import Stream, key_data
+from upslope.core.labelled import Labelled
+from upslope.core.protocols import Agent
+from upslope.core.rollout import Rollout
+from upslope.envs.source import Source
+from upslope.runners import runner
+from upslope.runners.ray.collecting import Brief, Collecting, Piece, Request, division_for
+from upslope.runners.ray.crew import Crew, cores_for, shared
+from upslope.runners.ray.session import connected
+from upslope.runners.ray.settings import Layout, Ray
+from upslope.runners.runner import Chunk, Keys, Measures, RunState, Timetable
+
+
+class _Programs:
+    """The learner's jitted functions, kept so that each is traced once."""
+
+    def __init__(self, agent: Agent, layout: Layout) -> None:
+        self.division: Division = division_for(agent, layout)
+        self.start = jax.jit(functools.partial(runner.start_state, agent))
+        self.learn = runner.InPlace(functools.partial(runner.learn, self.division.learner))
+        self.push = runner.jit_loops(self._push)
+
+    def _push(
+        self, state: RunState, rollout: Rollout, push: Any, timetable: Timetable, turn: Array
+    ) -> tuple[Any, Labelled, Array]:
+        dials = timetable.at(state.iteration.as_float())
+        key = jax.random.fold_in(Keys.of(state.root, state.iteration).learn, turn)
+        learned, metrics = self.division.pushed(state.agent, rollout, push, dials, key)
+        measures, _, finite = runner.measured(metrics, self.division.orders(learned))
+        return learned, measures, finite
+
+
+_programs = functools.lru_cache(maxsize=16)(_Programs)
+
+
+class RayRunner:
+    """Each seed has workers of its own, and the seeds' learners take turns."""
+
+    longest_chunk, chunk_seconds = 1, runner.CHUNK_SECONDS
+
+    def __init__(
+        self,
+        make_agent: Callable[[], Agent],
+        agent: Agent,
+        source: Source,
+        timetable: Timetable,
+        ray: Ray,
+        layout: Layout,
+        last_iteration: int,
+    ) -> None:
+        self._brief = Brief(make_agent, source, timetable, layout, 0, 0)
+        self._programs, self._ray = _programs(agent, layout), ray
+        self._last_iteration = last_iteration
+        self._learners: list[_Learner] = []
+        self._opened = contextlib.ExitStack()
+
+    def start(self, seed: int, snapshot: Any | None) -> RunState:
+        """The state of a new seed. Its environments are the workers' own."""
+        root = key_data(seed, Stream.TRAINING)
+        state: RunState = self._programs.start(root, self._brief.timetable, snapshot)
+        return state
+
+    def prepare(self, seeds: Sequence[int], states: Sequence[RunState]) -> None:
+        """Start the workers, wait for their first rollouts, and compile."""
+        layout = self._brief.layout
+        variables = self._opened.enter_context(connected(self._ray.address))
+        cores = cores_for(len(seeds) * layout.workers)
+        for seed, state in zip(seeds, states, strict=True):
+            brief = self._brief._replace(seed=seed, iteration=int(state.iteration))
+            crew = Crew(functools.partial(Collecting, brief), layout.workers, cores, variables)
+            self._opened.callback(crew.close)
+            self._learners.append(_Learner(self._programs, crew, brief, self._last_iteration))
+            self._learners[-1].begin(
+                state, self._ray.queue_rollouts if layout.mode == "async" else 1
+            )
+        for learner, state in zip(self._learners, states, strict=True):
+            learner.compile(state)
+
+    def advance(
+        self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
+    ) -> Iterator[Chunk]:
+        """Make one iteration of each seed whose count is 1."""
+        for state, learner, count in zip(states, self._learners, counts, strict=True):
+            yield learner.iterate(state, stopping) if count else Chunk(state, {}, {})
+
+    def close(self) -> None:
+        """End the workers, and any Ray that was started for them."""
+        self._opened.close()
+
+
+class _Learner:
+    """An iteration takes the next `num_envs` columns of the workers' rollouts.
+
+    A worker is asked for another rollout only when one of its own is taken, which bounds the queue.
+    Until the replay is handed over, an iteration can be abandoned with nothing changed.
+    """
+
+    def __init__(self, programs: _Programs, crew: Crew, brief: Brief, last_iteration: int) -> None:
+        self._programs, self._crew, self._timetable = programs, crew, brief.timetable
+        self._layout, self._last_iteration = brief.layout, last_iteration
+        self._shape = programs.division.learner.rollout_shape
+        self._iteration, self._version, self._tickets = brief.iteration, 0, itertools.count()
+        self._orders: tuple[int, Any] = -1, None
+        self._arrived: deque[tuple[int, Piece]] = deque()
+        self._taken: list[Rollout] = []
+
+    def begin(self, state: RunState, depth: int) -> None:
+        """Fill the queue."""
+        self._ask([*range(self._layout.workers)] * depth, state)
+
+    def compile(self, state: RunState) -> None:
+        """For the shapes of the workers' first rollouts."""
+        if self._iteration >= self._last_iteration:
+            return
+        self._await_all(lambda: False)
+        pieces = dict(self._arrived).values()
+        for piece in pieces:
+            if piece.push is not None:
+                self._programs.push.lower(*self._push_arguments(state, piece)).compile()
+        rollout = _joined([piece.rollout for piece in pieces])
+        self._programs.learn.lower(state, rollout, self._timetable).compile()
+
+    def iterate(self, state: RunState, stopping: Callable[[], bool]) -> Chunk:
+        """Take rollouts until there are enough, and learn from them."""
+        started, waited = time.perf_counter(), 0.0
+        parts: list[Measures] = []
+        idle: list[int] = []
+        while sum(x.reward.shape[1] for x in self._taken) < self._shape[1]:
+            if self._layout.lags:
+                self._ask(idle, state)
+            before = time.perf_counter()
+            worker, piece = self._next(stopping)
+            waited += time.perf_counter() - before
+            idle.append(worker)
+            parts += [piece.episodes, *self._lag_of(piece)]
+            if piece.push is not None:
+                learned, measures, finite = self._programs.push(*self._push_arguments(state, piece))
+                state = state._replace(agent=learned)
+                parts.append(self._checked(measures, finite))
+            self._taken.append(piece.rollout)
+        state, measures, _, finite = self._programs.learn(state, self._batch(), self._timetable)
+        parts.append({x: y for x, y in self._checked(measures, finite).items() if self._is_own(x)})
+        self._iteration += 1
+        self._ask(idle, state)
+        seconds = {"wait": waited, "learn": time.perf_counter() - started - waited}
+        return Chunk(state, runner.joined(parts), seconds)
+
+    def _ask(self, idle: list[int], state: RunState) -> None:
+        """Give these workers their next request, and strike them off the list."""
+        while idle and self._iteration < self._last_iteration:
+            if self._orders[0] != self._version:
+                orders = jax.tree.map(np.asarray, self._programs.division.orders(state.agent))
+                self._orders = self._version, shared(orders)
+            request = Request(self._iteration, next(self._tickets), self._version)
+            self._crew.send(idle.pop(0), self._orders[1], request)
+
+    def _await_all(self, stopping: Callable[[], bool]) -> None:
+        while len(dict(self._arrived)) < self._layout.workers:
+            self._arrived += self._crew.receive(stopping)
+
+    def _next(self, stopping: Callable[[], bool]) -> tuple[int, Piece]:
+        """In the order of arrival, or for workers in step, of their copies."""
+        if not (self._layout.lags or self._taken):
+            self._await_all(stopping)
+            self._arrived = deque(sorted(self._arrived, key=lambda pair: pair[0]))
+        if not self._arrived:
+            self._arrived += self._crew.receive(stopping)
+        return self._arrived.popleft()
+
+    def _batch(self) -> Rollout:
+        """Columns that are left over wait for the next iteration."""
+        rollout, width = _joined(self._taken), self._shape[1]
+        self._taken = [_columns(rollout, slice(width, None))] * (rollout.reward.shape[1] > width)
+        return _columns(rollout, slice(width)) if self._taken else rollout
+
+    def _push_arguments(self, state: RunState, piece: Piece) -> tuple[Any, ...]:
+        turn = np.uint32(len(self._taken))
+        return state._replace(replay=None), piece.rollout, piece.push, self._timetable, turn
+
+    def _lag_of(self, piece: Piece) -> list[Measures]:
+        row = np.array([[piece.rollout.reward.shape[1], self._version - piece.version, 0.0]])
+        return [{LAG: row}] * self._layout.lags
+
+    def _is_own(self, metric: str) -> bool:
+        """A lag that the agent simulates does not apply when there is a real one."""
+        return not (self._layout.lags and metric == LAG)
+
+    def _checked(self, measures: Labelled, finite: Array) -> Measures:
+        """The measures of a step, which counts as a change of weights if it has any."""
+        if not finite:
+            raise runner.divergence_error((self._iteration + 1) * int(np.prod(self._shape)))
+        self._version += bool(measures.labels)
+        return runner.measures_in(measures)
+
+
+def _joined(rollouts: Sequence[Rollout]) -> Rollout:
+    rows = jax.tree.map(
+        lambda *x: np.concatenate(x, 1), *(x._replace(carry=None) for x in rollouts)
+    )
+    carry = jax.tree.map(lambda *x: np.concatenate(x), *(x.carry for x in rollouts))
+    return Rollout._make([*rows[:-1], carry])
+
+
+def _columns(rollout: Rollout, span: slice) -> Rollout:
+    rows = jax.tree.map(lambda x: x[:, span], rollout._replace(carry=None))
+    return Rollout._make([*rows[:-1], jax.tree.map(lambda x: x[span], rollout.carry)])

@@ -1,0 +1,79 @@
+"""Users' code on its way to another machine, where its files may not be."""
+
+import contextlib
+import pickle
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+import upslope
+from upslope.core.errors import UpslopeError, blame
+
+
+class Parcel(NamedTuple):
+    """An object in two forms. The first names its modules, and the second holds the user's own."""
+
+    version: str
+    search_path: list[str]
+    forms: list[bytes]
+
+    @classmethod
+    def of(cls, content: Any) -> "Parcel":
+        """Refuses what cannot be pickled."""
+        try:
+            forms = [cloudpickle.dumps(content)]
+        except Exception as error:
+            raise UpslopeError(
+                f"The environment, encoder or add-ons cannot be sent to a Ray worker ({error}). "
+                "Create what they hold, such as files and connections, inside a class or factory."
+            ) from error
+        # A module may hold what cannot be pickled, and must then be on every node.
+        with contextlib.suppress(Exception), _own_modules_by_value():
+            forms.append(cloudpickle.dumps(content))
+        return cls(upslope.__version__, list(sys.path), forms)
+
+    def open(self) -> Any:
+        """The object, from this machine's modules if it has them."""
+        if self.version != upslope.__version__:
+            raise UpslopeError(
+                f"this node has upslope {upslope.__version__}, and the learner {self.version}. "
+                "Install the same version on every node."
+            )
+        sys.path += [x for x in self.search_path if x not in sys.path and not _is_installed(x)]
+        for form in self.forms[:-1]:
+            with contextlib.suppress(ImportError):
+                return pickle.loads(form)
+        try:
+            return pickle.loads(self.forms[-1])
+        except Exception as error:
+            raise blame("Loading your code, whose packages every node needs,", error) from error
+
+
+@contextlib.contextmanager
+def _own_modules_by_value() -> Iterator[None]:
+    registered = cloudpickle.list_registry_pickle_by_value()
+    own = [
+        x for name, x in list(sys.modules.items()) if name not in registered and _is_own(name, x)
+    ]
+    with contextlib.ExitStack() as stack:
+        for module in own:
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def _is_own(name: str, module: Any) -> bool:
+    if not isinstance(module, ModuleType) or name != vars(module).get("__name__"):
+        return False
+    file = str(vars(module).get("__file__"))
+    return file.endswith(".py") and name.partition(".")[0] != "upslope" and not _is_installed(file)
+
+
+def _is_installed(path: str) -> bool:
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
+    return in_packages or Path(path).is_relative_to(sysconfig.get_path("stdlib"))

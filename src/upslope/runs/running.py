@@ -1,0 +1,67 @@
+"""Which runner a plan gets."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from upslope.agents.registry import build
+from upslope.core.protocols import Agent
+from upslope.core.settings import Settings
+from upslope.core.spaces import Spaces
+from upslope.envs.source import Source
+from upslope.learning.algorithm import Addon
+from upslope.runners.compiled import CompiledRunner
+from upslope.runners.devices import Placement
+from upslope.runners.host import HostRunner
+from upslope.runners.ray.session import import_ray
+from upslope.runners.runner import Runner, Timetable
+from upslope.runs.backend import configure_jax
+from upslope.runs.plan import Plan
+
+
+def runner_for(
+    plan: Plan,
+    agent: Agent,
+    source: Source,
+    timetable: Timetable,
+    placement: Placement,
+    last_iteration: int,
+) -> Runner:
+    """Nothing is opened or started yet."""
+    options = plan.options
+    if not (ray := options.ray):
+        return _local(
+            lambda: agent, source, timetable, placement, options.env_workers, options.steps
+        )
+    import_ray()
+    from upslope.runners.ray.learning import RayRunner
+    from upslope.runners.ray.seeds import SeedsRunner
+
+    layout = ray.layout(plan.agent, options.seeds).fitted(options.seeds, agent.rollout_shape[1])
+    make_agent = functools.partial(_built_on_a_worker, plan.agent, source.spaces, plan.addons)
+    if layout.mode != "seeds":
+        return RayRunner(make_agent, agent, source, timetable, ray, layout, last_iteration)
+    make_runner = functools.partial(_local, make_agent, source, timetable, placement)
+    local = _local(lambda: agent, source, timetable, placement)
+    return SeedsRunner(make_runner, local, ray.address, layout.workers)
+
+
+def _local(
+    make_agent: Callable[[], Agent],
+    source: Source,
+    timetable: Timetable,
+    placement: Placement,
+    env_workers: int | None = 0,
+    steps: int | None = None,
+) -> Runner:
+    agent = make_agent()
+    if source.compiled:
+        return CompiledRunner(agent, source.compiled, timetable, placement)
+    open_batch = functools.partial(
+        source.open_with_workers, agent.rollout_shape[1], env_workers, steps or 0
+    )
+    return HostRunner(agent, open_batch, timetable, placement)
+
+
+def _built_on_a_worker(settings: Settings, spaces: Spaces, addons: Sequence[Addon]) -> Agent:
+    configure_jax()
+    return build(settings, spaces, addons)

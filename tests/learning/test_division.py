@@ -1,0 +1,176 @@
+"""The two halves of a divided agent, called in turn without Ray, beside the whole agent."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import upslope as up
+from tests.support import drive, probes
+from upslope.agents.registry import all_dials, build
+from upslope.envs.source import resolve
+from upslope.learning.storing import Sent, add_rollout
+from upslope.rules import trust_region
+from upslope.runners.runner import Timetable
+
+SOURCE = resolve(probes.fitted(probes.JaxTrack, "choices"), None, None)
+
+
+def columns(rollout, picks):
+    rows = jax.tree.map(lambda x: x[:, picks], rollout._replace(carry=None))
+    return rows._replace(carry=jax.tree.map(lambda x: x[picks], rollout.carry))
+
+
+def one_worker(agent, dials, state, replay, held, rollout):
+    division, key = agent.divided(), drive.key()
+    orders = division.orders(state)
+    acting = division.acting(orders, held, 0)
+    held, rollout, push = division.report(orders, held, rollout, dials, key)
+    state, pushed = division.pushed(state, rollout, push, dials, key)
+    state, replay, metrics = division.learner.learn(state, replay, rollout, dials, key)
+    return state, replay, held, pushed | metrics, acting
+
+
+FUSED = up.Auxiliary(forward=1, fuse="bisector")
+PUSHERS = {
+    "a3c": (up.A3C, {"gradient_workers": 1, "memory": "gru"}, []),
+    "fused": (up.A3C, {"gradient_workers": 1}, [FUSED, up.Prune(threshold=0.05, start_share=0)]),
+    "option-critic": (up.OptionCritic, {"pull_period_rollouts": 2}, []),
+    "eigenoption-critic": (  # One batch from replay, so that no shuffle tells the two apart.
+        up.EigenoptionCritic,
+        {"pull_period_rollouts": 2, "updates_per_step": 1 / 64},
+        [],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", drive.quick_only(PUSHERS, "a3c"))
+def test_one_worker_that_sends_gradients_is_the_plain_learner(name):
+    kind, changes, addons = PUSHERS[name]
+    settings = drive.small(kind, **changes).resolved(None)
+    agent = build(settings, SOURCE.spaces, addons)
+    dials = Timetable.of(all_dials(settings, addons), 10).at(np.float32(1))
+    whole = cut = jax.jit(agent.init)(drive.key(), dials)
+    replays = [agent.init_replay()] * 2
+    held = agent.divided().init_worker(cut.model, jnp.arange(4))
+    learn, divided = jax.jit(agent.learn), jax.jit(functools.partial(one_worker, agent, dials))
+    for rollout in drive.rollouts(agent, whole, SOURCE, 4):
+        acted = agent.snapshot(whole)
+        whole, replays[0], metrics = learn(whole, replays[0], rollout, dials, drive.key())
+        cut, replays[1], held, pushed, acting = divided(cut, replays[1], held, rollout)
+        drive.assert_trees_close((cut.model, acting), (whole.model, acted), 2e-4)
+        drive.assert_trees_close(pushed, metrics, 2e-3)
+
+
+def test_a_stale_gradient_is_applied_where_the_shared_weights_have_got_to():
+    settings = drive.small(up.A3C, gradient_workers=2, scale_rewards=False)
+    plain, state = drive.fresh(settings, SOURCE.spaces)
+    agent, dials = plain.with_addons([up.UseRule("main", optax.sgd(0.1))]), drive.dials(settings)
+    state = jax.jit(agent.init)(drive.key(), dials)._replace(model=state.model)
+    rollout = columns(drive.rollouts(agent, state, SOURCE, 1)[0], slice(2))
+    division = agent.divided()
+
+    @jax.jit
+    def push_twice(state):
+        held = division.init_worker(state.model, jnp.arange(2))
+        _, sent, push = division.report(state.model, held, rollout, dials, drive.key())
+        for _ in range(2):
+            state = division.pushed(state, sent, push, dials, drive.key())[0]
+        return state.model.params
+
+    @jax.jit
+    def by_hand(model):
+        model, batch, _ = agent.prepared(model, rollout, dials)
+        losses = agent.actor.phases(model.statistics, dials)[0].losses
+        slope = jax.grad(lambda x: sum(losses(x, batch)[0].values()).sum() / 2)(model.params)
+        return jax.tree.map(lambda x, g: x - 0.2 * g, model.params, slope)
+
+    drive.assert_trees_close(push_twice(state), by_hand(state.model), 1e-4)
+
+
+def test_many_workers_who_all_started_from_a_new_critic_set_its_level_once():
+    settings = drive.small(up.A3C, gamma=0.9, learning_rate=0)
+    source = resolve(probes.JaxConstant, None, None)
+    agent, state = drive.fresh(settings, source.spaces, shaken=False)
+    rollout = columns(drive.rollouts(agent, state, source, 1)[0], slice(1))
+    division, dials = agent.divided(), drive.dials(settings)
+    held = division.init_worker(state.model, jnp.arange(1))
+    _, sent, push = jax.jit(division.report)(state.model, held, rollout, dials, drive.key())
+    for _ in range(4):
+        state = jax.jit(division.pushed)(state, sent, push, dials, drive.key())[0]
+    units, bias = state.model.statistics.returns, state.model.params["critic"]["output"]["bias"]
+    assert units.mean + units.scale * bias[0] == pytest.approx(10, rel=1e-4)
+
+
+def test_gradient_workers_refuse_a_trust_region():
+    settings = drive.small(up.A3C).resolved(None)
+    agent = build(settings, SOURCE.spaces, [up.UseRule("main", trust_region(0.01))])
+    dials, (plain, state) = drive.dials(settings), drive.fresh(settings, SOURCE.spaces)
+    (rollout,) = drive.rollouts(plain, state, SOURCE, 1)
+    held = agent.divided().init_worker(state.model, jnp.arange(4))
+    with pytest.raises(up.UpslopeError, match="send only their slopes"):
+        jax.eval_shape(agent.divided().report, state.model, held, rollout, dials, drive.key())
+
+
+def test_ape_xs_ladder():
+    agent, state = drive.fresh(drive.small(up.DQN, epsilon=0.4), SOURCE.spaces)
+    division = agent.divided()
+    rates = [
+        division.acting(division.orders(state), None, np.float32(i / 7)).scales.exploration
+        for i in range(8)
+    ]
+    np.testing.assert_allclose(rates, 0.4 ** np.arange(1, 9), rtol=1e-5)
+    assert rates[-1] == pytest.approx(0.00065536, rel=1e-5)
+
+
+def test_first_priorities_are_the_actors_errors():
+    settings = drive.small(
+        up.DQN, prioritized=True, return_steps=1, double=False, dueling=False, warmup_steps=999
+    )
+    agent, state = drive.fresh(settings, SOURCE.spaces)
+    (rollout,), dials = drive.rollouts(agent, state, SOURCE, 1), drive.dials(settings)
+    held = agent.divided().init_worker(agent.divided().orders(state), jnp.arange(4))
+    run = jax.jit(functools.partial(one_worker, agent, dials))
+    replay = run(state, agent.init_replay(), held, rollout)[1]
+
+    actor, (params, scales) = agent.actor, state.model
+
+    def values(params, senses):
+        features = actor.encoder.step(params["encoder"], scales.inputs, senses, None)[0]
+        return np.asarray(actor.head(params["q"], features))[..., 0]
+
+    now, later = actor.encoder.senses(rollout)
+    taken = np.take_along_axis(
+        values(params, now), actor.actions.flat(rollout.action)[..., None], 2
+    )
+    legal = actor.actions.legal(rollout.next_mask)
+    best = np.where(legal, values(params["target"], later), -np.inf).max(-1)
+    errors = taken[..., 0] - rollout.reward - 0.99 * ~rollout.terminated * best
+    anchors = drive.stored(agent, state.model, agent.init_replay(), rollout)[1]
+    masses = np.asarray(replay.priorities.sums[0]).ravel()
+    np.testing.assert_allclose(masses[anchors], (abs(errors) + 1e-6) ** 0.6, rtol=1e-3)
+    assert np.count_nonzero(masses) == 64
+
+
+def test_columns_that_arrive_in_any_order_join_their_own_streams():
+    settings = drive.small(up.DQN, frame_stack=2)
+    agent, state = drive.fresh(settings, SOURCE.spaces)
+    rollouts, slots = drive.rollouts(agent, state, SOURCE, 2), agent.actor.slots
+    add = jax.jit(
+        lambda replay, rollout: add_rollout(
+            agent.store, functools.partial(slots, state.model), replay, rollout, {}
+        )[0]
+    )
+    in_step = functools.reduce(add, rollouts, agent.init_replay())
+    replay = agent.init_replay()
+    for picks in (np.array([2, 3]), np.array([1, 0])):  # Each worker is two rollouts ahead in turn.
+        one, two = (Sent.on(columns(x, picks), picks) for x in rollouts)
+        rows = jax.tree.map(
+            lambda *x: np.concatenate(x, 1), *(x._replace(carry=None) for x in (one, two))
+        )
+        carry = jax.tree.map(lambda *x: np.concatenate(x), one.carry, two.carry)
+        replay = add(replay, rows._replace(carry=carry))
+    drive.assert_trees_close(replay, in_step)
