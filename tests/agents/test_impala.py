@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import upslope as up
@@ -57,6 +58,13 @@ def test_without_lag_it_is_a2c():
         for x in (drive.small(up.IMPALA, lag_rollouts=0, **common), drive.small(up.A2C, **common))
     )
     drive.assert_trees_close(drive.weights(ours), drive.weights(theirs), 1e-4)
+
+
+@pytest.mark.slow
+def test_weights_that_are_not_finite_are_refused_before_they_reach_the_actors():
+    addons = [up.UseRule("main", optax.adam(1e-3, eps=0))]  # A gradient of 0 gives 0 / 0.
+    with pytest.raises(up.UpslopeError, match="diverged by step 64"):
+        drive.train(drive.small(up.IMPALA), probes.JaxConstant, addons=addons)
 
 
 def test_squashed_rewards():

@@ -14,6 +14,8 @@ from upslope.agents.registry import all_dials, build
 from upslope.envs.source import resolve
 from upslope.learning.storing import Sent, add_rollout
 from upslope.rules import trust_region
+from upslope.runners.ray.collecting import Brief, Collecting, Request
+from upslope.runners.ray.settings import Layout
 from upslope.runners.runner import Timetable
 
 SOURCE = resolve(probes.fitted(probes.JaxTrack, "choices"), None, None)
@@ -105,25 +107,69 @@ def test_many_workers_who_all_started_from_a_new_critic_set_its_level_once():
     assert units.mean + units.scale * bias[0] == pytest.approx(10, rel=1e-4)
 
 
-def test_gradient_workers_refuse_a_trust_region():
+SEARCHES = {
+    "trust region": trust_region(0.01),
+    "line search": optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(5)),
+}
+
+
+@pytest.mark.parametrize("name", drive.quick_only(SEARCHES, "line search"))
+def test_gradient_workers_refuse_a_rule_that_searches(name):
     settings = drive.small(up.A3C).resolved(None)
-    agent = build(settings, SOURCE.spaces, [up.UseRule("main", trust_region(0.01))])
+    agent = build(settings, SOURCE.spaces, [up.UseRule("main", SEARCHES[name])])
     dials, (plain, state) = drive.dials(settings), drive.fresh(settings, SOURCE.spaces)
     (rollout,) = drive.rollouts(plain, state, SOURCE, 1)
+    state = jax.eval_shape(agent.init, drive.key(), dials)
     held = agent.divided().init_worker(state.model, jnp.arange(4))
     with pytest.raises(up.UpslopeError, match="send only their slopes"):
-        jax.eval_shape(agent.divided().report, state.model, held, rollout, dials, drive.key())
+        jax.eval_shape(functools.partial(one_worker, agent, dials), state, None, held, rollout)
+    with pytest.raises(up.UpslopeError, match="send only their slopes"):
+        jax.eval_shape(agent.learn, state, None, rollout, dials, drive.key())
 
 
-def test_ape_xs_ladder():
-    agent, state = drive.fresh(drive.small(up.DQN, epsilon=0.4), SOURCE.spaces)
-    division = agent.divided()
-    rates = [
-        division.acting(division.orders(state), None, np.float32(i / 7)).scales.exploration
-        for i in range(8)
+@pytest.mark.parametrize("workers", [1, 8])
+def test_ape_xs_ladder(workers):
+    settings = drive.small(up.DQN, num_envs=8).for_lagging_workers()
+    source = resolve(probes.Constant, None, None)
+    agent, state = drive.fresh(settings, source.spaces)
+    brief, division = (
+        Brief(lambda: agent, source, None, Layout("async", workers), 0, 0),
+        agent.divided(),
+    )
+    ranks = [Collecting(brief, worker, 0).rank for worker in range(workers)]
+    rates = [division.acting(division.orders(state), None, x).scales.exploration for x in ranks]
+    np.testing.assert_allclose(rates, 0.4 ** np.arange(1, workers + 1), rtol=1e-5)
+    assert rates[-1] == pytest.approx(0.00065536 if workers == 8 else 0.4, rel=1e-5)
+
+
+def test_a_replacement_plays_other_episodes():
+    source = resolve(probes.Lottery, None, None)
+    agent, state = drive.fresh(drive.small(), source.spaces)
+    brief = Brief(lambda: agent, source, Timetable.of({}, 1), Layout("sync", 1), 0, 0)
+    seen = [
+        Collecting(brief, 0, x).answer(agent.snapshot(state), Request(0, 0, 0)).rollout.obs
+        for x in (0, 1)
     ]
-    np.testing.assert_allclose(rates, 0.4 ** np.arange(1, 9), rtol=1e-5)
-    assert rates[-1] == pytest.approx(0.00065536, rel=1e-5)
+    assert not np.intersect1d(*seen).size
+
+
+@pytest.mark.slow
+def test_an_actors_errors_are_the_learners_but_where_a_sum_is_cut():
+    changes = {"return_steps": 3, "frame_stack": 3, "scale_rewards": False, "prioritized": True}
+    settings = drive.small(up.DQN, normalize_observations=False, **changes)
+    agent, state = drive.fresh(settings, SOURCE.spaces)
+    rollouts, dials = drive.rollouts(agent, state, SOURCE, 4), drive.dials(settings)
+    division, replay, sent, places = agent.divided(), agent.init_replay(), [], []
+    orders = division.orders(state._replace(updates=1))
+    held, report = division.init_worker(orders, jnp.arange(4)), jax.jit(division.report)
+    for rollout in rollouts:
+        held, piece, _ = report(orders, held, rollout, dials, drive.key())
+        replay, anchors = drive.stored(agent, state.model, replay, rollout)
+        sent, places = [*sent, piece.extras.errors], [*places, anchors]
+    batch = agent.batch_at(state.model, replay, places[2], dials, drive.key())
+    errors = agent.window_errors(state.model, batch, dials).reshape(16, 4)
+    np.testing.assert_allclose(sent[2][:-2], errors[:-2], rtol=1e-4, atol=1e-5)
+    assert not np.allclose(sent[2][-2:], errors[-2:], atol=1e-3)
 
 
 def test_first_priorities_are_the_actors_errors():
@@ -134,9 +180,11 @@ def test_first_priorities_are_the_actors_errors():
     (rollout,), dials = drive.rollouts(agent, state, SOURCE, 1), drive.dials(settings)
     held = agent.divided().init_worker(agent.divided().orders(state), jnp.arange(4))
     run = jax.jit(functools.partial(one_worker, agent, dials))
-    replay = run(state, agent.init_replay(), held, rollout)[1]
+    unlearned = run(state, agent.init_replay(), held, rollout)[1]
+    assert set(np.unique(unlearned.priorities.sums[0])) == {0, 1}
+    replay = run(state._replace(updates=state.updates + 1), agent.init_replay(), held, rollout)[1]
 
-    actor, (params, scales) = agent.actor, state.model
+    actor, (params, scales) = agent.actor, agent.actor.observe(state.model, rollout, dials)
 
     def values(params, senses):
         features = actor.encoder.step(params["encoder"], scales.inputs, senses, None)[0]
@@ -148,7 +196,7 @@ def test_first_priorities_are_the_actors_errors():
     )
     legal = actor.actions.legal(rollout.next_mask)
     best = np.where(legal, values(params["target"], later), -np.inf).max(-1)
-    errors = taken[..., 0] - rollout.reward - 0.99 * ~rollout.terminated * best
+    errors = taken[..., 0] - rollout.reward / scales.reward_size - 0.99 * ~rollout.terminated * best
     anchors = drive.stored(agent, state.model, agent.init_replay(), rollout)[1]
     masses = np.asarray(replay.priorities.sums[0]).ravel()
     np.testing.assert_allclose(masses[anchors], (abs(errors) + 1e-6) ** 0.6, rtol=1e-3)
@@ -159,6 +207,7 @@ def test_columns_that_arrive_in_any_order_join_their_own_streams():
     settings = drive.small(up.DQN, frame_stack=2)
     agent, state = drive.fresh(settings, SOURCE.spaces)
     rollouts, slots = drive.rollouts(agent, state, SOURCE, 2), agent.actor.slots
+    rollouts[0] = rollouts[0]._replace(truncated=rollouts[0].truncated | (np.arange(4) == 2))
     add = jax.jit(
         lambda replay, rollout: add_rollout(
             agent.store, functools.partial(slots, state.model), replay, rollout, {}

@@ -32,6 +32,9 @@ class Counting:
     def snapshot(self, state):
         return state
 
+    def policies(self, state):
+        return [state]
+
     def init_carry(self, num_envs):
         return np.zeros(num_envs, np.int32)
 

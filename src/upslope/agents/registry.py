@@ -19,7 +19,7 @@ from upslope.agents.sac import SAC
 from upslope.agents.td3 import DDPG, TD3
 from upslope.agents.trpo import TRPO
 from upslope.core.convert import plain_name
-from upslope.core.errors import unknown
+from upslope.core.errors import UpslopeError, unknown
 from upslope.core.keys import as_key
 from upslope.core.protocols import Agent
 from upslope.core.schedules import Linear
@@ -38,6 +38,8 @@ def defaults_of(name: object) -> Settings:
     try:
         return AGENTS[plain_name(name).replace("_", "-")]
     except KeyError:
+        if plain_name(name) in ("apex", "ape_x"):
+            raise UpslopeError("Ape-X is dqn on Ray: train dqn ENV --ray-workers N") from None
         raise unknown("agent", name, AGENTS) from None
 
 

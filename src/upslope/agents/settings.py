@@ -76,6 +76,10 @@ class WorkerSettings(AgentSettings):
         1, "Without Ray, workers whose gradients are applied in turn.", least=1, most=1_000
     )
 
+    def for_lagging_workers(self) -> Self:
+        """Simulated workers are not used, so they need only be able to take the run over."""
+        return self.changed(gradient_workers=math.gcd(self.gradient_workers, self.num_envs or 0))
+
     def resolved(
         self, num_envs: int | None, *, frame_stack: int = 1, observation_bytes: int = 1
     ) -> Self:

@@ -69,6 +69,8 @@ def run_train(arguments: Sequence[str]) -> None:
     for name, derived in (("steps", "schedule_steps"), ("env", "compiled")):
         if given.get(name, values.get(name)) != values.get(name) and name in values:
             values.pop(derived, None)  # It was worked out for the value that is being replaced.
+    if given.get("ray_workers") == "0":
+        values = {name: x for name, x in values.items() if name not in RAY_OPTIONS}
     values |= given
     plan = dataclasses.replace(Plan.from_values(values), evaluates="eval_every" not in values)
     folder = RunFolder.at(out or _new_folder(plan))

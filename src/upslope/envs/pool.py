@@ -16,10 +16,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from upslope.core.errors import UpslopeError
+from upslope.core.pickling import pickled
 from upslope.core.rollout import Outcome, View
 from upslope.core.spaces import Spaces, Tree
 from upslope.envs.host import Stepped
@@ -39,7 +39,7 @@ class Pool:
         self.size = count
         self._spaces = spaces
         try:
-            recipe = cloudpickle.dumps((factory, spaces))
+            recipe = pickled((factory, spaces))
         except Exception as error:
             raise UpslopeError(
                 f"The environment cannot be sent to a worker process ({error}). Create what it "

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from upslope.core.division import Division, Report
@@ -21,6 +22,8 @@ class _Orders(NamedTuple):
     snapshot: Any
     model: Model | None
     """With its targets and critics, if there are priorities to work out."""
+    has_learned: Array
+    """Until it has, errors mean nothing, and new transitions keep the highest priority."""
 
 
 class _Held(NamedTuple):
@@ -39,7 +42,9 @@ class ReplayActors(Division):
     def orders(self, state: Any) -> _Orders:
         """The policy, and whatever ranking needs."""
         is_ranked = self._agent.store.prioritized
-        return _Orders(self._agent.snapshot(state), state.model if is_ranked else None)
+        return _Orders(
+            self._agent.snapshot(state), state.model if is_ranked else None, state.updates > 0
+        )
 
     def init_worker(self, orders: _Orders, copies: Array) -> _Held:
         """No steps yet."""
@@ -59,8 +64,10 @@ class ReplayActors(Division):
         agent, model = self._narrowed(len(held.copies)), orders.model
         slots = functools.partial(agent.actor.slots, model)
         recent, anchors = add_rollout(agent.store, slots, held.recent, rollout, dials)
+        model = agent.actor.observe(model, rollout, dials)
         batch = agent.batch_at(model, recent, anchors, dials, key)
         errors = agent.window_errors(model, batch, dials).reshape(anchors.shape)
+        errors = jnp.where(orders.has_learned, errors, jnp.nan)
         return Report(_Held(held.copies, recent), Sent.on(rollout, held.copies, errors))
 
     def _narrowed(self, streams: int) -> "ReplayAgent":

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Metrics, Params
+from upslope.rules.descent import Descent
 from upslope.rules.rule import Losses, Objective, Rule
+from upslope.rules.trust import TrustRegion
 
 
 class Batch(NamedTuple):
@@ -134,6 +137,26 @@ class Phase:
     def trained(self, params: Params) -> Params:
         """Its own groups."""
         return {group: params[group] for group in self.groups}
+
+
+def by_slopes_alone(phase: Phase) -> Phase:
+    """For a stale gradient, whose losses have one value everywhere: a rule may not search them."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise UpslopeError(
+            "A trust region or a line search needs the losses themselves, and gradient workers "
+            "send only their slopes. Use another rule, or one worker and no Ray."
+        )
+
+    if isinstance(rule := phase.rule, TrustRegion):
+        refuse()
+    if not isinstance(rule, Descent):
+        return phase
+    inner = optax.with_extra_args_support(rule.optimizer)
+    optimizer = optax.GradientTransformationExtraArgs(
+        inner.init, lambda *given, **extra: inner.update(*given, **{**extra, "value_fn": refuse})
+    )
+    return replace(phase, rule=replace(rule, optimizer=optimizer))
 
 
 def only_if(due: Array | None, step: Callable[[Any], Any], carry: Any) -> Any:

@@ -12,16 +12,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from upslope.core.division import Division, Report
-from upslope.core.errors import UpslopeError
 from upslope.core.keys import standard_keys
 from upslope.core.protocols import Dials, Metrics, Params, Reported
 from upslope.core.rollout import Rollout
 from upslope.learning.algorithm import Model
 from upslope.learning.epochs import run_phases
-from upslope.learning.phases import Batch, Phase
+from upslope.learning.phases import Batch, Phase, by_slopes_alone
 from upslope.learning.storing import Sent
 from upslope.rules.rule import Losses
-from upslope.rules.trust import TrustRegion
 
 if TYPE_CHECKING:
     from upslope.learning.workers import State, WorkerAgent
@@ -110,13 +108,8 @@ class GradientWorkers(Division):
         return shared._replace(params=shared.params | pulled)
 
     def _fresh_phases(self, model: Model, dials: Dials) -> list[Phase]:
-        phases = [x for x in self._agent.phases(model.statistics, dials) if not x.recalls]
-        if any(isinstance(x.rule, TrustRegion) for x in phases):
-            raise UpslopeError(
-                "A trust region searches along the losses themselves, and gradient workers send "
-                "only their slopes. Use another rule, or the mode sync."
-            )
-        return phases
+        phases = self._agent.phases(model.statistics, dials)
+        return [by_slopes_alone(x) for x in phases if not x.recalls]
 
 
 def _plane(phase: Phase, params: Params, batch: Batch) -> _Plane:

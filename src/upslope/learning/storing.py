@@ -32,11 +32,8 @@ def add_rollout(
     store: Store, slots: Callable[[Rollout], Any], replay: Replay, rollout: Rollout, dials: Dials
 ) -> tuple[Replay, Array]:
     """The replay, and where each row went. Extra streams are laid end to end in the ring's."""
-    ended = rollout.terminated | rollout.truncated
     if isinstance(rollout.extras, Sent):
-        return _add_sent(
-            store, replay, (*slots(rollout), rollout.first, ended), rollout.extras, dials
-        )
+        return _add_sent(store, slots, replay, rollout, dials)
     steps, given = rollout.reward.shape
     streams = store.ring.streams
     if given % streams:
@@ -49,25 +46,34 @@ def add_rollout(
         x = x.reshape(steps, given // streams, streams, *x.shape[2:]).swapaxes(0, 1)
         return x.reshape(steps * given // streams, *x.shape[2:])
 
-    # After a break in a stream, the slots before a row hold no frames or memory of its own.
-    broken = jnp.tile(~replay.slots.is_open, given // streams)
-    rollout = rollout._replace(first=jnp.asarray(rollout.first).at[0].max(broken))
-    rows = *slots(rollout), rollout.first, ended
+    rows = _rows(slots, rollout, jnp.tile(replay.slots.is_open, given // streams))
     replay, anchors = store.add(replay, *jax.tree.map(in_streams, everywhere(rows)))
     anchors = anchors.reshape(-1, steps, streams).swapaxes(0, 1).reshape(steps, given)
     return everywhere(replay), anchors
 
 
+def _rows(slots: Callable[[Rollout], Any], rollout: Rollout, is_open: Array) -> tuple[Any, ...]:
+    """After a break in a stream, the slots before a row hold no frames or memory of its own."""
+    rollout = rollout._replace(first=jnp.asarray(rollout.first).at[0].max(~is_open))
+    return *slots(rollout), rollout.first, rollout.terminated | rollout.truncated
+
+
 def _add_sent(
-    store: Store, replay: Replay, rows: Any, sent: Sent, dials: Dials
+    store: Store, slots: Callable[[Rollout], Any], replay: Replay, rollout: Rollout, dials: Dials
 ) -> tuple[Replay, Array]:
     """Column by column, since a quick worker's copy may be there twice."""
+
+    def follow(is_open: Array, column: tuple[Array, Array]) -> tuple[Array, Array]:
+        copy, ended = column
+        return is_open.at[copy].set(~ended), is_open[copy]
 
     def add(replay: Replay, column: tuple[Any, Sent]) -> tuple[Replay, Array]:
         (now, following, first, ended), (copy, errors) = column
         replay, anchors = store.add(replay, now, following, first, ended, copy[0])
         return replay if errors is None else store.ranked(replay, anchors, errors, dials), anchors
 
-    columns = jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], (rows, sent))
+    last = rollout.extras.copy[-1], (rollout.terminated | rollout.truncated)[-1]
+    rows = _rows(slots, rollout, jax.lax.scan(follow, replay.slots.is_open, last)[1])
+    columns = jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], (rows, rollout.extras))
     replay, anchors = jax.lax.scan(add, replay, columns)
     return replay, anchors[..., 0].T

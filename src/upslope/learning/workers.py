@@ -20,7 +20,7 @@ from upslope.core.protocols import Dials, Metrics, Params, Reported
 from upslope.core.rollout import Rollout
 from upslope.learning.algorithm import Model
 from upslope.learning.epochs import EpochAgent, run_phases
-from upslope.learning.phases import Batch, Phase
+from upslope.learning.phases import Batch, Phase, by_slopes_alone
 from upslope.learning.pushing import GradientWorkers
 from upslope.rules.rule import Losses
 
@@ -123,4 +123,4 @@ def _at_copy(pulled: Params, phase: Phase, start: Params) -> Phase:
         tied = jax.tree.map(lambda old, x: old + (x - jax.lax.stop_gradient(x)), held, shared)
         return phase.losses(copy | tied, batch)
 
-    return dataclasses.replace(phase, losses=losses)
+    return dataclasses.replace(by_slopes_alone(phase), losses=losses)

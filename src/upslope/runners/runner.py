@@ -182,7 +182,7 @@ def learn(
     learned, replay, metrics = agent.learn(
         state.agent, state.replay, spread_rollout(rollout), dials, key, by_item=by_item
     )
-    measures, items, finite = measured(metrics, agent.snapshot(learned))
+    measures, items, finite = measured(metrics, agent.policies(learned))
     saw_masks = state.saw_masks | ~rollout.mask.all()
     state = state._replace(
         agent=everywhere(learned),
@@ -193,8 +193,8 @@ def learn(
     return Learned(state, measures, items, finite)
 
 
-def measured(metrics: Reported, policy: Any) -> tuple[Labelled, Metrics, Array]:
-    """The measures, the losses by item, and whether those and the policy are finite."""
+def measured(metrics: Reported, policies: Any) -> tuple[Labelled, Metrics, Array]:
+    """The measures, the losses by item, and whether those and the policies are finite."""
     means, items = {}, {}
     for name, metric in metrics.items():
         value, count = metric if isinstance(metric, Mean) else (metric, 1)
@@ -203,7 +203,7 @@ def measured(metrics: Reported, policy: Any) -> tuple[Labelled, Metrics, Array]:
         else:
             means[name] = count, value, 0
     measures = Labelled.of(means)
-    arrays = jax.tree.leaves((measures, items, policy))
+    arrays = jax.tree.leaves((measures, items, policies))
     floats = [x.ravel() for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
     return measures, items, jnp.isfinite(jnp.concatenate([jnp.zeros(0), *floats])).all()
 

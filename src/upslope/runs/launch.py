@@ -17,7 +17,7 @@ from upslope.envs.source import Source, resolve
 from upslope.runners.devices import Devices
 from upslope.runs.backend import configure_jax
 from upslope.runs.cadence import Cadence
-from upslope.runs.config import write_config
+from upslope.runs.config import read_config, write_config
 from upslope.runs.folder import CONFIG, INIT, RunFolder
 from upslope.runs.plan import Plan
 from upslope.runs.policy import Policy, load, parts_of, snapshot_template
@@ -89,6 +89,8 @@ def launch(
                 write_config(folder.path / CONFIG, plan.to_values(INIT))
         for note in (_introduction(plan, source, total), *agent.notes):
             display.note(note)
+        if plan.layout:
+            display.note("Starting Ray's workers...")
         display.compiling()
         trainer.begin(parts_of(init).snapshot if init else None)
         if folder and resuming:
@@ -159,9 +161,12 @@ def _take_up(plan: Plan, trainer: Trainer, folder: RunFolder, display: Progress)
             f"steps is the new total, and the run has already made {trainer.steps:,}, more than "
             f"{plan.options.steps:,}. Give a larger number."
         )
+    left_ray = read_config(folder.path / CONFIG).get("ray_workers") and not plan.layout
     write_config(folder.path / CONFIG, plan.to_values(INIT))
     is_whole = all(position.state.world is not None for position in trainer.positions)
     restart = "" if is_whole else " Open episodes start again."
+    if left_ray:
+        restart = " It was on Ray, and goes on without it, as no Ray workers were asked for."
     display.note(f"Resuming from step {trainer.steps:,}.{restart}")
     rate = plan.agent.dials().get("learning_rate")
     if rate and not rate.end and trainer.cadence.steps > trainer.cadence.schedule_steps:

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import upslope as up
 from tests.support import drive, probes
 from upslope.agents.registry import AGENTS
+from upslope.cli import commands
 from upslope.cli.main import main
 from upslope.envs.source import resolve
 from upslope.runners.ray.parcel import Parcel
@@ -48,6 +50,7 @@ def test_workers_are_divided_among_seeds(ray, seeds, layout):
 def test_automatic_copies_grow_only_until_each_worker_has_one():
     agents = up.PPO(), up.A3C(), up.DiCE(up.PPO()), up.PPO(num_envs=3)
     counts = [[settled(x, ray_workers=n).values()["num_envs"] for x in agents] for n in (3, 11)]
+    assert settled(up.A3C(num_envs=6), ray_workers=3).gradient_workers == 2
     assert counts == [[8, 8, 10, 3], [16, 16, 20, 3]]
 
 
@@ -101,6 +104,16 @@ def test_refusals_of_flags(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_a_config_from_a_cluster_runs_without_ray(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("ray.yaml").write_text("ray_workers: 8\nray_address: 10.9.8.7:6379\nray_mode: sync\n")
+    monkeypatch.setattr(commands, "launch", lambda plan, *_, **__: plans.append(plan))
+    monkeypatch.setattr(commands, "_summarise", lambda _: None)
+    plans, command = [], ["train", "ppo", "CartPole-v1", "--config", "ray.yaml"]
+    assert main(command) == main([*command, "--ray-workers", "0"]) == 0
+    assert [x.options.ray for x in plans] == [up.Ray(8, "10.9.8.7:6379", mode="sync"), None]
+
+
 def test_a_parcel_holds_the_users_modules_for_a_machine_that_lacks_them(tmp_path, monkeypatch):
     (tmp_path / "own_rewards.py").write_text("def pay():\n    return 7\n")
     monkeypatch.syspath_prepend(tmp_path)
@@ -110,6 +123,7 @@ def test_a_parcel_holds_the_users_modules_for_a_machine_that_lacks_them(tmp_path
     assert parcel.open() is own_rewards.pay
     monkeypatch.setitem(sys.modules, "own_rewards", None)
     assert parcel.open()() == 7
+    assert parcel.open().__code__.co_filename == str(tmp_path / "own_rewards.py")
     with pytest.raises(up.UpslopeError, match="Install the same version"):
         parcel._replace(version="0.0").open()
     with pytest.raises(up.UpslopeError, match="cannot be sent to a Ray worker"):

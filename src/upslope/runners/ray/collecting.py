@@ -66,7 +66,7 @@ class Collecting:
         first, stop = (total * x // workers for x in (worker, worker + 1))
         self._brief, self._division = brief, division_for(agent, brief.layout)
         self._copies = np.arange(first, stop, dtype=np.int32)
-        self._rank = np.float32(worker / max(1, workers - 1))
+        self.rank = np.float32(worker / max(1, workers - 1))
         self._root = key_data(brief.seed, Stream.TRAINING)
         self._held: Any = None
         self._begin, self._report = jax.jit(self._begun), jit_loops(self._reported)
@@ -85,7 +85,7 @@ class Collecting:
         if self._held is None:
             self._held = self._division.init_worker(orders, jnp.asarray(self._copies))
         iteration, ticket = Counter.of(request.iteration), np.uint32(request.ticket % 2**32)
-        snapshot, keys = self._begin(orders, self._held, self._rank, self._root, iteration, ticket)
+        snapshot, keys = self._begin(orders, self._held, self.rank, self._root, iteration, ticket)
         rollout, episodes = self._collector.collect((snapshot, self._copies[0]), keys)
         self._held, *sent = self._report(
             orders, self._held, rollout, self._brief.timetable, iteration, keys.learn

@@ -13,6 +13,7 @@ import cloudpickle
 
 import upslope
 from upslope.core.errors import UpslopeError, blame
+from upslope.core.pickling import pickled
 
 
 class Parcel(NamedTuple):
@@ -26,7 +27,7 @@ class Parcel(NamedTuple):
     def of(cls, content: Any) -> "Parcel":
         """Refuses what cannot be pickled."""
         try:
-            forms = [cloudpickle.dumps(content)]
+            forms = [pickled(content)]
         except Exception as error:
             raise UpslopeError(
                 f"The environment, encoder or add-ons cannot be sent to a Ray worker ({error}). "
@@ -34,7 +35,7 @@ class Parcel(NamedTuple):
             ) from error
         # A module may hold what cannot be pickled, and must then be on every node.
         with contextlib.suppress(Exception), _own_modules_by_value():
-            forms.append(cloudpickle.dumps(content))
+            forms.append(pickled(content))
         return cls(upslope.__version__, list(sys.path), forms)
 
     def open(self) -> Any:

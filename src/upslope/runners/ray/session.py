@@ -128,23 +128,23 @@ def _kept_to_this_machine(home: Path) -> Iterator[None]:
 
 def _require_answer(address: str) -> None:
     """`ray.init` retries for minutes and cannot be cut short, so another process asks first."""
-    command = [sys.executable, "-m", "ray.scripts.scripts", "health-check", f"--address={address}"]
-    host, _, port = address.rpartition(":")
-    try:
-        if address != "auto":
+    opening = f"Cannot reach a Ray cluster at {address}"
+    way_out = f"Give the HOST:PORT that `ray start --head` printed, or {LOCAL} to start one here."
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        try:
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=_ANSWER_SECONDS, check=False
-        )
-        if not done.returncode:
-            return
-        errors = [line for line in done.stderr.splitlines() if "Error: " in line]
-        cause = errors[-1].rpartition("Error: ")[2][:300] if errors else "it did not answer"
+        except (OSError, UnicodeError) as error:
+            raise UpslopeError(f"{opening} ({error}). {way_out}") from None
+    command = [sys.executable, "-m", "ray.scripts.scripts", "health-check", f"--address={address}"]
+    try:
+        subprocess.run(command, capture_output=True, text=True, timeout=_ANSWER_SECONDS, check=True)
+        return
+    except subprocess.CalledProcessError as error:
+        cause = " ".join(error.stderr.strip().splitlines()[-1:])[:400]
     except subprocess.TimeoutExpired:
         cause = f"no answer in {_ANSWER_SECONDS} seconds"
-    except (OSError, UnicodeError) as error:
-        cause = str(error)
     raise UpslopeError(
-        f"Cannot reach a Ray cluster at {address} ({cause.strip(' .')}). Give the HOST:PORT that "
-        "`ray start --head` printed, or leave the address out to run on this machine."
+        f"{opening} ({cause}). If that is its head, this machine needs the cluster's token in "
+        f"~/{_TOKEN}, and its versions of Ray and Python. {way_out}"
     )
