@@ -37,7 +37,7 @@ def memory(_: int) -> bool:
 def cost(_: int) -> bool:
     """What one rollout of 32 steps costs the learner and the network. It has no target."""
     print("Cost of one actor's rollout")
-    for name in ("impala", "a3c", "ppo", "dqn"):
+    for name in ("impala", "a3c", "ppo"):
         found = peers.run("ray-cost", f"upslope-{name}", 0)
         sizes = f"{found['sent'] / 1e3:.0f} kB out, {found['received'] / 1e3:.0f} kB back"
         print(f"  {name}: {1e3 * found['value']:.2f} ms of the learner, {sizes}")

@@ -133,10 +133,12 @@ def _rllib(config: Any, seed: int, **training: Any) -> dict[str, float]:
         .debugging(seed=seed)
         .build_algo()
     )
-    marks = [
-        (algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"], time.perf_counter())
-        for _ in range(4)
-    ]
+    marks: list[tuple[float, float]] = []
+    for _ in range(12):  # An iteration may end before any sample has come in.
+        if steps := algorithm.train().get("env_runners", {}).get("num_env_steps_sampled_lifetime"):
+            marks.append((steps, time.perf_counter()))
+        if len(marks) == 4:
+            break
     algorithm.stop()
     ray.shutdown()
     return {"value": (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])}
