@@ -117,8 +117,6 @@ class Contract(NamedTuple):
     team: bool = False
     steady: Mapping = {}
     """Settings under which rounding cannot change a choice, as it can among tied options."""
-    prompt: Mapping = {}
-    """Settings under which the learner's own weights act."""
 
     def settings(self, **changes):
         """A team of two takes no memory, so it stacks frames instead."""
@@ -145,7 +143,7 @@ CONTRACTS = {
     "ppo": Contract(up.PPO),
     "trpo": Contract(up.TRPO),
     "a2c": Contract(up.A2C),
-    "impala": Contract(up.IMPALA, prompt={"lag_rollouts": 0}),
+    "impala": Contract(up.IMPALA),
     "a3c": Contract(up.A3C),
     "dqn": Contract(up.DQN, action_value, stored_features, "choices", FAST),
     "pqn": Contract(up.PQN, action_value, windowed_features, "choices", FAST),
@@ -316,7 +314,7 @@ def test_learning_sees_what_acting_saw(contract, changes):
     """Log-probabilities where the agent records them, and otherwise the encoder's features."""
     if contract.team:
         pytest.skip("A team has no memory, and test_dice.py checks its ratios.")
-    settings = contract.settings(**changes, **contract.prompt)
+    settings = contract.settings(**changes)
     source, dials = resolve(contract.env(probes.Track), None, None), drive.dials(settings)
     agent, state = drive.fresh(settings, source.spaces)
     (warm_up,) = drive.rollouts(agent, state, source, 1)

@@ -19,6 +19,7 @@ from upslope.core.masks import MaskLayout
 from upslope.core.rollout import opening_view
 from upslope.envs.source import resolve
 from upslope.learning.batching import Split, cut_windows
+from upslope.learning.team import Team
 from upslope.runners import scan
 from upslope.runners.loop import Collector
 from upslope.runners.runner import Keys, Timetable, start_state
@@ -160,7 +161,7 @@ def root(seed):
 
 def rollouts(agent, state, source, count, workers=0):
     """Consecutive rollouts by whichever collector suits the source, with the same keys in both."""
-    snapshot = agent.snapshot(state)
+    snapshot = agent.snapshot(state) if isinstance(agent, Team) else agent.policies(state)[0]
     keys = [Keys.of(root(0), Counter.of(i)) for i in range(count)]
     made = []
     if source.compiled:
