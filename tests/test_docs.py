@@ -18,13 +18,15 @@ from upslope.runs.plan import Plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LONG_PAGES = "report", "tune"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def with_marks(page):
     blocks = re.findall(r"(?ms)^```(?:python|console)\n(.*?)^```", page.read_text())
     starts_ray = re.search(r"up\.Ray\(|--ray-", "".join(blocks))
-    return pytest.param(page, id=page.name, marks=[pytest.mark.ray] if starts_ray else [])
+    marks = [pytest.mark.ray] * bool(starts_ray) + [pytest.mark.slow] * (page.stem in LONG_PAGES)
+    return pytest.param(page, id=page.name, marks=marks)
 
 
 @pytest.mark.parametrize("page", [with_marks(page) for page in PAGES])
@@ -79,6 +81,16 @@ def test_an_addons_page_lists_every_setting_with_its_default(page, kind):
     text = (ROOT / "docs" / f"{page}.md").read_text()
     for field in dataclasses.fields(kind):
         assert f"| `{field.name}` | {shown(field.default) or 'none'} |" in text
+
+
+def test_a_name_from_stable_baselines3_is_refused_with_the_one_that_the_page_gives():
+    text = (ROOT / "docs" / "from-sb3.md").read_text().partition("## Settings")[2]
+    rows = re.findall(r"(?m)^\| (`.*?`) \| `(\w+)` \| (\w+) \|", text)
+    assert len(rows) > 15
+    for theirs, ours, agent in rows:
+        for name in re.findall(r"\w+", theirs):
+            with pytest.raises(up.UpslopeError, match=f"Did you mean '{ours}'"):
+                getattr(up, agent)(**{name: 1})
 
 
 def test_every_public_name_exists():

@@ -35,6 +35,10 @@ if TYPE_CHECKING:
     from upslope.runs.presets import preset
     from upslope.runs.train import resume, train
     from upslope.runs.trajectory import Trajectory
+    from upslope.tools.checking import Checkup, check
+    from upslope.tools.recording import record
+    from upslope.tools.reporting import report
+    from upslope.tools.tuning import Tuning, tune
 
 __version__ = "0.1.0.dev0"
 
@@ -50,6 +54,7 @@ __all__ = [
     "TD3",
     "TRPO",
     "Auxiliary",
+    "Checkup",
     "Devices",
     "DiCE",
     "EigenoptionCritic",
@@ -64,20 +69,26 @@ __all__ = [
     "Ray",
     "Run",
     "Trajectory",
+    "Tuning",
     "UpslopeError",
     "UpslopeWarning",
     "UseRule",
+    "check",
     "evaluate",
     "load",
     "preset",
+    "record",
+    "report",
     "resume",
     "train",
+    "tune",
 ]
 
 _HOMES = {
     "A2C": "agents.a2c",
     "A3C": "agents.a3c",
     "Auxiliary": "addons.auxiliary",
+    "Checkup": "tools.checking",
     "DDPG": "agents.td3",
     "DQN": "agents.dqn",
     "Devices": "runners.devices",
@@ -100,14 +111,19 @@ _HOMES = {
     "TD3": "agents.td3",
     "TRPO": "agents.trpo",
     "Trajectory": "runs.trajectory",
+    "Tuning": "tools.tuning",
     "UpslopeError": "core.errors",
     "UpslopeWarning": "core.errors",
     "UseRule": "addons.own",
+    "check": "tools.checking",
     "evaluate": "runs.evaluate",
     "load": "runs.policy",
     "preset": "runs.presets",
+    "record": "tools.recording",
+    "report": "tools.reporting",
     "resume": "runs.train",
     "train": "runs.train",
+    "tune": "tools.tuning",
 }
 
 if "gymnasium" in sys.modules:  # Otherwise FourRooms-v0 is registered at the first use of a name.

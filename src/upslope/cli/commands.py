@@ -28,10 +28,10 @@ from upslope.runs.policy import load, parts_of
 from upslope.runs.presets import PRESETS
 from upslope.runs.train import recorded_plan
 
-_ENV = "A Gymnasium id, module:Id-v0, file.py:Name, gymnax/Name or a map in a .txt file."
+ENV = "A Gymnasium id, module:Id-v0, file.py:Name, gymnax/Name or a map in a .txt file."
 _ENV_KWARGS = "Arguments for the environment, as in '{size: 5}'."
 _EVAL_ENV = "Another environment to evaluate on."
-_QUIET = "Show no progress."
+QUIET = "Show no progress."
 _SCORES = {
     "training": "episode/return",
     "evaluation": "eval/return",
@@ -43,7 +43,7 @@ def run_train(arguments: Sequence[str]) -> None:
     """Flags override the config file, which overrides the preset."""
     parser = Parser("train", "AGENT ENV [--steps N] [--out DIR] [--config FILE] [--SETTING VALUE]")
     parser.add_argument("agent", nargs="?", metavar="AGENT", help=f"One of: {', '.join(AGENTS)}.")
-    parser.add_argument("env", nargs="?", metavar="ENV", help=_ENV)
+    parser.add_argument("env", nargs="?", metavar="ENV", help=ENV)
     parser.flag("env", "The same as ENV.", "ENV", dest="env_flag")
     parser.flag("out", "The run folder. Default: a new one under runs/.", "DIR")
     parser.flag("config", "A YAML file of the values below, such as a run's config.yaml.", "FILE")
@@ -52,11 +52,9 @@ def run_train(arguments: Sequence[str]) -> None:
     parser.flag("eval_env", _EVAL_ENV, "ENV")
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     addon_flags.add(parser)
-    parser.flag("quiet", _QUIET, action="store_true")
+    parser.flag("quiet", QUIET, action="store_true")
     parser.fields(Options(), "run options")
-    named = [name for name in AGENTS if name in map(str.lower, arguments[:1])]
-    for name in (*named, *AGENTS):  # A flag is described by the first agent that has it.
-        parser.fields(AGENTS[name], f"{name} settings (a preset may change the defaults)")
+    parser.settings(arguments)
     given = with_objects(parser.read(arguments))
     if "env_flag" in given:
         given["env"] = given.pop("env_flag")
@@ -73,7 +71,7 @@ def run_train(arguments: Sequence[str]) -> None:
         values = {name: x for name, x in values.items() if name not in RAY_OPTIONS}
     values |= given
     plan = dataclasses.replace(Plan.from_values(values), evaluates="eval_every" not in values)
-    folder = RunFolder.at(out or _new_folder(plan))
+    folder = RunFolder.at(out or new_folder(plan))
     folder.require_free()
     _summarise(launch(plan, folder, progress=not quiet))
 
@@ -88,7 +86,7 @@ def run_resume(arguments: Sequence[str]) -> None:
     parser.flag("eval_env", _EVAL_ENV, "ENV")
     parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
-    parser.flag("quiet", _QUIET, action="store_true")
+    parser.flag("quiet", QUIET, action="store_true")
     parser.fields(
         Options(), "run options", only=["env_workers", "devices", "checkpoint_every", *RAY_OPTIONS]
     )
@@ -104,7 +102,7 @@ def run_eval(arguments: Sequence[str]) -> None:
     """A run folder is evaluated seed by seed, on the same episodes."""
     parser = Parser("eval", "DIR_OR_FILE [--env ENV] [--episodes N] [--json]")
     parser.add_argument("path", metavar="DIR_OR_FILE", help="A run folder or a policy file.")
-    parser.flag("env", f"{_ENV} Default: the one trained on.", "ENV")
+    parser.flag("env", f"{ENV} Default: the one trained on.", "ENV")
     add_environment_flags(parser)
     parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
     parser.flag("best", "Take each seed's best policy, not its last.", action="store_true")
@@ -186,11 +184,11 @@ def environment_of(origin: Mapping[str, Any], given: Mapping[str, Any]) -> tuple
     return env, env_kwargs
 
 
-def _new_folder(plan: Plan) -> Path:
+def new_folder(plan: Plan, prefix: str = "") -> Path:
     """A short name that is legal on every system. The config keeps the real id."""
     name = "map" if grid_task.is_map(plan.env) else records.short_name(plan.env)
     env = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40]
-    stem = f"{plan.agent.name}-{env}".rstrip("-")
+    stem = f"{prefix}{plan.agent.name}-{env}".rstrip("-")
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     return next(path for name in names if not (path := Path("runs", name)).exists())
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from upslope.addons.listing import NAMED
+from upslope.agents.registry import AGENTS
 from upslope.cli.main import COMMANDS
 from upslope.core.errors import UpslopeError, unknown
 from upslope.core.settings import THEIR_NAMES, Checked
@@ -47,11 +48,19 @@ class Parser(argparse.ArgumentParser):
                     many = {"nargs": "+"} if isinstance(field.default, tuple) else {}
                     self.flag(field.name, doc, group=group, **many)
 
+    def settings(self, arguments: Sequence[str]) -> None:
+        """Add every agent's flags, each described by the agent named or the first that has it."""
+        named = [name for name in AGENTS if name in map(str.lower, arguments[:1])]
+        for name in (*named, *AGENTS):
+            self.fields(AGENTS[name], f"{name} settings (a preset may change the defaults)")
+
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The given values by name. Underscores may stand for dashes; `--no-x` is `--x false`."""
         given = vars(self.parse_intermixed_args([self._respelled(word) for word in arguments]))
         return {
-            name: " ".join(value) if isinstance(value, list) else value
+            name: " ".join(value)
+            if isinstance(value, list) and isinstance(value[0], str)
+            else value
             for name, value in given.items()
         }
 

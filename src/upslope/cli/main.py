@@ -13,14 +13,18 @@ import upslope
 from upslope.core.errors import UpslopeError, UpslopeWarning, unknown
 
 COMMANDS = {
+    "check": "Look for what would spoil a run in an environment.",
+    "tune": "Search for good settings and write them as a config.",
     "train": "Train an agent and write a run folder.",
     "resume": "Go on with the run in a folder.",
     "eval": "Play a saved policy and print its return.",
+    "report": "Compare runs in one HTML page, picture or table.",
+    "record": "Film a saved policy as a GIF or an MP4.",
     "options": "Draw a gridworld's eigenvectors and options, or those that a run learned.",
     "list": "Show the agents, compiled environments and presets.",
 }
 
-_MODULES = {"options": "pictures"}
+_MODULES = {"options": "pictures", **dict.fromkeys(("check", "tune", "report", "record"), "tools")}
 """Where a command is, if it is not in `commands`."""
 
 _HELP = """usage: upslope COMMAND [ARGUMENTS]

@@ -10,6 +10,10 @@ class UpslopeError(Exception):
     """Base of every refusal. The message names the cause and the way out."""
 
 
+class DivergedError(UpslopeError):
+    """A loss or a weight is not finite."""
+
+
 class UpslopeWarning(UserWarning):
     """The call went through, but its result may not be what was wanted."""
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from upslope.core.errors import UpslopeError, brief
+from upslope.core.extras import import_extra
 from upslope.core.spaces import Spaces
 from upslope.envs.grid import STEPS
 from upslope.envs.grid_task import GridTask
@@ -69,13 +71,8 @@ def draw(
 
 def require_matplotlib() -> Any:
     """The library, or the way to get it."""
-    try:
-        import matplotlib.figure
-    except ImportError as error:
-        raise UpslopeError(
-            "Pictures need matplotlib. Install it with: pip install 'upslope[report]'"
-        ) from error
-    return matplotlib
+    import_extra("matplotlib.figure", "report", "Drawing")
+    return sys.modules["matplotlib"]
 
 
 def _exact(env: GridTask, count: int) -> dict[str, tuple[str, list[_Panel]]]:

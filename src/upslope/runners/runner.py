@@ -11,7 +11,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from upslope.core.counter import Counter
-from upslope.core.errors import UpslopeError
+from upslope.core.errors import DivergedError, UpslopeError
 from upslope.core.keys import as_key
 from upslope.core.labelled import Labelled
 from upslope.core.protocols import ITEMS, Agent, Dials, Mean, Metrics, Reported
@@ -227,7 +227,7 @@ def spread_rollout(rollout: Rollout) -> Rollout:
 
 def divergence_error(steps: int) -> UpslopeError:
     """The refusal to go on from non-finite weights or losses."""
-    return UpslopeError(
+    return DivergedError(
         f"Training diverged by step {steps:,}: a loss or a weight is not "
         "finite, and the update was discarded. Look for enormous observations or rewards, a "
         "learning_rate that is too high, or a loss of your own with a NaN value or gradient."

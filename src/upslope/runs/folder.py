@@ -1,7 +1,9 @@
 """The run folder: its layout, its lock and its metrics."""
 
 import contextlib
+import itertools
 import json
+import operator
 import os
 import re
 import shlex
@@ -126,30 +128,35 @@ class RunFolder:
             with path.open("ab") as file:
                 os.fsync(file.fileno())
 
+    def seeds(self) -> list[int]:
+        """Those that have a folder."""
+        return [int(folder.name.removeprefix("seed-")) for folder in _seed_folders(self.path)]
+
+    def read_rows(self, seed: int) -> list[Row]:
+        """A seed's rows, as far as they have been written."""
+        return [row for row, _ in _sized_rows(self.file(seed, METRICS))]
+
     def rewind_rows(self, seed: int, steps: int) -> list[Row]:
         """A seed's rows up to its checkpoint. Later ones are dropped, to be made again."""
         path = self.file(seed, METRICS)
-        rows: list[Row] = []
-        length = 0
-        if not path.exists():
-            return rows
-        lines = path.read_bytes().splitlines(keepends=True)
-        for number, line in enumerate(lines, 1):
-            try:
-                row = json.loads(line)
-                if row["steps"] > steps:
-                    break
-            except (ValueError, LookupError, TypeError, RecursionError):
-                if number == len(lines):  # Cut short by a kill.
-                    break
-                raise UpslopeError(
-                    f"{path} is damaged at line {number}. Remove that line."
-                ) from None
-            rows.append(row)
-            length += len(line)
-        with files.writing(path):
-            os.truncate(path, length)
-        return rows
+        kept = list(itertools.takewhile(lambda pair: pair[0]["steps"] <= steps, _sized_rows(path)))
+        if path.exists():
+            with files.writing(path):
+                os.truncate(path, sum(size for _, size in kept))
+        return [row for row, _ in kept]
+
+
+def _sized_rows(path: Path) -> Iterator[tuple[Row, int]]:
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            row = json.loads(line)
+            operator.index(row["steps"])
+        except (ValueError, LookupError, TypeError, RecursionError):
+            if number == len(lines):  # Cut short by a kill, or still being written.
+                return
+            raise UpslopeError(f"{path} is damaged at line {number}. Remove that line.") from None
+        yield row, len(line)
 
 
 def policy_files(path: Path, name: str = POLICY) -> list[Path]:

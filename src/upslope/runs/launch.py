@@ -59,13 +59,17 @@ def launch(
     resuming: bool = False,
     callback: Callback | None = None,
     progress: bool | None = None,
+    source: Source | None = None,
 ) -> Run:
-    """Check everything that can be checked, and only then write or train."""
+    """Check everything that can be checked, and only then write or train.
+
+    `source` is the plan's environment, if that has been resolved already.
+    """
     if not (callback is None or callable(callback)):
         raise UpslopeError(f"callback must be a function of one report, not {brief(callback)}.")
     Devices(plan.options.devices)  # On a CPU this creates them, which must come before all else.
     configure_jax()
-    source = resolve(plan.env, plan.env_kwargs, plan.options.compiled)
+    source = source or resolve(plan.env, plan.env_kwargs, plan.options.compiled)
     plan = plan.settled(source, is_new=not resuming)
     agent = build(plan.agent, source.spaces, plan.addons)
     require_room(agent, plan.options.seeds, plan.options.devices)

@@ -1,6 +1,7 @@
 """A trained policy: raw observation in, action for the environment out."""
 
 import functools
+import math
 import os
 import secrets
 import warnings
@@ -78,12 +79,17 @@ class Play:
 
     def act(self, view: View, *, sample: bool) -> Tree:
         """Internal actions for the batch."""
+        action, self._carry = self.act_from(self._carry, view, sample=sample)
+        return action
+
+    def act_from(self, carry: Any, view: View, *, sample: bool) -> tuple[Tree, Any]:
+        """The same with the caller's memory, and that memory afterwards."""
         view = view._replace(obs=self._origin.prepared(view.obs, 1, np))
         self._calls = (self._calls + sample) % 2**32
-        action, self._carry = self._act(
-            self._snapshot, self._carry, view, self._key, np.uint32(self._calls), sample
+        action, carry = self._act(
+            self._snapshot, carry, view, self._key, np.uint32(self._calls), sample
         )
-        return jax.tree.map(np.asarray, action)
+        return jax.tree.map(np.asarray, action), carry
 
 
 @functools.lru_cache(maxsize=16)
@@ -149,12 +155,50 @@ class Policy:
             np.array([self._first]),
             np.full(1, 0 if reward is None else reward, np.float32),
         )
-        for flaw, flags in self._inspector.in_view(view).items():
-            if np.count_nonzero(flags):
-                raise UpslopeError(f"The policy was given {flaw}.")
+        self._refuse_flaws(view)
         action = self._play.act(view, sample=bool(sample))
         self._first = False
         return self._spaces.action.unbatch(self._spaces.action.to_env(action))[0]
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
+        """Stable-Baselines3's call: actions for one observation or a batch, and the next `state`.
+
+        Memory lives in `state`, which starts empty if it is `None`, and in which `episode_start`
+        clears it. As there, actions are sampled unless `deterministic` is true.
+        """
+        self._require_no_reward()
+        leaf = self._spaces.observation.leaves[0]
+        shape = np.shape(leaf.pick(observation))
+        axes = (
+            3
+            if self._trained.origin.preprocessing and atari.is_screen(shape[-3:])
+            else len(leaf.shape)
+        )
+        lead = shape[:1] if len(shape) > axes else ()
+        size, obs = math.prod(lead), self._trained.origin.prepared(observation, len(lead), np)
+        starts = state is None or (episode_start is not None and np.asarray(episode_start, bool))
+        view = View(
+            self._spaces.observation.map(
+                lambda leaf, x: leaf.conform(x, lead).reshape(size, *leaf.shape), obs
+            ),
+            self._masks.read(self._mask_of(obs, action_masks), lead).reshape(
+                size, self._masks.size
+            ),
+            np.broadcast_to(starts, size),
+            np.zeros(size, np.float32),
+        )
+        self._refuse_flaws(view)
+        carry = self.init_carry(size) if state is None else state
+        action, carry = self._play.act_from(carry, view, sample=not deterministic)
+        action = self._spaces.action.to_env(action)
+        return action if lead else self._spaces.action.unbatch(action)[0], carry
 
     def init_carry(self, batch_size: int) -> Any:
         """Empty memory for `step`."""
@@ -231,6 +275,11 @@ class Policy:
                 stacklevel=3,
             )
         return mask
+
+    def _refuse_flaws(self, view: View) -> None:
+        for flaw, flags in self._inspector.in_view(view).items():
+            if np.count_nonzero(flags):
+                raise UpslopeError(f"The policy was given {flaw}.")
 
     def _require_no_reward(self) -> None:
         if getattr(self.agent, "see_last_reward", False):

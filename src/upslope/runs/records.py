@@ -85,12 +85,14 @@ def short_name(env: Any) -> str:
 
 def record_settings(settings: Checked) -> dict[str, Any]:
     """Every setting, in the form that a person would type."""
-    return {
-        name: str(value)
-        if isinstance(value, Linear)
-        else record(list(value) if isinstance(value, tuple) else value)
-        for name, value in settings.values().items()
-    }
+    return {name: record_value(value) for name, value in settings.values().items()}
+
+
+def record_value(value: Any) -> Any:
+    """One setting, in that form."""
+    if isinstance(value, Linear):
+        return str(value)
+    return record(list(value) if isinstance(value, tuple) else value)
 
 
 def record_agent(settings: Settings, spaces: Spaces) -> dict[str, Any]:

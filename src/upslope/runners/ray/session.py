@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from upslope.core.errors import UpslopeError, UpslopeWarning
+from upslope.core.extras import import_extra
 from upslope.runners.ray.janitor import descendants, swept_afterwards
 from upslope.runners.ray.settings import LOCAL
 
@@ -31,14 +32,7 @@ def import_ray() -> Any:
     """The module, or a refusal with the command that installs it."""
     # Under `uv run`, Ray would upload the working directory and install it again for each worker.
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-    try:
-        import ray
-    except ImportError as error:
-        raise UpslopeError(
-            "Running on Ray needs a package that is missing. Install it with: pip install "
-            "'upslope[ray]'"
-        ) from error
-    return ray
+    return import_extra("ray", "ray", "Running on Ray")
 
 
 @contextlib.contextmanager

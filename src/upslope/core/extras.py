@@ -1,0 +1,17 @@
+"""Packages that only some features need."""
+
+import importlib
+from types import ModuleType
+
+from upslope.core.errors import UpslopeError
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """The module, or a refusal with the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UpslopeError(
+            f"{purpose} needs a package that is missing. Install it with: pip install "
+            f"'upslope[{extra}]'"
+        ) from error

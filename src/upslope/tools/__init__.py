@@ -1,0 +1,1 @@
+"""The job around training: check, tune, report and record."""

@@ -1,0 +1,121 @@
+"""A film of a policy, made without a display."""
+
+import contextlib
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from upslope.core.errors import UpslopeError, brief
+from upslope.core.extras import import_extra
+from upslope.core.keys import Stream, env_seed
+from upslope.core.settings import Checked, setting
+from upslope.envs.source import resolve
+from upslope.envs.watched import watched
+from upslope.runs import files
+from upslope.runs.evaluate import EvalOptions, Evaluation, play_episodes
+from upslope.runs.policy import Policy, parts_of
+
+_HOW = "Recording needs a Gymnasium environment that takes render_mode='rgb_array'"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordOptions(Checked):
+    """How to record."""
+
+    episodes: int = setting(1, "Episodes to play.", least=1, most=1_000)
+    seed: int = setting(0, "Seed of the episodes.", least=0)
+    sample: bool = setting(False, "Sample actions instead of taking the likeliest.")
+    max_episode_steps: int = setting(1_000, "Cut episodes after so many steps.", least=1)
+    fps: float | None = setting(
+        None, "Frames per second; none is the environment's.", above=0, most=1_000
+    )
+
+
+def record(
+    policy: Policy,
+    env: Any,
+    out: str | os.PathLike[str],
+    *,
+    episodes: int = 1,
+    seed: int = 0,
+    sample: bool = False,
+    max_episode_steps: int = 1_000,
+    fps: float | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+) -> Evaluation:
+    """Write a GIF or an MP4, by the extension of `out`, and give the returns of its episodes.
+
+    An instance must have been made with `render_mode="rgb_array"`.
+    """
+    trained, path = parts_of(policy), Path(out).expanduser()
+    playing: dict[str, Any] = {"episodes": episodes, "seed": seed, "sample": sample}
+    options = RecordOptions(**playing, max_episode_steps=max_episode_steps, fps=fps)
+    if path.suffix.lower() not in (".gif", ".mp4"):
+        raise UpslopeError(f"The film's name must end in .gif or .mp4, unlike {path.name!r}.")
+    imageio = import_extra("imageio.v2", "report", "Recording")
+    _render_headless()
+    is_made = not isinstance(env, str | type) and hasattr(env, "step")
+    kwargs = env_kwargs if is_made else {"render_mode": "rgb_array", **(env_kwargs or {})}
+    try:
+        source = resolve(env, kwargs, False)
+    except UpslopeError as error:
+        raise UpslopeError(f"{_HOW}. {error}" if "render_mode" in str(error) else error) from None
+    trained.agent.spaces.require_match(source.spaces, "The policy")
+    with tempfile.TemporaryDirectory() as folder:
+        camera = _Camera(imageio, Path(folder, f"film{path.suffix.lower()}"), options.fps)
+        if not (filmed := watched(source, env, camera.watch)):
+            raise UpslopeError(f"{_HOW}, and this is a vector or a JAX one.")
+        with contextlib.closing(camera):
+            play = EvalOptions(**playing, max_episode_steps=options.max_episode_steps)
+            result = play_episodes(trained, filmed, play, env_seed(play.seed, Stream.EVALUATION))
+        with files.replacing(path) as file:
+            file.write(camera.path.read_bytes())
+    return result
+
+
+def _render_headless() -> None:
+    """MuJoCo reads its variable when it is first imported."""
+    if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
+        os.environ.setdefault("MUJOCO_GL", "egl")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+
+
+class _Camera:
+    """A reset's frame is held back until a step follows, as the last episode ends with a reset."""
+
+    def __init__(self, imageio: Any, path: Path, fps: float | None) -> None:
+        self.path, self._imageio, self._fps = path, imageio, fps
+        self._writer: Any = None
+        self._opening: list[Any] = []
+
+    def watch(self, env: Any, _: Any, is_reset: bool) -> None:
+        frame = env.render()
+        if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.dtype == np.uint8):
+            raise UpslopeError(f"{_HOW} and renders a uint8 picture, not {brief(frame)}.")
+        if is_reset:
+            self._opening = [frame.copy()]
+            return
+        self._writer = self._writer or self._open(getattr(env, "metadata", {}).get("render_fps"))
+        with warnings.catch_warnings():  # JAX warns of the fork that starts ffmpeg.
+            warnings.filterwarnings("ignore", "os.fork", RuntimeWarning)
+            for picture in (*self._opening, frame.copy()):
+                self._writer.append_data(picture)
+        self._opening = []
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+    def _open(self, usual_fps: float | None) -> Any:
+        fps = self._fps or usual_fps or 30
+        if self.path.suffix == ".gif":  # Viewers slow down a frame that is shorter than 20 ms.
+            return self._imageio.get_writer(self.path, duration=max(1_000 / fps, 20), loop=0)
+        return self._imageio.get_writer(self.path, fps=fps, macro_block_size=2)

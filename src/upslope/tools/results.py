@@ -1,0 +1,106 @@
+"""Run folders, read for comparison. They may still be being written."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from upslope.core.errors import UpslopeError
+from upslope.runs import records
+from upslope.runs.config import read_config
+from upslope.runs.folder import CONFIG, RunFolder
+from upslope.runs.tally import Row
+
+_MOST_POINTS = 300
+
+
+@dataclass(frozen=True)
+class Result:
+    """One run."""
+
+    name: str
+    """Its folder, with as much of the path as tells it from the others."""
+    label: str
+    """What is compared across environments: the agent, or the name where that is not enough."""
+    env: str
+    config: dict[str, Any]
+    rows: dict[int, list[Row]]
+    """By seed, up to the step that all have reached."""
+
+    @property
+    def steps(self) -> int:
+        """Those that every seed has reported."""
+        return min(int(rows[-1]["steps"]) for rows in self.rows.values())
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has reached its total."""
+        return bool(self.steps >= float(self.config.get("steps") or 0))
+
+    @property
+    def metrics(self) -> set[str]:
+        """The names that every seed has reported."""
+        named = [{name for row in rows for name in row} for rows in self.rows.values()]
+        return set.intersection(*named)
+
+    def curves(self, metric: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Steps [points] and values [seeds, points], filled in where a seed ended no episode."""
+        lines = [
+            np.array([(row["steps"], row[metric]) for row in rows if metric in row], float).T
+            for rows in self.rows.values()
+        ]
+        steps = np.unique(np.concatenate([line[0] for line in lines]))
+        steps = steps[np.unique(np.linspace(0, len(steps) - 1, _MOST_POINTS).round().astype(int))]
+        return steps, np.array([np.interp(steps, *line) for line in lines])
+
+    def scores(self, metric: str) -> NDArray[np.float64]:
+        """Each seed's last evaluation, or another metric's mean over its last tenth of rows."""
+        scores = []
+        for rows in self.rows.values():
+            having = [row for row in rows if metric in row]
+            last = having[-1 if metric.startswith("eval/") else -max(1, len(having) // 10) :]
+            by_episode = metric.startswith(("episode/", "info/"))
+            weights = [max(1, row.get("episode/count", 1) * by_episode) for row in last]
+            scores.append(np.average([row[metric] for row in last], weights=weights))
+        return np.array(scores)
+
+
+def read_results(paths: Sequence[Any]) -> list[Result]:
+    """Refuses a folder with no run, or with nothing reported yet."""
+    folders = list(dict.fromkeys(RunFolder.at(RunFolder.at(x).path.resolve()) for x in paths))
+    if not folders:
+        raise UpslopeError("Name at least one run folder.")
+    for folder in folders:
+        folder.require_run()
+    configs = [read_config(folder.path / CONFIG) for folder in folders]
+    pairs = [(str(config.get("agent")), _env_of(config)) for config in configs]
+    repeated = {agent for (agent, _), count in Counter(pairs).items() if count > 1}
+    common = os.path.commonpath([folder.path.parent for folder in folders])
+    results = []
+    for folder, config, (agent, env) in zip(folders, configs, pairs, strict=True):
+        name = folder.path.relative_to(common).as_posix()
+        results.append(
+            Result(name, name if agent in repeated else agent, env, config, _rows(folder))
+        )
+    return results
+
+
+def _env_of(config: dict[str, Any]) -> str:
+    name = records.short_name(config.get("env"))
+    arguments = ", ".join(f"{x}={y}" for x, y in (config.get("env_kwargs") or {}).items())
+    return f"{name} ({arguments})" if arguments else name
+
+
+def _rows(folder: RunFolder) -> dict[int, list[Row]]:
+    rows = {seed: found for seed in folder.seeds() if (found := folder.read_rows(seed))}
+    if not rows:
+        raise UpslopeError(f"{folder.path} has no metrics yet. Try again once it has reported.")
+    reached = min(found[-1]["steps"] for found in rows.values())
+    return {
+        seed: [row for row in found if row["steps"] <= reached] or found[:1]
+        for seed, found in rows.items()
+    }

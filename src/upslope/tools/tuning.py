@@ -1,0 +1,251 @@
+"""A search for good settings, on Optuna."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from upslope.agents.registry import build, defaults_of
+from upslope.core.errors import DivergedError, UpslopeError, UpslopeWarning
+from upslope.core.extras import import_extra
+from upslope.core.settings import Checked, Settings, setting
+from upslope.envs.source import resolve
+from upslope.runs import records
+from upslope.runs.config import write_config
+from upslope.runs.folder import INIT, RunFolder
+from upslope.runs.launch import launch
+from upslope.runs.plan import Options, Plan, settings_for
+from upslope.runs.progress import Progress
+from upslope.runs.tally import Row
+from upslope.tools.search_space import SearchSpace
+
+BEST, JOURNAL = "best.yaml", "study.jsonl"
+_LOOKS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneOptions(Checked):
+    """How to search."""
+
+    trials: int = setting(30, "Trials in all, those of a resumed study included.", least=1)
+    confirm_seeds: int = setting(5, "Fresh seeds to confirm the winner on.", least=1, most=1_000)
+    pruning: bool = setting(True, "Stop a trial that falls below the median of earlier ones.")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What `tune` found. Only the two arrays are free of the luck that chose the winner."""
+
+    agent: Settings
+    returns: Any
+    """The winner's final evaluation on each fresh seed."""
+    start_returns: Any
+    """That of the settings that the search started from, on the same seeds."""
+    trials: list[dict[str, Any]]
+    """Each one's "number", "state", "score" and "settings"."""
+    config: Path | None
+
+
+def tune(
+    agent: str | Settings,
+    env: Any,
+    *,
+    steps: float | None = None,
+    trials: int = 30,
+    seeds: int = 3,
+    seed: int = 0,
+    confirm_seeds: int = 5,
+    space: Mapping[str, Any] | None = None,
+    pruning: bool = True,
+    addons: Sequence[Any] = (),
+    out: str | os.PathLike[str] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    compiled: bool | None = None,
+    eval_episodes: int = 20,
+    progress: bool | None = None,
+) -> Tuning:
+    """Search for settings, scoring each trial by its mean final evaluation over `seeds` seeds.
+
+    `space` maps a setting to a list of choices, to a range such as `{"low": 1e-4, "high": 1e-2,
+    "log": True}`, or to `None`, which takes it out of the agent's usual space. Settings that an
+    object changes from their defaults stay fixed. With `out`, the same call goes on with a study.
+    """
+    numbers: dict[str, Any] = {"steps": steps, "seed": seed, "seeds": seeds, "compiled": compiled}
+    plan = Plan(
+        agent=settings_for(agent, env),
+        env=env,
+        env_kwargs=env_kwargs,
+        addons=tuple(addons),
+        options=Options(**numbers, eval_episodes=eval_episodes),
+    )
+    usual = defaults_of(plan.agent.name).values()
+    own = {} if isinstance(agent, str) else agent.values()
+    fixed = {name for name, value in own.items() if value != usual[name]}
+    options = TuneOptions(trials=trials, confirm_seeds=confirm_seeds, pruning=pruning)
+    return search(plan, SearchSpace.of(plan.agent, space, fixed), options, out, progress)
+
+
+def search(
+    plan: Plan, space: SearchSpace, options: TuneOptions, out: Any, progress: bool | None
+) -> Tuning:
+    """The study, and then the winner beside the start on seeds that no trial has seen."""
+    optuna = import_extra("optuna", "tune", "Tuning")
+    judge, folder = _Judge(plan), None if out is None else RunFolder.at(out)
+    note = Progress(0, shown=progress is not False).note
+    identity = repr((judge.plan.to_values(INIT), space.ranges))
+    with _opened(optuna, folder, identity, options, plan.options.seed) as study:
+        while len(made := _summaries(study)) < options.trials:
+            trial = study.ask()
+            state, score = judge.try_out(trial, space.suggest(trial))
+            trial.set_user_attr("state", state)
+            ending = optuna.trial.TrialState["COMPLETE" if state == "complete" else "PRUNED"]
+            study.tell(trial, score, state=ending)
+            outcome = state if score is None else f"{score:.5g}"
+            note(f"Trial {len(made) + 1} of {options.trials}: {outcome}")
+        if not (complete := [x for x in made if x["state"] == "complete"]):
+            raise UpslopeError(f"No trial was completed. The last was {made[-1]['state']}.")
+        best = plan.agent.changed(**max(complete, key=lambda x: x["score"])["settings"])
+        note(f"Confirming the winner on {options.confirm_seeds} fresh seeds...")
+        returns, start = (judge.confirm(x, options.confirm_seeds) for x in (best, plan.agent))
+        if folder:
+            write_config(folder.path / BEST, judge.config_of(best))
+    if not returns.mean() > start.mean() and np.isfinite(start).all():
+        message = (
+            f"On fresh seeds the winner scored {returns.mean():.5g}, and the settings that the "
+            f"search started from {start.mean():.5g}. Keep those, or try more trials and seeds."
+        )
+        warnings.warn(message, UpslopeWarning, stacklevel=3)
+    return Tuning(best, returns, start, made, folder.path / BEST if folder else None)
+
+
+class _Judge:
+    """The environment is resolved once, so that trials find their programs again."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._source = resolve(plan.env, plan.env_kwargs, plan.options.compiled)
+        if self._source.is_borrowed:
+            raise UpslopeError(
+                "Tuning needs many copies. Pass the environment's class or a factory."
+            )
+        settled = plan.settled(self._source)
+        build(settled.agent, self._source.spaces, plan.addons)
+        steps = settled.options.steps or 0
+        options = dataclasses.replace(plan.options, steps=steps, eval_every=-(-steps // _LOOKS))
+        self.plan = dataclasses.replace(plan, options=options)
+
+    def try_out(self, trial: Any, changes: dict[str, Any]) -> tuple[str, float | None]:
+        """How the trial ended, and its score if it was completed."""
+        trial.set_user_attr("settings", {x: records.record_value(y) for x, y in changes.items()})
+        try:
+            settings = self.plan.agent.changed(**changes)
+            settled = dataclasses.replace(self.plan, agent=settings).settled(self._source)
+            build(settled.agent, self._source.spaces, self.plan.addons)
+        except UpslopeError as error:
+            return f"refused: {error}", None
+        options, seen, is_pruned = self.plan.options, list[float](), False
+
+        def look(row: Row) -> bool:
+            nonlocal is_pruned
+            seen.extend([row["eval/return"]] if "eval/return" in row else [])
+            if "eval/return" in row and not len(seen) % options.seeds:
+                trial.report(np.mean(seen[-options.seeds :]), len(seen) // options.seeds)
+                is_pruned = row["steps"] < options.steps and trial.should_prune()
+            return is_pruned
+
+        try:
+            returns = self._train(settings, options, look)
+        except DivergedError:
+            return "diverged", None
+        return ("pruned", None) if is_pruned else ("complete", float(returns.mean()))
+
+    def confirm(self, settings: Settings, seeds: int) -> Any:
+        """The final evaluation of each of the seeds that follow the trials'."""
+        options = self.plan.options
+        fresh = dataclasses.replace(
+            options, seed=options.seed + options.seeds, seeds=seeds, eval_every=options.steps
+        )
+        try:
+            return self._train(settings, fresh, None)
+        except DivergedError:
+            return np.full(seeds, np.nan)
+
+    def config_of(self, settings: Settings) -> dict[str, Any]:
+        """What trains these settings for as long as a trial did."""
+        options = Options(steps=self.plan.options.steps, compiled=self.plan.options.compiled)
+        values = dataclasses.replace(self.plan, agent=settings, options=options).to_values(INIT)
+        unset = {name for name, value in Options().values().items() if values[name] == value}
+        return {name: value for name, value in values.items() if name not in unset}
+
+    def _train(self, settings: Settings, options: Options, callback: Any) -> Any:
+        plan = dataclasses.replace(self.plan, agent=settings, options=options)
+        with warnings.catch_warnings():  # A poor trial is no news.
+            warnings.filterwarnings("ignore", "Seed [0-9]+:", UpslopeWarning)
+            run = launch(plan, None, callback=callback, progress=False, source=self._source)
+        return np.array([row["eval/return"] for row in run.history[-options.seeds :]])
+
+
+@contextlib.contextmanager
+def _opened(
+    optuna: Any, folder: RunFolder | None, identity: str, options: TuneOptions, seed: int
+) -> Iterator[Any]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        storage = None
+        if folder:
+            stack.enter_context(folder.locked())
+            storage = _journal(optuna, folder.path / JOURNAL)
+        median = optuna.pruners.MedianPruner(n_startup_trials=5, n_warmup_steps=2)
+        study = optuna.create_study(
+            storage=storage,
+            study_name="upslope",
+            direction="maximize",
+            pruner=median if options.pruning else optuna.pruners.NopPruner(),
+            load_if_exists=True,
+        )
+        if study.user_attrs.get("identity", identity) != identity:
+            raise UpslopeError(
+                f"{folder and folder.path} holds a study of another agent, environment, space or "
+                "budget. Repeat its command, or choose another folder."
+            )
+        study.set_user_attr("identity", identity)
+        for trial in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
+            study.tell(trial.number, state=optuna.trial.TrialState.FAIL)
+        # A resumed study would otherwise draw its first trials over again.
+        study.sampler = optuna.samplers.TPESampler(seed=(seed + len(study.trials)) % 2**32)
+        yield study
+
+
+def _journal(optuna: Any, path: Path) -> Any:
+    """The folder's lock stands in for Optuna's, which a kill would leave held."""
+
+    class Unlocked(optuna.storages.journal._file.BaseJournalFileLock):  # type: ignore[misc]  # noqa: SLF001
+        def acquire(self) -> bool:
+            return True
+
+        def release(self) -> None:
+            pass
+
+    if path.exists():  # A kill may have cut the last line short.
+        os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+    backend = optuna.storages.journal.JournalFileBackend(str(path), lock_obj=Unlocked())
+    return optuna.storages.JournalStorage(backend)
+
+
+def _summaries(study: Any) -> list[dict[str, Any]]:
+    return [
+        {
+            "number": trial.number,
+            "state": trial.user_attrs["state"],
+            "score": trial.value if trial.state.name == "COMPLETE" else None,
+            "settings": trial.user_attrs["settings"],
+        }
+        for trial in study.trials
+        if trial.state.name in ("COMPLETE", "PRUNED")
+    ]

@@ -1,0 +1,117 @@
+import jax
+import numpy as np
+import pytest
+
+import upslope as up
+from tests.support import drive, probes, processes
+from upslope.agents.registry import AGENTS
+from upslope.cli.main import main
+from upslope.runs.config import read_config
+from upslope.runs.plan import Plan
+from upslope.tools.search_space import SearchSpace
+
+pytestmark = pytest.mark.filterwarnings("ignore:On fresh seeds")
+ONLY_RATE = dict.fromkeys(("gamma", "gae_lambda", "entropy_weight", "clip_range"))
+BRIEFLY = {"steps": 640, "seeds": 2, "confirm_seeds": 2, "eval_episodes": 8, "progress": False}
+
+
+class Seen(probes.Lottery):
+    seeds = []  # noqa: RUF012
+
+    def reset(self, *, seed=None, options=None):
+        self.seeds.extend([seed] if seed else [])  # Seed 0 only times a step.
+        return super().reset(seed=seed)
+
+
+@pytest.mark.slow
+def test_the_winner_is_confirmed_on_fresh_seeds_and_written_as_a_config(tmp_path):
+    space = {**ONLY_RATE, "learning_rate": [0, 0.01, 1e38, -1]}
+    start = drive.small(learning_rate=0)
+    found = up.tune(start, Seen, space=space, trials=10, pruning=False, out=tmp_path, **BRIEFLY)
+    states = {x["settings"]["learning_rate"]: x["state"].split(":")[0] for x in found.trials}
+    assert states == {0: "complete", 0.01: "complete", 1e38: "diverged", -1: "refused"}
+    assert found.agent == drive.small(learning_rate=0.01)
+    assert found.returns.min() > 4 > found.start_returns.max()
+    confirming = 2 * 2 * (4 + 8)  # Two settings and seeds, with copies to train and to evaluate.
+    assert set(Seen.seeds[-confirming:]).isdisjoint(Seen.seeds[:-confirming])
+    plan = Plan.from_values(read_config(found.config))
+    assert (plan.agent, plan.options.steps, plan.options.seeds) == (found.agent, 640, 1)
+
+
+@pytest.mark.slow
+def test_poor_trials_are_pruned():
+    space = {**ONLY_RATE, "learning_rate": {"low": 1e-6, "high": 1e-2, "log": True}}
+    agent = drive.small(gamma=0.9)
+    found = up.tune(agent, "CartPole-v1", space=space, trials=15, **{**BRIEFLY, "steps": 3_200})
+    assert {x["state"] for x in found.trials[:5]} == {"complete"}
+    assert "pruned" in {x["state"] for x in found.trials}
+
+
+@pytest.mark.slow
+def test_trials_in_the_usual_space_compile_nothing_more():
+    compiled, env = [], probes.CueAndRecall()
+
+    def listen(name, *_, **__):
+        compiled.append(name.endswith("jaxpr_to_mlir_module_duration"))
+
+    def count(trials):
+        compiled.clear()
+        up.tune(drive.small(), env, trials=trials, **BRIEFLY)
+        return sum(compiled)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    count(1)
+    assert 0 < count(1) == count(6)
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_each_agents_usual_space_holds_only_dials_and_only_valid_values(name):
+    space = SearchSpace.of(AGENTS[name], None, set())
+    assert len(space.ranges) >= 3
+    for setting, entry in space.ranges.items():
+        for value in entry if isinstance(entry, list) else (entry["low"], entry["high"]):
+            assert AGENTS[name].changed(**{setting: value}).structure() == AGENTS[name].structure()
+
+
+@pytest.mark.slow
+def test_a_killed_study_goes_on(tmp_path, capsys):
+    command = "tune a2c CartPole-v1 --steps 3e4 --seeds 1 --confirm-seeds 1 --gamma 0.9 --out"
+    command = [*command.split(), str(tmp_path)]
+    study = processes.python("-m", "upslope", *command, "--trials", "500")
+    assert any(line.startswith("Trial 2 of") for line in study.stderr)
+    study.kill()
+    study.communicate()
+    with (tmp_path / "study.jsonl").open("a") as file:
+        file.write('{"op_code": 4, "cut sh')
+    assert main([*command, "--trials", "6"]) == 0
+    said = capsys.readouterr()
+    assert "Trial 2 of" not in said.err
+    assert "Trial 6 of 6" in said.err
+    assert read_config(tmp_path / "best.yaml")["gamma"] == 0.9
+    assert main([*command, "--steps", "100"]) == 1
+    assert "holds a study of another" in capsys.readouterr().err
+
+
+def test_a_broken_environment_ends_the_study():
+    class Broken(probes.Lottery):
+        def pay(self, action):
+            return np.nan
+
+    with pytest.raises(up.UpslopeError, match="non-finite reward"):
+        up.tune(drive.small(), Broken, **BRIEFLY)
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ({"lr": [1e-3]}, "Did you mean 'learning_rate'"),
+        ({"gamma": (0.9, 0.99)}, "a list of choices, a range"),
+        ({"gamma": {"low": 0, "high": 1, "log": True}}, "above 0 if it is log"),
+        ({"epochs": {"low": 1.5, "high": 4}}, "epochs must be a whole number"),
+        ({**ONLY_RATE, "learning_rate": None}, "space is empty"),
+    ],
+)
+def test_a_malformed_space_is_refused(space, message):
+    with pytest.raises(up.UpslopeError, match=message):
+        up.tune("ppo", "CartPole-v1", space=space)
