@@ -116,7 +116,7 @@ class Contract(NamedTuple):
     """Settings under which values are plain discounted returns, soon reached."""
     team: bool = False
     steady: Mapping = {}
-    """Settings under which rounding cannot change a choice, as it can among tied options."""
+    """Settings under which runners can be compared: no tied options, and batches that divide."""
 
     def settings(self, **changes):
         """A team of two takes no memory, so it stacks frames instead."""
@@ -144,7 +144,7 @@ CONTRACTS = {
     "trpo": Contract(up.TRPO),
     "a2c": Contract(up.A2C),
     "impala": Contract(up.IMPALA),
-    "a3c": Contract(up.A3C),
+    "a3c": Contract(up.A3C, steady={"num_envs": 8, "gradient_workers": 2}),
     "dqn": Contract(up.DQN, action_value, stored_features, "choices", FAST),
     "pqn": Contract(up.PQN, action_value, windowed_features, "choices", FAST),
     "ddpg": Contract(up.DDPG, action_value, stored_features, "boxes", FAST),

@@ -24,6 +24,7 @@ def policy():
     return drive.train(drive.small(), probes.Lottery).policy
 
 
+@pytest.mark.filterwarnings("ignore:os.fork")  # Reading an MP4 starts ffmpeg.
 @pytest.mark.parametrize("name", ["film.gif", "-y film.MP4"])
 def test_every_frame_is_filmed_from_each_reset_to_each_last_step(policy, name, tmp_path):
     result = up.record(policy, Dimmer, tmp_path / name, episodes=2)
