@@ -19,10 +19,11 @@ class State(NamedTuple):
 
     model: Model
     rules: dict[str, Any]
+    acting: Any
     sent: Any
-    """Snapshots on a first axis, from the one that acts to the learner's own."""
+    """The snapshots that will act next, on a first axis. The last is the learner's own."""
     lag: Array
-    """How many updates lie between those two. A run starts with none."""
+    """How many updates the one that acts is behind. A run starts with none."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -34,14 +35,13 @@ class LaggingAgent(EpochAgent):
     def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> State:
         """A fresh state, which acts like `snapshot` if one is given."""
         model, rules = super().init(key, dials, snapshot)
-        sent = jax.tree.map(
-            lambda x: jnp.broadcast_to(x, (self.lag + 1, *jnp.shape(x))), self.actor.snapshot(model)
-        )
-        return State(model, rules, sent, jnp.int32(0))
+        acting = self.actor.snapshot(model)
+        sent = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.lag, *jnp.shape(x))), acting)
+        return State(model, rules, acting, sent, jnp.int32(0))
 
     def snapshot(self, state: State) -> Any:
         """What the actors have."""
-        return jax.tree.map(lambda x: x[0], state.sent)
+        return state.acting
 
     def policies(self, state: State) -> list[Any]:
         """The learner's."""
@@ -66,11 +66,12 @@ class LaggingAgent(EpochAgent):
             state, replay, rollout, dials, key, by_item=by_item
         )
         sent = jax.tree.map(
-            lambda old, new: jnp.concatenate([old[1:], new[None]]),
+            lambda old, new: jnp.concatenate([old, new[None]]),
             state.sent,
             self.actor.snapshot(model),
         )
-        after = State(model, rules, sent, jnp.minimum(state.lag + 1, self.lag))
+        acting, sent = jax.tree.map(lambda x: x[0], sent), jax.tree.map(lambda x: x[1:], sent)
+        after = State(model, rules, acting, sent, jnp.minimum(state.lag + 1, self.lag))
         return after, replay, {**metrics, LAG: state.lag}
 
 
