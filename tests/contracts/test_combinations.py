@@ -46,6 +46,8 @@ def test_a_covering_set_of_pairs_runs(name, tmp_path):
         assert any(x.endswith(MEASURES.get(case.addon, "grad_norm")) for x in last), case
         assert not case.mask or not any(row["episode/return"] for row in run.history), case
         assert drive.same_weights(loaded, run.policy), case
-        # Under a mask no reward is ever paid, so an output layer may keep all its first zeros.
-        least, most = (0.4, 0.7 if case.mask else 0.6) if case.addon == "Prune" else (0, 0)
-        assert least <= loaded.sparsity <= most, case
+        # Where no reward is paid, an output layer keeps its first zeros, which no mask tells apart.
+        # So the masks bound the share from one side, and the zeros from the other.
+        masked = [x for name, x in last.items() if name.endswith("/sparsity")]
+        assert all(share <= 0.6 for share in masked), case
+        assert (loaded.sparsity >= 0.4 and masked) if case.addon == "Prune" else not loaded.sparsity
