@@ -18,7 +18,7 @@ from upslope.runs.plan import Plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LONG_PAGES = "report", "tune"
+LONG_PAGES = "dice", "eigenoption-critic", "report", "tune"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import imageio.v3 as imageio
+import matplotlib as mpl
 import pytest
 
 import upslope as up
@@ -76,7 +77,8 @@ def test_names_stay_text_in_the_table(runs, tmp_path):
     assert rows[-1]["env"] == f"'{HOSTILE}"
 
 
-def test_pictures(runs, tmp_path):
+def test_pictures(runs, tmp_path, monkeypatch):
+    monkeypatch.setitem(mpl.rcParams, "axes.prop_cycle", mpl.cycler(color=["k"]))
     up.report(runs, tmp_path / "r.PNG")
     up.report(runs[:1], tmp_path / "r.svg", metric="loss/value")
     colours = {tuple(x) for x in imageio.imread(tmp_path / "r.PNG")[::2, ::8, :3].reshape(-1, 3)}

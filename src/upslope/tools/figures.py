@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-import matplotlib as mpl
+from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
@@ -18,7 +18,6 @@ Panel = tuple[str, str, Sequence[Result]]
 
 _STYLE: Any = {
     "text.parse_math": False,  # Users' names stay text.
-    "text.usetex": False,
     "svg.hashsalt": "upslope",
     "font.size": 9,
     "axes.spines.top": False,
@@ -32,7 +31,7 @@ def drawn(panels: Sequence[Panel], labels: Sequence[str], kind: str, *, large: b
     """A PNG or an SVG of mean curves with their intervals. A label always has the same look."""
     columns = min(len(panels), 2 if large else 3)
     rows, (width, height) = math.ceil(len(panels) / columns), (6, 3.6) if large else (3.6, 2.3)
-    with mpl.rc_context(_STYLE):
+    with style.context(["default", _STYLE]):
         figure = Figure((width * columns, height * rows + 0.5), layout="constrained")
         handles = {}
         for index, (title, metric, results) in enumerate(panels):
