@@ -15,6 +15,8 @@ os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{_OLD_EMI
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share any GPU.
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 jax.config.update("jax_num_cpu_devices", 4)
 
 # Silent broadcasting is the commonest bug in a loss.

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from upslope.runs.train import resume, train
     from upslope.runs.trajectory import Trajectory
     from upslope.tools.checking import Checkup, check
+    from upslope.tools.exporting import Export, export
     from upslope.tools.recording import record
     from upslope.tools.reporting import report
     from upslope.tools.tuning import Tuning, tune
@@ -59,6 +60,7 @@ __all__ = [
     "DiCE",
     "EigenoptionCritic",
     "Evaluation",
+    "Export",
     "JaxEnv",
     "Learner",
     "Linear",
@@ -75,6 +77,7 @@ __all__ = [
     "UseRule",
     "check",
     "evaluate",
+    "export",
     "load",
     "preset",
     "record",
@@ -95,6 +98,7 @@ _HOMES = {
     "DiCE": "agents.dice.settings",
     "EigenoptionCritic": "agents.options.eigen",
     "Evaluation": "runs.evaluate",
+    "Export": "tools.exporting",
     "IMPALA": "agents.impala",
     "JaxEnv": "envs.jax_env",
     "Learner": "runs.learner",
@@ -117,6 +121,7 @@ _HOMES = {
     "UseRule": "addons.own",
     "check": "tools.checking",
     "evaluate": "runs.evaluate",
+    "export": "tools.exporting",
     "load": "runs.policy",
     "preset": "runs.presets",
     "record": "tools.recording",

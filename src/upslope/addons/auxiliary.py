@@ -160,7 +160,8 @@ class Auxiliary(NamedAddon):
             scope = host.algorithm.representation.part.flags
             rule = dataclasses.replace(rule, fuse=self.fuse, against=self._shaping, scope=scope)
         groups = *home.groups, "auxiliary"
-        return dataclasses.replace(home, groups=groups, losses=losses, rule=rule)
+        frames = _frames("auxiliary", self._shaping, host, home)
+        return dataclasses.replace(home, groups=groups, losses=losses, rule=rule, frames=frames)
 
     def _own_phase(self, name: str, terms: Sequence[str], home: Phase, host: Host) -> Phase:
         """On batches like those of `home`, with an optimizer and a clip of its own."""
@@ -170,6 +171,7 @@ class Auxiliary(NamedAddon):
             groups=(name,),
             losses=_terms(name, terms, host),
             rule=descend(adam, max_norm=self.max_grad_norm),
+            frames=_frames(name, terms, host, None),
             period=home.period,
             recalls=home.recalls,
             epochs=home.epochs,
@@ -197,27 +199,45 @@ def _objectives(representation: Representation) -> Objectives:
 
 def _terms(group: str, names: Sequence[str], host: Host) -> Terms:
     """Weighted losses, with the heads in `group`. A phase differentiates only its own groups."""
-    representation: Representation = host.algorithm.representation
-    objectives = _objectives(representation)
+    objectives = _objectives(host.algorithm.representation)
 
     def terms(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
-        rows, statistics = batch.rows, representation.statistics(host.statistics)
-        steps = Steps(
-            *representation.read(
-                params, statistics, rows.senses, rows.action, rows.outcome, batch.memory
-            ),
-            rows.action,
-            bounded_score(statistics.rewards, rows.outcome.reward),
-            representation.encoder.inputs.targets(statistics.observations, rows.senses.obs),
-            batch.weights,
-            jax.random.fold_in(batch.key, 0),
-        )
+        steps = _steps(host, params, batch)
         plain = {name: getattr(objectives, name)(params[group][name], steps) for name in names}
         measures = {**plain, "feature_variance": steps.features.var(axis=(0, 1)).mean()}
         losses = {name: host.dials[f"auxiliary/{name}"] * x for name, x in plain.items()}
         return losses, {f"{group}/{name}": x for name, x in measures.items()}
 
     return terms
+
+
+def _steps(host: Host, params: Params, batch: Batch) -> Steps:
+    representation: Representation = host.algorithm.representation
+    rows, statistics = batch.rows, representation.statistics(host.statistics)
+    return Steps(
+        *representation.read(
+            params, statistics, rows.senses, rows.action, rows.outcome, batch.memory
+        ),
+        rows.action,
+        bounded_score(statistics.rewards, rows.outcome.reward),
+        representation.encoder.inputs.targets(statistics.observations, rows.senses.obs),
+        batch.weights,
+        jax.random.fold_in(batch.key, 0),
+    )
+
+
+def _frames(group: str, names: Sequence[str], host: Host, home: Phase | None) -> Any:
+    """The autoencoder's pictures, beside any that the phase has already."""
+    representation, before = host.algorithm.representation, home.frames if home else None
+
+    def frames(params: Params, batch: Batch) -> dict[str, Any]:
+        steps = _steps(host, params, batch)
+        rebuilt = _objectives(representation).rebuilt(params[group]["autoencoder"], steps)
+        pictures = representation.encoder.inputs.pictures(steps.seen, rebuilt)
+        own = {f"autoencoder/{name}": pair for name, pair in pictures.items()}
+        return own | (before(params, batch) if before else {})
+
+    return frames if "autoencoder" in names else before
 
 
 def _with_target_copied(group: str, params: Params, _: Any) -> Params:

@@ -77,6 +77,16 @@ class Objectives:
             errors.append(_squared_error(predicted, jnp.concatenate(flat, axis=-1)))
         return jnp.stack(errors).mean(axis=0)
 
+    def rebuilt(self, params: Params, steps: Steps) -> list[Array]:
+        """What the autoencoder makes of each leaf of `steps.seen`."""
+        leaves = {name: net(params[name], steps.features) for name, net in self._images.items()}
+        if net := self._vectors.get("vector"):
+            sizes = {str(i): x.shape[-1] for i, x in enumerate(steps.seen) if str(i) not in leaves}
+            ends = np.cumsum([*sizes.values()])[:-1]
+            parts = jnp.split(net(params["vector"], steps.features), ends, axis=-1)
+            leaves |= dict(zip(sizes, parts, strict=True))
+        return [leaves.get(str(i), x) for i, x in enumerate(steps.seen)]
+
     def forward(self, params: Params, steps: Steps) -> Array:
         """The squared error of the next features. They are held fixed, or all could shrink to 0."""
         predicted = self._heads["forward"](params, self._with_action(steps))

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from upslope.addons.listing import NAMED, settings_of
-from upslope.cli.flags import Parser
+from upslope.cli.flags import Parser, parse_yaml
 from upslope.core.convert import plain_name
 from upslope.core.errors import UpslopeError, brief
-from upslope.runs import config
 
 _EXAMPLES = {"auxiliary": "inverse=0.1 forward=0.1", "prune": "sparsity=0.9"}
 
@@ -36,10 +35,7 @@ def read(given: Mapping[str, Any], configured: Mapping[str, Any]) -> dict[str, A
 
 def _parsed(name: str, text: str) -> Any:
     if text.startswith("{"):
-        try:
-            return config.parse(text)
-        except UpslopeError as error:
-            raise UpslopeError(f"--{name}: {error}") from None
+        return parse_yaml(name, text)
     stray, *parts = re.split(r"(?<![\w-])([\w-]+)=", text)
     if stray or not parts:
         raise UpslopeError(f"--{name} takes settings such as {_EXAMPLES[name]}, not {brief(text)}.")

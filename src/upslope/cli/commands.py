@@ -1,37 +1,38 @@
 """The commands."""
 
 import dataclasses
-import itertools
 import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from upslope.agents.ppo import PPO
 from upslope.agents.registry import AGENTS
 from upslope.cli import addon_flags
+from upslope.cli.arguments import (
+    ENV,
+    QUIET,
+    add_environment_flags,
+    add_policy_flags,
+    environment_of,
+    new_folder,
+    saved_policies,
+    taken,
+    with_objects,
+)
 from upslope.cli.flags import Parser
-from upslope.core.errors import UpslopeError
 from upslope.envs import bsuite, grid_task
 from upslope.envs.classic import TWINS
-from upslope.envs.naming import load_object
-from upslope.runners.devices import Devices
 from upslope.runs import config, records
 from upslope.runs.evaluate import EvalOptions, evaluate
-from upslope.runs.folder import BEST, POLICY, RunFolder, policy_files
+from upslope.runs.folder import RunFolder
 from upslope.runs.launch import Run, launch
 from upslope.runs.plan import RAY_OPTIONS, Options, Plan, refuse_recorded_code
-from upslope.runs.policy import load, parts_of
+from upslope.runs.policy import parts_of
 from upslope.runs.presets import PRESETS
 from upslope.runs.train import recorded_plan
 
-ENV = "A Gymnasium id, module:Id-v0, file.py:Name, gymnax/Name or a map in a .txt file."
-_ENV_KWARGS = "Arguments for the environment, as in '{size: 5}'."
 _EVAL_ENV = "Another environment to evaluate on."
-QUIET = "Show no progress."
 _SCORES = {
     "training": "episode/return",
     "evaluation": "eval/return",
@@ -88,7 +89,9 @@ def run_resume(arguments: Sequence[str]) -> None:
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     parser.flag("quiet", QUIET, action="store_true")
     parser.fields(
-        Options(), "run options", only=["env_workers", "devices", "checkpoint_every", *RAY_OPTIONS]
+        Options(),
+        "run options",
+        only=["env_workers", "devices", "checkpoint_every", "tensorboard", *RAY_OPTIONS],
     )
     given = with_objects(parser.read(arguments))
     folder, quiet = RunFolder.at(given.pop("path")), given.pop("quiet", False)
@@ -101,21 +104,14 @@ def run_resume(arguments: Sequence[str]) -> None:
 def run_eval(arguments: Sequence[str]) -> None:
     """A run folder is evaluated seed by seed, on the same episodes."""
     parser = Parser("eval", "DIR_OR_FILE [--env ENV] [--episodes N] [--json]")
-    parser.add_argument("path", metavar="DIR_OR_FILE", help="A run folder or a policy file.")
-    parser.flag("env", f"{ENV} Default: the one trained on.", "ENV")
-    add_environment_flags(parser)
-    parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
-    parser.flag("best", "Take each seed's best policy, not its last.", action="store_true")
+    add_policy_flags(parser, plays=True)
     parser.flag("json", "Print one JSON object.", action="store_true")
     parser.fields(EvalOptions(), "evaluation options")
     given = with_objects(parser.read(arguments))
-    names = [field.name for field in dataclasses.fields(EvalOptions)]
-    options = EvalOptions(**{name: given[name] for name in names if name in given}).values()
-    agent = PPO(encoder=given.get("encoder"))  # Only its code is read, whichever agent was saved.
+    options = EvalOptions(**taken(given, EvalOptions)).values()
     results = {}
-    for file in policy_files(Path(given["path"]).expanduser(), BEST if "best" in given else POLICY):
-        policy = load(file, agent=agent)
-        env, env_kwargs = environment_of(parts_of(policy).origin._asdict(), given)
+    for file, policy in saved_policies(given):
+        env, env_kwargs = environment_of(policy, given)
         results[file] = evaluate(policy, env, env_kwargs=env_kwargs, **options)
     returns = np.concatenate([result.returns for result in results.values()])
     if "json" in given:
@@ -148,49 +144,6 @@ def run_list(arguments: Sequence[str]) -> None:
     print("\nPresets:")
     for (name, env_id), tuned in PRESETS.items():
         print(f"  {name:20}{env_id:28}{tuned.steps:>10,} steps")
-
-
-def add_environment_flags(parser: Parser) -> None:
-    """Add --env-kwargs."""
-    parser.flag("env_kwargs", _ENV_KWARGS, "YAML")
-
-
-def with_objects(given: dict[str, Any]) -> dict[str, Any]:
-    """Flags with the values that text cannot be. Only the command line may name code to import."""
-    if "devices" in given:
-        Devices(given["devices"])  # The user's files may compute something as they are imported.
-    if "env_kwargs" in given:
-        try:
-            given["env_kwargs"] = config.parse(given["env_kwargs"])
-        except UpslopeError as error:
-            raise UpslopeError(f"--env-kwargs: {error}") from None
-    if given.get("encoder", "none").lower() != "none":
-        given["encoder"] = load_object(given["encoder"])
-    if "addons" in given:
-        given["addons"] = load_object(given["addons"])
-    return given
-
-
-def environment_of(origin: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, Any]:
-    """The environment to evaluate on. The recorded arguments belong to the recorded one."""
-    recorded = records.recall(origin["env"])
-    if "env" not in given:
-        refuse_recorded_code(recorded, "env", "--env FILE.py:NAME")
-    env = grid_task.pinned(given.get("env", recorded))[0]
-    if "env_kwargs" in given or records.short_name(recorded) != records.short_name(env):
-        return env, given.get("env_kwargs")
-    env_kwargs = records.recall(origin["env_kwargs"])
-    refuse_recorded_code(env_kwargs, "env_kwargs", "--env-kwargs, or call up.evaluate.")
-    return env, env_kwargs
-
-
-def new_folder(plan: Plan, prefix: str = "") -> Path:
-    """A short name that is legal on every system. The config keeps the real id."""
-    name = "map" if grid_task.is_map(plan.env) else records.short_name(plan.env)
-    env = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40]
-    stem = f"{prefix}{plan.agent.name}-{env}".rstrip("-")
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(path for name in names if not (path := Path("runs", name)).exists())
 
 
 def _summarise(run: Run) -> None:

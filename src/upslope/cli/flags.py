@@ -10,6 +10,7 @@ from upslope.agents.registry import AGENTS
 from upslope.cli.main import COMMANDS
 from upslope.core.errors import UpslopeError, unknown
 from upslope.core.settings import THEIR_NAMES, Checked
+from upslope.runs import config
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,6 +25,8 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
         )
         self._flags = {"--help"}
+        self._joined: set[str] = set()
+        """The names of the flags, whose words make one value."""
 
     def flag(
         self, name: str, doc: str, metavar: str = "VALUE", group: Any = None, **how: Any
@@ -32,6 +35,7 @@ class Parser(argparse.ArgumentParser):
         flag = f"--{name.replace('_', '-')}"
         if flag not in self._flags:
             self._flags.add(flag)
+            self._joined.add(name)
             how = how if how.get("action") == "store_true" else {"metavar": metavar, **how}
             (group or self).add_argument(flag, help=doc.replace("%", "%%"), **how)
 
@@ -44,6 +48,8 @@ class Parser(argparse.ArgumentParser):
                 doc += "" if field.default is None else f" Default: {shown(field.default)}."
                 if field.type in (bool, bool | None):
                     self.flag(field.name, doc, "BOOL", group, nargs="?", const="true")
+                elif field.type == bool | tuple[str, ...]:
+                    self.flag(field.name, doc, "NAME", group, nargs="*")
                 else:
                     many = {"nargs": "+"} if isinstance(field.default, tuple) else {}
                     self.flag(field.name, doc, group=group, **many)
@@ -58,8 +64,8 @@ class Parser(argparse.ArgumentParser):
         """The given values by name. Underscores may stand for dashes; `--no-x` is `--x false`."""
         given = vars(self.parse_intermixed_args([self._respelled(word) for word in arguments]))
         return {
-            name: " ".join(value)
-            if isinstance(value, list) and isinstance(value[0], str)
+            name: (" ".join(value) or "true")
+            if isinstance(value, list) and name in self._joined
             else value
             for name, value in given.items()
         }
@@ -86,6 +92,14 @@ class Parser(argparse.ArgumentParser):
             if (key := flag[2:].replace("-", "_")) in kind.__dataclass_fields__:
                 raise UpslopeError(f"Unknown flag {word!r}. Did you mean '--{name} {key}=...'?")
         raise unknown("flag", flag, self._flags)
+
+
+def parse_yaml(name: str, text: str) -> Any:
+    """The value of a flag that takes YAML."""
+    try:
+        return config.parse(text)
+    except UpslopeError as error:
+        raise UpslopeError(f"--{name.replace('_', '-')}: {error}") from None
 
 
 def shown(default: Any) -> str:

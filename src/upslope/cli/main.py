@@ -20,11 +20,15 @@ COMMANDS = {
     "eval": "Play a saved policy and print its return.",
     "report": "Compare runs in one HTML page, picture or table.",
     "record": "Film a saved policy as a GIF or an MP4.",
+    "export": "Write a saved policy as an ONNX model.",
     "options": "Draw a gridworld's eigenvectors and options, or those that a run learned.",
     "list": "Show the agents, compiled environments and presets.",
 }
 
-_MODULES = {"options": "pictures", **dict.fromkeys(("check", "tune", "report", "record"), "tools")}
+_MODULES = {
+    "options": "pictures",
+    **dict.fromkeys(("check", "tune", "report", "record", "export"), "tools"),
+}
 """Where a command is, if it is not in `commands`."""
 
 _HELP = """usage: upslope COMMAND [ARGUMENTS]

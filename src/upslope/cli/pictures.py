@@ -6,7 +6,7 @@ from typing import Any
 
 from upslope import options
 from upslope.agents.ppo import PPO
-from upslope.cli.commands import add_environment_flags, environment_of, with_objects
+from upslope.cli.arguments import add_environment_flags, environment_of, with_objects
 from upslope.cli.flags import Parser
 from upslope.core.convert import convert
 from upslope.core.errors import UpslopeError
@@ -14,7 +14,7 @@ from upslope.envs.grid_task import ID, GridTask
 from upslope.envs.gridworld import Grid, GridWorld
 from upslope.envs.naming import factory_for
 from upslope.options.pictures import require_matplotlib
-from upslope.runs.policy import load, parts_of
+from upslope.runs.policy import load
 
 _STEPS = 200_000
 
@@ -49,7 +49,7 @@ def run_options(arguments: Sequence[str]) -> None:
     if is_run:
         policy = load(source, agent=PPO(encoder=given.get("encoder")))
         options.LearnedOptions(policy)  # Another agent's is refused ahead of its environment.
-        env = _gridworld(*environment_of(parts_of(policy).origin._asdict(), given))
+        env = _gridworld(*environment_of(policy, given))
         paths = options.draw(env, out, policy=policy)
     else:
         world = Grid.read(source) if source.is_file() else given["source"]

@@ -1,28 +1,25 @@
 """The commands around training."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from upslope.agents.ppo import PPO
 from upslope.agents.registry import AGENTS
-from upslope.cli.commands import (
+from upslope.cli.arguments import (
     ENV,
     QUIET,
     add_environment_flags,
+    add_policy_flags,
     environment_of,
     new_folder,
+    saved_policies,
+    taken,
     with_objects,
 )
 from upslope.cli.flags import Parser
 from upslope.core.errors import UpslopeError
-from upslope.core.settings import Checked
-from upslope.runs import config
-from upslope.runs.folder import BEST, POLICY, policy_files
 from upslope.runs.plan import Options, Plan
-from upslope.runs.policy import load, parts_of
 from upslope.tools.checking import CheckOptions, check
+from upslope.tools.exporting import export
 from upslope.tools.recording import RecordOptions, record
 from upslope.tools.reporting import report
 from upslope.tools.search_space import SearchSpace
@@ -56,12 +53,8 @@ def run_tune(arguments: Sequence[str]) -> None:
     parser.fields(Options(), "run options", only=["steps", "seed", "compiled", "env_workers"])
     parser.settings(arguments)
     given = {"seeds": 3, "eval_episodes": 20, **with_objects(parser.read(arguments))}
-    options, quiet = TuneOptions(**_taken(given, TuneOptions)), given.pop("quiet", False)
-    out, ranges = given.pop("out", None), given.pop("space", "")
-    try:
-        ranges = config.parse(ranges)
-    except UpslopeError as error:
-        raise UpslopeError(f"--space: {error}") from None
+    options, quiet = TuneOptions(**taken(given, TuneOptions)), given.pop("quiet", False)
+    out, ranges = given.pop("out", None), given.pop("space", None)
     plan = Plan.from_values(given)
     space = SearchSpace.of(plan.agent, ranges, set(given))
     found = search(plan, space, options, out or new_folder(plan, "tune-"), not quiet)
@@ -87,22 +80,22 @@ def run_report(arguments: Sequence[str]) -> None:
 def run_record(arguments: Sequence[str]) -> None:
     """Of a run, the first seed's policy is played."""
     parser = Parser("record", "DIR_OR_FILE --out FILE [--env ENV]")
-    parser.add_argument("path", metavar="DIR_OR_FILE", help="A run folder or a policy file.")
+    add_policy_flags(parser, plays=True)
     parser.flag("out", "A file that ends in .gif or .mp4.", "FILE", required=True)
-    parser.flag("env", f"{ENV} Default: the one trained on.", "ENV")
-    add_environment_flags(parser)
-    parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
-    parser.flag("best", "Take the best policy, not the last.", action="store_true")
     parser.fields(RecordOptions(), "options")
     given = with_objects(parser.read(arguments))
-    file = policy_files(Path(given["path"]).expanduser(), BEST if "best" in given else POLICY)[0]
-    policy = load(file, agent=PPO(encoder=given.get("encoder")))  # Only its code is read.
-    env, env_kwargs = environment_of(parts_of(policy).origin._asdict(), given)
-    result = record(
-        policy, env, given["out"], env_kwargs=env_kwargs, **_taken(given, RecordOptions)
-    )
+    _, policy = next(saved_policies(given))
+    env, env_kwargs = environment_of(policy, given)
+    result = record(policy, env, given["out"], env_kwargs=env_kwargs, **taken(given, RecordOptions))
     print(f"Wrote {given['out']}: {result.lengths.sum():,} steps, mean return {result.mean:.6g}")
 
 
-def _taken(given: dict[str, Any], kind: type[Checked]) -> dict[str, Any]:
-    return {x.name: given.pop(x.name) for x in dataclasses.fields(kind) if x.name in given}
+def run_export(arguments: Sequence[str]) -> None:
+    """Of a run, the first seed's policy is written."""
+    parser = Parser("export", "DIR_OR_FILE --out FILE.onnx")
+    add_policy_flags(parser, plays=False)
+    parser.flag("out", "A file that ends in .onnx.", "FILE", required=True)
+    doc = "Give the model the input mask. Default: if training met one outside the observation."
+    parser.flag("mask", doc, "BOOL", nargs="?", const="true")
+    given = with_objects(parser.read(arguments))
+    print(export(next(saved_policies(given))[1], given["out"], mask=given.get("mask")))

@@ -1,6 +1,6 @@
 """The boundary between agents and runners. Every method is pure and none is jitted."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from jax import Array
@@ -27,6 +27,8 @@ class Mean(NamedTuple):
 
 
 Reported = dict[str, Array | Mean]
+Look = Callable[[Params, list[Any]], Any]
+"""From parameters, and pairs of a phase and a batch, to arrays."""
 
 
 class Actor(Hashable, Protocol):
@@ -87,6 +89,11 @@ class Agent(Player, Hashable, Protocol):
 
     def policies(self, state: Any) -> list[Any]:
         """A snapshot for each member of a team, as `Settings.member` would have it; or the one."""
+
+    def examine(
+        self, state: Any, replay: Any, rollout: Rollout | None, dials: Dials, key: Array, look: Look
+    ) -> Any:
+        """What `look` makes of the parameters, and given a rollout, of each phase's minibatch."""
 
     def learn(
         self,

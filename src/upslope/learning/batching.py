@@ -62,6 +62,13 @@ def minibatches(phase: Phase, length: int, total: int) -> tuple[int, Split]:
     )
 
 
+def one_minibatch(phase: Phase, windows: Batch, key: Array) -> Batch:
+    """As many windows as a step of the phase takes, chosen at random."""
+    length, total = windows.shape
+    picks = permutations(key, 1, total)[0, : minibatches(phase, length, total)[1].size]
+    return _select(windows, picks)._replace(key=standard_keys(key, 1)[0])
+
+
 class Epochs(NamedTuple):
     """What a phase made of a rollout."""
 

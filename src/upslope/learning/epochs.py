@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from upslope.core.division import Division
-from upslope.core.protocols import ITEMS, Dials, Mean, Metrics, Params, Reported
+from upslope.core.protocols import ITEMS, Dials, Look, Mean, Metrics, Params, Reported
 from upslope.core.rollout import Rollout
 from upslope.core.spaces import Spaces
 from upslope.learning.algorithm import (
@@ -22,7 +22,14 @@ from upslope.learning.algorithm import (
     model_with,
     phases_with,
 )
-from upslope.learning.batching import Split, cut_windows, join_windows, minibatches, run_epochs
+from upslope.learning.batching import (
+    Split,
+    cut_windows,
+    join_windows,
+    minibatches,
+    one_minibatch,
+    run_epochs,
+)
 from upslope.learning.phases import Batch, Phase, only_if, refuse_repeats
 
 
@@ -99,11 +106,31 @@ class EpochAgent:
     ) -> tuple[Any, Any, Reported]:
         """Run every phase on one rollout of any shape."""
         model, windows, prepared = self.prepared(state.model, rollout, dials)
-        turns = [(phase, windows) for phase in self.phases(model.statistics, dials)]
+        turns = self.turns(model, windows, replay, dials, key)
         params, rules, metrics = run_phases(
             turns, model.params, state.rules, prepared.metrics, rollout, key, by_item=by_item
         )
         return State(model._replace(params=params), rules), replay, metrics
+
+    def examine(
+        self, state: Any, replay: Any, rollout: Rollout | None, dials: Dials, key: Array, look: Look
+    ) -> Any:
+        """What `look` makes of the parameters, and given a rollout, of each phase's minibatch."""
+        if rollout is None:
+            return look(state.model.params, [])
+        model, windows, _ = self.prepared(state.model, rollout, dials)
+        turns = [
+            (phase.for_rollout(len(rollout.reward)), one_minibatch(phase, whole, key))
+            for phase, whole in self.turns(model, windows, replay, dials, key)
+        ]
+        return look(model.params, turns)
+
+    def turns(
+        self, model: Model, windows: Batch | None, replay: Any, dials: Dials, key: Array
+    ) -> list[tuple[Phase, Batch]]:
+        """Each phase that has something to learn from, with that. `windows` are the rollout's."""
+        del replay, key
+        return [(phase, windows) for phase in self.phases(model.statistics, dials) if windows]
 
     def prepared(
         self, model: Model, rollout: Rollout, dials: Dials

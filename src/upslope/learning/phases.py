@@ -63,6 +63,8 @@ class Phase:
     """The distribution whose movement a trust region bounds, if the phase moves one."""
     when: Array | None = None
     """A flag that the phase runs only while true."""
+    frames: Callable[[Params, Batch], dict[str, tuple[Array, Array]]] | None = None
+    """If it trains a decoder: by name, real pictures [T, B, H, W, C] and the predicted ones."""
 
     # For the replay feed.
     period: int = 1

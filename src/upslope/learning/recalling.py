@@ -75,6 +75,16 @@ class RecallAgent(WorkerAgent):
             after = after._replace(model=jax.lax.cond(due, review, lambda x: x, after.model))
         return after, replay, metrics
 
+    def turns(
+        self, model: Model, windows: Batch | None, replay: Any, dials: Dials, key: Array
+    ) -> list[tuple[Phase, Batch]]:
+        """A phase that recalls is given stored windows instead."""
+        return [
+            (phase, batch)
+            for phase in self.phases(model.statistics, dials)
+            if (batch := self._recalled(model, replay, dials, key) if phase.recalls else windows)
+        ]
+
     def _reviewed(self, review: Review, replay: Replay, key: Array, model: Model) -> Model:
         ring, slots = self.store.ring, replay.slots
         anchors = (

@@ -13,7 +13,7 @@ from jax import Array
 from upslope.core.division import Division
 from upslope.core.keys import standard_keys
 from upslope.core.labelled import Labelled
-from upslope.core.protocols import ITEMS, Dials, Mean, Params, Reported
+from upslope.core.protocols import ITEMS, Dials, Look, Mean, Params, Reported
 from upslope.core.rollout import Rollout
 from upslope.core.sharding import everywhere, spread
 from upslope.core.spaces import Spaces
@@ -136,6 +136,23 @@ class ReplayAgent:
             metrics |= self._item_losses(model, replay, anchors, dials, key)
         state = State(model, after.rules, after.updates, state.warmup_left - warming, owed - due)
         return state, replay, metrics
+
+    def examine(
+        self,
+        state: State,
+        replay: Any,
+        rollout: Rollout | None,
+        dials: Dials,
+        key: Array,
+        look: Look,
+    ) -> Any:
+        """What `look` makes of the parameters, and given a rollout, of a batch from the replay."""
+        if rollout is None:
+            return look(state.model.params, [])
+        anchors = self.store.ring.draw(replay.slots, key, (self.pace.batch_size,))
+        batch = self.batch_at(state.model, replay, anchors, dials, key)
+        phases = self.phases(state.model.statistics, dials)
+        return look(state.model.params, [(phase, batch) for phase in phases])
 
     def phases(self, statistics: Any, dials: Dials) -> list[Phase]:
         """The algorithm's, as the add-ons leave them."""

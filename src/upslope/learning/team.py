@@ -14,7 +14,7 @@ from jax import Array
 
 from upslope.core.division import Division
 from upslope.core.errors import UpslopeError
-from upslope.core.protocols import Actor, Dials, Params, Reported
+from upslope.core.protocols import Actor, Dials, Look, Params, Reported
 from upslope.core.rollout import Rollout, View
 from upslope.core.spaces import Spaces, Tree
 from upslope.learning.algorithm import Addon
@@ -163,6 +163,17 @@ class Team:
 
         (own, metrics), (common, replay) = jax.vmap(learn, 0, (0, None), AXIS)(own)
         return _together(own, common), replay, jax.tree.map(lambda x: x.mean(axis=0), metrics)
+
+    def examine(
+        self, state: Any, replay: Any, rollout: Rollout | None, dials: Dials, key: Array, look: Look
+    ) -> Any:
+        """What `look` makes of the first member."""
+        own, common = _apart(state)
+
+        def examine(own: Any) -> Any:
+            return self.feed.examine(_together(own, common), replay, rollout, dials, key, look)
+
+        return jax.tree.map(lambda x: x[0], jax.vmap(examine, axis_name=AXIS)(own))
 
     def _distance(self, state: Any, rollout: Rollout) -> Array:
         """The mean squared gap to each teammate's intent, where the rollout began."""

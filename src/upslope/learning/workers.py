@@ -75,15 +75,11 @@ class WorkerAgent(EpochAgent):
         by_item: bool = False,
     ) -> tuple[State, Any, Reported]:
         """Push every worker's gradients, then pull the groups that are due."""
-        local, turns, metrics = _local(state), [], {}
+        local, windows, metrics = _local(state), None, {}
         if not self.is_remote:
             local, windows, prepared = self.prepared(local, rollout, dials)
             metrics = {**prepared.metrics}
-        for phase in self.phases(local.statistics, dials):
-            if phase.recalls:
-                turns.append((phase, self._recalled(local, replay, dials, key)))
-            elif not self.is_remote:
-                turns.append((phase, windows))
+        turns = self.turns(local, windows, replay, dials, key)
         shared = local.params | {group: state.model.params[group] for group in state.pulled}
         stale = functools.partial(_at_copy, state.pulled)
         params, rules, metrics = run_phases(
@@ -97,10 +93,6 @@ class WorkerAgent(EpochAgent):
             for group, x in state.pulled.items()
         }
         return State(local._replace(params=params), rules, pulled, count), replay, metrics
-
-    def _recalled(self, model: Model, replay: Any, dials: Dials, key: Array) -> Batch:
-        """What a phase that recalls learns from. Only a feed with replay has any."""
-        raise NotImplementedError
 
     def phases(self, statistics: Any, dials: Dials) -> list[Phase]:
         """Each with a minibatch for every worker."""

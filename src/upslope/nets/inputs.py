@@ -119,6 +119,15 @@ class Inputs:
                 leaves.append(value if self.layouts[leaf] else flat_features(leaf, value))
         return leaves
 
+    def pictures(self, real: Sequence[Array], predicted: Sequence[Array]) -> dict[str, Any]:
+        """Two values [T, B, ...] for each leaf of `targets`, as images. A vector is one row."""
+        pairs = {}
+        for leaf, *pair in zip(self.space.leaves, real, predicted, strict=True):
+            shape = self.frame_shape(leaf) if self.layouts[leaf] else (1, flat_size(leaf), 1)
+            name = ".".join(map(str, ("obs", *leaf.path)))
+            pairs[name] = tuple(x.reshape(*x.shape[:2], *shape) for x in pair)
+        return {name: pair for name, pair in pairs.items() if pair[0].size}
+
     def _frame(self, moments: list[Moments], obs: Tree) -> list[Array]:
         by_leaf = dict(zip(self._tracked, moments, strict=True))
         leaves = []

@@ -1,9 +1,11 @@
 """Features, their discounted sum, and the decoder that alone gives them meaning."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from upslope.core.protocols import Params
@@ -58,6 +60,12 @@ class SuccessorNetwork:
         taken = jnp.concatenate([flat_features(x, x.pick(action)) for x in leaves], axis=-1)
         moved = features + dense(params["decoder"]["action"], taken)
         return self._decoder(params["decoder"], jax.nn.relu(moved))
+
+    def pictures(self, real: Array, predicted: Array) -> dict[str, Any]:
+        """Two such vectors [T, B, n], as `Inputs.pictures` shows them."""
+        inputs = self._encoder.inputs
+        ends = np.cumsum([flat_size(leaf) for leaf in inputs.space.leaves])[:-1]
+        return inputs.pictures(*(jnp.split(x, ends, axis=-1) for x in (real, predicted)))
 
     def frame(self, statistics: Statistics, obs: Tree, lead: tuple[int, ...]) -> Array:
         """Observations as vectors [*lead, n]."""

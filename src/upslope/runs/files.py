@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import safetensors
 
-from upslope.core.errors import UpslopeError
+from upslope.core.errors import UpslopeError, brief
 from upslope.runs import sparsely, tensors
 
 Kind = Literal["policy", "checkpoint", "learner"]
@@ -78,6 +78,13 @@ class Saved(NamedTuple):
         return UpslopeError(
             f"{self.path} {what}. Use the settings, code and environment it was saved with."
         )
+
+
+def path_at(path: Any) -> Path:
+    """Read an argument that names a file or a folder."""
+    if not isinstance(path, str | os.PathLike):
+        raise UpslopeError(f"A path is needed, not {brief(path)}.")
+    return Path(path).expanduser()
 
 
 @contextmanager

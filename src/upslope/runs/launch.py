@@ -16,6 +16,7 @@ from upslope.core.protocols import Agent
 from upslope.envs.source import Source, resolve
 from upslope.runners.devices import Devices
 from upslope.runs.backend import configure_jax
+from upslope.runs.board import Board
 from upslope.runs.cadence import Cadence
 from upslope.runs.config import read_config, write_config
 from upslope.runs.folder import CONFIG, INIT, RunFolder
@@ -75,6 +76,7 @@ def launch(
     require_room(agent, plan.options.seeds, plan.options.devices)
     init = _starting_policy(plan, agent)
     trainer = Trainer(plan, agent, source, _eval_source(plan, source), folder)
+    board = Board(plan, source, folder) if plan.options.tensorboard is not False else None
 
     _check_timing(plan, trainer.cadence)
     total = trainer.cadence.last * trainer.cadence.steps_per_iteration
@@ -99,8 +101,11 @@ def launch(
         trainer.begin(parts_of(init).snapshot if init else None)
         if folder and resuming:
             _take_up(plan, trainer, folder, display)
+        if board:
+            stack.callback(board.close)
+            board.begin(trainer)
         try:
-            _train(trainer, display, callback, signals.arrived)
+            _train(trainer, display, board, callback, signals.arrived)
             trainer.choose_members(signals.arrived)
         finally:
             trainer.save()
@@ -109,17 +114,25 @@ def launch(
                 display.note(f"Saved at step {trainer.steps:,}. Go on with: {folder.resume_hint()}")
 
     _warn_of_no_progress(trainer, plan, agent.rollout_shape[1])
+    return _finished(trainer, folder, source)
+
+
+def _finished(trainer: Trainer, folder: RunFolder | None, source: Source) -> Run:
     policies = tuple(map(trainer.policy, trainer.positions))
     if any(policy.sparsity == 1 for policy in policies):
         message = "Pruning has masked every weight of the policy. Lower its threshold."
-        warnings.warn(message, UpslopeWarning, stacklevel=3)
+        warnings.warn(message, UpslopeWarning, stacklevel=4)
     path = folder.path if folder else None
     teams = tuple(tuple(map(Policy, trainer.members(x))) for x in trainer.positions)
     return Run(policies, trainer.history, trainer.steps, path, source.compiled is not None, teams)
 
 
 def _train(
-    trainer: Trainer, display: Progress, callback: Callback | None, stopping: Callable[[], bool]
+    trainer: Trainer,
+    display: Progress,
+    board: Board | None,
+    callback: Callback | None,
+    stopping: Callable[[], bool],
 ) -> None:
     returns: dict[int, float] = {}
     display.start(trainer.steps)
@@ -127,6 +140,8 @@ def _train(
         returns |= {row["seed"]: row["episode/return"] for row in rows if row["episode/count"]}
         returns |= {x.seed: r for x in trainer.positions if (r := x.tally.mean_return) is not None}
         display.update(trainer.steps, sum(returns.values()) / len(returns) if returns else None)
+        if board:
+            board.write(rows, trainer, stopping)
         answers = [callback(dict(row)) for row in rows] if callback else []
         if any(answers):
             display.note(f"The callback returned true, so the run stops at step {trainer.steps:,}.")

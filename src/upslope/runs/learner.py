@@ -4,7 +4,6 @@ import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -221,7 +220,7 @@ class Learner:
         }
         rows = _stacked(self._rows) if self._rows else None
         arrays = self._arrays(rows, self._pending)
-        files.save(Path(path).expanduser(), "learner", header, arrays, self._state.replay)
+        files.save(files.path_at(path), "learner", header, arrays, self._state.replay)
 
     @classmethod
     def load(
@@ -232,7 +231,7 @@ class Learner:
         addons: Sequence[Any] = (),
     ) -> "Learner":
         """Read what `save` wrote. Files hold no code: pass your own encoder or add-ons again."""
-        saved = files.read(Path(path).expanduser(), "learner")
+        saved = files.read(files.path_at(path), "learner")
         with files.understanding(saved.path):
             header = saved.header
             settings, spaces = records.recall_agent(header, agent, "Learner.load(path, agent={})")

@@ -8,7 +8,7 @@ from typing import Any
 
 from upslope.addons.listing import NAMED, checked_addons, named_addons
 from upslope.agents.registry import AGENTS, defaults_of
-from upslope.core.errors import UpslopeError, brief
+from upslope.core.errors import UpslopeError, brief, one_of
 from upslope.core.settings import (
     THEIR_NAMES,
     Checked,
@@ -28,6 +28,7 @@ from upslope.runs.addon_records import record_addons
 from upslope.runs.presets import preset, tuned_for
 
 _MOST_STEPS = 10**18
+_DETAILS = "weights", "gradients", "activations", "frames"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +59,14 @@ class Options(Checked):
     schedule_steps: int | None = setting(
         None, "Transitions that schedules span; none is steps.", least=1, most=_MOST_STEPS
     )
+    tensorboard: bool | tuple[str, ...] = setting(
+        False, f"Log the scalars for TensorBoard, and any of these: {', '.join(_DETAILS)}."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for kind in self.tensorboard_details:
+            one_of("tensorboard detail", kind, _DETAILS)
         for name in RAY_OPTIONS:
             if getattr(self, name) != getattr(Options, name) and not self.ray_workers:
                 raise UpslopeError(
@@ -69,6 +75,11 @@ class Options(Checked):
         if self.ray and (self.devices > 1 or self.env_workers):
             other = "env_workers" if self.env_workers else "devices"
             raise UpslopeError(f"Ray and {other} are two ways to spread a run. Leave one out.")
+
+    @property
+    def tensorboard_details(self) -> tuple[str, ...]:
+        """What TensorBoard is given besides the scalars."""
+        return () if isinstance(self.tensorboard, bool) else self.tensorboard
 
     @property
     def ray(self) -> Ray | None:

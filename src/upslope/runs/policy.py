@@ -6,7 +6,6 @@ import os
 import secrets
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -247,7 +246,7 @@ class Policy:
         """Write one safetensors file, which `load` reads without running any stored code."""
         settings, agent, snapshot, origin = self._trained
         header = {**records.record_agent(settings, agent.spaces), "origin": origin._asdict()}
-        files.save(Path(path).expanduser(), "policy", header, snapshot, sparse=self._pruned())
+        files.save(files.path_at(path), "policy", header, snapshot, sparse=self._pruned())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For `copy` and for sending to another process. The copy starts with empty memory."""
@@ -316,7 +315,7 @@ def load(path: str | os.PathLike[str], *, agent: Settings | None = None) -> Poli
     A policy trained with your own encoder needs it again: `agent=up.PPO(encoder=MyEncoder)`.
     """
     configure_jax()
-    saved = files.read(policy_files(Path(path).expanduser())[0], "policy")
+    saved = files.read(policy_files(files.path_at(path))[0], "policy")
     with files.understanding(saved.path):
         settings, spaces = records.recall_agent(saved.header, agent, "up.load(path, agent={})")
         origin, built = Origin(**saved.header["origin"]), build(settings, spaces)

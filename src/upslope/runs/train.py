@@ -45,6 +45,7 @@ def train(
     eval_every: float | None = None,
     eval_episodes: int = 10,
     checkpoint_every: float | None = None,
+    tensorboard: bool | Sequence[str] = False,
     callback: Callback | None = None,
     progress: bool | None = None,
 ) -> Run:
@@ -72,6 +73,8 @@ def train(
         eval_every: Transitions between evaluations. With only `eval_env`, a tenth of the run.
         eval_episodes: Episodes in each evaluation.
         checkpoint_every: `None` is every tenth of the run, and at least every five minutes.
+        tensorboard: `True` logs the scalars in `out`. So does a list, along with what it names of
+            "weights", "gradients", "activations" and "frames".
         callback: Is given each row of the history, and stops the run by returning true.
         progress: `False` prints nothing.
     """
@@ -85,6 +88,7 @@ def train(
         "eval_every": eval_every,
         "eval_episodes": eval_episodes,
         "checkpoint_every": checkpoint_every,
+        "tensorboard": tensorboard,
     }
     plan = Plan(
         agent=settings_for(agent, env),
@@ -112,6 +116,7 @@ def resume(
     env_workers: int | None = None,
     runner: Devices | Ray | None = None,
     eval_env: Any = None,
+    tensorboard: bool | Sequence[str] | None = None,
     callback: Callback | None = None,
     progress: bool | None = None,
 ) -> Run:
@@ -122,7 +127,7 @@ def resume(
     episodes. The run is on Ray only if `runner` says so, whatever it was on before.
     """
     folder = RunFolder.at(path)
-    given: dict[str, Any] = {"steps": steps, "env_workers": env_workers}
+    given: dict[str, Any] = {"steps": steps, "env_workers": env_workers, "tensorboard": tensorboard}
     given |= {"addons": addons, **_options_of(runner)}
     given |= {"env": env, "env_kwargs": env_kwargs, "eval_env": eval_env}
     plan = recorded_plan(folder, {name: x for name, x in given.items() if x is not None})

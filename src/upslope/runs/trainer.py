@@ -10,7 +10,7 @@ import numpy as np
 from upslope.agents.registry import all_dials
 from upslope.core.errors import UpslopeError
 from upslope.core.keys import Stream, env_seed
-from upslope.core.protocols import Agent
+from upslope.core.protocols import Agent, Dials
 from upslope.envs.source import Source
 from upslope.runners.devices import Placement
 from upslope.runners.runner import Abandoned, Timetable
@@ -138,6 +138,10 @@ class Trainer:
         )
         return self._roster.members(position.state.agent, origin, self._placement.for_acting)
 
+    def dials(self, position: Position) -> Dials:
+        """Those of a seed's last iteration."""
+        return self._timetable.at(np.float32(position.iteration - 1))
+
     def choose_members(self, stopping: Callable[[], bool]) -> None:
         """Once training is over, find each team's best member and make it the saved policy."""
         with contextlib.suppress(Abandoned):
@@ -189,7 +193,7 @@ class Trainer:
         return rows
 
     def _row(self, position: Position, evaluation: Row) -> Row:
-        dials = self._timetable.at(np.float32(position.iteration - 1))
+        dials = self.dials(position)
         scheduled = [name for name, line in self._dials.items() if line.start != line.end]
         return {
             "seed": position.seed,

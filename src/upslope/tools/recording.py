@@ -54,7 +54,7 @@ def record(
 
     An instance must have been made with `render_mode="rgb_array"`.
     """
-    trained, path = parts_of(policy), Path(out).expanduser()
+    trained, path = parts_of(policy), files.path_at(out)
     playing: dict[str, Any] = {"episodes": episodes, "seed": seed, "sample": sample}
     options = RecordOptions(**playing, max_episode_steps=max_episode_steps, fps=fps)
     if path.suffix.lower() not in (".gif", ".mp4"):

@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Sequence
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 from upslope.core.errors import UpslopeError, unknown
@@ -33,7 +32,7 @@ def report(runs: Folder | Sequence[Folder], out: Folder, *, metric: str | None =
     `metric` is what is compared: by default `eval/return` if every run has it, and otherwise
     `episode/return`.
     """
-    path = Path(out).expanduser()
+    path = files.path_at(out)
     if (kind := path.suffix.lower()[1:]) not in ("html", "png", "svg", "csv"):
         raise UpslopeError(
             f"A report's name ends in .html, .png, .svg or .csv, unlike {path.name!r}."

@@ -103,10 +103,14 @@ class Successors:
             errors = network.successors(params, features) - targets
             return {"successor": td_loss(errors, delta).mean(axis=-1)}, {}
 
-        def prediction(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
+        def frames(params: Params, batch: Batch) -> tuple[Array, Array]:
             features = network.features(params, self._algorithm.features(statistics, params, batch))
             frame = network.frame(statistics.inputs, batch.rows.outcome.next_obs, batch.shape)
-            errors = td_loss(network.predict(params, features, batch.rows.action) - frame, delta)
+            return frame, network.predict(params, features, batch.rows.action)
+
+        def prediction(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
+            frame, predicted = frames(params, batch)
+            errors = td_loss(predicted - frame, delta)
             return {"prediction": dials["prediction_weight"] * errors.mean(axis=-1)}, {}
 
         return [
@@ -122,6 +126,7 @@ class Successors:
                 losses=prediction,
                 rule=adam(dials, "feature_learning_rate"),
                 recalls=True,
+                frames=lambda params, batch: network.pictures(*frames(params, batch)),
             ),
         ]
 

@@ -1,0 +1,86 @@
+"""The arguments that several commands share."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from upslope.agents.ppo import PPO
+from upslope.cli.flags import Parser, parse_yaml
+from upslope.core.settings import Checked
+from upslope.envs import grid_task
+from upslope.envs.naming import load_object
+from upslope.runners.devices import Devices
+from upslope.runs import records
+from upslope.runs.folder import BEST, POLICY, policy_files
+from upslope.runs.plan import Plan, refuse_recorded_code
+from upslope.runs.policy import Policy, load, parts_of
+
+ENV = "A Gymnasium id, module:Id-v0, file.py:Name, gymnax/Name or a map in a .txt file."
+_ENV_KWARGS = "Arguments for the environment, as in '{size: 5}'."
+QUIET = "Show no progress."
+
+
+def add_environment_flags(parser: Parser) -> None:
+    """Add --env-kwargs."""
+    parser.flag("env_kwargs", _ENV_KWARGS, "YAML")
+
+
+def with_objects(given: dict[str, Any]) -> dict[str, Any]:
+    """Flags with the values that text cannot be. Only the command line may name code to import."""
+    if "devices" in given:
+        Devices(given["devices"])  # The user's files may compute something as they are imported.
+    for name in given.keys() & {"env_kwargs", "space"}:
+        given[name] = parse_yaml(name, given[name])
+    if given.get("encoder", "none").lower() != "none":
+        given["encoder"] = load_object(given["encoder"])
+    if "addons" in given:
+        given["addons"] = load_object(given["addons"])
+    return given
+
+
+def environment_of(policy: Policy, given: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The environment to evaluate on. The recorded arguments belong to the recorded one."""
+    origin = parts_of(policy).origin
+    recorded = records.recall(origin.env)
+    if "env" not in given:
+        refuse_recorded_code(recorded, "env", "--env FILE.py:NAME")
+    env = grid_task.pinned(given.get("env", recorded))[0]
+    if "env_kwargs" in given or records.short_name(recorded) != records.short_name(env):
+        return env, given.get("env_kwargs")
+    env_kwargs = records.recall(origin.env_kwargs)
+    refuse_recorded_code(env_kwargs, "env_kwargs", "--env-kwargs, or call up.evaluate.")
+    return env, env_kwargs
+
+
+def new_folder(plan: Plan, prefix: str = "") -> Path:
+    """A short name that is legal on every system. The config keeps the real id."""
+    name = "map" if grid_task.is_map(plan.env) else records.short_name(plan.env)
+    env = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40]
+    stem = f"{prefix}{plan.agent.name}-{env}".rstrip("-")
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(path for name in names if not (path := Path("runs", name)).exists())
+
+
+def add_policy_flags(parser: Parser, *, plays: bool) -> None:
+    """Add the saved policy, and if it is to be played, the environment."""
+    parser.add_argument("path", metavar="DIR_OR_FILE", help="A run folder or a policy file.")
+    if plays:
+        parser.flag("env", f"{ENV} Default: the one trained on.", "ENV")
+        add_environment_flags(parser)
+    parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
+    parser.flag("best", "Take a seed's best policy, not its last.", action="store_true")
+
+
+def saved_policies(given: Mapping[str, Any]) -> Iterator[tuple[Path, Policy]]:
+    """Those that the flags name, each read when it is asked for."""
+    agent = PPO(encoder=given.get("encoder"))  # Only its code is read, whichever agent was saved.
+    for file in policy_files(Path(given["path"]).expanduser(), BEST if "best" in given else POLICY):
+        yield file, load(file, agent=agent)
+
+
+def taken(given: dict[str, Any], kind: type[Checked]) -> dict[str, Any]:
+    """Remove and return the values of a class's fields."""
+    return {x.name: given.pop(x.name) for x in dataclasses.fields(kind) if x.name in given}

@@ -1,0 +1,97 @@
+"""A policy as a function from named arrays to named arrays, which is all that ONNX knows."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from upslope.core.masks import MASK_KEYS, MaskLayout
+from upslope.core.spaces import Leaf
+from upslope.envs import atari
+from upslope.runs.policy import Policy, parts_of
+
+
+class Port(NamedTuple):
+    """One row of an input or an output, in the environment's dtype."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    leaf: Leaf | None = None
+    rounding: Any = 0
+    """By how much each entry may rightly differ between two runtimes."""
+
+
+class Ports:
+    """All memory travels in one row of floats, whose first is 0 at the start of an episode."""
+
+    def __init__(self, policy: Policy, *, mask: bool | None) -> None:
+        trained = parts_of(policy)
+        self._origin, self._spaces = trained.origin, trained.agent.spaces
+        self._policy = Policy(trained._replace(origin=trained.origin._replace(saw_masks=False)))
+        self._masks = MaskLayout(self._spaces.action)
+        self.inputs = {name_of("obs", x): _port(x) for x in self._spaces.observation.leaves}
+        self.outputs = {name_of("action", x): _port(x) for x in self._spaces.action.leaves}
+        if self._origin.preprocessing == atari.NAME:
+            self.inputs["obs"] = Port(atari.SCREEN, np.dtype(np.uint8))
+        in_obs = any(is_mask(leaf) for leaf in self._spaces.observation.leaves)
+        if self._masks.size and (self._origin.saw_masks and not in_obs if mask is None else mask):
+            self.inputs["mask"] = Port((self._masks.size,), np.dtype(bool))
+        if trained.settings.values()["see_last_reward"]:
+            self.inputs["reward"] = Port((), np.dtype(np.float32))
+        kept = jax.tree.leaves(_kept(policy.init_carry(1)))
+        if size := sum(x.size for x in kept):
+            # A shrunk screen's pixel that lies halfway between two greys may go to either.
+            is_shrunk = [bool(self._origin.preprocessing) and x.dtype == np.uint8 for x in kept]
+            rounding = np.repeat([0, *is_shrunk], [1, *(x.size for x in kept)])
+            state = Port((1 + size,), np.dtype(np.float32), rounding=rounding)
+            self.inputs["state"], self.outputs["next_state"] = state, state
+
+    def __call__(self, given: Mapping[str, Array]) -> dict[str, Array]:
+        """The likeliest actions for a batch."""
+        size = len(next(iter(given.values())))
+        carry, first = self._policy.init_carry(size), jnp.ones(size, bool)
+        if "state" in given:
+            carry, first = _unpacked(given["state"], carry), given["state"][:, 0] == 0
+        space = self._spaces.observation
+        obs = space.nest([given[name_of("obs", leaf)] for leaf in space.leaves])
+        action, carry = self._policy.step(
+            carry, obs, first, mask=given.get("mask"), reward=given.get("reward")
+        )
+        results = {name_of("action", x): x.pick(action) for x in self._spaces.action.leaves}
+        return results | ({"next_state": _packed(carry, size)} if "state" in given else {})
+
+
+def name_of(root: str, leaf: Leaf) -> str:
+    """As in obs, obs.position or action.0."""
+    return ".".join(map(str, (root, *leaf.path)))
+
+
+def is_mask(leaf: Leaf) -> bool:
+    """Whether a part of the observation is the action mask."""
+    return bool(leaf.path) and leaf.path[0] in MASK_KEYS
+
+
+def _port(leaf: Leaf) -> Port:
+    return Port(leaf.shape, leaf.dtype, leaf)
+
+
+def _kept(carry: Any) -> Any:
+    """Only exploration reads the noise."""
+    return carry._replace(noise=None)
+
+
+def _packed(carry: Any, size: int) -> Array:
+    parts = [x.reshape(size, x.size // size) for x in jax.tree.leaves(_kept(carry))]
+    return jnp.concatenate([jnp.ones((size, 1)), *parts], axis=1, dtype=jnp.float32)
+
+
+def _unpacked(state: Array, blank: Any) -> Any:
+    likes, structure = jax.tree.flatten(_kept(blank))
+    parts, start = [], 1
+    for like in likes:
+        part = state[:, start : (start := start + like.size // len(state))]
+        parts.append(part.reshape(like.shape).astype(like.dtype))
+    return jax.tree.unflatten(structure, parts)._replace(noise=blank.noise)
