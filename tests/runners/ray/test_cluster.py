@@ -75,6 +75,15 @@ def cluster(tmp_path):
         yield private
 
 
+@pytest.mark.slow
+def test_the_address_auto_finds_this_machines_cluster(cluster):
+    def on_two_nodes(row):
+        assert len(sys.modules["ray"].nodes()) == 2
+
+    runner = up.Ray(2, "auto")
+    assert drive.train(drive.small(), "CartPole-v1", runner=runner, callback=on_two_nodes).steps
+
+
 @pytest.mark.parametrize("name", drive.quick_only(["PPO", "IMPALA"], "PPO"))
 def test_a_run_outlives_a_node_that_got_its_environment_from_a_file(name, cluster, monkeypatch):
     source = (processes.ROOT / "tests" / "support" / "probes.py").read_text()

@@ -42,6 +42,13 @@ def test_an_environment_that_always_kills_its_worker_stops_the_run():
 
 
 @pytest.mark.slow
+def test_workers_whose_cores_were_taken_start_without_them(monkeypatch):
+    monkeypatch.setattr("upslope.runners.ray.crew._PLACING_SECONDS", 1.0)
+    monkeypatch.setattr("upslope.runners.ray.learning.cores_for", lambda _: 1_000)
+    assert drive.train(drive.small(), "CartPole-v1", runner=up.Ray(2)).steps == 256
+
+
+@pytest.mark.slow
 def test_a_flaw_names_its_copy_among_all():
     class Spoilt(probes.Constant):
         def reset(self, *, seed=None, options=None):
