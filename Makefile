@@ -14,7 +14,7 @@ export UV_COMPILE_BYTECODE := 1
 
 .PHONY: demo install test test-slow test-breadth test-learning test-minatar
 .PHONY: test-ray test-ray-slow bench-ray
-.PHONY: test-gymnax test-install test-versions support-table lint format bench
+.PHONY: test-gymnax test-install test-versions support-table reference docs lint format bench
 
 demo: $(UV)  ## Install, train CartPole on the compiled path and check the score.
 	$(RUN) --no-dev python examples/cartpole.py
@@ -53,6 +53,12 @@ test-versions: $(UV)  ## The oldest jax and gymnasium allowed, and the newest on
 
 support-table: $(UV)  ## Trace every combination, and write the table in docs/support.md.
 	$(RUN) python -m tests.support.matrix
+
+reference: $(UV)  ## Write docs/api.md and docs/command-line.md from the code.
+	$(RUN) python -m tests.support.reference
+
+docs: $(UV)  ## Build the manual as a site, in site/. A warning fails it.
+	$(RUN) mkdocs build --strict
 
 lint: $(UV)
 	$(RUN) ruff check

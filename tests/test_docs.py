@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import jax
 import pytest
 
 import upslope as up
+from tests.support import reference
 from upslope.agents.registry import AGENTS
 from upslope.cli.flags import shown
 from upslope.cli.main import main
@@ -18,7 +20,7 @@ from upslope.runs.plan import Plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LONG_PAGES = "dice", "eigenoption-critic", "report", "tune"
+LONG_PAGES = "dice", "eigenoption-critic", "export", "report", "tensorboard", "tune", "tutorial"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -45,6 +47,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         elif language == "console":
             for command in re.findall(r"^\$ upslope (.*)", code, re.MULTILINE):
                 assert main(shlex.split(command)) == 0, command
+            for script in re.findall(r"^\$ python (.*)", code, re.MULTILINE):
+                subprocess.run([sys.executable, script], check=True)
         elif language == "yaml":
             Path("example.yaml").write_text(code)
             Plan.from_values(read_config(Path("example.yaml")))
@@ -91,6 +95,11 @@ def test_a_name_from_stable_baselines3_is_refused_with_the_one_that_the_page_giv
         for name in re.findall(r"\w+", theirs):
             with pytest.raises(up.UpslopeError, match=f"Did you mean '{ours}'"):
                 getattr(up, agent)(**{name: 1})
+
+
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_the_references_are_up_to_date(name):
+    assert (ROOT / "docs" / name).read_text() == reference.PAGES[name](), "Run: make reference"
 
 
 def test_every_public_name_exists():
