@@ -33,6 +33,22 @@ class Offset(probes.Lottery):
         return super().observe() / 100 + 1e5
 
 
+class Erased(probes.Lottery):
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (1,), np.float64)
+
+    def observe(self):
+        return super().observe().astype(float) / 1_000 + 3e5
+
+
+class OwnGenerator(probes.Lottery):
+    def __init__(self):
+        super().__init__()
+        self.np_random = np.random.default_rng(42)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+
 def paying(amount):
     return type("Paying", (probes.Lottery,), {"pay": lambda *_: amount})
 
@@ -46,6 +62,8 @@ FAULTS = {
     "reusing": (Reusing, "reuse"),
     "reusing instance": (Reusing(), "reuse"),
     "unseeded": (Unseeded, "seeding"),
+    "own generator": (OwnGenerator, "seeding"),
+    "erased": (Erased, "scale"),
     "terminates": (partial(probes.Lottery, 5, ("terminated",)), "time-limit"),
     "both flags": (partial(probes.Lottery, 5, ("terminated", "truncated")), "time-limit"),
     "jax terminates": (probes.JaxConstant(5, ("terminated",)), "time-limit"),
@@ -89,6 +107,12 @@ def test_the_random_return_and_the_agents():
     checkup = up.check(probes.Lottery, steps=5_000)
     assert checkup.random_return == pytest.approx(2.5, abs=0.15)
     assert {"dqn", "sac", "td3"} & set(checkup.agents) == {"dqn", "sac"}
+
+
+def test_many_copies_do_not_favour_short_episodes():
+    copies = [partial(probes.Constant, length, ("terminated",)) for length in (5, 300)]
+    checkup = up.check(gym.vector.SyncVectorEnv(copies), steps=400)
+    assert (checkup.random_return, checkup.findings) == (152.5, ())
 
 
 def test_the_command(capsys):

@@ -106,6 +106,12 @@ def test_nested_spaces_raw_units_and_memory(tmp_path):
     assert (pushes[:, 0] == 0.1).any()  # In 32 bits, this bound lies outside the space.
 
 
+def test_the_last_reward_counts_without_any_other_memory(tmp_path):
+    arguments = Discrete(1), LOPSIDED
+    policy = shaken(tiny("ppo", see_last_reward=True), lambda: Noise(*arguments))
+    play_both(policy, Noise(*arguments), tmp_path / "p.onnx")
+
+
 @pytest.mark.parametrize("name", quick_only(AGENTS, "dqn"))
 def test_every_agent(name, tmp_path):
     is_box = name in ("ddpg", "td3", "sac", "dice-sac")
@@ -211,6 +217,13 @@ def test_refusals(run, tmp_path):
         up.export(run, tmp_path / "p.onnx")
     with pytest.raises(up.UpslopeError, match="A path is needed"):
         up.export(run.policy, None)
+
+    twice = Dict({"a.b": FAR, "a": Dict(b=FAR)})
+    with pytest.raises(up.UpslopeError, match=r"Two parts of the observation would be obs\.a\.b"):
+        up.export(up.Learner("ppo", twice, Discrete(2), steps=10).policy, tmp_path / "p.onnx")
+    narrow = Box(1e8, 1e8 + 10, (1,), np.float64)
+    with pytest.raises(up.UpslopeError, match="float32, which may be too coarse"):
+        up.export(up.Learner("ppo", FAR, narrow, steps=10).policy, tmp_path / "p.onnx")
 
     def encoder(space, key):
         return lambda x: jax.pure_callback(np.sin, x, x, vmap_method="expand_dims")

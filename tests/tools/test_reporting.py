@@ -68,6 +68,20 @@ def test_a_run_in_progress_is_read_as_far_as_every_seed_has_got(tmp_path):
     assert metrics.read_bytes() == cut
 
 
+def test_only_runs_on_one_environment_compete_and_with_what_weakens_the_verdict(tmp_path):
+    runs = [
+        write_run(tmp_path / "a", "ppo", "easy.py:Env", [2], env_kwargs={"x": 1, "y": 2}),
+        write_run(tmp_path / "b", "dqn", {"code": "easy.Env"}, [1], env_kwargs={"y": 2, "x": 1}),
+        write_run(tmp_path / "c", "a2c", "hard.py:Env", [1], env_kwargs={"x": 1, "y": 2}),
+    ]
+    metrics = runs[1] / "seed-0" / "metrics.jsonl"
+    metrics.write_bytes(metrics.read_bytes()[:-20])
+    up.report(runs, tmp_path / "r.html")
+    assert table((tmp_path / "r.html").read_text(), "chances") == [
+        ["easy:Env (x=1, y=2) (unequal steps)", "ppo", "dqn", "1.00", "one seed"]
+    ]
+
+
 def test_names_stay_text_in_the_table(runs, tmp_path):
     up.report(runs, tmp_path / "r.csv")
     with (tmp_path / "r.csv").open(newline="") as file:

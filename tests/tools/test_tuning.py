@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -91,6 +93,20 @@ def test_a_killed_study_goes_on(tmp_path, capsys):
     assert read_config(tmp_path / "best.yaml")["gamma"] == 0.9
     assert main([*command, "--steps", "100"]) == 1
     assert "holds a study of another" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_code_as_a_choice_a_replay_too_large_and_an_environment_that_changed(tmp_path):
+    def encoder(space, key):
+        return lambda obs: obs
+
+    space = {"encoder": [encoder], "replay_capacity": [1_000, 10**13], "gamma": "None"}
+    tune = partial(up.tune, drive.small(up.DQN), space=space, trials=5, out=tmp_path, **BRIEFLY)
+    found = tune(partial(probes.Lottery, 5))
+    assert found.agent.encoder is encoder
+    assert {x["state"].split(":")[0] for x in found.trials} == {"complete", "refused"}
+    with pytest.raises(up.UpslopeError, match="holds a study of another"):
+        tune(partial(probes.Lottery, 6))
 
 
 def test_a_broken_environment_ends_the_study():

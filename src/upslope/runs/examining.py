@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -80,15 +81,15 @@ def _examine(
     key: Any,
 ) -> Sights:
     def look(params: Params, turns: list[tuple[Phase, Batch]]) -> Sights:
-        sights: Sights = {kind: {} for kind in kinds}
-        if "weights" in kinds:
-            sights["weights"] = by_name(params)
-        for phase, batch in turns:
-            for kind in sights.keys() & _LOOKS:
-                sights[kind] = _LOOKS[kind](phase, params, batch) | sights[kind]
+        sights: Sights = {kind: {} for kind in _LOOKS.keys() & kinds}
+        for (phase, batch), kind in itertools.product(turns, sights):
+            sights[kind] = _LOOKS[kind](phase, params, batch) | sights[kind]
         return sights
 
-    sights: Sights = agent.examine(state, replay, rollout, dials, as_key(key), look)
+    examine = functools.partial(agent.examine, state, replay)
+    sights: Sights = examine(rollout, dials, as_key(key), look)
+    if "weights" in kinds:  # With no rollout, as preparing one rescales a critic.
+        sights["weights"] = examine(None, dials, as_key(key), lambda params, _: by_name(params))
     return sights
 
 
@@ -120,7 +121,7 @@ def activations(phase: Phase, params: Params, batch: Batch) -> dict[str, Array]:
 def frames(phase: Phase, params: Params, batch: Batch) -> dict[str, Any]:
     """The first few of what a phase's decoder should give, each beside what it does give."""
     pairs = phase.frames(params, batch) if phase.frames else {}
-    return jax.tree.map(lambda x: x[0, :8], pairs)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:8], pairs)  # type: ignore[no-any-return]
 
 
 def _thinned(values: Array) -> Array:

@@ -78,7 +78,7 @@ def launch(
     trainer = Trainer(plan, agent, source, _eval_source(plan, source), folder)
     board = Board(plan, source, folder) if plan.options.tensorboard is not False else None
 
-    _check_timing(plan, trainer.cadence)
+    check_timing(plan, trainer.cadence)
     total = trainer.cadence.last * trainer.cadence.steps_per_iteration
     display = Progress(total, shown=progress is not False)
 
@@ -148,7 +148,7 @@ def _train(
             return
 
 
-def _check_timing(plan: Plan, cadence: Cadence) -> None:
+def check_timing(plan: Plan, cadence: Cadence) -> None:
     """Add-ons read the run's clock at the start of each iteration."""
     warming = plan.agent.values().get("warmup_steps", 0) // cadence.steps_per_iteration
     for addon in plan.addons:

@@ -1,6 +1,7 @@
 """Playing an environment at random, to find what would spoil a run before it starts."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,13 +16,15 @@ from upslope.core.flaws import Inspector, refuse_flaws
 from upslope.core.masks import MaskLayout
 from upslope.core.settings import Checked, setting
 from upslope.core.spaces import Leaf, Space, Spaces, Tree
-from upslope.envs.host import Episode, Ledger, Stepped
+from upslope.envs.host import Episode, HostBatch, Ledger, Stepped
 from upslope.envs.source import Source, resolve
 from upslope.envs.watched import watched
 from upslope.runs.backend import configure_jax
 
 _MOST_SECONDS, _REPEATED_STEPS = 20, 200
 _HUGE, _TINY = 1e6, 1e-6
+_HIGH_LEVEL = 100
+"""Below this, a number that hardly moves is taken for a constant with rounding noise."""
 _FLOAT32_REACH = 1e5
 """A level so many times its own range leaves float32 only about 100 values for that range."""
 
@@ -64,7 +67,7 @@ class Checkup:
 class CheckOptions(Checked):
     """How to check."""
 
-    steps: int = setting(10_000, "Steps to play, for 20 seconds at most.", least=1)
+    steps: int = setting(10_000, "Steps to play in each copy, for 20 seconds at most.", least=1)
     seed: int = setting(0, "Seed of the episodes and the actions.", least=0, most=2**31)
 
 
@@ -82,23 +85,24 @@ def check(
     findings, agents = list(_of_bounds(source.spaces.action)), _fitting(source.spaces)
     try:
         summary.play(watched(source, env, reuse.watch) or source, options)
-        findings += _of_seeding(source, options, min(summary.steps, _REPEATED_STEPS))
+        findings += _of_seeding(source, options, min(summary.turns, _REPEATED_STEPS))
     except UpslopeError as error:
         return Checkup((Finding("error", "refused", str(error)), *findings), agents)
     findings += [*reuse.findings, *_of_values(summary), *_of_endings(summary, source.time_limit)]
-    returns = [episode.total_reward for episode in summary.episodes]
     return Checkup(
         tuple(sorted(findings, key=lambda finding: finding.severity)),
         agents,
         summary.steps / summary.seconds,
-        float(np.mean(returns)) if returns else None,
+        summary.mean_return(),
     )
 
 
-def _random_steps(source: Source, seed: int) -> Iterator[tuple[Any, Stepped, float]]:
+def _random_steps(
+    spaces: Spaces, batch: HostBatch, seed: int, action_seed: int
+) -> Iterator[tuple[Any, Stepped, float]]:
     """The observation before each step, the step, and its seconds."""
-    noise, inspector = np.random.default_rng(seed), Inspector(source.spaces)
-    layout, space = MaskLayout(source.spaces.action), source.spaces.action
+    noise, inspector = np.random.default_rng(action_seed), Inspector(spaces)
+    layout, space = MaskLayout(spaces.action), spaces.action
 
     def draw(leaf: Leaf, mask: Any) -> Any:
         if leaf.kind == "box":
@@ -107,18 +111,17 @@ def _random_steps(source: Source, seed: int) -> Iterator[tuple[Any, Stepped, flo
         entries = np.split(legal + noise.random(legal.shape), leaf.counts.cumsum()[:-1], axis=1)
         return np.stack([x.argmax(1) for x in entries], 1).reshape(len(mask), *leaf.shape)
 
-    with contextlib.closing(source.open(1)) as batch:
-        view, made = batch.reset(seed), np.zeros(batch.size, np.int64)
-        while True:
-            refuse_flaws(inspector.in_view(view), made)
-            action = space.to_env(space.map(lambda leaf, mask=view.mask: draw(leaf, mask)))
-            started = time.perf_counter()
-            stepped = batch.step(action)
-            seconds = time.perf_counter() - started
-            made += stepped.real
-            refuse_flaws(inspector.in_outcome(stepped.outcome), made)
-            yield view.obs, stepped, seconds
-            view = stepped.view
+    view, made = batch.reset(seed), np.zeros(batch.size, np.int64)
+    while True:
+        refuse_flaws(inspector.in_view(view), made)
+        action = space.to_env(space.map(lambda leaf, mask=view.mask: draw(leaf, mask)))
+        started = time.perf_counter()
+        stepped = batch.step(action)
+        seconds = time.perf_counter() - started
+        made += stepped.real
+        refuse_flaws(inspector.in_outcome(stepped.outcome), made)
+        yield view.obs, stepped, seconds
+        view = stepped.view
 
 
 class _Summary:
@@ -130,23 +133,37 @@ class _Summary:
         self.highs = [np.full(leaf.shape, -np.inf) for leaf in self.boxes]
         self.episodes: list[Episode] = []
         self.terminated: list[bool] = []
-        self.steps, self.seconds, self.largest_reward = 0, 1e-9, 0.0
+        self.turns, self.seconds, self.largest_reward = 0, 1e-9, 0.0
+        self.ledger = Ledger(1)
+
+    @property
+    def steps(self) -> int:
+        return self.turns * len(self.ledger.lengths)
 
     def play(self, source: Source, options: CheckOptions) -> None:
-        deadline, ledger = time.monotonic() + _MOST_SECONDS, None
-        for number, (obs, stepped, seconds) in enumerate(_random_steps(source, options.seed)):
-            outcome, size = stepped.outcome, len(stepped.outcome.reward)
-            ledger = ledger or Ledger(size)
-            self._include(obs)
-            self._include(outcome.next_obs)
-            ended = ledger.record(stepped)
-            self.episodes += ended
-            self.terminated += [bool(outcome.terminated[episode.copy]) for episode in ended]
-            self.largest_reward = max(self.largest_reward, abs(outcome.reward).max())
-            self.steps += size
-            self.seconds += seconds if number or self.steps >= options.steps else 0  # It compiles.
-            if self.steps >= options.steps or time.monotonic() > deadline:
-                return
+        deadline = time.monotonic() + _MOST_SECONDS
+        with contextlib.closing(source.open(1)) as batch:
+            self.ledger = Ledger(batch.size)
+            for obs, stepped, seconds in _random_steps(source.spaces, batch, *[options.seed] * 2):
+                outcome = stepped.outcome
+                self._include(obs)
+                self._include(outcome.next_obs)
+                ended = self.ledger.record(stepped)
+                self.episodes += ended
+                self.terminated += [bool(outcome.terminated[episode.copy]) for episode in ended]
+                self.largest_reward = max(self.largest_reward, abs(outcome.reward).max())
+                self.seconds += seconds if self.turns or options.steps == 1 else 0  # It compiles.
+                self.turns += 1
+                if self.turns >= options.steps or time.monotonic() > deadline:
+                    return
+
+    def mean_return(self) -> float | None:
+        """Of as many episodes from each copy: all that ended would favour the short ones."""
+        by_copy: list[list[float]] = [[] for _ in self.ledger.lengths]
+        for episode in self.episodes:
+            by_copy[episode.copy].append(episode.total_reward)
+        count = min(map(len, by_copy))
+        return float(np.mean([returns[:count] for returns in by_copy])) if count else None
 
     def _include(self, obs: Tree) -> None:
         for index, leaf in enumerate(self.boxes):
@@ -174,18 +191,28 @@ class _Reuse:
 
 
 def _of_seeding(source: Source, options: CheckOptions, steps: int) -> Iterator[Finding]:
-    def played() -> list[list[bytes]]:
-        rows = zip(range(steps), _random_steps(source, options.seed), strict=False)
-        return [[x.tobytes() for x in jax.tree.leaves((obs, y.outcome))] for _, (obs, y, _) in rows]
+    def played(*seeds: int) -> list[list[bytes]]:
+        """The last of several plays on one new copy, all with the same draws for the actions."""
+        with contextlib.closing(source.open(1)) as batch:
+            for seed in seeds:
+                turns = itertools.islice(_random_steps(source.spaces, batch, seed, 0), steps)
+                rows = [
+                    [x.tobytes() for x in jax.tree.leaves((obs, y.outcome))] for obs, y, _ in turns
+                ]
+        return rows
 
-    for step, (one, other) in enumerate(zip(played(), played(), strict=True)):
-        if one != other:
-            message = (
-                f"With the same seed and actions, two plays differ by step {step + 1}, so runs "
-                "will not repeat. Call super().reset(seed=seed), and draw only from self.np_random."
-            )
-            yield Finding("warning", "seeding", message)
-            return
+    seed, way_out = (
+        options.seed,
+        "Call super().reset(seed=seed), and draw only from self.np_random.",
+    )
+    first = played(seed)
+    if (again := played(seed)) != first:
+        step = 1 + [one == other for one, other in zip(first, again, strict=True)].index(False)
+        message = f"With the same seed and actions, plays differ by step {step}: no run repeats."
+        yield Finding("warning", "seeding", f"{message} {way_out}")
+    elif played(seed + 1) == first != played(seed, seed):
+        message = "Episodes vary, but not with the seed: every copy and run will meet the same."
+        yield Finding("warning", "seeding", f"{message} {way_out}")
 
 
 def _of_bounds(space: Space) -> Iterator[Finding]:
@@ -216,10 +243,16 @@ def _of_values(summary: _Summary) -> Iterator[Finding]:
             )
             yield Finding("error", "space", message)
         size = np.maximum(abs(low), abs(high))
-        if size.max() > _HUGE or ((high > low) & (size > _FLOAT32_REACH * (high - low))).any():
+        # What looks constant in float32 may have varied in the environment's own dtype.
+        level = np.where(
+            high > low, _HIGH_LEVEL, _FLOAT32_REACH if leaf.dtype.itemsize > 4 else _HUGE
+        )
+        is_coarse = (size > level) & (size > _FLOAT32_REACH * (high - low))
+        if (extreme := np.asarray(is_coarse | (size > _HUGE))).any():
+            at = tuple(np.argwhere(extreme)[0].tolist())
             message = (
-                f"{leaf.name} reaches {size.max():.3g}. It is standardised, but only once it is in "
-                "float32, which keeps 7 digits. Subtract its usual level, or take a logarithm."
+                f"{leaf.name}{list(at) or ''} reaches {size[at]:.3g}. It is standardised only once "
+                "it is in float32, which keeps 7 digits. Subtract its usual level, or take its log."
             )
             yield Finding("warning", "scale", message)
     if not (reward := summary.largest_reward):
@@ -238,13 +271,14 @@ def _of_endings(summary: _Summary, time_limit: int | None) -> Iterator[Finding]:
     if not len(lengths):
         if not time_limit:
             message = (
-                f"No episode ended in {summary.steps:,} steps, and no time limit is registered, so "
+                f"No episode ended in {summary.turns:,} steps, and no time limit is registered, so "
                 "a run would report no return. Wrap it in gymnasium.wrappers.TimeLimit."
             )
             yield Finding("warning", "no-time-limit", message)
         return
     longest = lengths == lengths.max()
     is_a_wall = longest.sum() >= max(3, len(lengths) / 4) and lengths.max() > 2
+    is_a_wall &= summary.ledger.lengths.max() < lengths.max()
     if is_a_wall and np.array(summary.terminated)[longest].all():
         message = (
             f"{longest.sum()} of {len(lengths)} episodes were terminated at step {lengths.max()}, "

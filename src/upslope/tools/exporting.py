@@ -1,5 +1,6 @@
 """A policy as an ONNX file, which is compared with the live policy before it is written."""
 
+import operator
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +13,14 @@ from numpy.typing import NDArray
 import upslope
 from upslope.core.convert import convert
 from upslope.core.errors import UpslopeError
+from upslope.core.masks import MaskLayout, mask_in
+from upslope.core.spaces import Leaf, Spaces
 from upslope.maths.moments import Moments
 from upslope.nets.encoder import Statistics
 from upslope.runs import files
 from upslope.runs.policy import Policy, Trained, parts_of
 from upslope.tools.converting import import_onnx, to_onnx
-from upslope.tools.ports import Port, Ports, is_mask
+from upslope.tools.ports import Port, Ports, is_mask, name_of
 
 VERSION = 1
 _STREAMS, _STEPS = 25, 8
@@ -95,36 +98,52 @@ def _described(model: Any, trained: Trained) -> Any:
 
 
 def _require_agreement(session: Any, ports: Ports, trained: Trained) -> None:
-    """Both are given the policy's memory at every step, so that one tie cannot lead to more."""
-    random, live, moments = np.random.default_rng(0), jax.jit(ports), _moments(trained)
-    state, wrong = None, dict.fromkeys(ports.outputs, 0)
+    """Each side keeps its own memory. An episode ends where they differ, as that might last."""
+    random, moments, spaces = np.random.default_rng(0), _moments(trained), trained.agent.spaces
+    unwarned = trained._replace(origin=trained.origin._replace(saw_masks=False))
+    policies, state, wrong = [Policy(unwarned) for _ in range(_STREAMS)], None, 0
     for _ in range(_STEPS):
         given = {name: _drawn(x, moments.get(x.leaf), random) for name, x in ports.inputs.items()}
+        obs = spaces.observation.nest([given[name_of("obs", x)] for x in spaces.observation.leaves])
+        _leave_a_choice(given, obs, ports, spaces)
         if "state" in given:
-            goes_on = random.random((_STREAMS, 1)) < 0.8
-            given["state"] = 0 * given["state"] if state is None else goes_on * state
-        expected = jax.device_get(live(given))
-        state = expected.get("next_state")
-        for (name, port), found in zip(
-            ports.outputs.items(), session.run(None, given), strict=True
-        ):
-            wrong[name] += _rows_that_differ(port, found, expected[name])
-    for name, count in wrong.items():
-        if count > _MOST_TIES:
-            raise UpslopeError(
-                f"The ONNX model's {name} differs from the policy's on {count} of "
-                f"{_STREAMS * _STEPS} random inputs, so nothing was written. Another version of "
-                "jax2onnx or onnxruntime may help."
+            given["state"] = np.zeros_like(given["state"]) if state is None else state
+        found = dict(zip(ports.outputs, session.run(None, given), strict=True))
+        state = found.get("next_state")
+        for i, policy in enumerate(policies):
+            more = {name: given[name][i] for name in given.keys() & {"mask", "reward"}}
+            action = policy.act(jax.tree.map(operator.itemgetter(i), obs), **more)
+            agrees = all(
+                _agrees(x, found[name_of("action", x)][i], x.pick(action))
+                for x in spaces.action.leaves
             )
+            wrong += not agrees
+            if state is not None and not (agrees and random.random() < 0.8):
+                state[i] = 0
+                policy.reset()
+    if wrong > _MOST_TIES:
+        raise UpslopeError(
+            f"The ONNX model's action differs from the policy's on {wrong} of {_STREAMS * _STEPS} "
+            "random inputs, so nothing was written. It computes in float32, which may be too "
+            "coarse for the action space; or else try another version of jax2onnx."
+        )
 
 
-def _rows_that_differ(port: Port, found: NDArray[Any], expected: NDArray[Any]) -> int:
-    if found.shape != expected.shape:
-        return len(expected)
-    unit = port.leaf.unit[1] if port.leaf and port.leaf.kind == "box" else 1
-    rounding = port.rounding + 1e-6 * abs(expected) if port.dtype.kind == "f" else 0
-    agrees = abs(found.astype(float) - expected) <= _TOLERANCE * unit + rounding
-    return int((~agrees).reshape(len(expected), -1).any(axis=1).sum())
+def _leave_a_choice(given: dict[str, Any], obs: Any, ports: Ports, spaces: Spaces) -> None:
+    """Allow everything where a drawn mask allows nothing, which the policy would refuse."""
+    layout = MaskLayout(spaces.action)
+    flags = layout.read(given.get("mask", mask_in(obs)), (_STREAMS,))
+    is_empty = layout.nothing_legal(flags).any(axis=-1)
+    for name, port in ports.inputs.items():
+        if name == "mask" or (port.leaf and is_mask(port.leaf)):
+            given[name][is_empty] = 1
+
+
+def _agrees(leaf: Leaf, found: Any, expected: Any) -> bool:
+    if leaf.kind != "box":
+        return np.array_equal(found, expected)
+    rounding = 2 * np.spacing(abs(expected)) if leaf.dtype.kind == "f" else 0
+    return bool((abs(np.float64(found) - expected) <= _TOLERANCE * leaf.unit[1] + rounding).all())
 
 
 def _moments(trained: Trained) -> dict[Any, Moments]:

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from upslope.core.errors import UpslopeError
 from upslope.core.masks import MASK_KEYS, MaskLayout
-from upslope.core.spaces import Leaf
+from upslope.core.spaces import Leaf, Space
 from upslope.envs import atari
 from upslope.runs.policy import Policy, parts_of
 
@@ -20,8 +21,6 @@ class Port(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     leaf: Leaf | None = None
-    rounding: Any = 0
-    """By how much each entry may rightly differ between two runtimes."""
 
 
 class Ports:
@@ -32,8 +31,8 @@ class Ports:
         self._origin, self._spaces = trained.origin, trained.agent.spaces
         self._policy = Policy(trained._replace(origin=trained.origin._replace(saw_masks=False)))
         self._masks = MaskLayout(self._spaces.action)
-        self.inputs = {name_of("obs", x): _port(x) for x in self._spaces.observation.leaves}
-        self.outputs = {name_of("action", x): _port(x) for x in self._spaces.action.leaves}
+        self.inputs = _named("obs", self._spaces.observation)
+        self.outputs = _named("action", self._spaces.action)
         if self._origin.preprocessing == atari.NAME:
             self.inputs["obs"] = Port(atari.SCREEN, np.dtype(np.uint8))
         in_obs = any(is_mask(leaf) for leaf in self._spaces.observation.leaves)
@@ -41,12 +40,9 @@ class Ports:
             self.inputs["mask"] = Port((self._masks.size,), np.dtype(bool))
         if trained.settings.values()["see_last_reward"]:
             self.inputs["reward"] = Port((), np.dtype(np.float32))
-        kept = jax.tree.leaves(_kept(policy.init_carry(1)))
-        if size := sum(x.size for x in kept):
-            # A shrunk screen's pixel that lies halfway between two greys may go to either.
-            is_shrunk = [bool(self._origin.preprocessing) and x.dtype == np.uint8 for x in kept]
-            rounding = np.repeat([0, *is_shrunk], [1, *(x.size for x in kept)])
-            state = Port((1 + size,), np.dtype(np.float32), rounding=rounding)
+        size = sum(x.size for x in jax.tree.leaves(_kept(policy.init_carry(1))))
+        if size or "reward" in self.inputs:  # A first step's reward is ignored.
+            state = Port((1 + size,), np.dtype(np.float32))
             self.inputs["state"], self.outputs["next_state"] = state, state
 
     def __call__(self, given: Mapping[str, Array]) -> dict[str, Array]:
@@ -74,8 +70,15 @@ def is_mask(leaf: Leaf) -> bool:
     return bool(leaf.path) and leaf.path[0] in MASK_KEYS
 
 
-def _port(leaf: Leaf) -> Port:
-    return Port(leaf.shape, leaf.dtype, leaf)
+def _named(root: str, space: Space) -> dict[str, Port]:
+    ports: dict[str, Port] = {}
+    for leaf in space.leaves:
+        if (name := name_of(root, leaf)) in ports:
+            raise UpslopeError(
+                f"Two parts of the {space.name} would be {name}. Rename {leaf.name}."
+            )
+        ports[name] = Port(leaf.shape, leaf.dtype, leaf)
+    return ports
 
 
 def _kept(carry: Any) -> Any:

@@ -96,13 +96,34 @@ def _page(comparison: _Comparison) -> bytes:
     }
     is_broad = len(comparison.by_env) > 1
     contests |= {"All environments": overall} if is_broad else {}
+
+    def caveat(env: str, *labels: str) -> str:
+        """Whether two were trained for more than a tenth apart."""
+        for own in (
+            [comparison.by_env[env]] if env in comparison.by_env else comparison.by_env.values()
+        ):
+            steps = [x.steps for x in own if x.label in labels]
+            if min(steps) < 0.9 * max(steps):
+                return " (unequal steps)"
+        return ""
+
     page = environment.from_string(template).render(
         metric=metric,
         curves=comparison.curves("svg"),
         runs=[(x, bootstrap(interquartile_mean, [x.scores(metric)])) for x in results],
-        overall={x: bootstrap(interquartile_mean, y) for x, y in overall.items() if is_broad},
+        overall={
+            x: (bootstrap(interquartile_mean, y), min(map(len, y)))
+            for x, y in overall.items()
+            if is_broad
+        },
         chances=[
-            (env, one, other, bootstrap(chance_to_beat, scores[one], scores[other]))
+            (
+                env + caveat(env, one, other),
+                one,
+                other,
+                bootstrap(chance_to_beat, scores[one], scores[other]),
+                min(map(len, [*scores[one], *scores[other]])),
+            )
             for env, scores in contests.items()
             for one, other in itertools.combinations(scores, 2)
         ],

@@ -1,7 +1,9 @@
 """Run folders, read for comparison. They may still be being written."""
 
+import functools
 import os
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from upslope.core.convert import Code
 from upslope.core.errors import UpslopeError
 from upslope.runs import records
 from upslope.runs.config import read_config
@@ -41,7 +44,7 @@ class Result:
         """Whether it has reached its total."""
         return bool(self.steps >= float(self.config.get("steps") or 0))
 
-    @property
+    @functools.cached_property
     def metrics(self) -> set[str]:
         """The names that every seed has reported."""
         named = [{name for row in rows for name in row} for rows in self.rows.values()]
@@ -77,7 +80,7 @@ def read_results(paths: Sequence[Any]) -> list[Result]:
     for folder in folders:
         folder.require_run()
     configs = [read_config(folder.path / CONFIG) for folder in folders]
-    pairs = [(str(config.get("agent")), _env_of(config)) for config in configs]
+    pairs = [*zip((str(x.get("agent")) for x in configs), _envs_of(configs), strict=True)]
     repeated = {agent for (agent, _), count in Counter(pairs).items() if count > 1}
     common = os.path.commonpath([folder.path.parent for folder in folders])
     results = []
@@ -89,10 +92,26 @@ def read_results(paths: Sequence[Any]) -> list[Result]:
     return results
 
 
-def _env_of(config: dict[str, Any]) -> str:
-    name = records.short_name(config.get("env"))
-    arguments = ", ".join(f"{x}={y}" for x, y in (config.get("env_kwargs") or {}).items())
-    return f"{name} ({arguments})" if arguments else name
+def _envs_of(configs: Sequence[dict[str, Any]]) -> list[str]:
+    """Each run's environment. Its module is named only if another has one of the same name."""
+    modules = defaultdict(set)
+    for config in configs:
+        modules[records.short_name(config.get("env"))].add(_module_of(config.get("env")))
+    names = []
+    for config in configs:
+        name, module = records.short_name(config.get("env")), _module_of(config.get("env"))
+        name = f"{module}:{name}" if module and len(modules[name] - {""}) > 1 else name
+        notes = [f"{x}={y}" for x, y in sorted((config.get("env_kwargs") or {}).items())]
+        if config.get("eval_env") not in (None, config.get("env")):
+            notes.append(f"evaluated on {records.short_name(config['eval_env'])}")
+        names.append(f"{name} ({', '.join(notes)})" if notes else name)
+    return names
+
+
+def _module_of(env: Any) -> str:
+    """The last part of its module's name, if that is known: a script's own is not."""
+    home = env.name.rpartition(".")[0] if isinstance(env, Code) else str(env).rpartition(":")[0]
+    return re.split(r"[./\\]", home.removesuffix(".py"))[-1].replace("__main__", "")
 
 
 def _rows(folder: RunFolder) -> dict[int, list[Row]]:

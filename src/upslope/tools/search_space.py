@@ -44,7 +44,7 @@ class SearchSpace:
         for key, entry in (given or {}).items():
             if (name := plain_name(key)) not in start.values():
                 raise unknown_setting(f"{start.name} setting", name, start.values())
-            ranges[name] = None if entry is None else _checked(start, name, entry)
+            ranges[name] = None if plain_name(entry) == "none" else _checked(start, name, entry)
         if not (ranges := {name: x for name, x in ranges.items() if x is not None}):
             raise UpslopeError("The search space is empty. Give it a setting to vary.")
         return cls(start, ranges)

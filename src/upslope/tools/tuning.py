@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
 import os
 import warnings
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,11 +20,13 @@ from upslope.core.extras import import_extra
 from upslope.core.settings import Checked, Settings, setting
 from upslope.envs.source import resolve
 from upslope.runs import records
+from upslope.runs.cadence import Cadence
 from upslope.runs.config import write_config
 from upslope.runs.folder import INIT, RunFolder
-from upslope.runs.launch import launch
+from upslope.runs.launch import check_timing, launch
 from upslope.runs.plan import Options, Plan, settings_for
 from upslope.runs.progress import Progress
+from upslope.runs.room import require_room
 from upslope.runs.tally import Row
 from upslope.tools.search_space import SearchSpace
 
@@ -98,7 +103,9 @@ def search(
     optuna = import_extra("optuna", "tune", "Tuning")
     judge, folder = _Judge(plan), None if out is None else RunFolder.at(out)
     note = Progress(0, shown=progress is not False).note
-    identity = repr((judge.plan.to_values(INIT), space.ranges))
+    identity = repr(
+        _fingerprint([judge.plan.to_values(INIT), plan.env, plan.env_kwargs, space.ranges])
+    )
     with _opened(optuna, folder, identity, options, plan.options.seed) as study:
         while len(made := _summaries(study)) < options.trials:
             trial = study.ask()
@@ -110,18 +117,35 @@ def search(
             note(f"Trial {len(made) + 1} of {options.trials}: {outcome}")
         if not (complete := [x for x in made if x["state"] == "complete"]):
             raise UpslopeError(f"No trial was completed. The last was {made[-1]['state']}.")
-        best = plan.agent.changed(**max(complete, key=lambda x: x["score"])["settings"])
+        winner = study.trials[max(complete, key=lambda x: x["score"])["number"]]
+        best = plan.agent.changed(**space.suggest(optuna.trial.FixedTrial(winner.params)))
         note(f"Confirming the winner on {options.confirm_seeds} fresh seeds...")
         returns, start = (judge.confirm(x, options.confirm_seeds) for x in (best, plan.agent))
         if folder:
             write_config(folder.path / BEST, judge.config_of(best))
-    if not returns.mean() > start.mean() and np.isfinite(start).all():
+    if not np.isfinite(returns).all():
+        message = "The winner diverged on a fresh seed. Narrow the space, or try more seeds."
+        warnings.warn(message, UpslopeWarning, stacklevel=3)
+    elif returns.mean() <= start.mean():
         message = (
             f"On fresh seeds the winner scored {returns.mean():.5g}, and the settings that the "
             f"search started from {start.mean():.5g}. Keep those, or try more trials and seeds."
         )
         warnings.warn(message, UpslopeWarning, stacklevel=3)
     return Tuning(best, returns, start, made, folder.path / BEST if folder else None)
+
+
+def _fingerprint(value: Any) -> Any:
+    """Plain data by which a resumed study knows its problem. Of code, that is only the name."""
+    if isinstance(value, functools.partial):
+        return _fingerprint([value.func, value.args, value.keywords])
+    if isinstance(value, Mapping):
+        return sorted((str(key), _fingerprint(x)) for key, x in value.items())
+    if isinstance(value, list | tuple):
+        return list(map(_fingerprint, value))
+    if hasattr(value, "__array__") and (array := np.asarray(value)).dtype != object:
+        return array.shape, zlib.crc32(array.tobytes())
+    return records.record_value(value)
 
 
 class _Judge:
@@ -133,9 +157,7 @@ class _Judge:
             raise UpslopeError(
                 "Tuning needs many copies. Pass the environment's class or a factory."
             )
-        settled = plan.settled(self._source)
-        build(settled.agent, self._source.spaces, plan.addons)
-        steps = settled.options.steps or 0
+        steps = self._require_sound(plan)
         options = dataclasses.replace(plan.options, steps=steps, eval_every=-(-steps // _LOOKS))
         self.plan = dataclasses.replace(plan, options=options)
 
@@ -144,8 +166,7 @@ class _Judge:
         trial.set_user_attr("settings", {x: records.record_value(y) for x, y in changes.items()})
         try:
             settings = self.plan.agent.changed(**changes)
-            settled = dataclasses.replace(self.plan, agent=settings).settled(self._source)
-            build(settled.agent, self._source.spaces, self.plan.addons)
+            self._require_sound(dataclasses.replace(self.plan, agent=settings))
         except UpslopeError as error:
             return f"refused: {error}", None
         options, seen, is_pruned = self.plan.options, list[float](), False
@@ -181,6 +202,14 @@ class _Judge:
         values = dataclasses.replace(self.plan, agent=settings, options=options).to_values(INIT)
         unset = {name for name, value in Options().values().items() if values[name] == value}
         return {name: value for name, value in values.items() if name not in unset}
+
+    def _require_sound(self, plan: Plan) -> int:
+        """Make a launch's refusals now, where they are not the environment's. Gives the steps."""
+        plan = plan.settled(self._source)
+        agent, steps = build(plan.agent, self._source.spaces, plan.addons), plan.options.steps or 0
+        require_room(agent, plan.options.seeds)
+        check_timing(plan, Cadence(math.prod(agent.rollout_shape), steps, steps, None, None))
+        return steps
 
     def _train(self, settings: Settings, options: Options, callback: Any) -> Any:
         plan = dataclasses.replace(self.plan, agent=settings, options=options)
