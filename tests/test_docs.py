@@ -97,6 +97,15 @@ def test_a_name_from_stable_baselines3_is_refused_with_the_one_that_the_page_giv
                 getattr(up, agent)(**{name: 1})
 
 
+def test_stable_baselines3s_calls_are_refused_with_ours():
+    with pytest.raises(up.UpslopeError, match=r"The environment goes to up\.train"):
+        up.PPO("MlpPolicy", "CartPole-v1")
+    with pytest.raises(up.UpslopeError, match="Did you mean 'steps'"):
+        up.train("ppo", "CartPole-v1", total_timesteps=10)
+    with pytest.raises(up.UpslopeError, match=r"up\.PPO\(rollout_steps=\.\.\.\)"):
+        up.train("ppo", "CartPole-v1", n_steps=10)
+
+
 @pytest.mark.parametrize("name", reference.PAGES)
 def test_the_references_are_up_to_date(name):
     assert (ROOT / "docs" / name).read_text() == reference.PAGES[name](), "Run: make reference"

@@ -202,3 +202,23 @@ def test_gpu_memory_is_not_preallocated_unless_the_user_says_so(own, expected, m
     monkeypatch.setattr(os, "environ", {"XLA_PYTHON_CLIENT_PREALLOCATE": own} if own else {})
     main(["list"])
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("train CartPole-v1 ppo", "Name the agent first"),
+        ("tune ppo --env CartPole-v1", "Usage: upslope tune AGENT ENV"),
+        ("eval --sample runs", "A flag may have taken it"),
+        ("check garden:Garden", "Did you mean garden.py:Garden?"),
+        ("check CartPole-v1 --env-kwargs {beds:4}", "a space after each colon"),
+        ("check CartPole-v1 --env-kwargs beds=4", "as in '{size: 5}'"),
+        ("train --config .", "Did you mean best.yaml?"),
+    ],
+)
+def test_a_newcomers_slip_is_named(command, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "garden.py").touch()
+    (tmp_path / "best.yaml").touch()
+    assert main(command.split()) == 1
+    assert words in "".join(capsys.readouterr())

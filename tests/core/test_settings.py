@@ -63,7 +63,7 @@ def test_bad_values_are_refused_by_name(given, words):
 def test_settings_are_frozen_and_keyword_only():
     with pytest.raises(dataclasses.FrozenInstanceError):
         up.PPO().gamma = 0.5
-    with pytest.raises(TypeError):
+    with pytest.raises(up.UpslopeError, match="each with its name"):
         up.PPO(8)
 
 

@@ -26,7 +26,8 @@ are frozen dataclasses that take keywords; their pages give each field and its d
 
 COMMAND_LINE = """# Command line
 
-`upslope COMMAND --help` prints the same. In a flag, letter case is free and underscores may stand
+`upslope COMMAND --help` prints this, and any settings of agents.
+In a flag, letter case is free and underscores may stand
 for dashes. `--no-x` is `--x false`. The exit code is 0, 1 after a refusal, or 130 after Ctrl-C.
 Results go to standard output, and progress and warnings to standard error."""
 
@@ -43,7 +44,7 @@ def signature(function):
     parameters = [
         x.replace(annotation=x.empty)
         for x in inspect.signature(function).parameters.values()
-        if x.name != "self"
+        if x.name not in ("self", "_others")
     ]
     text = str(inspect.Signature(parameters)).replace(repr(FOUR_ROOMS), "FOUR_ROOMS")
     return re.sub(r"<function (\w+) at \w+>", r"\1", text)
@@ -143,12 +144,17 @@ def arguments_of(parser, *, settings):
     return [x for group in groups for x in vars(group)["_group_actions"] if x.dest != "help"]
 
 
+def value_of(argument):
+    forms = {"?": "[{}]", "*": "[{}...]", "+": "{}..."}
+    return [forms.get(argument.nargs, "{}").format(argument.metavar)] * bool(argument.metavar)
+
+
 def command_line():
     parts = [COMMAND_LINE]
     for command, text in main.COMMANDS.items():
         parser = parser_of(command)
         rows = {
-            " ".join([*x.option_strings, *filter(None, [x.metavar])]): x.help.replace("%%", "%")
+            " ".join([*x.option_strings, *value_of(x)]): x.help.replace("%%", "%")
             for x in arguments_of(parser, settings=False)
             if x.help != argparse.SUPPRESS
         }

@@ -100,12 +100,13 @@ def test_sound_environments_pass(env):
 @pytest.mark.parametrize("kind", ["MaskInInfo", "MaskInObservation", "MaskMethod"])
 def test_masks_are_obeyed(kind):
     """These raise at an illegal action."""
-    assert up.check(getattr(awkward_envs, kind), steps=300).ok
+    assert up.check(getattr(awkward_envs, kind), steps=300).masked
 
 
 def test_the_random_return_and_the_agents():
     checkup = up.check(probes.Lottery, steps=5_000)
     assert checkup.random_return == pytest.approx(2.5, abs=0.15)
+    assert checkup.masked is False
     assert {"dqn", "sac", "td3"} & set(checkup.agents) == {"dqn", "sac"}
 
 

@@ -37,7 +37,7 @@ def test_every_frame_is_filmed_from_each_reset_to_each_last_step(policy, name, t
     ("env", "name", "message"),
     [
         (Dimmer, "film.avi", "must end in .gif or .mp4"),
-        (Dimmer(), "film.gif", "renders a uint8 picture, not None"),
+        (Dimmer(), "film.gif", r"renders uint8\[height, width, 3\], not None"),
         (probes.Lottery, "film.gif", "takes render_mode='rgb_array'"),
         (probes.JaxConstant(), "film.gif", "a vector or a JAX one"),
     ],

@@ -83,7 +83,9 @@ def test_only_runs_on_one_environment_compete_and_with_what_weakens_the_verdict(
 
 
 def test_names_stay_text_in_the_table(runs, tmp_path):
-    up.report(runs, tmp_path / "r.csv")
+    (tmp_path / "study").mkdir()
+    (tmp_path / "study" / "study.jsonl").touch()
+    up.report([tmp_path, tmp_path / "study"], tmp_path / "r.csv")
     with (tmp_path / "r.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == 40

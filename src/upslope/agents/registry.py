@@ -1,6 +1,7 @@
 """Agents by name, and built agents by what shapes them."""
 
 import functools
+import re
 from collections.abc import Sequence
 
 import jax
@@ -40,6 +41,8 @@ def defaults_of(name: object) -> Settings:
     except KeyError:
         if plain_name(name) in ("apex", "ape_x"):
             raise UpslopeError("Ape-X is dqn on Ray: train dqn ENV --ray-workers N") from None
+        if re.search(r":|-v\d+$", str(name)):
+            raise UpslopeError(f"Name the agent first, and then the environment {name}.") from None
         raise unknown("agent", name, AGENTS) from None
 
 

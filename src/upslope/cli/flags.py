@@ -72,7 +72,9 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         """Refuse, where argparse would exit."""
-        raise UpslopeError(f"{message}. See {self.prog} --help.")
+        hint = " A flag may have taken it, so put it first." * ("required: DIR" in message)
+        usage = (self.usage or "") % {"prog": self.prog}
+        raise UpslopeError(f"{message}.{hint} See {self.prog} --help. Usage: {usage}")
 
     def _respelled(self, word: str) -> str:
         if re.fullmatch(r"-[\d.]+e[-+]?\d+", word):  # argparse would take it for a flag.
@@ -85,6 +87,8 @@ class Parser(argparse.ArgumentParser):
             return flag + equals + value
         if not equals and f"--{flag.removeprefix('--no-')}" in self._flags:
             return f"--{flag.removeprefix('--no-')}=false"
+        if flag == "--env":
+            self.error("unknown flag --env")
         if ours := THEIR_NAMES.get(flag[2:].replace("-", "_")):
             meant = " or ".join(repr(f"--{name.replace('_', '-')}") for name in ours)
             raise UpslopeError(f"Unknown flag {word!r}. Did you mean {meant}?")
@@ -97,7 +101,12 @@ class Parser(argparse.ArgumentParser):
 def parse_yaml(name: str, text: str) -> Any:
     """The value of a flag that takes YAML."""
     try:
-        return config.parse(text)
+        value = config.parse(text)
+        if isinstance(value, str) or any(
+            ":" in str(key) for key in (value if isinstance(value, dict) else ())
+        ):
+            raise UpslopeError("write it as in '{size: 5}', with a space after each colon.")
+        return value
     except UpslopeError as error:
         raise UpslopeError(f"--{name.replace('_', '-')}: {error}") from None
 

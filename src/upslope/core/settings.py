@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from upslope.core.convert import convert
-from upslope.core.errors import UpslopeError, unknown
+from upslope.core.errors import UpslopeError, brief, unknown
 from upslope.core.schedules import Linear, as_schedule
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ THEIR_NAMES = {
     "policy_delay": ["actor_period_updates"],
     "target_update_interval": ["target_period_updates"],
     "target_policy_noise": ["target_noise"],
+    "tensorboard_log": ["tensorboard"],
     "total_timesteps": ["steps"],
     "train_freq": ["updates_per_step"],
     "vf_coef": ["value_weight"],
@@ -84,9 +85,14 @@ def redefault(owner: Any, name: str, default: Any) -> Any:
 class Checked:
     """A dataclass whose `setting` fields are converted to their types and held to their ranges."""
 
-    def __new__(cls, *_: Any, **given: Any) -> Self:
+    def __new__(cls, *unnamed: Any, **given: Any) -> Self:
         """Refuse an unknown field with the nearest known one, ahead of Python's TypeError."""
         known = [field.name for field in dataclasses.fields(cls)]
+        if unnamed and all(field.kw_only for field in dataclasses.fields(cls)):
+            raise UpslopeError(
+                f"{cls.__name__} takes only settings, each with its name, not {brief(unnamed[0])}."
+                + " The environment goes to up.train." * hasattr(cls, "build")
+            )
         for name in given:
             if name not in known:
                 raise unknown_setting(f"{cls.__name__} setting", name, known)

@@ -78,17 +78,8 @@ def load_object(reference: str) -> Any:
 
 
 def _registered(name: str) -> Callable[..., Any]:
-    module, _, env_id = name.rpartition(":")
-    if atari.is_named(name):
-        try:
-            importlib.import_module("ale_py")
-        except ImportError as error:
-            raise _missing(env_id, "atari", error) from error
-    if module:
-        try:
-            importlib.import_module(module)
-        except Exception as error:
-            raise blame(f"Importing {module}", error) from error
+    env_id = name.rpartition(":")[2]
+    _import_package_of(name)
     if env_id not in gym.registry:
         for meant in (f"ALE/{env_id}-v5", gymnax.PREFIX + env_id):
             if meant in gym.registry or meant.endswith("-MinAtar"):
@@ -108,6 +99,24 @@ def _registered(name: str) -> Callable[..., Any]:
             raise _missing(env_id, extra, error) from error
     make = partial(gym.make, spec, disable_env_checker=True)
     return partial(atari.make_game, make) if is_atari else make
+
+
+def _import_package_of(name: str) -> None:
+    module, _, env_id = name.rpartition(":")
+    if atari.is_named(name):
+        try:
+            importlib.import_module("ale_py")
+        except ImportError as error:
+            raise _missing(env_id, "atari", error) from error
+    if module:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            if getattr(error, "name", None) == module and Path(f"{module}.py").is_file():
+                raise UpslopeError(
+                    f"There is no module {module}. Did you mean {module}.py:{env_id}?"
+                ) from None
+            raise blame(f"Importing {module}", error) from error
 
 
 def _missing(env_id: str, extra: str | None, error: Exception) -> UpslopeError:

@@ -84,6 +84,8 @@ def parse(text: str) -> Any:
 
 def read_config(path: Path) -> dict[str, Any]:
     """A config's values under their plain names, not yet converted to their fields' types."""
+    if inside := sorted(path.glob("*.yaml")):
+        raise UpslopeError(f"{path} is a folder, not a config. Did you mean {inside[0]}?")
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

@@ -244,6 +244,8 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, which `load` reads without running any stored code."""
+        if files.path_at(path).suffix.lower() == ".onnx":
+            raise UpslopeError("save writes safetensors. For ONNX, call up.export(policy, path).")
         settings, agent, snapshot, origin = self._trained
         header = {**records.record_agent(settings, agent.spaces), "origin": origin._asdict()}
         files.save(files.path_at(path), "policy", header, snapshot, sparse=self._pruned())
@@ -284,7 +286,7 @@ class Policy:
         if getattr(self.agent, "see_last_reward", False):
             raise UpslopeError(
                 "This policy was trained with see_last_reward. Pass the reward that came with "
-                "the observation as reward=."
+                "the observation as reward=, to act or step."
             )
 
 

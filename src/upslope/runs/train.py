@@ -1,14 +1,15 @@
 """`train` and `resume`."""
 
 import dataclasses
+import inspect
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Never
 
 from upslope.addons.listing import NAMED, checked_addons
 from upslope.core.errors import UpslopeError, UpslopeWarning, brief
-from upslope.core.settings import Settings
+from upslope.core.settings import THEIR_NAMES, Settings, unknown_setting
 from upslope.runners.devices import Devices
 from upslope.runners.ray.settings import Ray
 from upslope.runs import files, records
@@ -48,6 +49,7 @@ def train(
     tensorboard: bool | Sequence[str] = False,
     callback: Callback | None = None,
     progress: bool | None = None,
+    **_others: Never,
 ) -> Run:
     """Train an agent. Every count and interval is in transitions per seed.
 
@@ -78,6 +80,8 @@ def train(
         callback: Is given each row of the history, and stops the run by returning true.
         progress: `False` prints nothing.
     """
+    for name in _others:
+        raise _misplaced(name, settings_for(agent, env))
     numbers: dict[str, Any] = {
         "steps": steps,
         "seed": seed,
@@ -176,6 +180,15 @@ def _warn_of_another_environment(recorded: Mapping[str, Any], plan: Plan) -> Non
             UpslopeWarning,
             stacklevel=4,
         )
+
+
+def _misplaced(name: str, agent: Settings) -> UpslopeError:
+    for ours in (x for x in (name, *THEIR_NAMES.get(name, ())) if x in agent.values()):
+        return UpslopeError(
+            f"train has no argument {name!r}. Set it on the agent: "
+            f"up.{type(agent.member).__name__}({ours}=...)."
+        )
+    return unknown_setting("argument", name, [*inspect.signature(train).parameters][:-1])
 
 
 def _options_of(runner: Any) -> dict[str, Any]:

@@ -47,6 +47,8 @@ class Checkup:
     steps_per_second: float | None = None
     random_return: float | None = None
     """The mean over the episodes that ended, with uniformly random legal actions."""
+    masked: bool | None = None
+    """Whether a mask ever ruled an action out. `None` for an action space with no choices."""
 
     @property
     def ok(self) -> bool:
@@ -60,6 +62,10 @@ class Checkup:
             lines.append(f"Speed: {self.steps_per_second:,.0f} steps per second")
         if self.random_return is not None:
             lines.append(f"A random policy's return: {self.random_return:.5g}")
+        if self.masked is not None:
+            lines.append(
+                f"Masks: {'found and obeyed' if self.masked else 'none ruled anything out'}"
+            )
         return "\n".join(lines + [f"Agents that fit: {', '.join(self.agents)}"] * bool(self.agents))
 
 
@@ -94,6 +100,7 @@ def check(
         agents,
         summary.steps / summary.seconds,
         summary.mean_return(),
+        summary.masked if MaskLayout(source.spaces.action).size else None,
     )
 
 
@@ -134,7 +141,7 @@ class _Summary:
         self.episodes: list[Episode] = []
         self.terminated: list[bool] = []
         self.turns, self.seconds, self.largest_reward = 0, 1e-9, 0.0
-        self.ledger = Ledger(1)
+        self.ledger, self.masked = Ledger(1), False
 
     @property
     def steps(self) -> int:
@@ -153,6 +160,7 @@ class _Summary:
                 self.terminated += [bool(outcome.terminated[episode.copy]) for episode in ended]
                 self.largest_reward = max(self.largest_reward, abs(outcome.reward).max())
                 self.seconds += seconds if self.turns or options.steps == 1 else 0  # It compiles.
+                self.masked |= not stepped.view.mask.all()
                 self.turns += 1
                 if self.turns >= options.steps or time.monotonic() > deadline:
                     return

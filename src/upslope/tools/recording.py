@@ -99,7 +99,10 @@ class _Camera:
     def watch(self, env: Any, _: Any, is_reset: bool) -> None:
         frame = env.render()
         if not (isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.dtype == np.uint8):
-            raise UpslopeError(f"{_HOW} and renders a uint8 picture, not {brief(frame)}.")
+            found = f"{frame.dtype}{list(frame.shape)}" if hasattr(frame, "shape") else brief(frame)
+            raise UpslopeError(f"{_HOW} and renders uint8[height, width, 3], not {found}.")
+        if self.path.suffix == ".mp4":  # Its sides must be even.
+            frame = np.pad(frame, [(0, len(frame) % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
         if is_reset:
             self._opening = [frame.copy()]
             return

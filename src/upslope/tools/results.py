@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from upslope.runs import records
 from upslope.runs.config import read_config
 from upslope.runs.folder import CONFIG, RunFolder
 from upslope.runs.tally import Row
+from upslope.tools.tuning import JOURNAL
 
 _MOST_POINTS = 300
 
@@ -74,7 +76,14 @@ class Result:
 
 def read_results(paths: Sequence[Any]) -> list[Result]:
     """Refuses a folder with no run, or with nothing reported yet."""
-    folders = list(dict.fromkeys(RunFolder.at(RunFolder.at(x).path.resolve()) for x in paths))
+    given = [RunFolder.at(x).path.resolve() for x in paths]
+    found = [
+        x
+        for path in given
+        for x in _runs_in(path)
+        if not (x / JOURNAL).exists() or (x / CONFIG).exists()
+    ]
+    folders = list(map(RunFolder.at, dict.fromkeys(found or given)))
     if not folders:
         raise UpslopeError("Name at least one run folder.")
     for folder in folders:
@@ -90,6 +99,12 @@ def read_results(paths: Sequence[Any]) -> list[Result]:
             Result(name, name if agent in repeated else agent, env, config, _rows(folder))
         )
     return results
+
+
+def _runs_in(path: Path) -> list[Path]:
+    """A folder of runs stands for them."""
+    inside = sorted(x.parent for x in path.glob(f"*/{CONFIG}"))
+    return [path] if (path / CONFIG).exists() or not inside else inside
 
 
 def _envs_of(configs: Sequence[dict[str, Any]]) -> list[str]:
