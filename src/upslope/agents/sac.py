@@ -91,9 +91,8 @@ class SoftActorCritic(Twins):
     ) -> tuple[Tree, Any]:
         """A drawn action, or the central one."""
         policy = self.form.policy(snapshot.params["actor"], features, view.mask)
-        return self.form.actions.nest(
-            self.form.choose(policy, key, snapshot.scales.at_random)
-        ), noise
+        action = self.form.choose(policy, key, snapshot.scales.at_random)
+        return self.form.actions.nest(action), noise
 
     def value(self, critic: Params, features: Array, action: Tree) -> Array:
         """One critic's value of a stored action."""

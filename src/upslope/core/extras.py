@@ -11,7 +11,12 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UpslopeError(
-            f"{purpose} needs a package that is missing. Install it with: pip install "
-            f"'upslope[{extra}]'"
-        ) from error
+        raise missing_extra(extra, purpose) from error
+
+
+def missing_extra(extra: str, purpose: str) -> UpslopeError:
+    """That refusal."""
+    return UpslopeError(
+        f"{purpose} needs a package that is missing. "
+        f"Install it with: pip install 'upslope[{extra}]'"
+    )

@@ -14,6 +14,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
 from upslope.core.errors import UpslopeError, blame, unknown
+from upslope.core.extras import import_extra, missing_extra
 from upslope.envs import atari, bsuite, gymnax
 from upslope.envs.grid_task import GridTask, is_map, pinned
 from upslope.envs.gridworld import GridWorld, GymGridWorld
@@ -95,8 +96,9 @@ def _registered(name: str) -> Callable[..., Any]:
             creator: Any = load_env_creator(spec.entry_point)
             spec = dataclasses.replace(spec, entry_point=creator)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
-            extra = next((x for x in _EXTRAS if f"envs.{x}" in str(spec.entry_point)), None)
-            raise _missing(env_id, extra, error) from error
+            if extras := [x for x in _EXTRAS if f"envs.{x}" in str(spec.entry_point)]:
+                raise missing_extra(extras[0], env_id) from error
+            raise UpslopeError(f"{env_id} needs a package that is missing. {error}") from error
     make = partial(gym.make, spec, disable_env_checker=True)
     return partial(atari.make_game, make) if is_atari else make
 
@@ -104,10 +106,7 @@ def _registered(name: str) -> Callable[..., Any]:
 def _import_package_of(name: str) -> None:
     module, _, env_id = name.rpartition(":")
     if atari.is_named(name):
-        try:
-            importlib.import_module("ale_py")
-        except ImportError as error:
-            raise _missing(env_id, "atari", error) from error
+        import_extra("ale_py", "atari", env_id)
     if module:
         try:
             importlib.import_module(module)
@@ -117,8 +116,3 @@ def _import_package_of(name: str) -> None:
                     f"There is no module {module}. Did you mean {module}.py:{env_id}?"
                 ) from None
             raise blame(f"Importing {module}", error) from error
-
-
-def _missing(env_id: str, extra: str | None, error: Exception) -> UpslopeError:
-    remedy = f"Install it with: pip install 'upslope[{extra}]'" if extra else str(error)
-    return UpslopeError(f"{env_id} needs a package that is missing. {remedy}")

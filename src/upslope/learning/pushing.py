@@ -97,19 +97,22 @@ class GradientWorkers(Division):
         return state._replace(model=model._replace(params=params), rules=rules), metrics
 
     def _local(self, shared: Model, held: _Held) -> Model:
-        pulled = {
-            group: jax.lax.cond(
-                held.rollouts % period == 0,
-                lambda g=group: shared.params[g],
-                lambda g=group: held.pulled[g],
-            )
-            for group, period in self._periods.items()
-        }
+        pulled = pull_if_due(held.pulled, shared.params, self._periods, held.rollouts)
         return shared._replace(params=shared.params | pulled)
 
     def _fresh_phases(self, model: Model, dials: Dials) -> list[Phase]:
         phases = self._agent.phases(model.statistics, dials)
         return [by_slopes_alone(x) for x in phases if not x.recalls]
+
+
+def pull_if_due(held: Params, shared: Params, periods: dict[str, int], rollouts: Array) -> Params:
+    """A worker's copies, with the shared weights for each group whose period has come round."""
+    return {
+        group: jax.lax.cond(
+            rollouts % periods[group] == 0, lambda g=group: shared[g], lambda x=x: x
+        )
+        for group, x in held.items()
+    }
 
 
 def _plane(phase: Phase, params: Params, batch: Batch) -> _Plane:

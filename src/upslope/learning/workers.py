@@ -21,7 +21,7 @@ from upslope.core.rollout import Rollout
 from upslope.learning.algorithm import Model
 from upslope.learning.epochs import EpochAgent, run_phases
 from upslope.learning.phases import Batch, Phase, by_slopes_alone
-from upslope.learning.pushing import GradientWorkers
+from upslope.learning.pushing import GradientWorkers, pull_if_due
 from upslope.rules.rule import Losses
 
 
@@ -85,13 +85,8 @@ class WorkerAgent(EpochAgent):
         params, rules, metrics = run_phases(
             turns, shared, state.rules, metrics, rollout, key, by_item=by_item, adapt=stale
         )
-        count, periods = state.rollouts + 1, dict(self.pull_periods)
-        pulled = {
-            group: jax.lax.cond(
-                count % periods[group] == 0, lambda g=group: params[g], lambda x=x: x
-            )
-            for group, x in state.pulled.items()
-        }
+        count = state.rollouts + 1
+        pulled = pull_if_due(state.pulled, params, dict(self.pull_periods), count)
         return State(local._replace(params=params), rules, pulled, count), replay, metrics
 
     def phases(self, statistics: Any, dials: Dials) -> list[Phase]:

@@ -18,12 +18,13 @@ MOST_CHOICES = 4_096
 class Choices:
     """Every combination of a space's discrete entries, numbered from 0."""
 
-    def __init__(self, space: Space, agent: str) -> None:
+    def __init__(self, space: Space, agent: str, way_out: str = "") -> None:
         for leaf in space.leaves:
             if leaf.kind == "box":
                 able = "SAC, TD3 or PPO" if all(x.kind == "box" for x in space.leaves) else "PPO"
                 raise UpslopeError(
-                    f"{agent} needs discrete actions, but {leaf.name} is a Box. Use {able}."
+                    f"{agent} needs discrete actions, but {leaf.name} is a Box. "
+                    + (way_out or f"Use {able}.")
                 )
         counts = np.concatenate([leaf.counts.ravel() for leaf in space.leaves])
         self.size: int = math.prod(counts.tolist())
@@ -31,7 +32,7 @@ class Choices:
             names = ", ".join(leaf.name for leaf in space.leaves)
             raise UpslopeError(
                 f"{agent} values every combination of the choices in {names}, and there are more "
-                f"than {MOST_CHOICES:,}. Use PPO, which learns each choice apart."
+                f"than {MOST_CHOICES:,}. {way_out or 'Use PPO, which learns each choice apart.'}"
             )
         self._space = space
         self._strides = (self.size // counts.cumprod()).astype(np.int32)

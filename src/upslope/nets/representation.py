@@ -72,10 +72,8 @@ class Representation:
     ) -> tuple[Array, Array]:
         """The features [T, B, size] of each row, and of its true successor."""
         encoder = params[self.in_encoder.group], statistics
-        own_memory = memory[
-            ..., memory.shape[-1] - self.encoder.memory_size :
-        ]  # A critic's is last.
-        now, after = self.encoder.unroll(*encoder, senses, own_memory)
+        start = memory.shape[-1] - self.encoder.memory_size  # A critic's own memory comes last.
+        now, after = self.encoder.unroll(*encoder, senses, memory[..., start:])
         following = self.encoder.successor(senses, action, outcome)
         later = self.encoder.step(*encoder, following, after)[0]
         if self.encoder.has_weights:

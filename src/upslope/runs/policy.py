@@ -147,14 +147,7 @@ class Policy:
         """
         if reward is None and not self._first:
             self._require_no_reward()
-        obs = self._trained.origin.prepared(obs, 0, np)
-        view = View(
-            self._spaces.observation.map(lambda leaf, x: leaf.conform(x)[None], obs),
-            self._masks.read(self._mask_of(obs, mask))[None],
-            np.array([self._first]),
-            np.full(1, 0 if reward is None else reward, np.float32),
-        )
-        self._refuse_flaws(view)
+        view = self._view(obs, mask, self._first, 0 if reward is None else reward, ())
         action = self._play.act(view, sample=bool(sample))
         self._first = False
         return self._spaces.action.unbatch(self._spaces.action.to_env(action))[0]
@@ -181,20 +174,9 @@ class Policy:
             else len(leaf.shape)
         )
         lead = shape[:1] if len(shape) > axes else ()
-        size, obs = math.prod(lead), self._trained.origin.prepared(observation, len(lead), np)
         starts = state is None or (episode_start is not None and np.asarray(episode_start, bool))
-        view = View(
-            self._spaces.observation.map(
-                lambda leaf, x: leaf.conform(x, lead).reshape(size, *leaf.shape), obs
-            ),
-            self._masks.read(self._mask_of(obs, action_masks), lead).reshape(
-                size, self._masks.size
-            ),
-            np.broadcast_to(starts, size),
-            np.zeros(size, np.float32),
-        )
-        self._refuse_flaws(view)
-        carry = self.init_carry(size) if state is None else state
+        view = self._view(observation, action_masks, starts, 0, lead)
+        carry = self.init_carry(len(view.first)) if state is None else state
         action, carry = self._play.act_from(carry, view, sample=not deterministic)
         action = self._spaces.action.to_env(action)
         return action if lead else self._spaces.action.unbatch(action)[0], carry
@@ -266,21 +248,32 @@ class Policy:
         arrays = by_name(self._trained.snapshot.params).items()
         return [x for name, x in arrays if name in self._trained.origin.pruned]
 
-    def _mask_of(self, obs: Any, mask: Any) -> Any:
+    def _mask_of(self, obs: Any, mask: Any, stacklevel: int = 3) -> Any:
         mask = mask_in(obs) if mask is None else mask
         if mask is None and self._trained.origin.saw_masks:
             warnings.warn(
                 "This policy was trained with action masks and may choose an illegal action "
                 "without one. Pass mask=.",
                 UpslopeWarning,
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
         return mask
 
-    def _refuse_flaws(self, view: View) -> None:
+    def _view(self, obs: Any, mask: Any, first: Any, reward: float, lead: tuple[int, ...]) -> View:
+        """A checked batch, from values with no batch axis or with the one in `lead`."""
+        size, obs = math.prod(lead), self._trained.origin.prepared(obs, len(lead), np)
+        view = View(
+            self._spaces.observation.map(
+                lambda leaf, x: leaf.conform(x, lead).reshape(size, *leaf.shape), obs
+            ),
+            self._masks.read(self._mask_of(obs, mask, 4), lead).reshape(size, self._masks.size),
+            np.full(size, first),
+            np.full(size, reward, np.float32),
+        )
         for flaw, flags in self._inspector.in_view(view).items():
             if np.count_nonzero(flags):
                 raise UpslopeError(f"The policy was given {flaw}.")
+        return view
 
     def _require_no_reward(self) -> None:
         if getattr(self.agent, "see_last_reward", False):

@@ -11,7 +11,6 @@ from jax import Array
 
 from upslope.agents.off_policy import OffPolicy, OffPolicySettings, Snapshot
 from upslope.agents.settings import WorkerSettings
-from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Dials, Mean, Params, Reported
 from upslope.core.rollout import Rollout, View
 from upslope.core.schedules import Linear
@@ -63,7 +62,8 @@ class OptionActor(OffPolicy, ABC):
     def __init__(self, settings: OptionSettings, spaces: Spaces, inputs: int | None = None) -> None:
         super().__init__(settings, spaces)
         self.count = settings.options
-        self.primitives = _primitives(spaces) if settings.primitives else None
+        purpose, way_out = "Offering primitive actions as options", "Set primitives=False."
+        self.primitives = Choices(spaces.action, purpose, way_out) if settings.primitives else None
         self.head_layers = layers = settings.layers(inputs or self.encoder.size)
         self.critic = MLP(layers, self.count + (self.primitives.size if self.primitives else 0))
         self.actor = PolicyHead(spaces.action, layers, self.count)
@@ -159,11 +159,3 @@ class OptionActor(OffPolicy, ABC):
             return action
         index = jnp.where(option < self.count, self.primitives.flat(action), option - self.count)
         return self.primitives.nest(index)
-
-
-def _primitives(spaces: Spaces) -> Choices:
-    try:
-        return Choices(spaces.action, "Offering primitive actions as options")
-    except UpslopeError as error:
-        cause = str(error).rpartition(" Use ")[0]
-        raise UpslopeError(f"{cause} Set primitives=False.") from None

@@ -140,7 +140,8 @@ class _Learner:
         started, waited = time.perf_counter(), 0.0
         parts: list[Measures] = []
         idle: list[int] = []
-        while sum(x.reward.shape[1] for x in self._taken) < self._shape[1]:
+        columns = sum(x.reward.shape[1] for x in self._taken)
+        while columns < self._shape[1]:
             if self._layout.lags:
                 self._ask(idle, state)
             before = time.perf_counter()
@@ -153,6 +154,7 @@ class _Learner:
                 state = state._replace(agent=learned)
                 parts.append(self._checked(measures, finite))
             self._taken.append(piece.rollout)
+            columns += piece.rollout.reward.shape[1]
         state, measures, _, finite = self._programs.learn(state, self._batch(), self._timetable)
         parts.append({x: y for x, y in self._checked(measures, finite).items() if self._is_own(x)})
         self._iteration += 1
