@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.agents.exposed import Exposed, Minibatch, Net
-from upslope.agents.settings import AgentSettings
+from upslope.agents.exposed import Exposed, Minibatch, Net, expose
+from upslope.agents.holding import Hold, HoldSettings
 from upslope.core.protocols import Dials, Metrics, Params
 from upslope.core.rollout import Known, Rollout, View
 from upslope.core.schedules import Linear
@@ -22,6 +22,7 @@ from upslope.learning.batching import Split
 from upslope.learning.epochs import EpochAgent
 from upslope.learning.phases import Batch, Phase
 from upslope.maths import returns
+from upslope.maths.distributions import Joint
 from upslope.maths.moments import Moments
 from upslope.nets.actor_critic import Network, NetworkSettings, Outputs, Sharing
 from upslope.nets.encoder import Carry, Senses, Statistics
@@ -38,7 +39,7 @@ _LEAST_SLOPE = 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActorCriticSettings(NetworkSettings, AgentSettings):
+class ActorCriticSettings(NetworkSettings, HoldSettings):
     """Settings common to PPO, TRPO, A2C, IMPALA and A3C."""
 
     gae_lambda: float | Linear = setting(0.95, "Trace decay of the advantages.", least=0, most=1)
@@ -97,7 +98,7 @@ class ActorCritic(ABC):
     """All of an on-policy algorithm but its phases."""
 
     def __init__(self, settings: ActorCriticSettings, spaces: Spaces, sharing: Sharing) -> None:
-        self._settings = settings
+        self._settings, self._hold = settings, Hold(settings.noise_hold_steps)
         self.network = Network(settings, spaces, sharing)
         self.notes = self.network.encoder.inputs.notes
         self.rewritten = ("critic/output/",) * settings.scale_rewards
@@ -135,7 +136,7 @@ class ActorCritic(ABC):
 
     def init_carry(self, num_envs: int) -> Carry:
         """Empty memory."""
-        return self.network.init_carry(num_envs)
+        return self._hold.init(self.network.init_carry(num_envs))
 
     def act(
         self, snapshot: Snapshot, carry: Carry, view: View, key: Array, *, explore: bool
@@ -145,8 +146,11 @@ class ActorCritic(ABC):
         policy, memory = self.network.policy(
             snapshot.params, snapshot.statistics, senses, view.mask, carry.memory
         )
-        action = policy.sample(key) if explore else policy.mode()
-        carry = self.network.encoder.carry_on(senses, memory, action)
+        if explore:
+            action, held = self._hold.draw(Joint.sample, policy, carry.held, view.first, key)
+        else:
+            action, held = policy.mode(), carry.held
+        carry = self.network.encoder.carry_on(senses, memory, action)._replace(held=held)
         return action, carry, Known(policy.log_prob(action))
 
     def observe(self, model: Model, rollout: Rollout, dials: Dials) -> Model:
@@ -241,23 +245,14 @@ class ActorCritic(ABC):
         """The networks and the minibatch, as a user's own loss sees them."""
         del dials
         rows: Rows = batch.rows
-
-        def outputs(obs: Tree, mask: Any) -> Exposed:
-            changed = rows._replace(senses=rows.senses._replace(obs=obs), mask=mask)
-            return Exposed(*self.replay(statistics, params, batch._replace(rows=changed)))
-
-        minibatch = Minibatch(
-            obs=rows.senses.obs,
-            mask=rows.mask,
-            action=rows.action,
+        return expose(
+            params,
+            batch,
+            lambda changed: Exposed(*self.replay(statistics, params, changed)),
             log_prob=rows.log_prob,
             advantage=rows.advantage,
             value_target=rows.value_target,
-            weight=batch.weights,
-            key=batch.key,
-            **rows.outcome._asdict(),
         )
-        return Net(params, outputs, minibatch), minibatch
 
     def read(self, model: Model, span: Span, memory: Array) -> tuple[Any, Array]:
         """Each row's log-probability, its value and its successor's, and the memory after it."""

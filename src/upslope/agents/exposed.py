@@ -9,6 +9,7 @@ from jax import Array
 from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Params
 from upslope.core.spaces import Tree
+from upslope.learning.phases import Batch
 
 
 class Exposed(NamedTuple):
@@ -95,3 +96,25 @@ class Net:
         return self._outputs(
             batch.obs if obs is None else obs, batch.mask if mask is None else mask
         )
+
+
+def expose(
+    params: Params, batch: Batch, outputs: Callable[[Batch], Exposed], **targets: Array
+) -> tuple[Net, Minibatch]:
+    """The two arguments of a user's loss, given an algorithm's outputs on any batch."""
+    rows = batch.rows
+
+    def outputs_at(obs: Tree, mask: Any) -> Exposed:
+        changed = rows._replace(senses=rows.senses._replace(obs=obs), mask=mask)
+        return outputs(batch._replace(rows=changed))
+
+    minibatch = Minibatch(
+        obs=rows.senses.obs,
+        mask=rows.mask,
+        action=rows.action,
+        weight=batch.weights,
+        key=batch.key,
+        **rows.outcome._asdict(),
+        **targets,
+    )
+    return Net(params, outputs_at, minibatch), minibatch

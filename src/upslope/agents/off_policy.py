@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.agents.exposed import Exposed, Minibatch, Net
+from upslope.agents.exposed import Exposed, Minibatch, Net, expose
+from upslope.agents.holding import Hold, HoldSettings
 from upslope.agents.settings import AgentSettings
 from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Dials, Params
@@ -25,7 +26,7 @@ from upslope.nets.representation import Part, Representation
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicySettings(AgentSettings):
-    """Settings common to DQN, PQN, DDPG, TD3 and SAC."""
+    """Settings common to all of them, the agents with options included."""
 
     activation: Literal["tanh", "relu"] = redefault(AgentSettings, "activation", "relu")
     scale_rewards: bool = setting(True, "Learn values in units of the typical reward.")
@@ -160,30 +161,32 @@ class OffPolicy(ABC):
         self, statistics: Scales, dials: Dials, params: Params, batch: Batch
     ) -> tuple[Net, Minibatch]:
         """The networks and the minibatch, as a user's own loss sees them."""
-        rows: Rows = batch.rows
 
-        def outputs(obs: Tree, mask: Any) -> Exposed:
-            changed = rows._replace(senses=rows.senses._replace(obs=obs), mask=mask)
-            features = self.features(statistics, params, batch._replace(rows=changed))
-            return self.exposed(params, features, changed, dials)
+        def outputs(changed: Batch) -> Exposed:
+            features = self.features(statistics, params, changed)
+            return self.exposed(params, features, changed.rows, dials)
 
-        minibatch = Minibatch(
-            obs=rows.senses.obs,
-            mask=rows.mask,
-            action=rows.action,
-            value_target=rows.target,
-            weight=batch.weights,
-            key=batch.key,
-            **rows.outcome._asdict(),
-        )
-        return Net(params, outputs, minibatch), minibatch
+        return expose(params, batch, outputs, value_target=batch.rows.target)
 
     def _exploration(self, dials: Dials) -> Array:
         return jnp.array(dials[self.exploration_dial] if self.exploration_dial else 0, jnp.float32)
 
 
+@dataclass(frozen=True, kw_only=True)
+class StepwiseSettings(OffPolicySettings, HoldSettings):
+    """Settings common to DQN, PQN, DDPG, TD3 and SAC."""
+
+
 class Stepwise(OffPolicy):
     """One that chooses each action afresh from its features."""
+
+    def __init__(self, settings: StepwiseSettings, spaces: Spaces) -> None:
+        super().__init__(settings, spaces)
+        self._hold = Hold(settings.noise_hold_steps)
+
+    def init_carry(self, num_envs: int) -> Carry:
+        """Empty memory."""
+        return self._hold.init(super().init_carry(num_envs))
 
     @abstractmethod
     def choose(
@@ -199,5 +202,14 @@ class Stepwise(OffPolicy):
         features, memory = self.encoder.step(
             snapshot.params["encoder"], snapshot.scales.inputs, senses, carry.memory
         )
-        action, noise = self.choose(snapshot, features, view, carry.noise, key if explore else None)
-        return action, self.encoder.carry_on(senses, memory, action)._replace(noise=noise), None
+
+        def choose(inputs: tuple[Array, View, Any], key: Array | None) -> tuple[Tree, Any]:
+            return self.choose(snapshot, *inputs, key)
+
+        inputs, held = (features, view, carry.noise), carry.held
+        if explore:
+            (action, noise), held = self._hold.draw(choose, inputs, held, view.first, key)
+        else:
+            action, noise = choose(inputs, None)
+        carry = self.encoder.carry_on(senses, memory, action)._replace(noise=noise, held=held)
+        return action, carry, None

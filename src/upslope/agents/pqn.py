@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from upslope.agents.exposed import Exposed
-from upslope.agents.off_policy import OffPolicySettings, Rows, Scales, Snapshot, Stepwise
+from upslope.agents.off_policy import Rows, Scales, Snapshot, Stepwise, StepwiseSettings
 from upslope.core.protocols import Agent, Dials, Metrics, Params
 from upslope.core.rollout import Rollout, View
 from upslope.core.schedules import Linear
@@ -28,15 +28,15 @@ from upslope.rules.rule import Losses
 
 
 @dataclass(frozen=True, kw_only=True)
-class PQN(OffPolicySettings):
+class PQN(StepwiseSettings):
     """Q(λ) on many environments with no replay, for discrete actions."""
 
     name: ClassVar[str] = "pqn"
     usual_envs: ClassVar[int] = 16
     usual_rollout: ClassVar[int] = 512
 
-    hidden: tuple[int, ...] = redefault(OffPolicySettings, "hidden", (128, 128))
-    layer_norm: bool = redefault(OffPolicySettings, "layer_norm", True)
+    hidden: tuple[int, ...] = redefault(StepwiseSettings, "hidden", (128, 128))
+    layer_norm: bool = redefault(StepwiseSettings, "layer_norm", True)
     epochs: int = setting(4, "Passes over each rollout.", least=1, most=100_000)
     minibatch_size: int = setting(128, "Most transitions in one gradient step.", least=1)
     learning_rate: float | Linear = setting(Linear(1e-3, 1e-5), "Adam's step size.", least=0)

@@ -11,7 +11,7 @@ import jax
 import optax
 from jax import Array
 
-from upslope.agents.off_policy import OffPolicySettings, Rows, Scales, Snapshot, Stepwise
+from upslope.agents.off_policy import Rows, Scales, Snapshot, Stepwise, StepwiseSettings
 from upslope.agents.storage import Sample, Storage, at_times, capacity_for, rows_of
 from upslope.core.division import Mode
 from upslope.core.protocols import Dials, Params
@@ -31,7 +31,7 @@ _MOST_ROUND_NUMBERS = 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplaySettings(OffPolicySettings):
+class ReplaySettings(StepwiseSettings):
     """Settings common to DQN, DDPG, TD3 and SAC."""
 
     worker_mode: ClassVar[Mode] = "async"
@@ -40,7 +40,7 @@ class ReplaySettings(OffPolicySettings):
     least_rollout_steps: ClassVar[int] = 1
     usual_capacity: ClassVar[int] = 1_000_000
 
-    hidden: tuple[int, ...] = redefault(OffPolicySettings, "hidden", (256, 256))
+    hidden: tuple[int, ...] = redefault(StepwiseSettings, "hidden", (256, 256))
     learning_rate: float | Linear = setting(1e-3, "Adam's step size.", least=0)
     max_grad_norm: float | Linear | None = setting(
         None, "Clip on each gradient's global norm; none turns it off.", above=0

@@ -86,9 +86,8 @@ class DeterministicPolicyGradient(Twins):
     def init_carry(self, num_envs: int) -> Carry:
         """Empty memory, and the state of Ornstein-Uhlenbeck noise."""
         noise = np.zeros((num_envs, self.actions.size), np.float32)
-        return (
-            super().init_carry(num_envs)._replace(noise=noise if self._td3.noise == "ou" else None)
-        )
+        carry = super().init_carry(num_envs)
+        return carry._replace(noise=noise) if self._td3.noise == "ou" else carry
 
     def choose(
         self, snapshot: Snapshot, features: Array, view: View, noise: Any, key: Array | None
@@ -98,9 +97,8 @@ class DeterministicPolicyGradient(Twins):
         if key is not None:
             offset = jax.random.normal(key, action.shape, jnp.float32)
             if noise is not None:
-                noise = (1 - _OU_PULL) * jnp.where(
-                    view.first[:, None], 0, noise
-                ) + _OU_KICK * offset
+                before = jnp.where(view.first[..., None], 0, noise)
+                noise = (1 - _OU_PULL) * before + _OU_KICK * offset
                 offset = 2 * noise  # Its scale is a share of the whole range.
             uniform = jax.random.uniform(key, action.shape, jnp.float32, -1)
             noisy = action + snapshot.scales.exploration * offset

@@ -39,11 +39,13 @@ THEIR_NAMES = {
     "normalize_advantage": ["normalize_advantages"],
     "policy_kwargs": ["hidden"],
     "policy_delay": ["actor_period_updates"],
+    "sde_sample_freq": ["noise_hold_steps"],
     "target_update_interval": ["target_period_updates"],
     "target_policy_noise": ["target_noise"],
     "tensorboard_log": ["tensorboard"],
     "total_timesteps": ["steps"],
     "train_freq": ["updates_per_step"],
+    "use_sde": ["noise_hold_steps"],
     "vf_coef": ["value_weight"],
 }
 """Names from other libraries, for which the nearest spelling would be the wrong setting."""

@@ -83,6 +83,8 @@ class Carry(NamedTuple):
     """The state of exploration noise that has one."""
     option: Any = None
     """The one that is running, for an agent with options."""
+    held: Any = None
+    """The key that exploration draws from, if it lasts for several steps."""
 
 
 class Senses(NamedTuple):

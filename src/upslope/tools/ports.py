@@ -82,8 +82,8 @@ def _named(root: str, space: Space) -> dict[str, Port]:
 
 
 def _kept(carry: Any) -> Any:
-    """Only exploration reads the noise."""
-    return carry._replace(noise=None)
+    """Less what only exploration reads."""
+    return carry._replace(noise=None, held=None)
 
 
 def _packed(carry: Any, size: int) -> Array:
@@ -97,4 +97,4 @@ def _unpacked(state: Array, blank: Any) -> Any:
     for like in likes:
         part = state[:, start : (start := start + like.size // len(state))]
         parts.append(part.reshape(like.shape).astype(like.dtype))
-    return jax.tree.unflatten(structure, parts)._replace(noise=blank.noise)
+    return jax.tree.unflatten(structure, parts)._replace(noise=blank.noise, held=blank.held)

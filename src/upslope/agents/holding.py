@@ -1,0 +1,58 @@
+"""Exploration that lasts: each copy makes its draws from one key for several steps.
+
+In a Box that holds the noise, among choices the Gumbel perturbation, and under epsilon-greedy the
+random action (Dabney et al. 2021). At any one step the draw is as it would have been.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from upslope.agents.settings import AgentSettings
+from upslope.core.keys import as_key
+from upslope.core.settings import setting
+from upslope.nets.encoder import Carry
+
+Drawn = TypeVar("Drawn")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HoldSettings(AgentSettings):
+    """Of an agent whose only draw at a step is its action."""
+
+    noise_hold_steps: int = setting(
+        1, "How long a copy keeps its exploration noise, on average.", least=1, most=100_000
+    )
+
+
+@dataclass(frozen=True)
+class Hold:
+    """A key is dropped at an episode's start, and otherwise with the chance 1 / `steps`."""
+
+    steps: int
+
+    def init(self, carry: Carry) -> Carry:
+        """With room for each copy's key, if keys last."""
+        blank = np.zeros((len(carry.memory), 2), np.uint32)
+        return carry._replace(held=blank if self.steps > 1 else None)
+
+    def draw(
+        self,
+        sample: Callable[[Any, Array], Drawn],
+        inputs: Any,
+        held: Array | None,
+        first: Array,
+        key: Array,
+    ) -> tuple[Drawn, Array | None]:
+        """`sample` for a batch of inputs [B, ...], and the raw keys to keep."""
+        if held is None:
+            return sample(inputs, key), None
+        drop_key, fresh_key = jax.random.split(key)
+        drops = first | (jax.random.uniform(drop_key, first.shape, jnp.float32) < 1 / self.steps)
+        held = jnp.where(drops[:, None], jax.random.bits(fresh_key, held.shape, jnp.uint32), held)
+        return jax.vmap(sample)(inputs, as_key(held)), held

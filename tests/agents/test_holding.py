@@ -1,0 +1,71 @@
+"""Held noise: a new policy ignores its input, so its actions show the draws themselves."""
+
+import jax
+import numpy as np
+import pytest
+
+import upslope as up
+from tests.support import drive
+from upslope.agents.holding import Hold
+from upslope.envs.source import resolve
+
+COPIES, STEPS = 64, 150
+DISCRETE, CONTINUOUS = "MountainCar-v0", "Pendulum-v1"
+
+
+def first_rollout(kind, env, hold):
+    settings = drive.small(
+        kind, num_envs=COPIES, rollout_steps=STEPS, noise_hold_steps=hold, replay_capacity=None
+    )
+    source = resolve(env, None, None)
+    return drive.rollouts(*drive.fresh(settings, source.spaces, shaken=False), source, 1)[0]
+
+
+@pytest.mark.parametrize("hold", [1, 5])
+@pytest.mark.parametrize("kind", drive.quick_only([up.PPO, up.DQN, up.PQN, up.SAC], up.DQN))
+def test_a_choice_repeats_as_long_as_its_key_lasts_and_stays_uniform(kind, hold):
+    actions = first_rollout(kind, DISCRETE, hold).action
+    assert (actions[1:] == actions[:-1]).mean() == pytest.approx(1 - 2 / 3 / hold, abs=0.02)
+    assert (actions[:, 1:] == actions[:, :-1]).mean() == pytest.approx(1 / 3, abs=0.04)
+    assert np.bincount(actions.ravel()) / actions.size == pytest.approx([1 / 3] * 3, abs=0.05)
+
+
+@pytest.mark.parametrize("hold", [1, 5])
+@pytest.mark.parametrize("kind", drive.quick_only([up.PPO, up.SAC, up.TD3, up.DDPG], up.PPO))
+def test_noise_in_a_box_fades_geometrically_and_keeps_its_spread(kind, hold):
+    actions = first_rollout(kind, CONTINUOUS, hold).action[..., 0]
+    for lag in (1, 4):
+        correlation = np.corrcoef(actions[lag:].ravel(), actions[:-lag].ravel())[0, 1]
+        assert correlation == pytest.approx((1 - 1 / hold) ** lag, abs=0.05)
+    spread = up.PPO.initial_std if kind is up.PPO else 3**-0.5  # Warm-up is uniform.
+    assert actions.std() == pytest.approx(spread, rel=0.06)
+
+
+def test_an_episode_starts_with_a_new_key():
+    held, first = np.ones((4, 2), np.uint32), np.array([True, False, True, False])
+    draws, after = Hold(100_000).draw(
+        lambda _, key: jax.random.uniform(key), np.zeros(4), held, first, drive.key()
+    )
+    assert ((after != held).any(axis=1) == first).all()
+    assert len(set(draws.tolist())) == 3  # The two that go on have one key.
+
+
+def test_a_resumed_run_keeps_its_keys(tmp_path):
+    agent = drive.small(noise_hold_steps=50)
+    whole = drive.train(agent, CONTINUOUS)
+    drive.train(agent, CONTINUOUS, out=tmp_path, callback=lambda row: row["steps"] >= 128)
+    assert drive.same_weights(drive.resume(tmp_path).policy, whole.policy)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.parametrize("agent", [up.TD3, up.IMPALA, up.A3C, "dice-ppo", "dice-sac"])
+def test_a_policy_samples_with_it_and_exports_without_it(agent, compiled, tmp_path):
+    base = {"dice-ppo": up.PPO, "dice-sac": up.SAC}.get(agent)
+    settings = drive.small(base or agent, noise_hold_steps=100_000)
+    run = drive.train(up.DiCE(settings, 2) if base else settings, CONTINUOUS, compiled=compiled)
+    obs = np.zeros(3, np.float32)
+    assert len({run.policy.act(obs, sample=True).item() for _ in range(5)}) == 1
+    run.policy.reset()
+    assert run.policy.act(obs, sample=True) != run.policy.act(obs)
+    assert list(up.export(run.policy, tmp_path / "policy.onnx").inputs) == ["obs"]
