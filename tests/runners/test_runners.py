@@ -1,6 +1,8 @@
 """Runners know nothing about agents: a fake one that only counts goes through each."""
 
 import contextlib
+import itertools
+import threading
 from dataclasses import dataclass
 
 import jax
@@ -17,7 +19,7 @@ from upslope.envs.source import resolve
 from upslope.runners.compiled import CompiledRunner, _programs
 from upslope.runners.devices import Placement
 from upslope.runners.host import HostRunner
-from upslope.runners.runner import Timetable
+from upslope.runners.runner import Abandoned, Timetable
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,14 @@ class Counting:
         return state + 1, replay, metrics
 
 
-def counting_runner(kind, iterations):
+def counting_runner(kind, iterations, agent=Counting):
     timetable = Timetable.of({"dial": up.Linear(8, 0, 0.5)}, iterations)
     if kind == "host":
         return HostRunner(
-            Counting(), lambda: resolve(probes.Constant, None, None).open(3), timetable, Placement()
+            agent(), lambda: resolve(probes.Constant, None, None).open(3), timetable, Placement()
         )
     env = resolve(probes.JaxConstant, None, None).compiled
-    return CompiledRunner(Counting(), env, timetable, Placement(), vmap=kind == "vmap")
+    return CompiledRunner(agent(), env, timetable, Placement(), vmap=kind == "vmap")
 
 
 def advance(runner, states, iterations):
@@ -98,6 +100,30 @@ def test_the_clock_keeps_rising(kind, start):
         state, results = advance(runner, [state], 4)
     assert int(state.iteration) == start + 4
     assert results[-1]["dial"][0, 1] == pytest.approx(4)
+
+
+def test_a_seed_learns_while_the_next_collects_and_keeps_that_when_the_run_stops():
+    collecting, overlaps = threading.Event(), []
+
+    class Waiting(Counting):
+        def learn(self, *given, **options):
+            jax.debug.callback(lambda: overlaps.append(collecting.wait(20)))
+            return super().learn(*given, **options)
+
+    def stopping():
+        if next(steps) == Counting.rollout_shape[0]:  # The second seed's first step.
+            collecting.set()
+        return collecting.is_set()
+
+    steps = itertools.count()
+    with contextlib.closing(counting_runner("host", 8, Waiting)) as runner:
+        states = [runner.start(seed, None) for seed in (0, 1)]
+        runner.prepare((0, 1), states)
+        chunks = runner.advance(states, [1, 1], stopping)
+        assert next(chunks).state.agent == 1
+        with pytest.raises(Abandoned):
+            next(chunks)
+    assert overlaps == [True]
 
 
 def cartpole_runner(settings, **options):

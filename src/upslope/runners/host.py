@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -13,9 +13,10 @@ from upslope.core.keys import Stream, env_seed, key_data
 from upslope.core.protocols import Agent
 from upslope.core.rollout import Outcome, Rollout
 from upslope.envs.host import HostBatch
+from upslope.envs.source import usable_cores
 from upslope.runners import loop, runner
 from upslope.runners.devices import Placement
-from upslope.runners.loop import Act, Collector
+from upslope.runners.loop import Act, Collected, Collector
 from upslope.runners.runner import Chunk, Keys, RunState, Timetable
 
 
@@ -33,7 +34,7 @@ _programs = functools.lru_cache(maxsize=16)(_Programs)
 
 
 class HostRunner:
-    """Seeds take turns, each with its own batch of environments."""
+    """Seeds take turns at their own environments, and learn on other threads meanwhile."""
 
     longest_chunk, chunk_seconds = 1, runner.CHUNK_SECONDS
 
@@ -51,6 +52,7 @@ class HostRunner:
         self._timetable = timetable
         self._collectors: list[Collector] = []
         self._batches = contextlib.ExitStack()
+        self._threads = self._batches.enter_context(ThreadPoolExecutor(usable_cores(), "upslope"))
 
     def start(self, seed: int, snapshot: Any | None) -> RunState:
         """The state of a new seed."""
@@ -76,11 +78,23 @@ class HostRunner:
         self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
     ) -> Iterator[Chunk]:
         """Make one iteration of each seed whose count is 1."""
-        for state, collector, count in zip(states, self._collectors, counts, strict=True):
-            yield self._iterate(state, collector, stopping) if count else Chunk(state, {}, {})
+        jobs = (
+            self._collect(state, collector, stopping) if count else lambda x=state: Chunk(x, {}, {})
+            for state, collector, count in zip(states, self._collectors, counts, strict=True)
+        )
+        if len(states) == 1 or self._placement.is_sharded:  # Two such programs could deadlock.
+            yield from (job() for job in jobs)
+            return
+        begun: list[Future[Chunk]] = []
+        try:
+            for job in jobs:
+                begun.append(self._threads.submit(job))  # noqa: PERF401
+        finally:  # Whatever stops a rollout, the seeds before it have given up their states.
+            wait(begun)
+            yield from (future.result() for future in begun)
 
     def close(self) -> None:
-        """Close the environments and their workers."""
+        """Close the environments and their workers, and end the threads."""
         self._batches.close()
 
     def _acting(self, state: RunState) -> Act:
@@ -106,12 +120,16 @@ class HostRunner:
             ).compile()
             acting.result()
 
-    def _iterate(
+    def _collect(
         self, state: RunState, collector: Collector, stopping: Callable[[], bool]
-    ) -> Chunk:
+    ) -> Callable[[], Chunk]:
+        """Make a rollout, and give the job of learning from it."""
         started = time.perf_counter()
-        rollout, episodes, act_seconds = collector.collect(self._acting(state), stopping)
-        collected = time.perf_counter()
+        collected = collector.collect(self._acting(state), stopping)
+        return functools.partial(self._learn, state, collected, time.perf_counter() - started)
+
+    def _learn(self, state: RunState, collected: Collected, collecting_seconds: float) -> Chunk:
+        (rollout, episodes, act_seconds), started = collected, time.perf_counter()
         state, metrics, _, finite = self._placement.call(
             self._programs.learn, state, rollout, self._timetable
         )
@@ -119,8 +137,8 @@ class HostRunner:
             raise runner.divergence_error(int(state.iteration) * rollout.reward.size)
         measures = loop.measures_of(episodes) | runner.measures_in(metrics)
         seconds = {
-            "env": collected - started - act_seconds,
+            "env": collecting_seconds - act_seconds,
             "act": act_seconds,
-            "learn": time.perf_counter() - collected,
+            "learn": time.perf_counter() - started,
         }
         return Chunk(state, measures, seconds)
