@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from upslope.core.compiling import jit_lightly
 from upslope.core.errors import UpslopeError, blame
 from upslope.core.keys import Stream, as_key, key_data, standard_keys
 from upslope.core.masks import MaskLayout, mask_in
@@ -57,8 +58,8 @@ class CompiledEnv:
         def with_key(function: Callable[..., Any], data: Any, count: Any, *args: Any) -> Any:
             return function(jax.random.fold_in(as_key(data), count), *args)
 
-        reset = jax.jit(partial(with_key, self.reset), static_argnums=2)
-        return reset, jax.jit(partial(with_key, self.step))
+        reset = jit_lightly(partial(with_key, self.reset), static_argnums=2)
+        return reset, jit_lightly(partial(with_key, self.step))
 
     def _settle(self, state: Any) -> Any:
         return jax.tree.map(lambda x, dtype: x.astype(dtype), state, self._state_dtypes)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from upslope.core.compiling import jit_loops
 from upslope.core.counter import Counter
 from upslope.core.errors import DivergedError, UpslopeError
 from upslope.core.keys import as_key
@@ -129,19 +130,6 @@ class Keys(NamedTuple):
         """They depend on the iteration alone, so it does not matter where chunks are cut."""
         key = jax.random.fold_in(jax.random.fold_in(as_key(root), iteration.high), iteration.low)
         return cls(*jax.random.split(key, 4))
-
-
-def jit_loops(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` for a program that is mostly loops.
-
-    On CPU, XLA lifts each loop-invariant scalar out as a kernel of its own. Without that pass PPO
-    compiles in about two thirds of the time, and runs no slower.
-    """
-    passes = "while-loop-invariant-code-motion,while-loop-expensive-invariant-code-motion"
-    on_cpu = jax.default_backend() == "cpu"
-    return jax.jit(
-        function, compiler_options={"xla_disable_hlo_passes": passes} if on_cpu else None, **options
-    )
 
 
 class InPlace:

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from upslope.core.compiling import jit_loops
 from upslope.core.keys import as_key
 from upslope.core.protocols import Agent
 from upslope.envs.compiled import CompiledEnv
-from upslope.runners.runner import RunState, jit_loops
+from upslope.runners.runner import RunState
 
 _LEAST_SECONDS = 0.003  # Well above the cost of a call.
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from upslope.core.compiling import jit_loops
 from upslope.core.counter import Counter
 from upslope.core.division import Division, Report
 from upslope.core.keys import Stream, as_key, env_seed, key_data
@@ -19,7 +20,7 @@ from upslope.envs.compiled import CompiledEnv
 from upslope.envs.source import Source
 from upslope.runners import loop, scan
 from upslope.runners.ray.settings import Layout
-from upslope.runners.runner import Keys, Measures, Timetable, jit_loops, measures_in
+from upslope.runners.runner import Keys, Measures, Timetable, measures_in
 
 
 class Brief(NamedTuple):

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from upslope.core.compiling import jit_loops
 from upslope.core.division import LAG, Division
 from upslope.core.keys import Stream, key_data
 from upslope.core.labelled import Labelled
@@ -33,7 +34,7 @@ class _Programs:
         self.division: Division = division_for(agent, layout)
         self.start = jax.jit(functools.partial(runner.start_state, agent))
         self.learn = runner.InPlace(functools.partial(runner.learn, self.division.learner))
-        self.push = runner.jit_loops(self._push)
+        self.push = jit_loops(self._push)
 
     def _push(
         self, state: RunState, rollout: Rollout, push: Any, timetable: Timetable, turn: Array
