@@ -3,8 +3,9 @@ PYTHON ?= python3
 UV := $(or $(shell command -v uv 2>/dev/null),.tools/bin/uv)
 RUN := $(UV) run --locked
 PYTEST := $(RUN) pytest --quiet --numprocesses 2 --dist worksteal
-GYMNAX_PYTEST := $(UV) run --isolated --no-project --python $(PYTHON) --with-editable . \
-	--with 'gymnax>=1,<2' --with pytest --with hypothesis pytest --quiet tests/envs/test_gymnax.py
+WITH_GYMNAX := $(UV) run --isolated --no-project --python $(PYTHON) --with-editable . \
+	--with 'gymnax>=1,<2' --with pytest --with hypothesis
+GYMNAX_PYTEST := $(WITH_GYMNAX) pytest --quiet tests/envs/test_gymnax.py
 
 # Ray calls outside addresses as it starts, so it only ever runs with no way out.
 SEALED := bash tests/support/sealed
@@ -13,7 +14,7 @@ RAY_PYTEST := $(SEALED) .venv/bin/pytest --quiet -rfEs
 export UV_COMPILE_BYTECODE := 1
 
 .PHONY: demo install test test-slow test-breadth test-learning test-minatar
-.PHONY: test-ray test-ray-slow bench-ray
+.PHONY: test-ray test-ray-slow bench-ray bench-scores bench-defaults
 .PHONY: test-gymnax test-install test-versions support-table reference docs lint format bench
 
 demo: $(UV)  ## Install, train CartPole on the compiled path and check the score.
@@ -71,7 +72,14 @@ format: $(UV)
 	$(RUN) ruff check --fix
 
 bench: $(UV)  ## Speed and memory beside the peers. Run nothing else meanwhile.
-	$(RUN) python benchmarks/speed.py
+	$(RUN) --group bench python benchmarks/speed.py
+
+bench-scores: $(UV)  ## The presets beside published scores. It takes hours.
+	$(RUN) --group bench python benchmarks/scores.py classic box2d mujoco
+	$(WITH_GYMNAX) python benchmarks/scores.py minatar
+
+bench-defaults: $(UV)  ## The defaults beside Stable-Baselines3's, on tasks that did not shape them.
+	$(RUN) --group bench python benchmarks/defaults.py
 
 bench-ray: install  ## Scaling on Ray, and speed beside RLlib.
 	.venv/bin/python benchmarks/on_ray.py --install

@@ -9,9 +9,12 @@ import os
 import sys
 import time
 
+import growth
 import off_policy
 import ray_jobs
-from timing import baselines, timed_learning, timed_rejax, timed_run
+import simulators
+import unseen
+from timing import baselines, has_our_settings, timed_learning, timed_rejax, timed_run
 
 CARTPOLE = "CartPole-v1"
 ROLLOUT = 16 * 128
@@ -22,11 +25,8 @@ RAW_UNIT_STEPS = 200_000
 
 def upslope_speed(job: str, seed: int, steps: int | None = None) -> dict[str, float]:
     """Workloads A and B."""
-    import upslope as up
-
-    agent = up.PPO(num_envs=16, rollout_steps=128, epochs=4, minibatch_size=256, learning_rate=3e-4)
     steps = steps or STEADY_STEPS[job] + ROLLOUT
-    return timed_run(agent, CARTPOLE, steps, seed, compiled=job == "A")
+    return timed_run(growth.workload_a(), CARTPOLE, steps, seed, compiled=job == "A")
 
 
 def rejax_speed(seed: int) -> dict[str, float]:
@@ -92,15 +92,17 @@ def upslope_solve(seed: int) -> dict[str, float]:
 
 
 def baselines_solve(library: str, seed: int) -> dict[str, float]:
-    """Task F with the RL Baselines3 Zoo's settings at a constant learning rate."""
+    """Task F with the RL Baselines3 Zoo's settings or with our preset's, held at their starts."""
     from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
     from stable_baselines3.common.env_util import make_vec_env
 
     zoo = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
-    env = make_vec_env(CARTPOLE, 8, seed=seed)
-    model = baselines(library).PPO(
-        "MlpPolicy", env, learning_rate=1e-3, seed=seed, device="cpu", **zoo
+    ours = {"n_steps": 128, "batch_size": 128, "n_epochs": 8, "clip_range": 0.3}
+    settings = (
+        ours | {"learning_rate": 2e-3} if has_our_settings() else zoo | {"learning_rate": 1e-3}
     )
+    env = make_vec_env(CARTPOLE, 8, seed=seed)
+    model = baselines(library).PPO("MlpPolicy", env, seed=seed, device="cpu", **settings)
     judge = EvalCallback(
         make_vec_env(CARTPOLE, EVAL_EPISODES, seed=seed + 1_000),
         StopTrainingOnRewardThreshold(SOLVED),
@@ -142,12 +144,14 @@ def expert_raw_units(task: str, seed: int) -> dict[str, float]:
 def measure(job: str, library: str, seed: int) -> dict[str, float]:
     """Dispatch on the job and the library."""
     ours = library.startswith("upslope")
+    if " on " in job:
+        return unseen.measure(job, library, seed)
     if job in off_policy.JOBS:
         return off_policy.measure(job, library, seed)
-    if job in ray_jobs.JOBS:
-        return ray_jobs.JOBS[job](library, seed)
-    if job == "TRPO":
-        return trpo_speed(library, seed)
+    if job in (shared := {**ray_jobs.JOBS, **simulators.JOBS, "TRPO": trpo_speed}):
+        return shared[job](library, seed)
+    if job in growth.JOBS:
+        return growth.JOBS[job](seed)
     if job in STEADY_STEPS and ours:
         return upslope_speed(job, seed, int(os.environ.get("BENCHMARK_STEPS", "0")))
     if job in STEADY_STEPS:

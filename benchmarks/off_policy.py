@@ -6,7 +6,7 @@ In D and E every library steps four environments, and makes the same updates per
 import time
 from typing import Any
 
-from timing import baselines, timed_learning, timed_rejax, timed_run
+from timing import baselines, has_our_settings, timed_learning, timed_rejax, timed_run
 
 JOBS = "D", "E", "G", "uniform", "prioritized"
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
@@ -73,12 +73,17 @@ def sac_solve(library: str, seed: int) -> dict[str, float]:
     from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
     from stable_baselines3.common.env_util import make_vec_env
 
-    model = _model(library, "SAC", PENDULUM, 1, seed, learning_rate=1e-3, learning_starts=100)
+    copies, settings = 1, {"learning_rate": 1e-3, "learning_starts": 100}
+    if has_our_settings():
+        copies, settings = ENVS, {"learning_rate": 3e-3, "learning_starts": 200, "batch_size": 128}
+        settings |= {"gamma": 0.98, "tau": 0.02, "n_steps": 3, "gradient_steps": ENVS}
+        settings |= {"ent_coef": "auto_0.1", "policy_kwargs": {"net_arch": [64, 64]}}
+    model = _model(library, "SAC", PENDULUM, copies, seed, **settings)
     judge = EvalCallback(
         make_vec_env(PENDULUM, EVAL_EPISODES, seed=seed + 1_000),
         StopTrainingOnRewardThreshold(SOLVED),
         n_eval_episodes=EVAL_EPISODES,
-        eval_freq=EVAL_EVERY,
+        eval_freq=EVAL_EVERY // copies,
         verbose=0,
     )
     model.learn(20_000, callback=judge)

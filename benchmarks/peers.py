@@ -6,13 +6,14 @@ import os
 import subprocess
 import sys
 import time
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 HERE = Path(__file__).parent
 
-# Peers get the jax that upslope runs on. rejax 0.1.3 works only with gymnax 0.0.9.
+# Peers get upslope's jax and environments. rejax 0.1.3 works only with gymnax 0.0.9.
 _JAX = [f"jax=={version('jax')}", f"jaxlib=={version('jaxlib')}"]
+_ENVIRONMENTS = {"ale-py", "gymnasium", "minigrid", "mujoco", "popgym"}
 _REQUIREMENTS = {
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", *_JAX],
     "rllib": ["torch==2.13.0", f"ray[rllib]=={version('ray')}"],
@@ -21,6 +22,9 @@ _REQUIREMENTS = {
         "stable-baselines3==2.9.2",
         "sb3-contrib==2.9.*",
         "sbx-rl==0.28.*",
+        "opencv-python-headless",
+        "imageio",
+        *(f"{x.name}=={x.version}" for x in distributions() if x.name in _ENVIRONMENTS),
         *_JAX,
     ],
 }
@@ -35,7 +39,7 @@ def python_for(library: str) -> Path:
     if library.startswith("upslope") or os.environ.get("BENCHMARK_PEERS") == "installed":
         return Path(sys.executable)
     name = library if library in _REQUIREMENTS else "baselines"
-    folder, wanted = HERE / ".peers" / name, _REQUIREMENTS[name]
+    folder, wanted = HERE / ".peers" / name, sorted(_REQUIREMENTS[name])
     python, receipt = folder / "bin" / "python", folder / "receipt.txt"
     if not receipt.exists() or receipt.read_text().split() != wanted:
         print(f"Installing {' '.join(wanted)}", flush=True)

@@ -1,10 +1,11 @@
-"""upslope beside its peers: `python benchmarks/speed.py [A B D E F G ...] [--rounds N]`.
+"""upslope beside its peers: `python benchmarks/speed.py [A B C ...] [--rounds N]`.
 
 Contenders take turns within each round, and ratios are taken round by round, since a shared
 machine's speed drifts. Run nothing else meanwhile. The exit code is 1 if a target is missed.
 """
 
 import argparse
+import math
 import statistics
 import sys
 import tempfile
@@ -16,6 +17,18 @@ import off_policy
 import peers
 
 BASELINES = ("sb3-1", "sb3-2", "sbx")
+
+_CARTPOLE_NETS, _CHEETAH_NETS = 2 * (4 * 64 + 64**2) + 3 * 64, 2 * (17 * 64 + 64**2) + 7 * 64
+_ATARI_NET = 400 * 256 * 32 + 81 * 512 * 64 + 49 * 576 * 64 + 3_136 * 512
+PRODUCTS = {
+    "A": (1 + 3 * 4) * _CARTPOLE_NETS,
+    "B": (1 + 3 * 4) * _CARTPOLE_NETS,
+    "C": (1 + 3 * 10) * _CHEETAH_NETS,
+    "D": 16 * (1 + 3) * (4 * 64 + 64**2 + 2 * 64),
+    "E": 16 * 256**3,
+    "J": (1 + 3 * 4) * _ATARI_NET,
+}
+"""The multiplications that a transition needs, with a gradient as three passes of a network."""
 
 
 def spread(values: Sequence[float], digits: int) -> str:
@@ -42,6 +55,10 @@ def throughput(job: str, rivals: Sequence[str], target: float, rounds: int) -> b
     print(f"{job}. Transitions per second")
     for library, values in speeds.items():
         print(f"  {library}: {spread(values, 0)}")
+    if job in PRODUCTS:
+        limit = peers.run("limit", "upslope", 0)["value"]
+        share = 2 * PRODUCTS[job] * statistics.median(speeds["upslope"]) / limit
+        print(f"  upslope's share of the limit of {limit / 1e9:.0f} GFLOP/s: {share:.0%}")
     best = max(rivals, key=lambda library: statistics.median(speeds[library]))
     ratios = [ours / theirs for ours, theirs in zip(speeds["upslope"], speeds[best], strict=True)]
     return judge(f"upslope / {best}", ratios, target)
@@ -50,12 +67,15 @@ def throughput(job: str, rivals: Sequence[str], target: float, rounds: int) -> b
 def time_to_solve(job: str, goal: float, share: float, warm_share: float, rounds: int) -> bool:
     """Seconds from the start of the process to an evaluation that reaches `goal`."""
     ours = {"upslope, empty cache": share, "upslope, second run": warm_share}
-    seconds: dict[str, list[float]] = {library: [] for library in (*ours, *BASELINES)}
+    tuned = [f"{library}, our preset" for library in BASELINES]
+    seconds: dict[str, list[float]] = {name: [] for name in (*ours, *BASELINES, *tuned)}
     for seed in range(rounds):
         with tempfile.TemporaryDirectory() as cache:
-            for library, values in seconds.items():
-                result = peers.run(job, library, seed, UPSLOPE_CACHE_DIR=cache)
-                values.append(result["value"] if result["return"] >= goal else 1e9)
+            for name, values in seconds.items():
+                settings = {"BENCHMARK_SETTINGS": "preset" if name in tuned else "zoo"}
+                library = name.partition(",")[0]
+                result = peers.run(job, library, seed, UPSLOPE_CACHE_DIR=cache, **settings)
+                values.append(result["value"] if result["return"] >= goal else math.inf)
     print(f"{job}. Seconds to a trained policy")
     for library, values in seconds.items():
         print(f"  {library}: {spread(values, 1)}")
@@ -82,6 +102,24 @@ def capacity(rounds: int) -> bool:
     return all(verdicts)
 
 
+def own_ratio(job: str, title: str, target: float, rounds: int, *, at_most: bool) -> bool:
+    """A ratio between two ways of running upslope, both taken in one process."""
+    print(f"{job}.")
+    ratios = [peers.run(job, "upslope", seed)["value"] for seed in range(rounds)]
+    return judge(title, ratios, target, at_most=at_most)
+
+
+def flatness(rounds: int) -> bool:
+    """Neither a step nor compiling takes longer in a longer run."""
+
+    def compiling(job: str, seed: int) -> float:
+        return peers.run(job, "upslope", seed, UPSLOPE_CACHE_DIR="off")["value"]
+
+    steady = own_ratio("K", "time per step, last tenth / first", 1.1, rounds, at_most=True)
+    ratios = [compiling("compile-long", x) / compiling("compile-short", x) for x in range(rounds)]
+    return judge("compile time, long loops / short", ratios, 1.25, at_most=True) and steady
+
+
 def memory() -> bool:
     """Peak memory of a run, and of one ten times longer."""
     print("Peak memory, MB")
@@ -102,12 +140,17 @@ def main() -> int:
     """Run the chosen workloads."""
     parser = argparse.ArgumentParser(description=__doc__)
     workloads = {
-        "A": partial(throughput, "A", ["rejax"], 1.0),
+        "A": partial(throughput, "A", ["rejax"], 1.2),
         "B": partial(throughput, "B", BASELINES, 2.5),
+        "C": partial(throughput, "C", BASELINES, 1.5),
         "D": partial(throughput, "D", ["rejax", *BASELINES], 10),
-        "E": partial(throughput, "E", ["rejax", *BASELINES], 1.1),
+        "E": partial(throughput, "E", ["rejax", *BASELINES], 1.25),
         "F": partial(time_to_solve, "F", contenders.SOLVED, 1, 1 / 3),
         "G": partial(time_to_solve, "G", off_policy.SOLVED, 1 / 3, 1 / 6),
+        "H": partial(own_ratio, "H", "ten seeds / ten solo runs", 0.65, at_most=True),
+        "I": partial(own_ratio, "I", "speed on two cores / one", 1.6, at_most=False),
+        "J": partial(throughput, "J", BASELINES[:2], 1),
+        "K": flatness,
         "TRPO": partial(throughput, "TRPO", BASELINES[:2], 2.5),
         "capacity": capacity,
         "memory": lambda _: memory(),

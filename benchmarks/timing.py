@@ -1,13 +1,21 @@
 """How a contender is timed. Libraries are imported late, since each process has only one."""
 
 import importlib
+import os
 import resource
 import time
 from typing import Any
 
 
 def timed_run(
-    agent: Any, env: str, steps: int, seed: int, *, compiled: bool = False, skip: int = 0
+    agent: Any,
+    env: Any,
+    steps: int,
+    seed: int,
+    *,
+    compiled: bool = False,
+    skip: int = 0,
+    **how: Any,
 ) -> dict[str, float]:
     """A call of `train`, timed from its first report past `skip` steps to its last."""
     import upslope as up
@@ -21,6 +29,7 @@ def timed_run(
         compiled=compiled,
         callback=lambda row: marks.append((row["steps"], time.perf_counter())),
         progress=False,
+        **how,
     )
     marks = [mark for mark in marks if mark[0] > skip]
     speed = (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
@@ -48,6 +57,11 @@ def timed_rejax(kind: str, steps: int, seed: int, **settings: Any) -> dict[str, 
     started = time.perf_counter()
     jax.block_until_ready(program(key))
     return {"value": steps / (time.perf_counter() - started)}
+
+
+def has_our_settings() -> bool:
+    """Whether a peer is to take upslope's preset, which tells code from tuning."""
+    return os.environ.get("BENCHMARK_SETTINGS") == "preset"
 
 
 def baselines(library: str) -> Any:

@@ -14,7 +14,14 @@ from upslope.runs.presets import PRESETS
 
 pytestmark = [pytest.mark.slow, pytest.mark.learning]
 
-GOALS = {"CartPole-v1": 475, "Acrobot-v1": -100, "Pendulum-v1": -200, "Catch-v0": 0.9}
+GOALS = {
+    "CartPole-v1": 475,
+    "Acrobot-v1": -100,
+    "MountainCar-v0": -125,
+    "MountainCarContinuous-v0": 90,
+    "Pendulum-v1": -200,
+    "Catch-v0": 0.9,
+}
 # The medians of Stable-Baselines3 on the hand-rescaled tasks, from benchmarks/raw_units.py.
 EXPERT = {"Warehouse": -32_724, "ColdStore": -75_797}
 
@@ -41,6 +48,12 @@ def test_without_discounted_returns_the_goal_is_out_of_reach(agent, env, most):
     results = scores(up.preset(agent, env, gamma=0), env, None, 2)
     print(f"{agent} on {env} with gamma=0: {results.round()}")
     assert results.max() < most
+
+
+@pytest.mark.parametrize("agent", ["ppo", "td3"])
+def test_without_noise_that_lasts_the_car_stays_in_the_valley(agent):
+    env = "MountainCarContinuous-v0"
+    assert np.median(scores(up.preset(agent, env, noise_hold_steps=1), env, None, 3)) < 10
 
 
 def test_dqns_best_evaluation_solves_cartpole_on_every_seed(tmp_path):

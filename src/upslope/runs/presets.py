@@ -51,27 +51,62 @@ _PENDULUM = {
     "return_steps": 3,
 }
 
+_SMALL_DQN = {
+    "hidden": (64, 64),
+    "layer_norm": True,
+    "return_steps": 5,
+    "huber_delta": None,
+    "target_period_updates": 50,
+    "learning_rate": Linear(1e-3, 2e-5),
+}
+
+_CAR = {"noise_hold_steps": 16, "gae_lambda": 0.98}
+"""Pushes that are drawn afresh at every step cancel out, and the car never leaves the valley."""
+
+_SMOOTH_CAR = {"noise_hold_steps": 32, "initial_std": 1.0, "gamma": 0.995}
+
+_REPLAYED_CAR = {
+    **_PENDULUM,
+    "noise_hold_steps": 32,
+    "warmup_steps": 4_000,
+    "updates_per_step": 0.5,
+    "learning_rate": 1.5e-3,
+    "gamma": 0.995,
+}
+
 _ROOMS = {"num_envs": 4, "hidden": (), "image_layout": "flat", "gamma": 0.95, "rollout_steps": 16}
 
 PRESETS: dict[tuple[str, str], Preset] = {
+    ("a2c", "Acrobot-v1"): Preset(500_000, {}),
     ("a2c", "CartPole-v1"): Preset(200_000, {"gae_lambda": 0.95}),
     ("a2c", "Catch-v0"): Preset(90_000, _BSUITE),
     ("a2c", "MemoryChain-v0"): Preset(110_000, _BSUITE),
+    ("a2c", "MountainCar-v0"): Preset(
+        1_000_000, {**_CAR, "rollout_steps": 64, "learning_rate": Linear(2.5e-3, 2.5e-4)}
+    ),
+    ("a2c", "MountainCarContinuous-v0"): Preset(100_000, _SMOOTH_CAR),
+    ("a2c", "Pendulum-v1"): Preset(
+        1_000_000,
+        {
+            "rollout_steps": 8,
+            "normalize_advantages": False,
+            "initial_std": 1.0,
+            "gamma": 0.95,
+            "gae_lambda": 0.8,
+            "entropy_weight": 0.001,
+            "learning_rate": Linear(1e-3, 1e-4),
+        },
+    ),
     ("a3c", "CartPole-v1"): Preset(200_000, {}),
+    ("ddpg", "MountainCarContinuous-v0"): Preset(
+        20_000, {**_REPLAYED_CAR, "noise": "gaussian", "noise_scale": 0.5, "gamma": 0.99}
+    ),
     ("ddpg", "Pendulum-v1"): Preset(20_000, {**_PENDULUM, "learning_rate": 2e-3}),
     ("dice-ppo", "CartPole-v1"): Preset(150_000, _CARTPOLE),
     ("dice-sac", "Pendulum-v1"): Preset(10_000, {**_PENDULUM, "warmup_steps": 200}),
-    ("dqn", "CartPole-v1"): Preset(
-        50_000,
-        {
-            "hidden": (64, 64),
-            "layer_norm": True,
-            "return_steps": 8,
-            "huber_delta": None,
-            "target_period_updates": 50,
-            "learning_rate": Linear(1e-3, 2e-5),
-        },
-    ),
+    ("dqn", "Acrobot-v1"): Preset(100_000, {**_SMALL_DQN, "gamma": 0.98}),
+    ("dqn", "CartPole-v1"): Preset(50_000, {**_SMALL_DQN, "return_steps": 8}),
+    ("dqn", "MountainCar-v0"): Preset(120_000, {**_SMALL_DQN, "noise_hold_steps": 16}),
     ("dqn", ATARI): Preset(
         10_000_000,
         {
@@ -111,9 +146,20 @@ PRESETS: dict[tuple[str, str], Preset] = {
             "entropy_weight": 0.01,
         },
     ),
-    ("ppo", "Acrobot-v1"): Preset(200_000, {"learning_rate": Linear(2e-3, 1e-4)}),
+    ("ppo", "Acrobot-v1"): Preset(
+        1_000_000,
+        {
+            "num_envs": 16,
+            "rollout_steps": 256,
+            "epochs": 4,
+            "minibatch_size": 256,
+            "learning_rate": Linear(2e-3, 1e-4),
+        },
+    ),
     ("ppo", "CartPole-v1"): Preset(100_000, _CARTPOLE),
-    ("ppo", "Pendulum-v1"): Preset(200_000, {"gamma": 0.97}),
+    ("ppo", "MountainCar-v0"): Preset(200_000, {**_CAR, "learning_rate": Linear(7e-4, 7e-5)}),
+    ("ppo", "MountainCarContinuous-v0"): Preset(20_000, _SMOOTH_CAR),
+    ("ppo", "Pendulum-v1"): Preset(100_000, {"gamma": 0.95}),
     ("pqn", "CartPole-v1"): Preset(200_000, {"epsilon": Linear(1, 0.2, 0.2)}),
     ("pqn", MINATAR): Preset(
         5_000_000,
@@ -126,11 +172,28 @@ PRESETS: dict[tuple[str, str], Preset] = {
             "normalize_observations": False,
         },
     ),
+    ("sac", "MountainCarContinuous-v0"): Preset(20_000, {**_REPLAYED_CAR, "learning_rate": 2.3e-3}),
     ("sac", "Pendulum-v1"): Preset(10_000, {**_PENDULUM, "warmup_steps": 200}),
+    ("td3", "MountainCarContinuous-v0"): Preset(20_000, {**_REPLAYED_CAR, "noise_scale": 0.5}),
     ("td3", "Pendulum-v1"): Preset(20_000, _PENDULUM),
+    ("trpo", "Acrobot-v1"): Preset(
+        100_000, {"gae_lambda": 0.8, "max_kl": 0.02, "learning_rate": 2e-3}
+    ),
     ("trpo", "CartPole-v1"): Preset(
         100_000,
         {"num_envs": 2, "gae_lambda": 0.98, "damping": 1e-3, "epochs": 20, "minibatch_size": 512},
+    ),
+    ("trpo", "MountainCar-v0"): Preset(100_000, _CAR),
+    ("trpo", "MountainCarContinuous-v0"): Preset(50_000, _SMOOTH_CAR),
+    ("trpo", "Pendulum-v1"): Preset(
+        100_000,
+        {
+            "initial_std": 1.0,
+            "gamma": 0.95,
+            "gae_lambda": 0.9,
+            "max_kl": 0.007,
+            "learning_rate": 3e-3,
+        },
     ),
 }
 

@@ -1,0 +1,106 @@
+"""Workloads H, I and K, in which upslope is compared with itself, and the machine's limit."""
+
+import itertools
+import time
+from typing import Any
+
+import gymnasium as gym
+from timing import timed_run
+
+CARTPOLE, ROLLOUT = "CartPole-v1", 16 * 128
+
+
+def workload_a(**changes: Any) -> Any:
+    """The agent of workloads A and B."""
+    import upslope as up
+
+    settings = {"rollout_steps": 128, "epochs": 4, "minibatch_size": 256, "learning_rate": 3e-4}
+    return up.PPO(**{"num_envs": 16, **settings, **changes})
+
+
+def seeds_cost(seed: int) -> dict[str, float]:
+    """H: the time of ten seeds in one call over that of ten calls, once compiled."""
+    import upslope as up
+
+    def seconds(steps: int, first: int, seeds: int) -> float:
+        started = time.perf_counter()
+        up.train(workload_a(), CARTPOLE, steps=steps, seed=first, seeds=seeds, progress=False)
+        return time.perf_counter() - started
+
+    seconds(ROLLOUT, seed, 1)
+    together = seconds(100 * ROLLOUT, seed, 10)
+    return {"value": together / sum(seconds(100 * ROLLOUT, seed + i, 1) for i in range(10))}
+
+
+class Busy(gym.Wrapper[Any, Any, Any, Any]):
+    """CartPole that computes for a millisecond of its own processor time at each step."""
+
+    def __init__(self) -> None:
+        super().__init__(gym.make(CARTPOLE))
+
+    def step(self, action: Any) -> Any:
+        """Spin, and then step."""
+        until = time.thread_time() + 1e-3
+        while time.thread_time() < until:
+            pass
+        return self.env.step(action)
+
+
+def workers_gain(seed: int) -> dict[str, float]:
+    """I: the speed with `env_workers` left to choose, over that with none."""
+    one, two = (
+        timed_run(workload_a(), Busy, 4 * ROLLOUT, seed, env_workers=x)["value"] for x in (0, None)
+    )
+    return {"value": two / one}
+
+
+def slowdown(seed: int) -> dict[str, float]:
+    """K: the time per step in the last tenth of ten times workload A, over that in the first."""
+    import upslope as up
+
+    marks: list[tuple[int, float]] = []
+    up.train(
+        workload_a(),
+        CARTPOLE,
+        steps=5_000 * ROLLOUT,
+        seed=seed,
+        callback=lambda row: marks.append((row["steps"], time.perf_counter())),
+        progress=False,
+    )
+    paces = [(t1 - t0) / (n1 - n0) for (n0, t0), (n1, t1) in itertools.pairwise(marks)]
+    tenth = len(paces) // 10
+    return {"value": sum(paces[-tenth:]) / sum(paces[:tenth])}
+
+
+def compile_seconds(seed: int, *, long: bool) -> dict[str, float]:
+    """K: with ten times the epochs and the rollout's steps, and a thousand times the iterations."""
+    import upslope as up
+
+    agent = workload_a(epochs=40, rollout_steps=1_280) if long else workload_a()
+    steps = 10_000 * ROLLOUT if long else ROLLOUT
+    run = up.train(agent, CARTPOLE, steps=steps, seed=seed, callback=bool, progress=False)
+    return {"value": run.history[0]["time/compile_seconds"]}
+
+
+def product_limit(_: int) -> dict[str, float]:
+    """The most operations per second that XLA makes in products of large matrices, on all cores."""
+    import jax
+    import jax.numpy as jnp
+
+    side, times = 1_024, []
+    matrix, product = jnp.ones((side, side)), jax.jit(jnp.matmul)
+    for _ in range(40):
+        started = time.perf_counter()
+        product(matrix, matrix).block_until_ready()
+        times.append(time.perf_counter() - started)
+    return {"value": 2 * side**3 / min(times)}
+
+
+JOBS = {
+    "H": seeds_cost,
+    "I": workers_gain,
+    "K": slowdown,
+    "compile-short": lambda seed: compile_seconds(seed, long=False),
+    "compile-long": lambda seed: compile_seconds(seed, long=True),
+    "limit": product_limit,
+}
