@@ -146,16 +146,7 @@ PRESETS: dict[tuple[str, str], Preset] = {
             "entropy_weight": 0.01,
         },
     ),
-    ("ppo", "Acrobot-v1"): Preset(
-        1_000_000,
-        {
-            "num_envs": 16,
-            "rollout_steps": 256,
-            "epochs": 4,
-            "minibatch_size": 256,
-            "learning_rate": Linear(2e-3, 1e-4),
-        },
-    ),
+    ("ppo", "Acrobot-v1"): Preset(200_000, {"learning_rate": Linear(2e-3, 1e-4)}),
     ("ppo", "CartPole-v1"): Preset(100_000, _CARTPOLE),
     ("ppo", "MountainCar-v0"): Preset(200_000, {**_CAR, "learning_rate": Linear(7e-4, 7e-5)}),
     ("ppo", "MountainCarContinuous-v0"): Preset(20_000, _SMOOTH_CAR),
