@@ -79,7 +79,9 @@ class HostRunner:
     ) -> Iterator[Chunk]:
         """Make one iteration of each seed whose count is 1."""
         jobs = (
-            self._collect(state, collector, stopping) if count else lambda x=state: Chunk(x, {}, {})
+            self._collect(state, collector, stopping)
+            if count
+            else functools.partial(Chunk, state, {}, {})
             for state, collector, count in zip(states, self._collectors, counts, strict=True)
         )
         if len(states) == 1 or self._placement.is_sharded:  # Two such programs could deadlock.
