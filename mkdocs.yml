@@ -46,4 +46,4 @@ nav:
       - eigenoption-critic.md
       - gridworlds.md
   - Parts that compose: [rules.md, auxiliary.md, pruning.md, support.md]
-  - Reference: [command-line.md, api.md, runs.md, benchmarks.md, architecture.md]
+  - Reference: [command-line.md, api.md, runs.md, scores.md, benchmarks.md, architecture.md]

@@ -1,7 +1,7 @@
 """The defaults beside Stable-Baselines3's: `python benchmarks/defaults.py [WORD ...]`.
 
-It prints the rows of docs/scores.md whose agent or task holds every word. The exit code is 1 if an
-agent is behind on two tasks, or slower on any.
+It prints a row for each agent and task whose names hold every word. The exit code is 1 if an agent
+is behind on two tasks, or slower on any.
 """
 
 import os
