@@ -14,10 +14,9 @@ import off_policy
 import ray_jobs
 import simulators
 import unseen
+from growth import CARTPOLE, ROLLOUT
 from timing import baselines, has_our_settings, timed_learning, timed_rejax, timed_run
 
-CARTPOLE = "CartPole-v1"
-ROLLOUT = 16 * 128
 STEADY_STEPS = {"A": 500 * ROLLOUT, "B": 60 * ROLLOUT, "TRPO": 30 * 1_024}
 EVAL_EVERY, EVAL_EPISODES, SOLVED = 4_096, 10, 475
 RAW_UNIT_STEPS = 200_000
