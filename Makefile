@@ -47,10 +47,10 @@ test-gymnax: $(UV)  ## gymnax caps jax and gymnasium, so it gets an environment 
 	$(GYMNAX_PYTEST) -m 'gymnax and not slow'
 
 test-install: $(UV)  ## A wheel and a git install each run the main job outside the checkout.
-	UV=$(UV) PYTHON=$(PYTHON) bash .ci/check-install
+	UV=$(abspath $(UV)) PYTHON=$(PYTHON) bash .ci/check-install
 
 test-versions: $(UV)  ## The oldest jax and gymnasium allowed, and the newest on a newer Python.
-	UV=$(UV) PYTHON=$(PYTHON) bash .ci/check-versions
+	UV=$(abspath $(UV)) PYTHON=$(PYTHON) bash .ci/check-versions
 
 support-table: $(UV)  ## Trace every combination, and write the table in docs/support.md.
 	$(RUN) python -m tests.support.matrix
