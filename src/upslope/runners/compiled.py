@@ -37,7 +37,7 @@ class _Programs:
 
     def __init__(self, agent: Agent, env: CompiledEnv) -> None:
         self._agent, self._env = agent, env
-        self._iterate = jax.jit(self._iteration)
+        self.iterate = jax.jit(self._iteration)
         self.start = jax.jit(self._start)
         self.chunk = runner.InPlace(self._chunk)
         self.chunks = runner.InPlace(jax.vmap(self._chunk, in_axes=(0, 0, None)))
@@ -64,7 +64,7 @@ class _Programs:
 
     def _chunk(self, state: RunState, count: Array, timetable: Timetable) -> _Result:
         """Up to `count` iterations, stopping at a fault. The count is traced, so any will do."""
-        shapes = self._iterate.eval_shape(state, timetable)
+        shapes = self.iterate.eval_shape(state, timetable)
         rows = int(np.prod(self._agent.rollout_shape))
 
         def going(loop: tuple[Array, _Result]) -> Array:
@@ -73,7 +73,7 @@ class _Programs:
 
         def iterate(loop: tuple[Array, _Result]) -> tuple[Array, _Result]:
             made, before = loop
-            result = self._iterate(before.state, timetable)
+            result = self.iterate(before.state, timetable)
             table = before.measures.values.at[made].set(result.measures.values)
             return made + 1, result._replace(measures=Labelled(result.measures.labels, table))
 
@@ -122,8 +122,13 @@ class CompiledRunner:
 
     def start(self, seed: int, snapshot: Any | None) -> RunState:
         """The state of a new seed."""
-        root = key_data(seed, Stream.TRAINING)
-        state: RunState = self._programs.start(root, self._timetable, snapshot)
+        arguments = key_data(seed, Stream.TRAINING), self._timetable, snapshot
+        start = self._programs.start.lower(*arguments)
+        compiling = self._threads.submit(start.compile)
+        if not self._placement.is_sharded:  # Tracing needs only shapes, so it need not wait.
+            self._programs.iterate.eval_shape(start.out_info, self._timetable)
+        compiling.result()
+        state: RunState = self._programs.start(*arguments)
         return state
 
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState]) -> None:

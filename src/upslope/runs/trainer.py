@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -95,7 +96,10 @@ class Trainer:
         self.save()
         if self._iteration < self.cadence.last:
             seeds = [position.seed for position in self.positions]
-            self._runner.prepare(seeds, [position.state for position in self.positions])
+            with ThreadPoolExecutor(1) as thread:
+                if options.eval_every and self._eval_source.compiled:
+                    thread.submit(self._compile_evaluation)
+                self._runner.prepare(seeds, [position.state for position in self.positions])
         self._compile_seconds = time.monotonic() - self._clock
 
     def chunks(self, stopping: Callable[[], bool]) -> Iterator[list[Row]]:
@@ -156,6 +160,11 @@ class Trainer:
     @property
     def _iteration(self) -> int:
         return min(position.iteration for position in self.positions)
+
+    def _compile_evaluation(self) -> None:
+        """By playing one step. Any fault is left for the first real evaluation to report."""
+        options = EvalOptions(episodes=self._plan.options.eval_episodes, max_episode_steps=1)
+        play_episodes(parts_of(self.policy(self.positions[0])), self._eval_source, options, 0)
 
     def _advance_to(self, goal: int, stopping: Callable[[], bool]) -> None:
         """After a kill some seeds may be ahead. They wait for the others."""
