@@ -77,6 +77,7 @@ bench: $(UV)  ## Speed and memory beside the peers. Run nothing else meanwhile.
 bench-scores: $(UV)  ## The presets beside published scores. It takes hours.
 	$(RUN) --group bench python benchmarks/scores.py classic box2d mujoco
 	$(WITH_GYMNAX) python benchmarks/scores.py minatar
+	$(RUN) --group bench python benchmarks/hour.py
 
 bench-defaults: $(UV)  ## The defaults beside Stable-Baselines3's, on tasks that did not shape them.
 	$(RUN) --group bench python benchmarks/defaults.py

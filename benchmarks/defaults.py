@@ -4,11 +4,8 @@ It prints a row for each agent and task whose names hold every word. The exit co
 is behind on two tasks, or slower on any.
 """
 
-import os
-import queue
 import sys
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import peers
@@ -20,22 +17,10 @@ MARGIN = 0.05
 
 
 def trained(job: str) -> np.ndarray:
-    """Returns and seconds, by library and seed. Each run has one core, and an empty cache."""
-    cores: queue.SimpleQueue[int] = queue.SimpleQueue()
-    for core in os.sched_getaffinity(0):
-        cores.put(core)
-
-    def run(library: str, seed: int) -> tuple[float, float]:
-        os.sched_setaffinity(0, [core := cores.get()])  # This thread's, which its child inherits.
-        try:
-            result = peers.run(job, library, seed, UPSLOPE_CACHE_DIR="off")
-        finally:
-            cores.put(core)
-        return result["value"], result["seconds"]
-
-    with ThreadPoolExecutor(cores.qsize()) as threads:
-        runs = [[threads.submit(run, library, seed) for library in LIBRARIES] for seed in SEEDS]
-    return np.transpose([[x.result() for x in pair] for pair in runs])
+    """Returns and seconds, by library and seed."""
+    runs = [(job, library, seed) for seed in SEEDS for library in LIBRARIES]
+    results = [(x["value"], x["seconds"]) for x in peers.on_a_core_each(runs)]
+    return np.reshape(results, (len(SEEDS), len(LIBRARIES), 2)).T
 
 
 def compare(agent: str, task: str) -> tuple[bool, bool]:

@@ -2,23 +2,15 @@
 
 import itertools
 import time
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from timing import timed_run
-
-CARTPOLE, ROLLOUT = "CartPole-v1", 16 * 128
-
-
-def workload_a(**changes: Any) -> Any:
-    """The agent of workloads A and B."""
-    import upslope as up
-
-    settings = {"rollout_steps": 128, "epochs": 4, "minibatch_size": 256, "learning_rate": 3e-4}
-    return up.PPO(**{"num_envs": 16, **settings, **changes})
+from on_policy import CARTPOLE, ROLLOUT, workload_a
+from timing import marked_run, timed_run
 
 
-def seeds_cost(seed: int) -> dict[str, float]:
+def seeds_cost(_: str, seed: int) -> dict[str, float]:
     """H: the time of ten seeds in one call over that of ten calls, once compiled."""
     import upslope as up
 
@@ -46,7 +38,7 @@ class Busy(gym.Wrapper[Any, Any, Any, Any]):
         return self.env.step(action)
 
 
-def workers_gain(seed: int) -> dict[str, float]:
+def workers_gain(_: str, seed: int) -> dict[str, float]:
     """I: the speed with `env_workers` left to choose, over that with none."""
     one, two = (
         timed_run(workload_a(), Busy, 4 * ROLLOUT, seed, env_workers=x)["value"] for x in (0, None)
@@ -54,25 +46,15 @@ def workers_gain(seed: int) -> dict[str, float]:
     return {"value": two / one}
 
 
-def slowdown(seed: int) -> dict[str, float]:
+def slowdown(_: str, seed: int) -> dict[str, float]:
     """K: the time per step in the last tenth of ten times workload A, over that in the first."""
-    import upslope as up
-
-    marks: list[tuple[int, float]] = []
-    up.train(
-        workload_a(),
-        CARTPOLE,
-        steps=5_000 * ROLLOUT,
-        seed=seed,
-        callback=lambda row: marks.append((row["steps"], time.perf_counter())),
-        progress=False,
-    )
+    marks = marked_run(workload_a(), CARTPOLE, 5_000 * ROLLOUT, seed)
     paces = [(t1 - t0) / (n1 - n0) for (n0, t0), (n1, t1) in itertools.pairwise(marks)]
     tenth = len(paces) // 10
     return {"value": sum(paces[-tenth:]) / sum(paces[:tenth])}
 
 
-def compile_seconds(seed: int, *, long: bool) -> dict[str, float]:
+def compile_seconds(_: str, seed: int, *, long: bool) -> dict[str, float]:
     """K: with ten times the epochs and the rollout's steps, and a thousand times the iterations."""
     import upslope as up
 
@@ -82,7 +64,7 @@ def compile_seconds(seed: int, *, long: bool) -> dict[str, float]:
     return {"value": run.history[0]["time/compile_seconds"]}
 
 
-def product_limit(_: int) -> dict[str, float]:
+def product_limit(*_: Any) -> dict[str, float]:
     """The most operations per second that XLA makes in products of large matrices, on all cores."""
     import jax
     import jax.numpy as jnp
@@ -100,7 +82,7 @@ JOBS = {
     "H": seeds_cost,
     "I": workers_gain,
     "K": slowdown,
-    "compile-short": lambda seed: compile_seconds(seed, long=False),
-    "compile-long": lambda seed: compile_seconds(seed, long=True),
+    "compile-short": partial(compile_seconds, long=False),
+    "compile-long": partial(compile_seconds, long=True),
     "limit": product_limit,
 }

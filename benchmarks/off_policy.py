@@ -4,11 +4,11 @@ In D and E every library steps four environments, and makes the same updates per
 """
 
 import time
+from functools import partial
 from typing import Any
 
 from timing import baselines, has_our_settings, timed_learning, timed_rejax, timed_run
 
-JOBS = "D", "E", "G", "uniform", "prioritized"
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 ENVS, WARM_UP = 4, 256
 EVAL_EVERY, EVAL_EPISODES, SOLVED = 1_000, 10, -200
@@ -90,7 +90,7 @@ def sac_solve(library: str, seed: int) -> dict[str, float]:
     return {"solved_at": time.time(), "return": float(judge.best_mean_reward)}
 
 
-def capacity_cost(job: str, seed: int) -> dict[str, float]:
+def capacity_cost(job: str, _: str, seed: int) -> dict[str, float]:
     """Workload D's time per step with a million rows over that with 10,000, once both are full."""
     import dataclasses
 
@@ -102,15 +102,13 @@ def capacity_cost(job: str, seed: int) -> dict[str, float]:
     return {"value": speeds[0]["value"] / speeds[1]["value"]}
 
 
-def measure(job: str, library: str, seed: int) -> dict[str, float]:
-    """Dispatch on the job."""
-    jobs = {"D": dqn_speed, "E": sac_speed, "G": sac_solve}
-    return jobs[job](library, seed) if job in jobs else capacity_cost(job, seed)
-
-
 def _model(library: str, kind: str, env: str, copies: int, seed: int, **settings: Any) -> Any:
     from stable_baselines3.common.env_util import make_vec_env
 
     settings = {"learning_starts": WARM_UP, "seed": seed, "device": "cpu", **settings}
     envs = make_vec_env(env, copies, seed=seed)
     return getattr(baselines(library), kind)("MlpPolicy", envs, **settings)
+
+
+JOBS = {"D": dqn_speed, "E": sac_speed, "G": sac_solve}
+JOBS |= {job: partial(capacity_cost, job) for job in ("uniform", "prioritized")}

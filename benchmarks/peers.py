@@ -3,9 +3,12 @@
 import functools
 import json
 import os
+import queue
 import subprocess
 import sys
 import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distributions, version
 from pathlib import Path
 
@@ -62,3 +65,20 @@ def run(job: str, library: str, seed: int, **variables: str) -> dict[str, float]
     if "solved_at" in result:
         result["value"] = result["solved_at"] - started
     return result
+
+
+def on_a_core_each(runs: Iterable[tuple[str, str, int]]) -> Iterator[dict[str, float]]:
+    """`run` for each job, library and seed, side by side, and with no compile cache."""
+    cores: queue.SimpleQueue[int] = queue.SimpleQueue()
+    for core in os.sched_getaffinity(0):
+        cores.put(core)
+
+    def pinned(arguments: tuple[str, str, int]) -> dict[str, float]:
+        os.sched_setaffinity(0, [core := cores.get()])  # This thread's, which its child inherits.
+        try:
+            return run(*arguments, UPSLOPE_CACHE_DIR="off")
+        finally:
+            cores.put(core)
+
+    with ThreadPoolExecutor(cores.qsize()) as threads:
+        yield from threads.map(pinned, runs)

@@ -1,8 +1,12 @@
-"""The contenders in workloads C and J: PPO on MuJoCo and on Atari."""
+"""The contenders on MuJoCo and Atari: workloads C and J, and an hour of HalfCheetah."""
+
+import time
+from functools import partial
 
 from timing import baselines, timed_learning, timed_run
 
 CHEETAH, PONG = "HalfCheetah-v5", "ALE/Pong-v5"
+HOUR, EPISODES = 3_600, 20
 
 
 def cheetah_speed(library: str, seed: int) -> dict[str, float]:
@@ -37,4 +41,31 @@ def pong_speed(library: str, seed: int) -> dict[str, float]:
     return timed_learning(model, rollout, iterations * rollout)
 
 
+def an_hour(agent: str, library: str, seed: int) -> dict[str, float]:
+    """The greedy return after an hour, or after the million steps that published scores take.
+
+    upslope can stop only at a report, so it stops at the last one that the hour has room for.
+    """
+    times = [time.perf_counter()]
+
+    def is_over(_: object) -> bool:
+        times[1:] = times[-1], time.perf_counter()
+        return 2 * times[2] - times[1] > times[0] + HOUR
+
+    if library == "upslope":
+        import upslope as up
+
+        run = up.train(agent, CHEETAH, seed=seed, callback=is_over, progress=False)
+        steps, score = run.steps, up.evaluate(run.policy, CHEETAH, episodes=EPISODES).mean
+    else:
+        from stable_baselines3.common.evaluation import evaluate_policy
+
+        kind = getattr(baselines(library), agent.upper())
+        model = kind("MlpPolicy", CHEETAH, learning_starts=10_000, seed=seed, device="cpu")
+        model.learn(1_000_000, callback=lambda here, _: not is_over(here))
+        steps, score = model.num_timesteps, evaluate_policy(model, model.env, EPISODES)[0]
+    return {"value": float(score), "steps": steps, "seconds": times[-1] - times[0]}
+
+
 JOBS = {"C": cheetah_speed, "J": pong_speed}
+JOBS |= {f"hour-{agent}": partial(an_hour, agent) for agent in ("sac", "td3")}

@@ -12,8 +12,8 @@ import tempfile
 from collections.abc import Sequence
 from functools import partial
 
-import contenders
 import off_policy
+import on_policy
 import peers
 
 BASELINES = ("sb3-1", "sb3-2", "sbx")
@@ -145,7 +145,7 @@ def main() -> int:
         "C": partial(throughput, "C", BASELINES, 1.5),
         "D": partial(throughput, "D", ["rejax", *BASELINES], 10),
         "E": partial(throughput, "E", ["rejax", *BASELINES], 1.25),
-        "F": partial(time_to_solve, "F", contenders.SOLVED, 1, 1 / 3),
+        "F": partial(time_to_solve, "F", on_policy.SOLVED, 1, 1 / 3),
         "G": partial(time_to_solve, "G", off_policy.SOLVED, 1 / 3, 1 / 6),
         "H": partial(own_ratio, "H", "ten seeds / ten solo runs", 0.65, at_most=True),
         "I": partial(own_ratio, "I", "speed on two cores / one", 1.6, at_most=False),
@@ -156,7 +156,7 @@ def main() -> int:
         "memory": lambda _: memory(),
     }
     parser.add_argument("workloads", nargs="*", default=list(workloads))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     verdicts = [workloads[name](arguments.rounds) for name in arguments.workloads]
     return 0 if all(verdicts) else 1

@@ -7,17 +7,8 @@ import time
 from typing import Any
 
 
-def timed_run(
-    agent: Any,
-    env: Any,
-    steps: int,
-    seed: int,
-    *,
-    compiled: bool = False,
-    skip: int = 0,
-    **how: Any,
-) -> dict[str, float]:
-    """A call of `train`, timed from its first report past `skip` steps to its last."""
+def marked_run(agent: Any, env: Any, steps: int, seed: int, **how: Any) -> list[tuple[int, float]]:
+    """The steps and the time at each report of a call of `train`."""
     import upslope as up
 
     marks: list[tuple[int, float]] = []
@@ -26,11 +17,18 @@ def timed_run(
         env,
         steps=steps,
         seed=seed,
-        compiled=compiled,
         callback=lambda row: marks.append((row["steps"], time.perf_counter())),
         progress=False,
         **how,
     )
+    return marks
+
+
+def timed_run(
+    agent: Any, env: Any, steps: int, seed: int, *, skip: int = 0, **how: Any
+) -> dict[str, float]:
+    """A run, by default not `compiled`, timed from its first report past `skip` steps."""
+    marks = marked_run(agent, env, steps, seed, **{"compiled": False, **how})
     marks = [mark for mark in marks if mark[0] > skip]
     speed = (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
     return {"value": speed, "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -105,9 +106,9 @@ def mean_return(env: gym.Env[Any, Any], act: Callable[[Any], Any]) -> float:
     return total / EPISODES
 
 
-def measure(job: str, library: str, seed: int) -> dict[str, float]:
-    """The greedy return after a job "AGENT on TASK", and the seconds to import and train."""
-    (agent, task), started = job.split(" on "), time.perf_counter()
+def trained(agent: str, task: str, library: str, seed: int) -> dict[str, float]:
+    """The greedy return, and the seconds that it took to import and train."""
+    started = time.perf_counter()
     env = TASKS[task]()
     if library == "upslope":
         import upslope as up
@@ -123,3 +124,6 @@ def measure(job: str, library: str, seed: int) -> dict[str, float]:
     seconds = time.perf_counter() - started
     score = mean_return(env, lambda obs: policy.predict(obs, deterministic=True)[0])
     return {"value": score, "seconds": seconds}
+
+
+JOBS = {f"{agent} on {task}": partial(trained, agent, task) for agent in STEPS for task in TASKS}
