@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import select
 import signal
 import sys
 import threading
@@ -10,6 +11,8 @@ from typing import Any
 
 from upslope.core.errors import UpslopeError, blame
 from upslope.envs.copies import Copies
+
+_AWAKE_SECONDS = 0.002 if os.name == "posix" else 0.0  # Elsewhere a pipe cannot be polled.
 
 
 def serve() -> None:
@@ -25,6 +28,7 @@ def serve() -> None:
     copies = None
     try:
         while True:
+            _stay_awake(requests)
             method, argument = pickle.load(requests)
             reply: Any = None
             try:
@@ -41,6 +45,13 @@ def serve() -> None:
     finally:
         if copies is not None:
             copies.close()
+
+
+def _stay_awake(requests: Any) -> None:
+    """Poll for a moment before blocking, as an idle virtual core can take milliseconds to wake."""
+    until = time.monotonic() + _AWAKE_SECONDS
+    while time.monotonic() < until and not select.select([requests], [], [], 0)[0]:
+        os.sched_yield()
 
 
 def _make(search_path: list[str], recipe: bytes, count: int, first_copy: int) -> Copies:

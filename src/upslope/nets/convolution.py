@@ -11,6 +11,7 @@ from jax import Array
 
 from upslope import remat
 from upslope.core.protocols import Params
+from upslope.maths.product import product
 from upslope.nets.layers import dense, init_dense, normalised, with_norm
 
 
@@ -46,8 +47,8 @@ def convolve_by_product(images: Array, kernel: Array, stride: int) -> Array:
         [blocks[:, i : i + height, j : j + width] for i in range(span) for j in range(span)], -1
     )
     matrix = kernel.reshape(span, stride, span, stride * channels, filters).swapaxes(1, 2)
-    product = patches.reshape(count * height * width, -1) @ matrix.reshape(-1, filters)
-    return product.reshape(count, height, width, filters)
+    flat = product(patches.reshape(count * height * width, -1), matrix.reshape(-1, filters))
+    return flat.reshape(count, height, width, filters)
 
 
 def convolve(images: Array, kernel: Array, stride: int) -> Array:

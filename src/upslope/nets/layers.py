@@ -11,6 +11,7 @@ from jax import Array
 
 from upslope import remat
 from upslope.core.protocols import Params
+from upslope.maths.product import product
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
@@ -37,7 +38,7 @@ def init_dense(key: Array, inputs: int, outputs: int, gain: float = math.sqrt(2)
 def dense(params: Params, x: Array) -> Array:
     """An affine map of the last axis."""
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    y: Array = rows @ params["weight"] + params["bias"][None]
+    y: Array = product(rows, params["weight"]) + params["bias"][None]
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
