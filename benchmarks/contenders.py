@@ -10,6 +10,6 @@ import sys
 
 if __name__ == "__main__":
     job, library, seed = sys.argv[1:]
-    modules = "on_policy", "off_policy", "growth", "simulators", "tasks", "unseen", "ray_jobs"
+    modules = "on_policy", "off_policy", "growth", "simulators", "unscaled", "unseen", "ray_jobs"
     jobs = next(x.JOBS for x in map(importlib.import_module, modules) if job in x.JOBS)
     print(json.dumps(jobs[job](library, int(seed))))

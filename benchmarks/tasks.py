@@ -1,15 +1,12 @@
-"""Two tasks in the units that a business would use, and the contenders on them."""
+"""Two tasks in the units that a business would use."""
 
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import RescaleAction, TransformObservation, TransformReward
-from timing import baselines
 
-STEPS = 200_000
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
@@ -85,35 +82,3 @@ def rescaled(task: Any) -> gym.Env[Any, Any]:
     )
     env = RescaleAction(env, np.float32(-1), np.float32(1))
     return TransformReward(env, lambda reward: float(reward) / task.typical_reward)
-
-
-def upslope_raw_units(task: str, library: str, seed: int) -> dict[str, float]:
-    """The defaults on the bare task, or the control with both kinds of scaling off."""
-    import upslope as up
-
-    scaled = library == "upslope"
-    agent = up.PPO(normalize_observations=scaled, scale_rewards=scaled)
-    run = up.train(agent, TASKS[task], steps=STEPS, seed=seed, progress=False)
-    return {"value": up.evaluate(run.policy, TASKS[task], episodes=200).mean}
-
-
-def expert_raw_units(task: str, seed: int) -> dict[str, float]:
-    """Stable-Baselines3 on the hand-rescaled task, under `VecNormalize`."""
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.evaluation import evaluate_policy
-    from stable_baselines3.common.vec_env import VecNormalize
-
-    env = VecNormalize(make_vec_env(lambda: rescaled(TASKS[task]), 8, seed=seed))
-    model = baselines("sb3-1").PPO("MlpPolicy", env, n_steps=256, seed=seed, device="cpu")
-    model.learn(STEPS)
-    env.training = False
-    return {"value": float(evaluate_policy(model, env, 200)[0]) * TASKS[task].typical_reward}
-
-
-def trained(task: str, library: str, seed: int) -> dict[str, float]:
-    """A contender's return on a task."""
-    is_ours = library.startswith("upslope")
-    return upslope_raw_units(task, library, seed) if is_ours else expert_raw_units(task, seed)
-
-
-JOBS = {task: partial(trained, task) for task in TASKS}

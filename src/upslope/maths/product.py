@@ -19,7 +19,7 @@ def product(rows: Array, weight: Array) -> Array:
     """
     inputs, outputs = weight.shape
     pays = jax.default_backend() == "cpu" and 1 < outputs <= min(inputs, _WIDEST)
-    return _transposing(rows, weight) if pays else rows @ weight
+    return _jitted(rows, weight) if pays else rows @ weight
 
 
 @jax.custom_jvp
@@ -36,3 +36,6 @@ def _derivative(factors: tuple[Array, Array], changes: tuple[Any, Any]) -> tuple
         columns = jax.lax.dot_general(barrier(of_weight.T), rows, (((1,), (1,)), ((), ())))
         terms.append(barrier(columns).T)
     return _transposing(rows, weight), functools.reduce(jax.lax.add, terms)
+
+
+_jitted = jax.jit(_transposing)  # Under `vmap`, a bare `custom_jvp` fails on NumPy arrays.
