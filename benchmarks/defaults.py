@@ -27,7 +27,7 @@ def compare(agent: str, task: str) -> tuple[bool, bool]:
     """Print a row, and say whether upslope is behind, and whether it is slower."""
     env = unseen.TASKS[task]()
     env.action_space.seed(0)
-    floor = unseen.mean_return(env, lambda _: env.action_space.sample())
+    floor = unseen.mean_return(env, lambda *_: env.action_space.sample())
     returns, seconds = trained(f"{agent} on {task}")
     (ours, theirs), times = returns.mean(axis=1), seconds.mean(axis=1)
     is_level = abs(ours - theirs) <= MARGIN * abs(max(ours, theirs) - floor)

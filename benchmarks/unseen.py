@@ -94,14 +94,14 @@ def agents_for(task: str) -> list[str]:
     return ["ppo", "dqn" if isinstance(TASKS[task]().action_space, spaces.Discrete) else "sac"]
 
 
-def mean_return(env: gym.Env[Any, Any], act: Callable[[Any], Any]) -> float:
-    """Every policy plays the same episodes."""
+def mean_return(env: gym.Env[Any, Any], act: Callable[[Any, dict[str, Any]], Any]) -> float:
+    """Every policy plays the same episodes. `act` takes the observation and the info."""
     total = 0.0
     for episode in range(EPISODES):
-        obs, is_over = env.reset(seed=10_000 + episode)[0], False
+        (obs, info), is_over = env.reset(seed=10_000 + episode), False
         while not is_over:
-            action = np.asarray(act(obs))
-            obs, reward, *ends, _ = env.step(action if action.ndim else action.item())
+            action = np.asarray(act(obs, info))
+            obs, reward, *ends, info = env.step(action if action.ndim else action.item())
             total, is_over = total + float(reward), any(ends)
     return total / EPISODES
 
@@ -122,8 +122,13 @@ def trained(agent: str, task: str, library: str, seed: int) -> dict[str, float]:
         kind = getattr(baselines(library), agent.upper())
         policy = kind("MlpPolicy", env, seed=seed, device="cpu").learn(STEPS[agent])
     seconds = time.perf_counter() - started
-    score = mean_return(env, lambda obs: policy.predict(obs, deterministic=True)[0])
-    return {"value": score, "seconds": seconds}
+
+    def act(obs: Any, info: dict[str, Any]) -> Any:
+        """By default upslope trains under an environment's masks, so it must play under them."""
+        masks = {"action_masks": info.get("action_mask")} if library == "upslope" else {}
+        return policy.predict(obs, deterministic=True, **masks)[0]
+
+    return {"value": mean_return(env, act), "seconds": seconds}
 
 
 JOBS = {f"{agent} on {task}": partial(trained, agent, task) for agent in STEPS for task in TASKS}

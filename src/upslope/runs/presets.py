@@ -74,6 +74,11 @@ _REPLAYED_CAR = {
     "gamma": 0.995,
 }
 
+_LONG_ROLLOUTS = {"num_envs": 16, "rollout_steps": 256, "epochs": 4, "entropy_weight": 0.01}
+"""Without the bonus, some seeds on Acrobot settle before they have ever reached the goal."""
+
+_MUJOCO = {"num_envs": 8, "rollout_steps": 256, "epochs": 10, "learning_rate": Linear(4e-4, 1e-5)}
+
 _ROOMS = {"num_envs": 4, "hidden": (), "image_layout": "flat", "gamma": 0.95, "rollout_steps": 16}
 
 PRESETS: dict[tuple[str, str], Preset] = {
@@ -104,8 +109,20 @@ PRESETS: dict[tuple[str, str], Preset] = {
     ("ddpg", "Pendulum-v1"): Preset(20_000, {**_PENDULUM, "learning_rate": 2e-3}),
     ("dice-ppo", "CartPole-v1"): Preset(150_000, _CARTPOLE),
     ("dice-sac", "Pendulum-v1"): Preset(10_000, {**_PENDULUM, "warmup_steps": 200}),
-    ("dqn", "Acrobot-v1"): Preset(100_000, {**_SMALL_DQN, "gamma": 0.98}),
+    ("dqn", "Acrobot-v1"): Preset(
+        100_000,
+        {
+            **_SMALL_DQN,
+            "return_steps": 2,
+            "batch_size": 128,
+            "updates_per_step": 0.5,
+            "target_period_updates": 20,
+            "learning_rate": Linear(3e-3, 2e-5),
+            "epsilon": Linear(1, 0.02, 0.3),
+        },
+    ),
     ("dqn", "CartPole-v1"): Preset(50_000, {**_SMALL_DQN, "return_steps": 8}),
+    ("dqn", "LunarLander-v3"): Preset(100_000, {**_SMALL_DQN, "learning_rate": Linear(2e-3, 2e-5)}),
     ("dqn", "MountainCar-v0"): Preset(120_000, {**_SMALL_DQN, "noise_hold_steps": 16}),
     ("dqn", ATARI): Preset(
         10_000_000,
@@ -146,11 +163,41 @@ PRESETS: dict[tuple[str, str], Preset] = {
             "entropy_weight": 0.01,
         },
     ),
-    ("ppo", "Acrobot-v1"): Preset(200_000, {"learning_rate": Linear(2e-3, 1e-4)}),
+    ("ppo", MINATAR): Preset(
+        10_000_000,
+        {
+            "num_envs": 64,
+            "rollout_steps": 128,
+            "epochs": 4,
+            "minibatch_size": 1_024,
+            "activation": "relu",
+            "image_layout": "flat",
+            "normalize_observations": False,
+            "entropy_weight": 0.01,
+            "learning_rate": Linear(5e-3, 0),
+        },
+    ),
+    ("ppo", "Acrobot-v1"): Preset(
+        1_000_000,
+        {
+            **_LONG_ROLLOUTS,
+            "minibatch_size": 256,
+            "gae_lambda": 0.9,
+            "learning_rate": Linear(1.5e-3, 5e-5),
+        },
+    ),
     ("ppo", "CartPole-v1"): Preset(100_000, _CARTPOLE),
+    ("ppo", "HalfCheetah-v5"): Preset(
+        1_000_000, {**_MUJOCO, "activation": "relu", "gamma": 0.98, "gae_lambda": 0.92}
+    ),
+    ("ppo", "Hopper-v5"): Preset(1_000_000, _MUJOCO),
+    ("ppo", "LunarLander-v3"): Preset(
+        500_000, {**_LONG_ROLLOUTS, "gamma": 0.999, "learning_rate": Linear(2e-3, 5e-5)}
+    ),
     ("ppo", "MountainCar-v0"): Preset(200_000, {**_CAR, "learning_rate": Linear(7e-4, 7e-5)}),
     ("ppo", "MountainCarContinuous-v0"): Preset(20_000, _SMOOTH_CAR),
     ("ppo", "Pendulum-v1"): Preset(100_000, {"gamma": 0.95}),
+    ("ppo", "Walker2d-v5"): Preset(1_000_000, _MUJOCO),
     ("pqn", "CartPole-v1"): Preset(200_000, {"epsilon": Linear(1, 0.2, 0.2)}),
     ("pqn", MINATAR): Preset(
         5_000_000,
@@ -163,8 +210,10 @@ PRESETS: dict[tuple[str, str], Preset] = {
             "normalize_observations": False,
         },
     ),
+    ("sac", "HalfCheetah-v5"): Preset(1_000_000, {"learning_rate": 3e-4, "warmup_steps": 10_000}),
     ("sac", "MountainCarContinuous-v0"): Preset(20_000, {**_REPLAYED_CAR, "learning_rate": 2.3e-3}),
     ("sac", "Pendulum-v1"): Preset(10_000, {**_PENDULUM, "warmup_steps": 200}),
+    ("td3", "HalfCheetah-v5"): Preset(1_000_000, {"warmup_steps": 10_000}),
     ("td3", "MountainCarContinuous-v0"): Preset(20_000, {**_REPLAYED_CAR, "noise_scale": 0.5}),
     ("td3", "Pendulum-v1"): Preset(20_000, _PENDULUM),
     ("trpo", "Acrobot-v1"): Preset(
