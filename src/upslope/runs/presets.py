@@ -211,6 +211,18 @@ PRESETS: dict[tuple[str, str], Preset] = {
         },
     ),
     ("sac", "HalfCheetah-v5"): Preset(1_000_000, {"learning_rate": 3e-4, "warmup_steps": 10_000}),
+    ("sac", "LunarLanderContinuous-v3"): Preset(
+        200_000,
+        {
+            **_PENDULUM,
+            "noise_hold_steps": 8,  # Without it, most seeds learn to hover and never land.
+            "warmup_steps": 10_000,
+            "updates_per_step": 0.5,
+            "learning_rate": 1e-3,
+            "gamma": 0.99,
+            "tau": 0.01,
+        },
+    ),
     ("sac", "MountainCarContinuous-v0"): Preset(20_000, {**_REPLAYED_CAR, "learning_rate": 2.3e-3}),
     ("sac", "Pendulum-v1"): Preset(10_000, {**_PENDULUM, "warmup_steps": 200}),
     ("td3", "HalfCheetah-v5"): Preset(1_000_000, {"warmup_steps": 10_000}),
