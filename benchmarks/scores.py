@@ -1,7 +1,6 @@
 """The presets beside published scores: `python benchmarks/scores.py GROUP|AGENT:ENV ...`.
 
-It prints rows for docs/scores.md. Where there is no preset, the defaults train for the published
-budget. The exit code is 1 if a target is missed.
+It prints rows of docs/scores.md. The exit code is 1 if a target is missed.
 """
 
 import sys
@@ -11,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 import upslope as up
-from upslope.runs.presets import tuned_for
 from upslope.tools.statistics import interquartile_mean
 
 EPISODES = 100
@@ -80,8 +78,8 @@ GROUPS = {
 
 def score(agent: str, env: str, published: Published) -> bool:
     """Print a row. Each seed's last policy plays episodes of its own, in Python if it can."""
-    steps, started = None if tuned_for(agent, env) else published.steps, time.perf_counter()
-    run = up.train(agent, env, steps=steps, seeds=published.seeds, progress=False)
+    started = time.perf_counter()
+    run = up.train(agent, env, seeds=published.seeds, progress=False)
     seconds = time.perf_counter() - started
     returns = np.array(
         [up.evaluate(x, env, episodes=EPISODES, seed=i).mean for i, x in enumerate(run.policies)]

@@ -156,7 +156,7 @@ def main() -> int:
         "memory": lambda _: memory(),
     }
     parser.add_argument("workloads", nargs="*", default=list(workloads))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     verdicts = [workloads[name](arguments.rounds) for name in arguments.workloads]
     return 0 if all(verdicts) else 1
