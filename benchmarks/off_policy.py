@@ -105,7 +105,7 @@ def capacity_cost(job: str, _: str, seed: int) -> dict[str, float]:
 def _model(library: str, kind: str, env: str, copies: int, seed: int, **settings: Any) -> Any:
     from stable_baselines3.common.env_util import make_vec_env
 
-    settings = {"learning_starts": WARM_UP, "seed": seed, "device": "cpu", **settings}
+    settings = {"learning_starts": WARM_UP, "seed": seed, **settings}
     envs = make_vec_env(env, copies, seed=seed)
     return getattr(baselines(library), kind)("MlpPolicy", envs, **settings)
 

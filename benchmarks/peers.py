@@ -19,7 +19,7 @@ _JAX = [f"jax=={version('jax')}", f"jaxlib=={version('jaxlib')}"]
 _ENVIRONMENTS = {"ale-py", "gymnasium", "minigrid", "mujoco", "popgym"}
 _REQUIREMENTS = {
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", *_JAX],
-    "rllib": ["torch==2.13.0", f"ray[rllib]=={version('ray')}"],
+    "rllib": ["torch==2.13.0", *(f"ray[rllib]=={x.version}" for x in distributions(name="ray"))],
     "baselines": [
         "torch==2.13.0",
         "stable-baselines3==2.9.2",

@@ -35,9 +35,7 @@ def pong_speed(library: str, seed: int) -> dict[str, float]:
     # Its wrapper repeats actions, so the emulator must not.
     games = make_atari_env(f"ale_py:{PONG}", 8, seed=seed, env_kwargs={"frameskip": 1})
     zoo = {"n_steps": 128, "n_epochs": 4, "batch_size": 256, "clip_range": 0.1, "ent_coef": 0.01}
-    model = baselines(library).PPO(
-        "CnnPolicy", VecFrameStack(games, 4), seed=seed, device="cpu", **zoo
-    )
+    model = baselines(library).PPO("CnnPolicy", VecFrameStack(games, 4), seed=seed, **zoo)
     return timed_learning(model, rollout, iterations * rollout)
 
 
