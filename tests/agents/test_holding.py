@@ -13,10 +13,9 @@ COPIES, STEPS = 64, 150
 DISCRETE, CONTINUOUS = "MountainCar-v0", "Pendulum-v1"
 
 
-def first_rollout(kind, env, hold):
-    settings = drive.small(
-        kind, num_envs=COPIES, rollout_steps=STEPS, noise_hold_steps=hold, replay_capacity=None
-    )
+def first_rollout(kind, env, hold, **changes):
+    sizes = {"num_envs": COPIES, "rollout_steps": STEPS, "replay_capacity": None}
+    settings = drive.small(kind, noise_hold_steps=hold, **sizes, **changes)
     source = resolve(env, None, None)
     return drive.rollouts(*drive.fresh(settings, source.spaces, shaken=False), source, 1)[0]
 
@@ -39,6 +38,23 @@ def test_noise_in_a_box_fades_geometrically_and_keeps_its_spread(kind, hold):
         assert correlation == pytest.approx((1 - 1 / hold) ** lag, abs=0.05)
     spread = up.PPO.initial_std if kind is up.PPO else 3**-0.5  # Warm-up is uniform.
     assert actions.std() == pytest.approx(spread, rel=0.06)
+
+
+@pytest.mark.parametrize("kind", drive.quick_only([up.DDPG, up.TD3, up.SAC], up.DDPG))
+def test_past_the_warm_up_holding_leaves_the_spread_as_it_was(kind):
+    fresh, held = (first_rollout(kind, CONTINUOUS, x, warmup_steps=0).action[50:] for x in (1, 8))
+    assert held.std() == pytest.approx(fresh.std(), rel=0.1)
+    assert np.diff(held, axis=0).std() < 0.6 * np.diff(fresh, axis=0).std()
+
+
+def test_a_sample_after_a_greedy_start_takes_a_new_key():
+    policy = drive.train(drive.small(noise_hold_steps=100_000), CONTINUOUS).policy
+    obs, samples = np.zeros(3, np.float32), set()
+    for seed in range(3):
+        policy.reset(seed=seed)
+        policy.act(obs)
+        samples.add(policy.act(obs, sample=True).item())
+    assert len(samples) == 3
 
 
 def test_an_episode_starts_with_a_new_key():

@@ -149,7 +149,7 @@ class ActorCritic(ABC):
         if explore:
             action, held = self._hold.draw(Joint.sample, policy, carry.held, view.first, key)
         else:
-            action, held = policy.mode(), carry.held
+            action, held = policy.mode(), self._hold.idle(carry.held, view.first)
         carry = self.network.encoder.carry_on(senses, memory, action)._replace(held=held)
         return action, carry, Known(policy.log_prob(action))
 

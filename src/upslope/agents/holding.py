@@ -1,7 +1,8 @@
 """Exploration that lasts: each copy makes its draws from one key for several steps.
 
 In a Box that holds the noise, among choices the Gumbel perturbation, and under epsilon-greedy the
-random action (Dabney et al. 2021). At any one step the draw is as it would have been.
+random action (Dabney et al. 2021). Each draw keeps its distribution, but is no longer independent
+of the state, which the same key helped to reach.
 """
 
 from collections.abc import Callable
@@ -53,6 +54,11 @@ class Hold:
         if held is None:
             return sample(inputs, key), None
         drop_key, fresh_key = jax.random.split(key)
-        drops = first | (jax.random.uniform(drop_key, first.shape, jnp.float32) < 1 / self.steps)
+        by_chance = jax.random.uniform(drop_key, first.shape, jnp.float32) < 1 / self.steps
+        drops = first | by_chance | ~held.any(axis=1)
         held = jnp.where(drops[:, None], jax.random.bits(fresh_key, held.shape, jnp.uint32), held)
         return jax.vmap(sample)(inputs, as_key(held)), held
+
+    def idle(self, held: Array | None, first: Array) -> Array | None:
+        """The keys to keep after a step that draws nothing. Zeros stand for no key."""
+        return None if held is None else jnp.where(first[:, None], 0, held)

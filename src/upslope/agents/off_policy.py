@@ -210,6 +210,6 @@ class Stepwise(OffPolicy):
         if explore:
             (action, noise), held = self._hold.draw(choose, inputs, held, view.first, key)
         else:
-            action, noise = choose(inputs, None)
+            (action, noise), held = choose(inputs, None), self._hold.idle(held, view.first)
         carry = self.encoder.carry_on(senses, memory, action)._replace(noise=noise, held=held)
         return action, carry, None

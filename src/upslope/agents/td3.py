@@ -1,6 +1,7 @@
 """TD3 (Fujimoto et al. 2018), and DDPG (Lillicrap et al. 2016) as its other defaults."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -94,11 +95,11 @@ class DeterministicPolicyGradient(Twins):
     ) -> tuple[Tree, Any]:
         """The actor's action, with noise if exploring."""
         action = self._action(snapshot.params, features)
+        noise = None if noise is None else jnp.where(view.first[..., None], 0, noise)
         if key is not None:
             offset = jax.random.normal(key, action.shape, jnp.float32)
             if noise is not None:
-                before = jnp.where(view.first[..., None], 0, noise)
-                noise = (1 - _OU_PULL) * before + _OU_KICK * offset
+                noise = (1 - _OU_PULL) * noise + _kick(self._td3.noise_hold_steps) * offset
                 offset = 2 * noise  # Its scale is a share of the whole range.
             uniform = jax.random.uniform(key, action.shape, jnp.float32, -1)
             noisy = action + snapshot.scales.exploration * offset
@@ -154,6 +155,12 @@ class DeterministicPolicyGradient(Twins):
     def _action(self, params: Params, features: Array) -> Array:
         action = jnp.tanh(self.actor(params["actor"], features))
         return jnp.where(self.actions.free(action), action, 0)
+
+
+def _kick(hold_steps: int) -> float:
+    """Held kicks add up, so they are made smaller, to leave the noise's spread as it was."""
+    overlap = (1 - _OU_PULL) * (1 - 1 / hold_steps)
+    return _OU_KICK * math.sqrt((1 - overlap) / (1 + overlap))
 
 
 def _l2(name: str, params: Any, dials: Dials) -> Losses:

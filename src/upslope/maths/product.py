@@ -29,13 +29,16 @@ def _transposing(rows: Array, weight: Array) -> Array:
 
 @functools.partial(_transposing.defjvp, symbolic_zeros=True)
 def _derivative(factors: tuple[Array, Array], changes: tuple[Any, Any]) -> tuple[Array, Array]:
-    """The barriers keep XLA from folding the transposes back into the product."""
+    """The barriers keep XLA from folding the transposes back into the product.
+
+    The value is a plain product, which is how rematerialisation knows to keep it.
+    """
     (rows, weight), (of_rows, of_weight) = factors, changes
     terms = [] if isinstance(of_rows, SymbolicZero) else [of_rows @ weight]
     if not isinstance(of_weight, SymbolicZero):
         columns = jax.lax.dot_general(barrier(of_weight.T), rows, (((1,), (1,)), ((), ())))
         terms.append(barrier(columns).T)
-    return _transposing(rows, weight), functools.reduce(jax.lax.add, terms)
+    return rows @ weight, functools.reduce(jax.lax.add, terms)
 
 
 _jitted = jax.jit(_transposing)  # Under `vmap`, a bare `custom_jvp` fails on NumPy arrays.
