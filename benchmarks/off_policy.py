@@ -1,6 +1,7 @@
 """The contenders in workloads D, E and G, and in the cost of replay's capacity.
 
-In D and E every library steps four environments, and makes the same updates per transition.
+In D and E every library steps four environments once, and then makes the same updates. "bunched" is
+D with upslope's default of 16 steps and then 16 updates, which spares the peers much Python.
 """
 
 import time
@@ -11,6 +12,8 @@ from timing import baselines, has_our_settings, timed_learning, timed_rejax, tim
 
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 ENVS, WARM_UP = 4, 256
+SAC_BUNCHES = {"train_freq": 4, "gradient_steps": 4 * ENVS}
+"""upslope's default for SAC: four steps of each copy, and then their updates."""
 EVAL_EVERY, EVAL_EPISODES, SOLVED = 1_000, 10, -200
 
 
@@ -24,34 +27,39 @@ def plain_dqn(**changes: Any) -> Any:
     )
 
 
-def dqn_speed(library: str, seed: int) -> dict[str, float]:
+def dqn_speed(library: str, seed: int, *, bunch: int = 1) -> dict[str, float]:
     """Workload D."""
     if library == "upslope":
-        return timed_run(plain_dqn(), CARTPOLE, 300_000, seed, compiled=True, skip=WARM_UP)
+        agent = plain_dqn(rollout_steps=bunch)
+        return timed_run(agent, CARTPOLE, 300_000, seed, compiled=True, skip=WARM_UP)
     if library == "rejax":
         sizes = {"num_envs": ENVS, "buffer_size": 100_000, "batch_size": 64, "fill_buffer": 0}
         network = {"activation": "relu"}  # Its layers are always 64 and 64.
         return timed_rejax(
             "DQN", 20_000, seed, env=CARTPOLE, ddqn=False, agent_kwargs=network, **sizes
         )
-    sizes = {"buffer_size": 100_000, "batch_size": 64, "train_freq": 1, "gradient_steps": 1}
+    sizes = {"buffer_size": 100_000, "batch_size": 64}
+    sizes |= {"train_freq": bunch, "gradient_steps": bunch}
     network = {"net_arch": [64, 64]}
     model = _model(library, "DQN", CARTPOLE, ENVS, seed, policy_kwargs=network, **sizes)
     return timed_learning(model, 2 * WARM_UP, 10_000)
 
 
 def sac_speed(library: str, seed: int) -> dict[str, float]:
-    """Workload E."""
+    """Workload E. Replay is small, as rejax's cost grows with its capacity."""
+    rows = 4_096
     if library == "upslope":
         import upslope as up
 
-        agent = up.SAC(num_envs=ENVS, warmup_steps=WARM_UP, hidden=(256, 256), batch_size=256)
+        sizes = {"hidden": (256, 256), "batch_size": 256, "replay_capacity": rows}
+        agent = up.SAC(num_envs=ENVS, rollout_steps=1, warmup_steps=WARM_UP, **sizes)
         return timed_run(agent, PENDULUM, 2_000, seed, compiled=True, skip=WARM_UP)
     if library == "rejax":
         sizes = {"num_envs": ENVS, "num_epochs": ENVS, "batch_size": 256, "fill_buffer": 0}
         network = {"hidden_layer_sizes": (256, 256), "agent_kwargs": {"activation": "relu"}}
-        return timed_rejax("SAC", 1_000, seed, env=PENDULUM, **network, **sizes)
-    model = _model(library, "SAC", PENDULUM, ENVS, seed, batch_size=256, gradient_steps=ENVS)
+        return timed_rejax("SAC", 1_000, seed, env=PENDULUM, buffer_size=rows, **network, **sizes)
+    sizes = {"buffer_size": rows, "batch_size": 256, "gradient_steps": ENVS}
+    model = _model(library, "SAC", PENDULUM, ENVS, seed, **sizes)
     return timed_learning(model, WARM_UP + 64, 800)
 
 
@@ -76,7 +84,7 @@ def sac_solve(library: str, seed: int) -> dict[str, float]:
     copies, settings = 1, {"learning_rate": 1e-3, "learning_starts": 100}
     if has_our_settings():
         copies, settings = ENVS, {"learning_rate": 3e-3, "learning_starts": 200, "batch_size": 128}
-        settings |= {"gamma": 0.98, "tau": 0.02, "n_steps": 3, "gradient_steps": ENVS}
+        settings |= {"gamma": 0.98, "tau": 0.02, "n_steps": 3, **SAC_BUNCHES}
         settings |= {"ent_coef": "auto_0.1", "policy_kwargs": {"net_arch": [64, 64]}}
     model = _model(library, "SAC", PENDULUM, copies, seed, **settings)
     judge = EvalCallback(
@@ -110,5 +118,5 @@ def _model(library: str, kind: str, env: str, copies: int, seed: int, **settings
     return getattr(baselines(library), kind)("MlpPolicy", envs, **settings)
 
 
-JOBS = {"D": dqn_speed, "E": sac_speed, "G": sac_solve}
+JOBS = {"D": dqn_speed, "bunched": partial(dqn_speed, bunch=16), "E": sac_speed, "G": sac_solve}
 JOBS |= {job: partial(capacity_cost, job) for job in ("uniform", "prioritized")}

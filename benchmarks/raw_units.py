@@ -2,8 +2,6 @@
 
 import statistics
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import peers
 from speed import spread
@@ -26,8 +24,7 @@ def main() -> int:
         print(f"{task}: return after 200,000 steps, median and range of {len(SEEDS)} seeds")
         returns = {}
         for library, title in CONTENDERS.items():
-            with ThreadPoolExecutor(2) as threads:
-                results = threads.map(partial(peers.run, task, library), SEEDS)
+            results = peers.on_a_core_each((task, library, seed) for seed in SEEDS)
             returns[library] = [result["value"] for result in results]
             print(f"  {title}: {spread(returns[library], 0)}", flush=True)
         ours, expert = (statistics.median(returns[name]) for name in ("upslope", "sb3-1"))

@@ -1,8 +1,12 @@
-"""The contenders on MuJoCo and Atari: workloads C and J, and an hour of HalfCheetah."""
+"""The contenders on MuJoCo and Atari: workloads C and J, and an hour of HalfCheetah.
+
+Every library steps its environments in the learner's process.
+"""
 
 import time
 from functools import partial
 
+from off_policy import ENVS, SAC_BUNCHES
 from timing import baselines, timed_learning, timed_run
 
 CHEETAH, PONG = "HalfCheetah-v5", "ALE/Pong-v5"
@@ -10,25 +14,25 @@ HOUR, EPISODES = 3_600, 20
 
 
 def cheetah_speed(library: str, seed: int) -> dict[str, float]:
-    """Workload C, after one iteration."""
+    """Workload C, after the iterations that compile."""
     rollout, iterations = 8 * 256, 10
     if library.startswith("upslope"):
         import upslope as up
 
         agent = up.PPO(num_envs=8, rollout_steps=256, epochs=10, minibatch_size=64)
-        return timed_run(agent, CHEETAH, (1 + iterations) * rollout, seed)
+        return timed_run(agent, CHEETAH, (1 + iterations) * rollout, seed, env_workers=0)
     from stable_baselines3.common.env_util import make_vec_env
 
     env = make_vec_env(CHEETAH, 8, seed=seed)
     model = baselines(library).PPO("MlpPolicy", env, n_steps=256, seed=seed, device="cpu")
-    return timed_learning(model, rollout, iterations * rollout)
+    return timed_learning(model, 2 * rollout, iterations * rollout)
 
 
 def pong_speed(library: str, seed: int) -> dict[str, float]:
     """Workload J: the preset, which has the RL Baselines3 Zoo's sizes, after one iteration."""
     rollout, iterations = 8 * 128, 3
     if library.startswith("upslope"):
-        return timed_run("ppo", PONG, (1 + iterations) * rollout, seed)
+        return timed_run("ppo", PONG, (1 + iterations) * rollout, seed, env_workers=0)
     from stable_baselines3.common.env_util import make_atari_env
     from stable_baselines3.common.vec_env import VecFrameStack
 
@@ -56,10 +60,12 @@ def an_hour(agent: str, library: str, seed: int) -> dict[str, float]:
         run = up.train(agent, CHEETAH, seed=seed, callback=is_over, progress=False)
         steps, score = run.steps, up.evaluate(run.policy, CHEETAH, episodes=EPISODES).mean
     else:
+        from stable_baselines3.common.env_util import make_vec_env
         from stable_baselines3.common.evaluation import evaluate_policy
 
         kind = getattr(baselines(library), agent.upper())
-        model = kind("MlpPolicy", CHEETAH, learning_starts=10_000, seed=seed, device="cpu")
+        env = make_vec_env(CHEETAH, ENVS, seed=seed)
+        model = kind("MlpPolicy", env, learning_starts=10_000, seed=seed, **SAC_BUNCHES)
         model.learn(1_000_000, callback=lambda here, _: not is_over(here))
         steps, score = model.num_timesteps, evaluate_policy(model, model.env, EPISODES)[0]
     return {"value": float(score), "steps": steps, "seconds": times[-1] - times[0]}

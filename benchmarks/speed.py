@@ -19,14 +19,15 @@ import peers
 BASELINES = ("sb3-1", "sb3-2", "sbx")
 
 _CARTPOLE_NETS, _CHEETAH_NETS = 2 * (4 * 64 + 64**2) + 3 * 64, 2 * (17 * 64 + 64**2) + 7 * 64
-_ATARI_NET = 400 * 256 * 32 + 81 * 512 * 64 + 49 * 576 * 64 + 3_136 * 512
+_FIRST_CONVOLUTION = 400 * 256 * 32  # Its input needs no gradient.
+_ATARI_NET = _FIRST_CONVOLUTION + 81 * 512 * 64 + 49 * 576 * 64 + 3_136 * 512
 PRODUCTS = {
     "A": (1 + 3 * 4) * _CARTPOLE_NETS,
     "B": (1 + 3 * 4) * _CARTPOLE_NETS,
     "C": (1 + 3 * 10) * _CHEETAH_NETS,
     "D": 16 * (1 + 3) * (4 * 64 + 64**2 + 2 * 64),
     "E": 16 * 256**3,
-    "J": (1 + 3 * 4) * _ATARI_NET,
+    "J": (1 + 3 * 4) * _ATARI_NET - 4 * _FIRST_CONVOLUTION,
 }
 """The multiplications that a transition needs, with a gradient as three passes of a network."""
 
@@ -83,7 +84,10 @@ def time_to_solve(job: str, goal: float, share: float, warm_share: float, rounds
     verdicts = [
         judge(
             f"{name} / {best}",
-            [mine / theirs for mine, theirs in zip(seconds[name], seconds[best], strict=True)],
+            [
+                mine / theirs if math.isfinite(mine) else math.inf
+                for mine, theirs in zip(seconds[name], seconds[best], strict=True)
+            ],
             target,
             at_most=True,
         )
@@ -144,6 +148,7 @@ def main() -> int:
         "B": partial(throughput, "B", BASELINES, 2.5),
         "C": partial(throughput, "C", BASELINES, 1.5),
         "D": partial(throughput, "D", ["rejax", *BASELINES], 10),
+        "bunched": partial(throughput, "bunched", BASELINES, 1),
         "E": partial(throughput, "E", ["rejax", *BASELINES], 1.25),
         "F": partial(time_to_solve, "F", on_policy.SOLVED, 1, 1 / 3),
         "G": partial(time_to_solve, "G", off_policy.SOLVED, 1 / 3, 1 / 6),
