@@ -41,6 +41,18 @@ def test_the_winner_is_confirmed_on_fresh_seeds_and_written_as_a_config(tmp_path
 
 
 @pytest.mark.slow
+def test_settings_that_are_drawn_again_are_not_trained_again():
+    def resets(trials):
+        Seen.seeds.clear()
+        space = {**ONLY_RATE, "learning_rate": [0.01]}
+        found = up.tune(drive.small(), Seen, space=space, trials=trials, **BRIEFLY)
+        assert [x["score"] for x in found.trials] == [found.trials[0]["score"]] * trials
+        return len(Seen.seeds)
+
+    assert 0 < resets(1) == resets(3)
+
+
+@pytest.mark.slow
 def test_poor_trials_are_pruned():
     space = {**ONLY_RATE, "learning_rate": {"low": 1e-6, "high": 1e-2, "log": True}}
     agent = drive.small(gamma=0.9)

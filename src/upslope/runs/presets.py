@@ -214,7 +214,9 @@ PRESETS: dict[tuple[str, str], Preset] = {
     ("sac", "LunarLanderContinuous-v3"): Preset(
         200_000,
         {
-            **_PENDULUM,
+            "hidden": (64, 64),
+            "batch_size": 128,
+            "return_steps": 3,
             "noise_hold_steps": 8,  # Without it, most seeds learn to hover and never land.
             "warmup_steps": 10_000,
             "updates_per_step": 0.5,

@@ -31,7 +31,7 @@ from upslope.runs.tally import Row
 from upslope.tools.search_space import SearchSpace
 
 BEST, JOURNAL = "best.yaml", "study.jsonl"
-_LOOKS = 5
+_LOOKS, _ENDED = 5, ("COMPLETE", "PRUNED")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,6 +164,9 @@ class _Judge:
     def try_out(self, trial: Any, changes: dict[str, Any]) -> tuple[str, float | None]:
         """How the trial ended, and its score if it was completed."""
         trial.set_user_attr("settings", {x: records.record_value(y) for x, y in changes.items()})
+        for earlier in trial.study.trials:  # The same seeds would only give the same score.
+            if earlier.params == trial.params and earlier.state.name in _ENDED:
+                return _outcome(earlier)
         try:
             settings = self.plan.agent.changed(**changes)
             self._require_sound(dataclasses.replace(self.plan, agent=settings))
@@ -267,14 +270,13 @@ def _journal(optuna: Any, path: Path) -> Any:
     return optuna.storages.JournalStorage(backend)
 
 
+def _outcome(trial: Any) -> tuple[str, float | None]:
+    return trial.user_attrs["state"], trial.value if trial.state.name == "COMPLETE" else None
+
+
 def _summaries(study: Any) -> list[dict[str, Any]]:
+    ended = [(trial, *_outcome(trial)) for trial in study.trials if trial.state.name in _ENDED]
     return [
-        {
-            "number": trial.number,
-            "state": trial.user_attrs["state"],
-            "score": trial.value if trial.state.name == "COMPLETE" else None,
-            "settings": trial.user_attrs["settings"],
-        }
-        for trial in study.trials
-        if trial.state.name in ("COMPLETE", "PRUNED")
+        {"number": x.number, "state": state, "score": score, "settings": x.user_attrs["settings"]}
+        for x, state, score in ended
     ]
