@@ -13,7 +13,8 @@ import unseen
 
 SEEDS, LIBRARIES = range(3), ("upslope", "sb3-1")
 MARGIN = 0.05
-"""Two scores are level within this share of the way from random play to the better one."""
+"""Two scores are level within this share of the way from random play to the better one, and where
+neither is better than random play."""
 
 
 def trained(job: str) -> np.ndarray:
@@ -30,7 +31,8 @@ def compare(agent: str, task: str) -> tuple[bool, bool]:
     floor = unseen.mean_return(env, lambda *_: env.action_space.sample())
     returns, seconds = trained(f"{agent} on {task}")
     (ours, theirs), times = returns.mean(axis=1), seconds.mean(axis=1)
-    is_level = abs(ours - theirs) <= MARGIN * abs(max(ours, theirs) - floor)
+    gain = max(ours, theirs) - floor
+    is_level = gain <= 0 or abs(ours - theirs) <= MARGIN * gain
     verdict = "level" if is_level else "ahead" if ours > theirs else "behind"
     scores = (f"{figure(x.mean())} ({figure(x.min())} to {figure(x.max())})" for x in returns)
     cells = task, agent, figure(floor), *scores, verdict, "{:.0f}, {:.0f}".format(*times)
