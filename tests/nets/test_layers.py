@@ -29,8 +29,9 @@ def shaken(params):
 
 
 @pytest.mark.parametrize(("size", "stride"), [(8, 4), (4, 2), (3, 1)])
-def test_both_forms_of_convolution_agree(size, stride):
-    images, kernel = noise(2, 19, 22, 3), noise(size, size, 3, 5)
+@pytest.mark.parametrize("filters", [2, 40])  # Sliced after the product, and before it.
+def test_both_forms_of_convolution_agree(size, stride, filters):
+    images, kernel = noise(2, 19, 22, 3), noise(size, size, 3, filters)
 
     def result(convolve):
         output, pull_back = jax.vjp(lambda *x: convolve(*x, stride), images, kernel)

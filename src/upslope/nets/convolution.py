@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from upslope import remat
@@ -34,7 +35,8 @@ def convolve_by_product(images: Array, kernel: Array, stride: int) -> Array:
     """The same convolution as slices and one matrix product.
 
     On CPU, the native form's gradient is many times slower inside a compiled loop. Folding each
-    stride-by-stride block into the channels leaves (k / stride)**2 slices of stride 1.
+    stride-by-stride block into the channels leaves (k / stride)**2 slices of stride 1. They are
+    cut before the product or after it, whichever copies fewer numbers.
     """
     span = kernel.shape[0] // stride
     count, channels, filters = len(images), *kernel.shape[2:]
@@ -43,10 +45,14 @@ def convolve_by_product(images: Array, kernel: Array, stride: int) -> Array:
     blocks = blocks.reshape(count, rows, stride, columns, stride * channels).swapaxes(2, 3)
     blocks = blocks.reshape(count, rows, columns, -1)
     height, width = rows - span + 1, columns - span + 1
-    patches = jnp.concatenate(
-        [blocks[:, i : i + height, j : j + width] for i in range(span) for j in range(span)], -1
-    )
+    windows = [np.s_[:, i : i + height, j : j + width] for i, j in np.ndindex(span, span)]
     matrix = kernel.reshape(span, stride, span, stride * channels, filters).swapaxes(1, 2)
+    depth = blocks.shape[-1]
+    if rows * columns * filters < height * width * depth:
+        wide = matrix.reshape(span**2, depth, filters).swapaxes(0, 1).reshape(depth, -1)
+        terms = product(blocks.reshape(-1, depth), wide).reshape(count, rows, columns, -1, filters)
+        return reduce(jnp.add, [terms[(*window, k)] for k, window in enumerate(windows)])
+    patches = jnp.concatenate([blocks[window] for window in windows], -1)
     flat = product(patches.reshape(count * height * width, -1), matrix.reshape(-1, filters))
     return flat.reshape(count, height, width, filters)
 
