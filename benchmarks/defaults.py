@@ -1,9 +1,10 @@
-"""The defaults beside Stable-Baselines3's: `python benchmarks/defaults.py [WORD ...]`.
+"""The defaults beside Stable-Baselines3's.
 
 It prints a row for each agent and task whose names hold every word. The exit code is 1 if an agent
 is behind on two tasks, or slower on any.
 """
 
+import argparse
 import sys
 from collections import Counter
 
@@ -11,17 +12,20 @@ import numpy as np
 import peers
 import unseen
 
-SEEDS, LIBRARIES = range(3), ("upslope", "sb3-1")
+LIBRARIES = "upslope", "sb3-1"
+SEEDS = {"ppo": 10, "dqn": 3, "sac": 3}
+"""The two PPOs are close on many tasks, where three seeds cannot rank them."""
 MARGIN = 0.05
 """Two scores are level within this share of the way from random play to the better one, and where
 neither is better than random play."""
 
 
-def trained(job: str) -> np.ndarray:
+def trained(agent: str, task: str) -> np.ndarray:
     """Returns and seconds, by library and seed."""
-    runs = [(job, library, seed) for seed in SEEDS for library in LIBRARIES]
+    job = f"{agent} on {task}"
+    runs = [(job, library, seed) for seed in range(SEEDS[agent]) for library in LIBRARIES]
     results = [(x["value"], x["seconds"]) for x in peers.on_a_core_each(runs)]
-    return np.reshape(results, (len(SEEDS), len(LIBRARIES), 2)).T
+    return np.reshape(results, (-1, len(LIBRARIES), 2)).T
 
 
 def compare(agent: str, task: str) -> tuple[bool, bool]:
@@ -29,7 +33,7 @@ def compare(agent: str, task: str) -> tuple[bool, bool]:
     env = unseen.TASKS[task]()
     env.action_space.seed(0)
     floor = unseen.mean_return(env, lambda *_: env.action_space.sample())
-    returns, seconds = trained(f"{agent} on {task}")
+    returns, seconds = trained(agent, task)
     (ours, theirs), times = returns.mean(axis=1), seconds.mean(axis=1)
     gain = max(ours, theirs) - floor
     is_level = gain <= 0 or abs(ours - theirs) <= MARGIN * gain
@@ -42,14 +46,17 @@ def compare(agent: str, task: str) -> tuple[bool, bool]:
 
 def figure(value: float) -> str:
     """A return, to about three digits."""
-    return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 2 else 2}f}"
+    return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 2 else 3}f}"
 
 
-def main(words: list[str]) -> int:
+def main() -> int:
     """Run the chosen rows."""
+    parser, names = argparse.ArgumentParser(description=__doc__), ", ".join([*SEEDS, *unseen.TASKS])
+    parser.add_argument("words", nargs="*", help=f"from {names}")
+    words = parser.parse_args().words
     pairs = [(agent, task) for task in unseen.TASKS for agent in unseen.agents_for(task)]
     if not (chosen := [pair for pair in pairs if all(word in " ".join(pair) for word in words)]):
-        sys.exit(f"No row holds {' and '.join(words)}.")
+        parser.error(f"no row holds {' and '.join(words)}; the words are from {names}")
     peers.python_for("sb3-1")
     faults = {pair: compare(*pair) for pair in chosen}
     behind = Counter(agent for (agent, _), (is_behind, _) in faults.items() if is_behind)
@@ -57,4 +64,4 @@ def main(words: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -1,20 +1,20 @@
-"""An hour of HalfCheetah on one core each: `python benchmarks/hour.py [AGENT:LIBRARY ...]`.
+"""An hour of HalfCheetah on one core each. It prints rows of docs/scores.md."""
 
-It prints rows for docs/scores.md.
-"""
-
-import sys
+import argparse
 
 import peers
 
 ROWS = "sac:upslope", "sac:sbx", "td3:upslope"
 
 
-def main(words: list[str]) -> None:
+def main() -> None:
     """Run the chosen rows."""
-    if not set(words) <= set(ROWS):
-        sys.exit(f"Name some of {', '.join(ROWS)}.")
-    pairs = [word.split(":") for word in words or ROWS]
+    parser, names = argparse.ArgumentParser(description=__doc__), ", ".join(ROWS)
+    parser.add_argument("rows", nargs="*", default=ROWS, help=f"some of {names}")
+    words = parser.parse_args().rows
+    if unknown := [word for word in words if word not in ROWS]:
+        parser.error(f"there is no row {unknown[0]!r}; choose from {names}")
+    pairs = [word.split(":") for word in words]
     for _, library in pairs:
         peers.python_for(library)
     results = peers.on_a_core_each((f"hour-{agent}", library, 0) for agent, library in pairs)
@@ -24,4 +24,4 @@ def main(words: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -1,8 +1,9 @@
-"""The presets beside published scores: `python benchmarks/scores.py GROUP|AGENT:ENV ...`.
+"""The presets beside published scores.
 
 It prints rows of docs/scores.md. The exit code is 1 if a target is missed.
 """
 
+import argparse
 import sys
 import time
 from typing import NamedTuple
@@ -99,14 +100,16 @@ def score(agent: str, env: str, published: Published) -> bool:
     return is_met
 
 
-def main(words: list[str]) -> int:
+def main() -> int:
     """Run the chosen rows."""
     alone = {":".join(pair): {pair: x} for rows in GROUPS.values() for pair, x in rows.items()}
-    if not words or not set(words) <= (choices := GROUPS | alone).keys():
-        sys.exit(f"Name rows such as ppo:CartPole-v1, or some of {', '.join(GROUPS)}.")
+    choices = GROUPS | alone
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="+", choices=choices, metavar="ROW", help="%(choices)s")
+    words = parser.parse_args().rows
     verdicts = [score(*pair, x) for word in words for pair, x in choices[word].items()]
     return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

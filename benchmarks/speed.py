@@ -160,9 +160,14 @@ def main() -> int:
         "capacity": capacity,
         "memory": lambda _: memory(),
     }
-    parser.add_argument("workloads", nargs="*", default=list(workloads))
+    names = ", ".join(workloads)
+    parser.add_argument("workloads", nargs="*", default=list(workloads), help=f"some of {names}")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
+    if unknown := [name for name in arguments.workloads if name not in workloads]:
+        parser.error(f"there is no workload {unknown[0]!r}; choose from {names}")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
     verdicts = [workloads[name](arguments.rounds) for name in arguments.workloads]
     return 0 if all(verdicts) else 1
 

@@ -13,6 +13,7 @@ from upslope.agents.registry import AGENTS
 from upslope.runs import backend, files
 from upslope.runs.cadence import Cadence
 from upslope.runs.presets import PRESETS
+from upslope.runs.tally import lack_of_progress
 
 
 def test_the_main_job(tmp_path, monkeypatch):
@@ -144,6 +145,13 @@ def test_training_can_start_from_a_policy(tmp_path):
 def test_a_run_that_learned_nothing_says_so(settings, env, words):
     with pytest.warns(up.UpslopeWarning, match=words):
         up.train(settings, env, steps=5_000, progress=False)
+
+
+@pytest.mark.parametrize(("last", "advice"), [(79, "Train for longer"), (40, "its best policy")])
+def test_a_fall_in_the_return_gets_advice_of_its_own(last, advice):
+    common = {"episode/count": 50, "episode/return_std": 10, "episode/length": 100}
+    rows = [{**common, "episode/return": x} for x in (80, last)]
+    assert advice in lack_of_progress(rows, num_envs=8)
 
 
 @pytest.mark.parametrize(

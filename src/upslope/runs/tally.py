@@ -11,6 +11,14 @@ from upslope.runners.runner import Chunk
 Row = dict[str, Any]
 
 _LEAST_EPISODES = 20
+_AFTER_NO_CHANGE = (
+    "Train for longer, and check that the reward depends on the actions and that the observation "
+    "shows what matters."
+)
+_AFTER_A_FALL = (
+    "Try several seeds or a lower learning_rate, or set eval_every so that the run saves its best "
+    "policy."
+)
 
 
 class Tally(NamedTuple):
@@ -80,10 +88,10 @@ def lack_of_progress(rows: Sequence[Row], num_envs: int) -> str | None:
     if after.mean - before.mean > noise or is_paid_sooner:
         return None
     doubt = ", which may be noise" if after.mean > before.mean else ""
+    advice = _AFTER_A_FALL if before.mean - after.mean > noise else _AFTER_NO_CHANGE
     return (
         f"the run ended no better than it began: the mean return went from "
-        f"{before.mean:.4g} to {after.mean:.4g}{doubt}. Train for longer, and check that the "
-        "reward depends on the actions and that the observation shows what matters."
+        f"{before.mean:.4g} to {after.mean:.4g}{doubt}. {advice}"
     )
 
 
