@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from upslope.tools.reporting import report
     from upslope.tools.tuning import Tuning, tune
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 
 __all__ = [
     "A2C",
