@@ -227,7 +227,15 @@ PRESETS: dict[tuple[str, str], Preset] = {
     ),
     ("sac", "MountainCarContinuous-v0"): Preset(20_000, {**_REPLAYED_CAR, "learning_rate": 2.3e-3}),
     ("sac", "Pendulum-v1"): Preset(10_000, {**_PENDULUM, "warmup_steps": 200}),
-    ("td3", "HalfCheetah-v5"): Preset(1_000_000, {"warmup_steps": 10_000}),
+    ("td3", "HalfCheetah-v5"): Preset(
+        1_000_000,
+        {
+            "learning_rate": 3e-4,
+            "warmup_steps": 25_000,
+            "normalize_observations": False,
+            "scale_rewards": False,
+        },
+    ),
     ("td3", "MountainCarContinuous-v0"): Preset(20_000, {**_REPLAYED_CAR, "noise_scale": 0.5}),
     ("td3", "Pendulum-v1"): Preset(20_000, _PENDULUM),
     ("trpo", "Acrobot-v1"): Preset(
