@@ -20,7 +20,10 @@ from upslope.runs.plan import Plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LONG_PAGES = "dice", "eigenoption-critic", "export", "report", "tensorboard", "tune", "tutorial"
+LONG_PAGES = (
+    *("a2c", "dice", "eigenoption-critic", "environments", "export", "getting-started", "pruning"),
+    *("report", "rules", "sac", "td3", "tensorboard", "tune", "tutorial"),
+)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

@@ -97,6 +97,7 @@ def play_both(policy, env, path, steps=30):
     return actions
 
 
+@pytest.mark.slow
 def test_nested_spaces_raw_units_and_memory(tmp_path):
     agent = tiny("ppo", memory="lstm", see_last_action=True, see_last_reward=True, frame_stack=2)
     policy = shaken(agent, lambda: Noise(NESTED, MIXED))
