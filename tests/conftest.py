@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,8 +6,14 @@ import hypothesis
 import jax
 import pytest
 
-# Set before any run, and inherited by the processes that tests start.
-os.environ["UPSLOPE_CACHE_DIR"] = str(Path(__file__).parents[1] / ".compile_cache")
+# The suite has more programs than upslope's own cache keeps, so it brings one with no bound. The
+# processes that tests start inherit it.
+for name, value in {
+    "jax_compilation_cache_dir": str(Path(__file__).parents[1] / ".compile_cache"),
+    "jax_persistent_cache_min_compile_time_secs": 0.0,
+}.items():
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
 
 # Compiling is most of the suite's time. These flags make it several times quicker and the programs
 # slower. `make test-slow` sets XLA_FLAGS itself, to test the compiler as users have it.
@@ -16,6 +23,8 @@ os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{_OLD_EMI
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share any GPU.
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage that needs a search.
 
 jax.config.update("jax_num_cpu_devices", 4)
 

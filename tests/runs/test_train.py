@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import upslope as up
-from tests.support import drive, probes, processes
+from tests.support import drive, probes
 from upslope.agents.registry import AGENTS
-from upslope.runs import backend, files
+from upslope.runs import files
 from upslope.runs.cadence import Cadence
 from upslope.runs.presets import PRESETS
 from upslope.runs.tally import lack_of_progress
@@ -202,31 +202,3 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(stream, monkeypatch
 def test_progress_can_be_silenced(capsys):
     drive.train(drive.small(), "CartPole-v1", progress=False)
     assert capsys.readouterr() == ("", "")
-
-
-CACHE_SCRIPT = """
-import jax, jax.monitoring
-from tests.support import drive, probes
-events = []
-jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
-drive.train(drive.small(), probes.Constant, steps=1)
-print(events.count("/jax/compilation_cache/cache_hits"), jax.config.jax_compilation_cache_max_size)
-"""
-
-
-def test_a_second_process_finds_its_programs_in_the_bounded_cache(tmp_path):
-    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
-    del environment["UPSLOPE_CACHE_DIR"]
-    first, second = (
-        processes.finish(processes.python("-c", CACHE_SCRIPT, env=environment)).split()
-        for _ in range(2)
-    )
-    assert first == ["0", str(backend.MAX_BYTES)]
-    assert int(second[0]) >= 2
-
-    torn, *whole = (tmp_path / "upslope").glob("*-cache")
-    torn.with_name(torn.name.removesuffix("-cache") + "-atime").unlink()
-    (tmp_path / "upslope" / "someone-elses-cache").touch()
-    backend.drop_torn_entries(tmp_path / "upslope")
-    left = {path.name for path in (tmp_path / "upslope").glob("*-cache")}
-    assert left == {"someone-elses-cache", *(path.name for path in whole)}

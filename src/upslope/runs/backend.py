@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 from pathlib import Path
 
 import filelock
@@ -10,6 +11,9 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 MAX_BYTES = 512 * 2**20
+MAX_PROGRAMS = 500
+"""JAX opens a file for every entry before it adds one, so a long cache slows each compilation."""
+_ENTRY = re.compile(r"(.*-[0-9a-f]{64})-cache")
 
 
 @functools.cache
@@ -32,21 +36,24 @@ def _use_compile_cache() -> None:
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         folder = Path(chosen).expanduser() if chosen else Path(home) / "upslope"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        drop_torn_entries(folder)
+        tidy_cache(folder)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
         compilation_cache.reset_cache()  # JAX decides once whether it has a cache.
 
 
-def drop_torn_entries(folder: Path) -> None:
-    """Remove what a killed process left half written, which would break every later write.
+def tidy_cache(folder: Path) -> None:
+    """Keep the programs last used, and none that a killed process left half written.
 
-    JAX writes an entry in place and then its time stamp, so one with no stamp is suspect.
+    JAX writes an entry in place and then its time stamp, which it writes again at each use. An
+    entry with no stamp would break every later write.
     """
     with filelock.FileLock(folder / ".lockfile", timeout=5):
         names = {path.name for path in folder.iterdir()}
-        for name in names:
-            stem = name.removesuffix("-cache")
-            if stem != name and len(stem.rpartition("-")[2]) == 64 and f"{stem}-atime" not in names:
-                (folder / name).unlink()
+        keys = [match[1] for name in names if (match := _ENTRY.fullmatch(name))]
+        whole = [key for key in keys if f"{key}-atime" in names]
+        whole.sort(key=lambda key: (folder / f"{key}-atime").stat().st_mtime_ns)
+        for key in set(keys).difference(whole[-MAX_PROGRAMS:]):
+            (folder / f"{key}-cache").unlink()
+            (folder / f"{key}-atime").unlink(missing_ok=True)
