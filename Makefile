@@ -13,7 +13,7 @@ RAY_PYTEST := $(SEALED) .venv/bin/pytest --quiet -rfEs
 
 export UV_COMPILE_BYTECODE := 1
 
-.PHONY: demo install test test-slow test-breadth test-learning test-minatar
+.PHONY: demo install test test-docs test-slow test-breadth test-learning test-minatar
 .PHONY: test-ray test-ray-slow bench-ray bench-scores bench-defaults
 .PHONY: test-gymnax test-install test-versions support-table reference docs lint format bench
 
@@ -23,8 +23,11 @@ demo: $(UV)  ## Install, train CartPole on the compiled path and check the score
 install: $(UV)  ## Create .venv with the development tools.
 	$(UV) sync --locked
 
-test: $(UV)  ## Everything that needs only .venv, the docs' code included.
+test: $(UV)  ## The tests that are quick and need only .venv.
 	$(PYTEST)
+
+test-docs: $(UV)  ## The code in the README and the manual.
+	$(PYTEST) -m docs
 
 test-slow: test-breadth test-learning test-minatar test-ray-slow  ## All that is too long for `make test`.
 

@@ -20,18 +20,14 @@ from upslope.runs.plan import Plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LONG_PAGES = (
-    *("a2c", "dice", "eigenoption-critic", "environments", "export", "getting-started", "pruning"),
-    *("report", "rules", "sac", "td3", "tensorboard", "tune", "tutorial"),
-)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def with_marks(page):
     blocks = re.findall(r"(?ms)^```(?:python|console)\n(.*?)^```", page.read_text())
     starts_ray = re.search(r"up\.Ray\(|--ray-", "".join(blocks))
-    marks = [pytest.mark.ray] * bool(starts_ray) + [pytest.mark.slow] * (page.stem in LONG_PAGES)
-    return pytest.param(page, id=page.name, marks=marks)
+    mark = pytest.mark.ray if starts_ray else pytest.mark.docs
+    return pytest.param(page, id=page.name, marks=mark)
 
 
 @pytest.mark.parametrize("page", [with_marks(page) for page in PAGES])

@@ -42,7 +42,7 @@ def test_a_step_is_four_frames_with_the_brighter_of_the_last_two_and_raw_rewards
     assert max(rewards) > 1
 
 
-@pytest.mark.parametrize("agent", drive.quick_only(["dqn", "ppo"], "dqn"))
+@pytest.mark.parametrize("agent", drive.quick_only(["dqn", "ppo"], "ppo"))
 def test_the_command_trains_and_the_policy_keeps_the_preprocessing(agent, tmp_path):
     sizes = {"dqn": "--warmup-steps 32 --batch-size 4 --replay-capacity 200", "ppo": "--epochs 1"}
     flags = f"--steps 64 --num-envs 2 --rollout-steps 16 --eval-every none {sizes[agent]} --out"

@@ -172,6 +172,7 @@ def test_an_actors_errors_are_the_learners_but_where_a_sum_is_cut():
     assert not np.allclose(sent[2][-2:], errors[-2:], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_first_priorities_are_the_actors_errors():
     settings = drive.small(
         up.DQN, prioritized=True, return_steps=1, double=False, dueling=False, warmup_steps=999

@@ -107,6 +107,7 @@ def test_nested_spaces_raw_units_and_memory(tmp_path):
     assert (pushes[:, 0] == 0.1).any()  # In 32 bits, this bound lies outside the space.
 
 
+@pytest.mark.slow
 def test_the_last_reward_counts_without_any_other_memory(tmp_path):
     arguments = Discrete(1), LOPSIDED
     policy = shaken(tiny("ppo", see_last_reward=True), lambda: Noise(*arguments))
