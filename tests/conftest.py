@@ -49,3 +49,12 @@ def pytest_runtest_setup(item):
         reason = os.environ.get("UNSEALED_BECAUSE", "this is not `make test-ray`")
         stop = pytest.fail if os.environ.get("REQUIRE_RAY_TESTS") else pytest.skip
         stop(f"Ray needs a network namespace with no way out, and there is none: {reason}")
+
+
+@pytest.fixture(autouse=True)
+def _room_for_more_programs():
+    """Each compiled kernel maps memory, and XLA crashes at Linux's limit of 65,530 mappings."""
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
