@@ -74,6 +74,13 @@ def minigrid(name: str) -> gym.Env[Any, Any]:
     return ImgObsWrapper(gym.make(f"MiniGrid-{name}-v0"))
 
 
+FOR_SAC: dict[str, Callable[[], gym.Env[Any, Any]]] = {
+    "POPGym PositionOnlyPendulum": lambda: gym.make("popgym:popgym-PositionOnlyPendulumEasy-v0"),
+    "InvertedDoublePendulum": lambda: gym.make("InvertedDoublePendulum-v5"),
+    "Pusher": lambda: gym.make("Pusher-v5"),
+    "Swimmer": lambda: gym.make("Swimmer-v5"),
+}
+"""Few of the other tasks have continuous actions."""
 TASKS: dict[str, Callable[[], gym.Env[Any, Any]]] = {
     "FrozenLake": lambda: gym.make("FrozenLake-v1"),
     "Blackjack": lambda: gym.make("Blackjack-v1"),
@@ -86,11 +93,14 @@ TASKS: dict[str, Callable[[], gym.Env[Any, Any]]] = {
     "Reservoir": Reservoir,
     "InvertedPendulum": lambda: gym.make("InvertedPendulum-v5"),
     "Reacher": lambda: gym.make("Reacher-v5"),
+    **FOR_SAC,
 }
 
 
 def agents_for(task: str) -> list[str]:
-    """Those that Stable-Baselines3 can run on it."""
+    """Those that are compared on it."""
+    if task in FOR_SAC:
+        return ["sac"]
     return ["ppo", "dqn" if isinstance(TASKS[task]().action_space, spaces.Discrete) else "sac"]
 
 
