@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 
 # Peers get upslope's jax and environments. rejax 0.1.3 works only with gymnax 0.0.9.
 _JAX = [f"jax=={version('jax')}", f"jaxlib=={version('jaxlib')}"]
-_ENVIRONMENTS = {"ale-py", "gymnasium", "minigrid", "mujoco", "popgym"}
+_ENVIRONMENTS = {"ale-py", "Box2D", "gymnasium", "minigrid", "mujoco", "popgym"}
 _REQUIREMENTS = {
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", *_JAX],
     "rllib": ["torch==2.13.0", *(f"ray[rllib]=={x.version}" for x in distributions(name="ray"))],

@@ -79,6 +79,9 @@ FOR_SAC: dict[str, Callable[[], gym.Env[Any, Any]]] = {
     "InvertedDoublePendulum": lambda: gym.make("InvertedDoublePendulum-v5"),
     "Pusher": lambda: gym.make("Pusher-v5"),
     "Swimmer": lambda: gym.make("Swimmer-v5"),
+    "Walker2d": lambda: gym.make("Walker2d-v5"),
+    "Ant": lambda: gym.make("Ant-v5"),
+    "BipedalWalker": lambda: gym.make("BipedalWalker-v3"),
 }
 """Few of the other tasks have continuous actions."""
 TASKS: dict[str, Callable[[], gym.Env[Any, Any]]] = {
