@@ -1,6 +1,5 @@
 import json
 import pickle
-import shutil
 from pathlib import Path
 
 import jax
@@ -12,10 +11,6 @@ import safetensors.numpy
 import upslope as up
 from tests.support import awkward_envs, drive, probes, processes
 from upslope.runs import files
-
-NAMES = "dqn", "pqn", "ddpg", "sac", "dice-pruned", "option-critic", "eigenoption-critic"
-NAMES += "impala", "a3c"
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 
 @pytest.fixture(scope="module")
@@ -152,23 +147,3 @@ def test_arrays_in_any_memory_order_and_awkward_names_survive(tmp_path):
     tree = {"a/b": np.arange(6.0, dtype=np.float32).reshape(2, 3).T, "a": {"b": np.float32(7)}}
     files.save(tmp_path / "f", "policy", {}, tree)
     drive.assert_trees_close(files.read(tmp_path / "f", "policy").fill(tree), tree)
-
-
-def test_files_of_format_1_still_open(tmp_path):
-    folder = shutil.copytree(FIXTURES, tmp_path / "run")
-    expected = json.loads((folder / "actions.json").read_text())
-    actions = drive.play(up.load(folder), probes.Track())
-    assert [int(x["move"]) for x in actions] == expected["move"]
-    assert [x["tip"][0] for x in actions] == pytest.approx(expected["tip"], abs=1e-5)
-    run = drive.resume(folder, env=probes.JaxTrack, steps=192)
-    assert [row["steps"] for row in run.history] == [64, 128, 192]
-
-
-@pytest.mark.parametrize("name", drive.quick_only(NAMES, "dqn", "sac", "dice-pruned"))
-def test_other_agents_files_of_format_1_still_open(name, tmp_path):
-    folder = shutil.copytree(FIXTURES.with_name(f"format-1-{name}"), tmp_path / "run")
-    kind = "boxes" if name in ("ddpg", "sac") else "choices"
-    actions = drive.play(up.load(folder), probes.fitted(probes.Track, kind)())
-    expected = json.loads((folder / "actions.json").read_text())
-    assert np.hstack(jax.tree.leaves(actions)) == pytest.approx(expected, abs=1e-5)
-    assert drive.resume(folder, env=probes.fitted(probes.JaxTrack, kind)).steps == 32

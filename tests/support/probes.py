@@ -231,3 +231,36 @@ def fitted(env, actions):
     else:
         changes = {"boxes": _SignOfABox}
     return type(env.__name__, (changes[actions], env), {}) if actions in changes else env
+
+
+class Meters(gym.Env):
+    """Readings as a plant gives them: 64 bits, an offset, a constant, a rare alarm, and frames."""
+
+    observation_space = spaces.Dict(
+        meters=spaces.Box(-np.inf, np.inf, (4,), np.float64),
+        count=spaces.Box(0, 10**9, (1,), np.int64),
+        flags=spaces.MultiBinary(2),
+        film=spaces.Box(0, 1, (2, 4, 4, 1)),
+    )
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, site="north", gain=1.0):
+        self.gain = gain if site == "north" else -gain
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def observe(self):
+        self.level, alarm = self.np_random.normal(), self.np_random.random() < 0.004
+        return {
+            "meters": np.array([self.level, 1e5 + self.np_random.normal(), 20.0, alarm]),
+            "count": np.array([10**6 + 100 * self.time]),
+            "flags": np.array([self.time % 2, 0], np.int8),
+            "film": self.np_random.random((2, 4, 4, 1), np.float32),
+        }
+
+    def step(self, action):
+        reward, self.time = self.gain * self.level * float(action[0]), self.time + 1
+        return self.observe(), reward, False, self.time == 20, {}
