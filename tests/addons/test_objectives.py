@@ -185,7 +185,7 @@ def test_an_image_is_rebuilt_on_the_scale_of_minus_one_to_one():
     space = spaces.Dict(a=spaces.Box(0, 255, (1, 6, 5), np.uint8), b=spaces.Discrete(2, start=3))
     pixels = RANDOM.choice(np.uint8([0, 51, 255]), (2, 1, 6, 5))
     inputs = Inputs(Spaces.of(space, space).observation, False, "auto")
-    image, choice = seen = inputs.targets([], {"a": pixels, "b": np.array([3, 4])})
+    image, choice = seen = inputs.targets(inputs.init(), {"a": pixels, "b": np.array([3, 4])})
     np.testing.assert_allclose(image[..., 0], pixels[:, 0] / 127.5 - 1, atol=1e-6)
     assert choice.tolist() == [[1, 0], [0, 1]]
     terms, batch = objectives(2, space), steps(np.eye(2), seen=seen)

@@ -65,7 +65,8 @@ def test_a_wrong_addon_flag_is_refused(flags, words, capsys):
 
 
 def test_train_resume_and_eval(tmp_path, capsys):
-    assert main(["train", "ppo", "CartPole-v1", "--steps", "2.56e2", "--seeds=2", *SMALL]) == 0
+    flags = ["--steps", "2.56e2", "--seeds=2", "--learning-rate", "Linear(1e-3, 1e-4)"]
+    assert main(["train", "ppo", "CartPole-v1", *flags, *SMALL]) == 0
     folder = tmp_path / "runs" / "ppo-CartPole-v1"
     assert sorted(path.name for path in (folder / "seed-1").iterdir()) == [
         "best.safetensors",

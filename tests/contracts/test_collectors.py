@@ -1,5 +1,7 @@
 """Every way of stepping an environment gives the same rows."""
 
+import collections
+import itertools
 from functools import partial
 from itertools import pairwise
 
@@ -11,6 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from tests.support import drive, probes
 from upslope.envs.source import resolve
+from upslope.nets.reading import Span
 
 RICH = {"memory": "gru", "see_last_action": True, "see_last_reward": True}
 
@@ -18,7 +21,7 @@ RICH = {"memory": "gru", "see_last_action": True, "see_last_reward": True}
 def collect(env, count=3, workers=0, **changes):
     source = resolve(env, None, None)
     agent, state = drive.fresh(drive.small(**changes), source.spaces)
-    return drive.rollouts(agent, state, source, count, workers)
+    return drive.rollouts(agent, state, source, count, workers=workers)
 
 
 @pytest.fixture(scope="module")
@@ -94,8 +97,11 @@ def test_every_row_is_a_real_transition(kind):
         obs, next_obs = rows.obs[..., 0], rows.next_obs[..., 0]
         assert obs.shape == (16, 2)
         assert np.array_equal(next_obs, obs + 1)
-        assert np.array_equal(rows.truncated[:-1], next_obs[:-1] == [2, 3])
-        assert rows.truncated[-1][next_obs[-1] == [2, 3]].all()
+        if kind in ("wrapped next-step", "async, no shared memory"):  # Columns trade episodes.
+            assert rows.truncated[next_obs == 3].all()
+            assert not rows.truncated[next_obs == 1].any()
+        else:
+            assert np.array_equal(rows.truncated, next_obs == [2, 3])
         assert np.array_equal(rows.first, obs == 0)
         assert np.array_equal(obs[1:], np.where(rows.truncated, 0, next_obs)[:-1])
         assert (rows.reward == 1).all()
@@ -112,11 +118,29 @@ def test_reset_steps_reach_no_count_or_statistic():
 
 
 def test_memory_is_replayed_exactly_around_reset_steps():
-    run = drive.train(
-        drive.small(num_envs=2, memory="gru", epochs=1), UNEVEN["wrapped next-step"], steps=640
-    )
-    assert max(abs(row["policy/kl"]) for row in run.history) < 1e-7
-    assert run.history[-1]["policy/entropy"] != run.history[0]["policy/entropy"]
+    source = resolve(UNEVEN["wrapped next-step"], None, None)
+    settings = drive.small(num_envs=2, memory="gru", see_last_action=True, frame_stack=2)
+    agent, state = drive.fresh(settings, source.spaces)
+    read = jax.jit(partial(agent.actor.read, state.model))
+    for rows in drive.rollouts(agent, state, source, 4):
+        span = Span(*agent.actor.network.encoder.senses(rows), rows.mask, rows.mask, rows.action)
+        log_prob = read(span, rows.carry.memory)[0][0]
+        np.testing.assert_allclose(log_prob, rows.extras.log_prob, atol=1e-6)
+
+
+@pytest.mark.parametrize("limits", [(2, 3), (1, 50)])
+def test_no_transition_is_lost_around_reset_steps(limits):
+    made = itertools.count()
+
+    class Numbered(probes.Constant):
+        def pay(self, action):
+            return float(next(made))
+
+    env = gym.vector.VectorWrapper(SyncVectorEnv([partial(Numbered, x) for x in limits]))
+    rewards = np.concatenate([rows.reward.ravel() for rows in collect(env, 60, num_envs=2)])
+    total = next(made)
+    assert len(set(rewards)) == len(rewards) > total - 50
+    assert set(range(total - 100)) <= set(rewards)
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", probes.Lottery])
@@ -135,7 +159,8 @@ def test_neighbouring_seeds_share_no_environment_stream():
             return super().reset(seed=seed)
 
     drive.train(drive.small(), Seeded, seeds=3, env_workers=0, eval_every=256, eval_episodes=2)
-    assert len(set(seen)) == len(seen) == 3 * (4 + 2)
+    counts = collections.Counter(seed for seed in seen if seed > 1)  # The probe takes 0 and 1.
+    assert sorted(counts.values()) == [1] * 3 * 4 + [3]  # All are evaluated on one.
 
 
 def test_arrays_that_an_environment_reuses_are_copied():

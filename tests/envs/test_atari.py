@@ -1,3 +1,4 @@
+import dataclasses
 import sys
 
 import gymnasium as gym
@@ -9,6 +10,7 @@ from tests.support import drive
 from upslope.cli.main import main
 from upslope.envs import atari
 from upslope.envs.naming import factory_for
+from upslope.runs.plan import has_preset
 
 PONG = "ALE/Pong-v5"
 
@@ -83,3 +85,36 @@ def test_a_missing_extra_gives_its_install_command(env, module, extra, monkeypat
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(up.UpslopeError, match=rf"pip install 'upslope\[{extra}\]'"):
         drive.train("ppo", env)
+
+
+@pytest.mark.parametrize(
+    ("registered", "given", "shape", "frames"),
+    [
+        ({"frameskip": 2}, {}, (84, 84), {2}),
+        ({"frameskip": (2, 4)}, {}, (84, 84), {2, 3}),
+        ({"obs_type": "ram"}, {}, (128,), {4}),
+        (
+            {"obs_type": "ram", "frameskip": 2},
+            {"obs_type": "rgb", "frameskip": 3},
+            (84, 84, 3),
+            {3},
+        ),
+    ],
+)
+def test_what_was_registered_or_given_stands(registered, given, shape, frames, monkeypatch):
+    factory_for(PONG)
+    spec = gym.spec(PONG)
+    spec = dataclasses.replace(spec, id="ALE/Mine-v5", kwargs=spec.kwargs | registered)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    env = factory_for(spec.id)(**given)
+    assert env.reset(seed=0)[0].shape == env.observation_space.shape == shape
+    assert set(np.diff([env.step(0)[4]["episode_frame_number"] for _ in range(20)])) == frames
+    assert has_preset("ppo", spec.id, given) == (shape != (128,))
+
+
+@pytest.mark.slow
+def test_an_export_takes_its_own_games_screens(tmp_path):
+    agent = drive.small(num_envs=1, hidden=(), image_layout="flat", frame_stack=1)
+    policy = drive.train(agent, "ALE/Adventure-v5", steps=16).policy
+    screen = gym.make("ALE/Adventure-v5").observation_space.shape
+    assert up.export(policy, tmp_path / "p.onnx").inputs["obs"][0] == screen != atari.SCREEN

@@ -169,9 +169,11 @@ def test_observations(options, expected):
         lambda text: text.replace(".", " ").replace("#", "w").lower(),
     ],
 )
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_a_map_as_people_type_it_reads_the_same(retype, encoding, tmp_path):
-    (tmp_path / "map").write_bytes(retype(FOUR_ROOMS).encode(encoding))
+def test_a_map_as_people_type_it_reads_the_same(retype, tmp_path):
+    (tmp_path / "wide").write_bytes(retype(FOUR_ROOMS).encode("utf-16"))
+    with pytest.raises(up.UpslopeError, match="Save the file as UTF-8"):
+        Grid.read(tmp_path / "wide")
+    (tmp_path / "map").write_bytes(retype(FOUR_ROOMS).encode())
     grid = Grid.read(tmp_path / "map")
     assert (grid.walls.tolist(), grid.start, grid.goal) == (ROOMS.walls.tolist(), (11, 1), (1, 11))
 

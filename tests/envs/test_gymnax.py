@@ -70,3 +70,25 @@ def test_pqn_learns_breakout_from_pixels():
     print(f"Breakout after {run.steps:,} steps: {results}")
     assert run.history[0]["episode/return"] < 1
     assert min(results) >= 20
+
+
+@pytest.mark.parametrize("is_thorough", [False, True])
+def test_a_wrapper_that_changes_observations_applies_or_is_refused(gymnax, is_thorough):
+    class Shifted(importlib.import_module("gymnax.wrappers.purerl").GymnaxWrapper):
+        def reset(self, *args):
+            obs, state = self._env.reset(*args)
+            return obs + 100, state
+
+        def step(self, *args):
+            obs, *rest, info = self._env.step(*args)
+            final = {"final_observation": info["final_observation"] + 100} if is_thorough else {}
+            return obs + 100, *rest, info | final
+
+    env = Shifted(gymnax.make("CartPole-v1")[0])
+    if not is_thorough:
+        with pytest.raises(up.UpslopeError, match=r"Shifted changes .*final_observation"):
+            resolve(env, None, None)
+        return
+    source = resolve(env, None, None)
+    (rows,) = drive.rollouts(*drive.fresh(drive.small(), source.spaces), source, 1)
+    assert min(rows.obs.min(), rows.next_obs.min()) > 90

@@ -7,13 +7,15 @@ import sys
 import threading
 import time
 
+import gymnasium as gym
 import pytest
 
 import upslope as up
 from tests.support import drive, probes, processes
-from upslope.envs import source
-from upslope.envs.copies import Copies
-from upslope.envs.pool import Pool
+from upslope.envs.source import resolve
+from upslope.runs import setup
+from upslope.runs.options import Options
+from upslope.runs.plan import Plan
 
 
 def troubled(folder, trouble):
@@ -53,15 +55,15 @@ def jam():
     ],
 )
 def test_trouble_is_reported_and_leaves_no_process(trouble, words, tmp_path, monkeypatch):
-    monkeypatch.setattr("upslope.runners.host.env_seed", lambda *_: 0)
+    monkeypatch.setattr("upslope.runners.host.training_seed", lambda *_: 0)
     with pytest.raises(up.UpslopeError, match=words):
         drive.train(drive.small(), troubled(tmp_path, trouble), env_workers=2)
-    assert len(pids(tmp_path)) == 2
+    assert len(pids(tmp_path)) == 3  # One tried the environment out before the run.
     assert not any(map(processes.is_running, pids(tmp_path)))
 
 
 def test_an_exception_in_this_process_keeps_its_cause(tmp_path, monkeypatch):
-    monkeypatch.setattr("upslope.runners.host.env_seed", lambda *_: 0)
+    monkeypatch.setattr("upslope.runners.host.training_seed", lambda *_: 0)
     with pytest.raises(up.UpslopeError, match="copy 3, at its step 7, raised") as refusal:
         drive.train(drive.small(), troubled(tmp_path, jam), env_workers=0)
     assert isinstance(refusal.value.__cause__, ValueError)
@@ -74,6 +76,8 @@ from tests.support.probes import Constant
 jax.numpy.ones(3).sum()
 class Stuck(Constant):
     def step(self, action):
+        if self.np_random_seed < 2:  # It is being tried out.
+            return super().step(action)
         print("an environment may print")
         pathlib.Path(folder, f"{os.getpid()}.pid").write_text(os.environ["JAX_PLATFORMS"])
         time.sleep(600)
@@ -111,14 +115,27 @@ def unsendable(lock=LOCK):
 
 
 @pytest.mark.parametrize(
-    ("env", "steps", "kind"),
-    [(Slow, 10**6, Pool), (Slow, 10, Copies), (unsendable(), 10**6, Copies)],
-    ids=["worth it", "too short a run", "cannot be sent"],
+    ("steps", "is_command", "workers", "note"),
+    [(10**6, True, 2, ""), (10, True, 0, ""), (10**6, False, 0, "env_workers=2 would save")],
+    ids=["a command", "too short a run", "a script"],
 )
-def test_timing_a_step_decides_on_workers(env, steps, kind, monkeypatch):
-    monkeypatch.setattr(source, "usable_cores", lambda: 2)
-    with contextlib.closing(source.resolve(env, None, None).open_with_workers(4, None, steps)) as x:
-        assert type(x) is kind
+def test_workers_start_unasked_only_where_they_pay_and_lose_nothing(
+    steps, is_command, workers, note, monkeypatch
+):
+    monkeypatch.setattr(setup, "usable_cores", lambda: 2)
+    plan = Plan(agent=drive.small(), env=Slow, options=Options(steps=steps), is_command=is_command)
+    with contextlib.ExitStack() as stack:
+        found = setup.set_up(plan, setup.probed(plan, stack), None, stack)
+    assert (found.workers, bool(found.notes)) == (workers, bool(note))
+    assert note in "".join(found.notes)
+
+
+def test_only_an_installed_id_with_fixed_arguments_counts_as_free_of_a_scripts_state():
+    gym.register("Slow-v0", Slow)
+    assert resolve("FrozenLake-v1", {"is_slippery": False}, False).package
+    assert not resolve("FrozenLake-v1", {"desc": ["SF", "FG"]}, False).package
+    assert not resolve("Slow-v0", None, False).package
+    del gym.registry["Slow-v0"]
 
 
 def test_workers_that_were_asked_for_are_not_dropped_silently():

@@ -99,7 +99,7 @@ def test_a_mask_may_be_a_property():
 
 def without_mode():
     env = SyncVectorEnv([probes.Constant])
-    del env.metadata["autoreset_mode"]
+    del env.metadata["autoreset_mode"], env.autoreset_mode
     return env
 
 

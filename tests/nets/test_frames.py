@@ -24,7 +24,8 @@ def test_stacks_equal_gymnasiums_across_rollouts_and_resets():
         settings = drive.small(frame_stack=frames, normalize_observations=False)
         agent, state = drive.fresh(settings, source.spaces)
         encoder, rollout = agent.actor.network.encoder, drive.rollouts(agent, state, source, 2)[1]
-        rows.append([encoder.inputs([], x.obs, x.earlier) for x in encoder.senses(rollout)])
+        inputs = encoder.inputs
+        rows.append([inputs(inputs.init(), x.obs, x.earlier) for x in encoder.senses(rollout)])
         rows[-1].append(rollout.extras.log_prob)
     assert rows[0][0][0].shape == (16, 4, 4, 1)
     drive.assert_trees_close(*jax.device_get(rows), 1e-6)

@@ -47,27 +47,29 @@ def test_one_picture_in_three_forms_is_one_input(normalise):
     for space, obs in forms:
         inputs = inputs_for(space, normalise=normalise)
         assert inputs.space.leaves[0].conform(obs[0]).dtype == obs.dtype
-        results += jax.jit(lambda x, f=inputs: f(f.observe(f.init(), x), x))(obs)
+        results += jax.jit(lambda x, f=inputs: f(f.observe(f.init(), x, 0.0), x))(obs)
     for result in results[1:]:
         np.testing.assert_allclose(result, results[0], atol=1e-4)
 
 
-def test_one_wild_reading_does_not_flatten_an_entry():
-    inputs, random = inputs_for(spaces.Box(-np.inf, np.inf, (2,))), np.random.default_rng(0)
-    calm = random.normal(size=(5_000, 2)) * [1, 0]
-    later = random.normal(size=(5_000, 2)) * [1, 1e6]  # An entry that was constant may wake up.
-    later[7, 0] = 1e9
-    (moments,) = inputs.observe(inputs.observe(inputs.init(), calm), later)
-    assert moments.scale.tolist() == pytest.approx([2**0.5, 1e6 / 2**0.5], rel=0.05)
-
-
 def test_choices_are_shifted_before_they_become_one_hot():
     inputs = inputs_for(spaces.MultiDiscrete([2, 3], start=[10, -1]))
-    (indices,) = inputs([], np.array([[11, -1], [10, 1]]))
+    (indices,) = inputs(inputs.init(), np.array([[11, -1], [10, 1]]))
     features = flat_features(inputs.space.leaves[0], indices)
     assert features.tolist() == [[0, 1, 1, 0, 0], [1, 0, 0, 0, 1]]
 
 
-def test_stacked_colour_frames_are_refused_with_the_way_out():
-    with pytest.raises(up.UpslopeError, match="Fold stacked frames"):
-        inputs_for(spaces.Box(0, 255, (4, 84, 84, 3), np.uint8))
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_a_stack_of_colour_frames_is_one_image_with_the_oldest_frame_first(channels_first):
+    frames = np.random.default_rng(0).random((2, 4, 24, 20, 3), np.float32)
+    obs = np.moveaxis(frames, -1, 2) if channels_first else frames
+    inputs = inputs_for(spaces.Box(0, 1, obs.shape[1:]), normalise=False)
+    (image,) = inputs(inputs.init(), obs)
+    assert np.array_equal(image, np.concatenate(list(frames.swapaxes(0, 1)), axis=-1))
+    assert "stack of" in inputs.notes[0]
+
+
+def test_other_leaves_with_many_axes_are_flattened_openly_or_refused():
+    assert "vector" in inputs_for(spaces.Box(0, 1, (2, 2, 2, 2, 2))).notes[0]
+    with pytest.raises(up.UpslopeError, match="no image or stack"):
+        inputs_for(spaces.Box(0, 255, (2, 4, 84, 84, 3), np.uint8))

@@ -64,6 +64,6 @@ def test_saving_and_loading_make_no_second_copy(used, tmp_path):
     ],
 )
 def test_a_replay_that_cannot_fit_is_refused_with_its_size(capacity, options, words, monkeypatch):
-    monkeypatch.setattr(room, "machine_bytes", lambda: 2e9)
+    monkeypatch.setattr(room, "usable_bytes", lambda: 2e9)
     with pytest.raises(up.UpslopeError, match=words):
         drive.train(up.DQN(replay_capacity=capacity), probes.Constant, **options)

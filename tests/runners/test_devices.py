@@ -18,6 +18,7 @@ from upslope.envs.source import resolve
 from upslope.runners.compiled import CompiledRunner, _programs
 from upslope.runners.devices import Placement
 from upslope.runners.runner import Timetable
+from upslope.runs.policy import parts_of
 
 clipped = functools.partial(rules.descend, optax.sgd(1.0), max_norm=0.05)
 fused = functools.partial(clipped, against="sure", scope="actor")
@@ -117,3 +118,12 @@ def test_the_command_line_creates_cpu_devices(tmp_path):
     process = processes.python("-m", "upslope", *arguments.split(), tmp_path)
     assert "over 2 devices" in process.communicate()[1]
     assert process.returncode == 0
+
+
+def test_an_init_policy_does_not_move_the_run_to_its_device():
+    trained = parts_of(drive.train(drive.small(), "CartPole-v1").policy)
+    elsewhere = up.Policy(
+        trained._replace(snapshot=jax.device_put(trained.snapshot, jax.devices()[1]))
+    )
+    run = drive.train(drive.small(), "CartPole-v1", init=elsewhere)
+    assert jax.tree.leaves(parts_of(run.policy).snapshot)[0].devices() == {jax.devices()[0]}

@@ -67,7 +67,7 @@ def counting_runner(kind, iterations, agent=Counting):
 
 
 def advance(runner, states, iterations):
-    runner.prepare(range(len(states)), states)
+    runner.prepare(range(len(states)), states, 0)
     results = []
     for _ in range(iterations):
         chunks = list(runner.advance(states, [1] * len(states), lambda: False))
@@ -118,7 +118,7 @@ def test_a_seed_learns_while_the_next_collects_and_keeps_that_when_the_run_stops
     steps = itertools.count()
     with contextlib.closing(counting_runner("host", 8, Waiting)) as runner:
         states = [runner.start(seed, None) for seed in (0, 1)]
-        runner.prepare((0, 1), states)
+        runner.prepare((0, 1), states, 0)
         chunks = runner.advance(states, [1, 1], stopping)
         assert next(chunks).state.agent == 1
         with pytest.raises(Abandoned):

@@ -46,3 +46,34 @@ def test_the_programs_last_used_are_kept(tmp_path, monkeypatch):
     backend.tidy_cache(tmp_path)
     assert len(list(tmp_path.glob("jit_*"))) == 2 * 3
     assert [key for key in keys if cache.get(key)] == [keys[0], keys[3], keys[4]]
+
+
+COMPILE = """
+import jax, jax.monitoring, numpy
+from upslope.runs.backend import configure_jax
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+configure_jax()
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.jit(jax.numpy.sin)(numpy.ones(3, "f4"))
+print(events.count("/jax/compilation_cache/cache_hits"))
+"""
+
+
+def hits(folder):
+    environment = {name: x for name, x in os.environ.items() if "CACHE" not in name}
+    environment["UPSLOPE_CACHE_DIR"] = str(folder)
+    return int(processes.finish(processes.python("-c", COMPILE, env=environment)))
+
+
+def test_a_damaged_entry_is_replaced(tmp_path):
+    hits(tmp_path)
+    (entry,) = tmp_path.glob("*-cache")
+    entry.write_bytes(entry.read_bytes()[:-20])
+    assert [hits(tmp_path), hits(tmp_path)] == [0, 1]
+
+
+def test_a_folder_that_others_can_write_to_is_not_used(tmp_path):
+    tmp_path.chmod(0o777)
+    hits(tmp_path)
+    assert not any(tmp_path.iterdir())

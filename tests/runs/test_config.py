@@ -1,8 +1,12 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import upslope as up
+from tests.support import drive, probes
+from upslope.cli.flags import parse_yaml
 from upslope.runs.config import read_config, write_config
 from upslope.runs.plan import Plan
 from upslope.runs.records import record
@@ -46,7 +50,7 @@ def test_files_as_people_save_them_give_the_same_plan(content, tmp_path):
         (PLAIN + "gamma: 0,9", "gamma must be a finite number"),
         (PLAIN + "steps: 5", "line 6 sets steps a second time"),
         (PLAIN + "Steps: 5", "steps is set twice"),
-        (PLAIN + "format_version: 2", "newer upslope"),
+        (PLAIN + "format_version: 3", "newer upslope"),
         (PLAIN + "hidden: [64", "not valid YAML.*line 6"),
         (PLAIN + "seed: !!python/object/apply:os.getpid []", "not valid YAML"),
         (PLAIN + "a: &a [1]\nb: *a", "aliases"),
@@ -80,3 +84,33 @@ def test_arguments_come_back_with_their_types(tmp_path_factory, value):
     path = tmp_path_factory.getbasetemp() / "round-trip.yaml"
     write_config(path, {"env_kwargs": record({"x": value})})
     assert repr(read_config(path)["env_kwargs"]["x"]) == repr(value)
+
+
+@pytest.mark.parametrize("word", ["no", "off", "None", "YES", "1,000", "0,5", "007", "(1,2)"])
+def test_an_argument_that_would_reach_the_environment_as_text_by_mistake_is_refused(word, tmp_path):
+    with pytest.raises(up.UpslopeError, match=f"slippery: {re.escape(word)} is ambiguous"):
+        plan_of(f"{PLAIN}env_kwargs:\n  slippery: {word}", tmp_path)
+    plan = plan_of(f"{PLAIN}env_kwargs:\n  slippery: '{word}'", tmp_path)
+    write_config(tmp_path / "written.yaml", plan.to_values("init"))
+    assert read_config(tmp_path / "written.yaml")["env_kwargs"] == {"slippery": word}
+
+
+@pytest.mark.parametrize("tag", ["code", "float", "tuple", "dict"])
+def test_an_argument_may_have_any_name(tag, tmp_path):
+    assert parse_yaml("env_kwargs", f"{{{tag}: ACME}}") == {tag: "ACME"}
+    plan = plan_of(f"{PLAIN}env_kwargs: {{{tag}: ACME}}", tmp_path)
+    write_config(tmp_path / "written.yaml", plan.to_values("init"))
+    assert read_config(tmp_path / "written.yaml")["env_kwargs"] == plan.env_kwargs == {tag: "ACME"}
+
+
+@pytest.mark.parametrize("text", ["[1,024, 512]", "[2,048]", "[1,500, 64]", "1,024 512"])
+def test_a_comma_that_groups_digits_is_not_taken_to_part_two_layers(text, tmp_path):
+    with pytest.raises(up.UpslopeError, match="would be read as two numbers"):
+        plan_of(f"{PLAIN}hidden: {text}", tmp_path)
+    assert plan_of(f"{PLAIN}hidden: [64,128]", tmp_path).agent.hidden == (64, 128)
+
+
+def test_a_config_of_format_1_opens_with_its_text_and_its_unused_settings():
+    values = read_config(drive.FIXTURES / "format-1-meters-sac" / "config.yaml")
+    plan = Plan.from_values({**values, "env": probes.Meters})
+    assert (plan.env_kwargs["site"], plan.agent.unused()) == ("no", [])

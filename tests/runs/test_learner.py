@@ -215,7 +215,7 @@ def test_replay_joins_only_rows_that_follow_each_other():
 
     def live(*observations):
         for obs in observations:
-            learner.act([obs])
+            learner.act([obs], mask=True)
             learner.observe([obs + 1], 0, False, False)
         learner.update()
 

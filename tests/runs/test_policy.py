@@ -1,5 +1,7 @@
 import json
 import pickle
+import zlib
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -81,9 +83,14 @@ def test_bad_input_is_refused(policy, change, words):
         policy.act(**{**good, **change})
 
 
-def test_a_forgotten_mask_is_pointed_out(saved):
-    with pytest.warns(up.UpslopeWarning, match="trained with action masks"):
-        up.load(saved).act({"place": [0], "clock": 1})
+def test_a_masked_policy_acts_only_with_its_mask_or_the_word_that_all_is_legal(saved):
+    policy, obs = up.load(saved), {"place": [0], "clock": 1}
+    batch = {"place": np.zeros((1, 1)), "clock": np.ones(1, int)}
+    step = partial(policy.step, policy.init_carry(1), batch, [True], reward=0)
+    for call in (partial(policy.act, obs), step):
+        with pytest.raises(up.UpslopeError, match="trained with action masks"):
+            call()
+    assert policy.act(obs, mask=True)["move"] == step(mask=np.ones((1, 3)))[0]["move"][0]
 
 
 def test_a_policy_can_be_sent_to_another_process(policy):
@@ -91,12 +98,22 @@ def test_a_policy_can_be_sent_to_another_process(policy):
     assert drive.same_weights(pickle.loads(pickle.dumps(policy)), policy)
 
 
-def rewrite(path, *, header=None, arrays=None, **metadata):
+def rewrite(path, *, header=None, text=None, **metadata):
+    """With a checksum that fits, as a file that was made to mislead would have."""
     with safetensors.safe_open(path, "numpy") as file:
         metadata = {**file.metadata(), **metadata}
-    if header:
-        metadata["header"] = json.dumps(header(json.loads(metadata["header"])))
-    safetensors.numpy.save_file(arrays or safetensors.numpy.load_file(path), path, metadata)
+    if header or text:
+        metadata["header"] = text or json.dumps(header(json.loads(metadata["header"])))
+    arrays = safetensors.numpy.load_file(path)
+    lines = [metadata[name] for name in ("format", "version", "header")]
+    codes = {"float32": "F32", "uint32": "U32", "int32": "I32"}
+    lines += [f"{name} {codes[x.dtype.name]} {list(x.shape)}" for name, x in sorted(arrays.items())]
+    content = "\n".join([*lines, ""]).encode() + b"".join(
+        arrays[x].tobytes() for x in sorted(arrays)
+    )
+    safetensors.numpy.save_file(
+        arrays, path, {**metadata, "checksum": f"{zlib.crc32(content):08x}"}
+    )
 
 
 def with_setting(**settings):
@@ -117,7 +134,7 @@ DAMAGE = {
     "is not an upslope policy": lambda path: path.write_bytes(pickle.dumps(np.array([print]))),
     "another program": lambda path: safetensors.numpy.save_file({"w": np.ones(2)}, path),
     "it is an upslope checkpoint": lambda path: rewrite(path, format="upslope-checkpoint"),
-    "version 2, from a newer upslope": lambda path: rewrite(path, version="2"),
+    "version 3, from a newer upslope": lambda path: rewrite(path, version="3"),
     "damaged header": lambda path: rewrite(path, header=lambda _: {"agent": "ppo"}),
     "past the limit of 16 MiB": lambda path: path.write_bytes((2**40).to_bytes(8, "little") + b"{"),
     "more than 100,000,000 entries": lambda path: rewrite(path, header=with_huge_space),
@@ -136,9 +153,7 @@ def test_a_bad_file_is_refused_by_name(saved, words):
 
 
 def test_a_deeply_nested_header_is_refused(saved):
-    with safetensors.safe_open(saved, "numpy") as file:
-        metadata = {**file.metadata(), "header": "[" * 100_000}
-    safetensors.numpy.save_file(safetensors.numpy.load_file(saved), saved, metadata)
+    rewrite(saved, text="[" * 100_000)
     with pytest.raises(up.UpslopeError, match="damaged header"):
         up.load(saved)
 

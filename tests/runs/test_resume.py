@@ -3,6 +3,7 @@ import random
 import signal
 import time
 
+import numpy as np
 import pytest
 
 import upslope as up
@@ -106,20 +107,24 @@ def test_a_signal_saves_a_checkpoint(unbroken, tmp_path, number):
 
 
 def test_a_signal_abandons_a_python_rollout(tmp_path):
-    taken = []
+    taken, is_training = [], False
+
+    def note(row):
+        nonlocal is_training
+        is_training = True
 
     class Interrupting(probes.Constant):
         def step(self, action):
-            taken.append(action)
-            if len(taken) == 70:
+            taken.extend([action] * is_training)
+            if len(taken) == 6:
                 signal.raise_signal(signal.SIGINT)
             return super().step(action)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
-        drive.train(drive.small(), Interrupting, env_workers=0, out=tmp_path)
+        drive.train(drive.small(), Interrupting, out=tmp_path, callback=note)
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
-    assert len(taken) == 72
+    assert len(taken) == 8
     assert arrays(tmp_path, 0, "checkpoint", "checkpoint")["iteration/low"] == 1
 
 
@@ -135,10 +140,14 @@ def test_a_longer_total_holds_the_schedules(tmp_path):
     assert drive.resume(tmp_path).steps == 256
 
 
-def test_added_steps_at_a_learning_rate_of_zero_are_pointed_out(tmp_path):
-    drive.train(drive.small(learning_rate=up.Linear(1e-3, 0)), "CartPole-v1", out=tmp_path)
-    with pytest.warns(up.UpslopeWarning, match="holds at 0"):
-        drive.resume(tmp_path, steps=512)
+@pytest.mark.parametrize("fraction", [1, 0.5])
+def test_added_steps_learn_even_if_the_learning_rate_had_reached_zero(fraction, tmp_path):
+    settings = drive.small(learning_rate=up.Linear(0.5, 0, fraction), gamma=up.Linear(0.5, 0))
+    before = drive.train(settings, "CartPole-v1", out=tmp_path)
+    run = drive.resume(tmp_path, steps=512)
+    assert [x["schedule/learning_rate"] for x in run.history[4:]] == [0.25, 0.1875, 0.125, 0.0625]
+    assert [x["schedule/gamma"] for x in run.history[4:]] == [0] * 4
+    assert not np.array_equal(*(drive.weights(x.policy)[0] for x in (before, run)))
 
 
 def test_a_python_environment_says_that_it_restarts(tmp_path, capsys):

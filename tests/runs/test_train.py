@@ -12,8 +12,10 @@ from tests.support import drive, probes
 from upslope.agents.registry import AGENTS
 from upslope.runs import files
 from upslope.runs.cadence import Cadence
+from upslope.runs.launch import launch
+from upslope.runs.plan import Plan
 from upslope.runs.presets import PRESETS
-from upslope.runs.tally import lack_of_progress
+from upslope.runs.verdicts import lack_of_progress
 
 
 def test_the_main_job(tmp_path, monkeypatch):
@@ -68,7 +70,9 @@ def test_episode_metrics_are_raw_and_taken_at_the_end():
         def step(self, action):
             obs, reward, terminated, truncated, _ = super().step(action)
             self.total += 1_000 * reward
-            returns.extend([self.total] * truncated)
+            returns.extend(
+                [self.total] * (truncated and self.np_random_seed > 1)
+            )  # Not the probe's.
             info = {"total": np.float32(self.total), "name": "x", "bad": np.nan, "ok": True}
             return obs, 1_000 * reward, terminated, truncated, info
 
@@ -145,6 +149,30 @@ def test_training_can_start_from_a_policy(tmp_path):
 def test_a_run_that_learned_nothing_says_so(settings, env, words):
     with pytest.warns(up.UpslopeWarning, match=words):
         up.train(settings, env, steps=5_000, progress=False)
+
+
+def test_a_good_start_or_rising_evaluations_are_no_lack_of_progress():
+    row = {"episode/count": 50, "episode/return": 80, "episode/return_std": 10, "episode/length": 9}
+    assert lack_of_progress([row, row], 8)
+    assert lack_of_progress([row | {"eval/return": 70}] * 2, 8)
+    assert not lack_of_progress([row | {"eval/return": x} for x in (70, 75)], 8)
+    wild = {"episode/return": -2e4, "episode/return_std": 1.4e5}
+    assert not lack_of_progress([row | wild, row], 8)
+    assert not lack_of_progress([row, row], 8, was_trained=True)
+    assert "got worse" in lack_of_progress([row, row | {"episode/return": 9}], 8, was_trained=True)
+    init = drive.train(drive.small(), probes.Constant).policy
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", up.UpslopeWarning)
+        up.train(drive.small(), probes.Constant, steps=256, init=init, progress=False)
+
+
+def test_a_run_says_whether_it_uses_a_preset(capsys):
+    for name, words in (("CartPole-v1", "the preset for CartPole-v1"), ("Catch-v0", "No preset")):
+        plan = Plan.from_values(
+            {"agent": "ppo", "env": name, "steps": 64, **drive.small().values()}
+        )
+        launch(plan, None)
+        assert words in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("last", "advice"), [(79, "Train for longer"), (40, "its best policy")])

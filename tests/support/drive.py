@@ -23,7 +23,8 @@ from upslope.learning.team import Team
 from upslope.runners import scan
 from upslope.runners.loop import Collector
 from upslope.runners.runner import Keys, Timetable, start_state
-from upslope.runs.plan import Options, Plan
+from upslope.runs.options import Options
+from upslope.runs.plan import Plan
 from upslope.runs.policy import parts_of
 from upslope.runs.trainer import Trainer
 
@@ -39,7 +40,8 @@ SMALL |= {"feature_size": 16, "direction_states": 64, "direction_period_steps": 
 def small(kind=up.PPO, **changes):
     """Small settings. Those of `SMALL` that an agent does not have are left out."""
     skipped = SMALL.keys() - {field.name for field in dataclasses.fields(kind)}
-    return kind(**{name: x for name, x in {**SMALL, **changes}.items() if name not in skipped})
+    values = {name: x for name, x in {**SMALL, **changes}.items() if name not in skipped}
+    return kind(**values).without_unused()
 
 
 def quick_only(cases, *quick):
@@ -159,7 +161,7 @@ def root(seed):
     return key_data(seed, Stream.TRAINING)
 
 
-def rollouts(agent, state, source, count, workers=0):
+def rollouts(agent, state, source, count, **opening):
     """Consecutive rollouts by whichever collector suits the source, with the same keys in both."""
     snapshot = agent.snapshot(state) if isinstance(agent, Team) else agent.policies(state)[0]
     keys = [Keys.of(root(0), Counter.of(i)) for i in range(count)]
@@ -176,7 +178,7 @@ def rollouts(agent, state, source, count, workers=0):
     def act(key, carry, view, t):
         return agent.actor.act(snapshot, carry, view, jax.random.fold_in(key, t), explore=True)
 
-    with contextlib.closing(source.open_with_workers(agent.rollout_shape[1], workers, 0)) as batch:
+    with contextlib.closing(source.open(agent.rollout_shape[1], **opening)) as batch:
         collector = Collector(agent, batch, seed=0)
         for key in keys:
             collected = collector.collect(functools.partial(act, key.act), lambda: False)

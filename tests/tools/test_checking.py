@@ -33,7 +33,7 @@ class Offset(probes.Lottery):
         return super().observe() / 100 + 1e5
 
 
-class Erased(probes.Lottery):
+class Wide(probes.Lottery):
     observation_space = gym.spaces.Box(-np.inf, np.inf, (1,), np.float64)
 
     def observe(self):
@@ -63,7 +63,6 @@ FAULTS = {
     "reusing instance": (Reusing(), "reuse"),
     "unseeded": (Unseeded, "seeding"),
     "own generator": (OwnGenerator, "seeding"),
-    "erased": (Erased, "scale"),
     "terminates": (partial(probes.Lottery, 5, ("terminated",)), "time-limit"),
     "both flags": (partial(probes.Lottery, 5, ("terminated", "truncated")), "time-limit"),
     "jax terminates": (probes.JaxConstant(5, ("terminated",)), "time-limit"),
@@ -121,3 +120,7 @@ def test_the_command(capsys):
     assert "No problem found.\nSpeed: " in capsys.readouterr().out
     assert main(["check", f"{__file__}:Outside", "--steps", "100"]) == 1
     assert "error [space]: observation[0] ranged from" in capsys.readouterr().out
+
+
+def test_an_offset_in_float64_is_no_fault():
+    assert up.check(Wide, steps=300).findings == ()

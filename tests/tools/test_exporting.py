@@ -195,7 +195,7 @@ def test_the_command_and_what_it_leaves_behind(run, tmp_path, capsys):
     assert not printed.err
     assert [x.name for x in tmp_path.iterdir()] == ["p.onnx"]
     assert (os.environ["ORT_DISABLE_TELEMETRY"], logging.getLogger().handlers) == ("1", handlers)
-    again = train(tiny("ppo", encoder=None, memory_size=3), "CartPole-v1")  # Traced afresh.
+    again = train(tiny("ppo", image_layout="flat"), "CartPole-v1")  # Traced afresh.
     assert same_weights(again.policy, run.policy)
 
 

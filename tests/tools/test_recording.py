@@ -1,3 +1,5 @@
+import warnings
+
 import imageio.v2 as imageio
 import numpy as np
 import pytest
@@ -56,3 +58,23 @@ def test_the_command_films_gymnasiums_cartpole(tmp_path):
     frames = imageio.mimread(film)
     assert frames[0].shape[:2] == (400, 600)
     assert (frames[0][..., :3] != frames[-1][..., :3]).any()
+
+
+@pytest.mark.parametrize(("limit", "filmed"), [(30, 30), (-1, 10)])
+def test_only_an_endless_episode_is_cut_and_that_is_said(
+    policy, limit, filmed, tmp_path, monkeypatch
+):
+    class Long(Dimmer):
+        def reset(self, **options):
+            self.limit = limit
+            return super().reset(**options)
+
+        def render(self):
+            return self.screen
+
+    monkeypatch.setattr("upslope.tools.recording._ENDLESS_FRAMES", 10)
+    monkeypatch.setattr("upslope.runs.evaluate.ENDLESS_STEPS", 20)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert up.record(policy, Long, tmp_path / "film.gif").lengths.tolist() == [filmed]
+    assert sum("no sign of ending" in str(x.message) for x in caught) == (limit < 0)

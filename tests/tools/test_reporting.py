@@ -12,6 +12,7 @@ import pytest
 import upslope as up
 from upslope.cli.main import main
 from upslope.runs.config import write_config
+from upslope.tools.figures import _fonts_for
 
 HOSTILE = "=<img src=x onerror=document.title='run'>$\\frac{$"
 
@@ -129,3 +130,24 @@ def test_chromium_shows_every_picture_and_runs_no_name(runs, tmp_path):
     )
     assert '<body id="true,true,true,true,true">' in shown
     assert "<title>upslope report</title>" in shown
+
+
+def test_lower_can_be_better(runs, tmp_path):
+    assert main(["report", *map(str, runs), "--out", str(tmp_path / "r.html"), "--minimize"]) == 0
+    page = (tmp_path / "r.html").read_text()
+    assert table(page, "scores")[0][5] == "3"
+    assert [row[3] for row in table(page, "chances")] == ["0.25", "0.75", "0.50"]
+    assert "where lower is better" in page
+
+
+def test_a_hundred_runs_are_ranked_and_their_names_stay_legible(tmp_path):
+    runs = [write_run(tmp_path / f"学習{i}", "ppo", "A-v0", [i], gamma=i / 100) for i in range(100)]
+    for name in ("r.html", "r.svg"):
+        up.report(runs, tmp_path / name)
+    page, picture = ((tmp_path / name).read_text() for name in ("r.html", "r.svg"))
+    assert [row[0] for row in table(page, "scores")] == [f"学習{i}" for i in range(99, -1, -1)]
+    assert len(table(page, "chances")) == 99
+    assert table(page, "settings")[0] == ["学習99", "0.99"]
+    assert re.findall(r">(学習\d+|90 others)<", picture)[::10] == ["学習99", "90 others"]
+    fonts, missing = _fonts_for("学")
+    assert bool(fonts) != bool(missing)  # A PNG takes a font that has it, or spells it out.

@@ -8,6 +8,7 @@ import upslope as up
 from tests.support import drive, probes, processes
 from upslope.agents.registry import AGENTS
 from upslope.cli.main import main
+from upslope.core.keys import training_seed
 from upslope.runs.config import read_config
 from upslope.runs.plan import Plan
 from upslope.tools.search_space import SearchSpace
@@ -21,7 +22,7 @@ class Seen(probes.Lottery):
     seeds = []  # noqa: RUF012
 
     def reset(self, *, seed=None, options=None):
-        self.seeds.extend([seed] if seed else [])  # Seed 0 only times a step.
+        self.seeds.extend([seed] * (seed not in (None, 0, 1)))  # The probe takes 0 and 1.
         return super().reset(seed=seed)
 
 
@@ -34,8 +35,8 @@ def test_the_winner_is_confirmed_on_fresh_seeds_and_written_as_a_config(tmp_path
     assert states == {0: "complete", 0.01: "complete", 1e38: "diverged", -1: "refused"}
     assert found.agent == drive.small(learning_rate=0.01)
     assert found.returns.min() > 4 > found.start_returns.max()
-    confirming = 2 * 2 * (4 + 8)  # Two settings and seeds, with copies to train and to evaluate.
-    assert set(Seen.seeds[-confirming:]).isdisjoint(Seen.seeds[:-confirming])
+    confirming = Seen.seeds.index(training_seed(2, 0, 0))  # The trials had the seeds 0 and 1.
+    assert set(Seen.seeds[confirming:]).isdisjoint(Seen.seeds[:confirming])
     plan = Plan.from_values(read_config(found.config))
     assert (plan.agent, plan.options.steps, plan.options.seeds) == (found.agent, 640, 1)
 
@@ -115,7 +116,7 @@ def test_code_as_a_choice_a_replay_too_large_and_an_environment_that_changed(tmp
     space = {"encoder": [encoder], "replay_capacity": [1_000, 10**13], "gamma": "None"}
     tune = partial(up.tune, drive.small(up.DQN), space=space, trials=5, out=tmp_path, **BRIEFLY)
     found = tune(partial(probes.Lottery, 5))
-    assert found.agent.encoder is encoder
+    assert all("encoder" in x["settings"]["encoder"]["code"] for x in found.trials)
     assert {x["state"].split(":")[0] for x in found.trials} == {"complete", "refused"}
     with pytest.raises(up.UpslopeError, match="holds a study of another"):
         tune(partial(probes.Lottery, 6))
@@ -143,3 +144,12 @@ def test_a_broken_environment_ends_the_study():
 def test_a_malformed_space_is_refused(space, message):
     with pytest.raises(up.UpslopeError, match=message):
         up.tune("ppo", "CartPole-v1", space=space)
+
+
+def test_a_winner_that_loses_to_the_starting_settings_is_not_written(tmp_path):
+    start, space = drive.small(learning_rate=0.01), {**ONLY_RATE, "learning_rate": [0]}
+    with pytest.warns(up.UpslopeWarning, match="so those are kept"):
+        found = up.tune(start, probes.Lottery, space=space, trials=1, out=tmp_path, **BRIEFLY)
+    assert found.agent == start
+    assert read_config(found.config)["learning_rate"] == 0.01
+    assert found.returns.tolist() == found.start_returns.tolist()

@@ -16,10 +16,10 @@ from upslope.core.convert import plain_name
 from upslope.core.errors import UpslopeError, one_of
 from upslope.core.protocols import Metrics, Params
 from upslope.core.schedules import Linear, as_schedule
-from upslope.core.settings import setting
+from upslope.core.settings import Switch, setting
 from upslope.learning.algorithm import PROGRESS, Host
 from upslope.learning.phases import Batch, Phase, refuse_repeats
-from upslope.nets.inputs import bounded_score
+from upslope.maths.normalizer import compressed
 from upslope.nets.representation import Representation
 from upslope.rules.descent import Descent, descend, flat_if_small
 from upslope.rules.fusion import FUSIONS
@@ -50,7 +50,11 @@ class Auxiliary(NamedAddon):
         "simultaneous", "simultaneous, alternating or pretraining."
     )
     pretraining_share: float = setting(
-        0.1, "The share of the run that pretraining takes.", above=0, most=1
+        0.1,
+        "The share of the run that pretraining takes.",
+        above=0,
+        most=1,
+        needs=Switch("training='pretraining'", lambda values: values["training"] == "pretraining"),
     )
     fuse: Callable[..., Any] | None = setting(
         None, "Fuse their gradient with the task's: bisector, pcgrad, upgrad or a function."
@@ -219,7 +223,7 @@ def _steps(host: Host, params: Params, batch: Batch) -> Steps:
             params, statistics, rows.senses, rows.action, rows.outcome, batch.memory
         ),
         rows.action,
-        bounded_score(statistics.rewards, rows.outcome.reward),
+        compressed(statistics.rewards.normalise(rows.outcome.reward)),
         representation.encoder.inputs.targets(statistics.observations, rows.senses.obs),
         batch.weights,
         jax.random.fold_in(batch.key, 0),

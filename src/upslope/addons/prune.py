@@ -12,12 +12,15 @@ from upslope.addons.named import NamedAddon
 from upslope.core.errors import UpslopeError, one_of
 from upslope.core.protocols import Metrics, Params
 from upslope.core.schedules import Linear
-from upslope.core.settings import setting
+from upslope.core.settings import Switch, setting
 from upslope.learning.algorithm import PROGRESS, Host
 from upslope.learning.phases import Batch, Phase
 from upslope.rules.pruning import Cuts, Pruned, by_name, first_cuts, masked, require_one_mode
 from upslope.rules.rule import Objective, Report
 from upslope.rules.surgery import Surgery
+
+_SPLICE = Switch("splice=True", lambda values: values["splice"])
+_SPARSITY = Switch("sparsity", lambda values: values["sparsity"] is not None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,14 +34,20 @@ class Prune(NamedAddon):
     threshold: float | None = setting(None, "Or mask the weights below this size.", least=0)
     deviations: float | None = setting(None, "Or below a layer's mean size plus so many sd.")
     splice: bool = setting(True, "Let masked weights come back; false is gradual pruning.")
-    allocation: Literal["erk", "uniform"] = setting("erk", "erk spares small layers, or uniform.")
+    allocation: Literal["erk", "uniform"] = setting(
+        "erk", "erk spares small layers, or uniform.", needs=_SPARSITY
+    )
     groups: tuple[str, ...] | None = setting(None, "Parameter groups; none is all of the agent's.")
     start_share: float = setting(0.1, "When pruning starts.", least=0, most=1)
-    ramp_share: float = setting(0.5, "How long it takes to reach the sparsity.", least=0, most=1)
+    ramp_share: float = setting(
+        0.5, "How long it takes to reach the sparsity.", least=0, most=1, needs=_SPARSITY
+    )
     stop_share: float = setting(0.75, "When masks stop changing.", least=0, most=0.99)
-    period_share: float = setting(0.01, "By sparsity, the most time between refreshes.", least=1e-6)
-    refresh_decay: float = setting(1e-3, "How fast refreshes thin out.", least=0)
-    refresh_power: float = setting(1.0, "The power of that decay.", least=0)
+    period_share: float = setting(
+        0.01, "By sparsity, the most time between refreshes.", least=1e-6, needs=_SPARSITY
+    )
+    refresh_decay: float = setting(1e-3, "How fast refreshes thin out.", least=0, needs=_SPLICE)
+    refresh_power: float = setting(1.0, "The power of that decay.", least=0, needs=_SPLICE)
 
     def __post_init__(self) -> None:
         super().__post_init__()

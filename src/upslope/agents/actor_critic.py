@@ -162,9 +162,11 @@ class ActorCritic(ABC):
         del dials
         before = model.statistics.latest
         latest = self.network.encoder.observe(before, rollout)
-        fresh = before.rewards.is_empty
-        acted = jax.tree.map(lambda new, old: jnp.where(fresh, new, old), latest, before)
-        return model._replace(statistics=Scales(latest, acted, model.statistics.returns))
+        acted = jax.tree.map(lambda new, old: jnp.where(before.is_empty, new, old), latest, before)
+        units = model.statistics.returns
+        if self._settings.scale_rewards:
+            units = units.times(latest.reward_range.shrinkage(before.reward_range))
+        return model._replace(statistics=Scales(latest, acted, units))
 
     def prepare(
         self, model: Model, rollout: Rollout, dials: Dials, windows: Split
@@ -177,7 +179,10 @@ class ActorCritic(ABC):
             self.network.encoder, functools.partial(self.read, model), rollout, *windows
         )
         values, next_values = (units.mean + units.scale * x for x in outputs)
-        rewards = self._settings.clipped(rollout.reward, dials)
+        rewards = rollout.reward
+        if self._settings.scale_rewards:
+            rewards = model.statistics.latest.reward_range.clipped(rewards)
+        rewards = self._settings.clipped(rewards, dials)
         discounts = jnp.where(rollout.terminated, 0, dials["gamma"])
         errors = returns.td_errors(rewards, discounts, values, next_values)
         ended = rollout.terminated | rollout.truncated
@@ -246,6 +251,7 @@ class ActorCritic(ABC):
         del dials
         rows: Rows = batch.rows
         return expose(
+            self.network.encoder.inputs.space,
             params,
             batch,
             lambda changed: Exposed(*self.replay(statistics, params, changed)),

@@ -14,7 +14,7 @@ from upslope.agents.storage import Sample
 from upslope.core.protocols import Agent, Dials, Metrics, Params
 from upslope.core.rollout import View
 from upslope.core.schedules import Linear
-from upslope.core.settings import redefault, setting
+from upslope.core.settings import Switch, redefault, setting
 from upslope.core.spaces import Spaces, Tree
 from upslope.learning.algorithm import Model
 from upslope.learning.phases import Batch, Phase
@@ -56,7 +56,10 @@ class DQN(ReplaySettings):
         1, "Above 1, learn a distribution on so many values.", least=1, most=1_000, network=True
     )
     max_value: float | None = setting(
-        None, "Atoms span this either side of 0; none is 1 / (1 - gamma).", above=0
+        None,
+        "Atoms span this either side of 0; none is 1 / (1 - gamma).",
+        above=0,
+        needs=Switch("atoms above 1", lambda values: values["atoms"] > 1),
     )
 
     def for_lagging_workers(self) -> Self:
@@ -127,7 +130,7 @@ class QLearning(Replayed):
             taken = self._taken(statistics, params, batch)
             loss = self._errors(taken, batch.rows.target)
             if self._dqn.atoms == 1:
-                loss = td_loss(loss, dials.get("huber_delta"))
+                loss = td_loss(loss, self.huber_delta(statistics, dials))
             return {"q": batch.rows.importance * loss}, {"q/mean": self._means(taken, dials)}
 
         def copy_when_due(params: Params, updates: Array) -> Params:

@@ -8,7 +8,7 @@ from jax import Array
 
 from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Params
-from upslope.core.spaces import Tree
+from upslope.core.spaces import Space, Tree
 from upslope.learning.phases import Batch
 
 
@@ -92,29 +92,34 @@ class Net:
         return self._at(obs, None).features
 
     def _at(self, obs: Tree, mask: Array | None) -> Exposed:
-        batch = self._batch
-        return self._outputs(
-            batch.obs if obs is None else obs, batch.mask if mask is None else mask
-        )
+        return self._outputs(obs, self._batch.mask if mask is None else mask)
 
 
 def expose(
-    params: Params, batch: Batch, outputs: Callable[[Batch], Exposed], **targets: Array
+    space: Space,
+    params: Params,
+    batch: Batch,
+    outputs: Callable[[Batch], Exposed],
+    **targets: Array,
 ) -> tuple[Net, Minibatch]:
     """The two arguments of a user's loss, given an algorithm's outputs on any batch."""
     rows = batch.rows
 
-    def outputs_at(obs: Tree, mask: Any) -> Exposed:
+    def shifted(obs: Tree, sign: int) -> Tree:
+        return space.map(lambda leaf, x: leaf.shifted(x, sign), obs)
+
+    def outputs_at(raw: Tree, mask: Any) -> Exposed:
+        obs = rows.senses.obs if raw is None else shifted(raw, -1)
         changed = rows._replace(senses=rows.senses._replace(obs=obs), mask=mask)
         return outputs(batch._replace(rows=changed))
 
     minibatch = Minibatch(
-        obs=rows.senses.obs,
+        obs=shifted(rows.senses.obs, 1),
         mask=rows.mask,
         action=rows.action,
         weight=batch.weights,
         key=batch.key,
-        **rows.outcome._asdict(),
+        **rows.outcome._replace(next_obs=shifted(rows.outcome.next_obs, 1))._asdict(),
         **targets,
     )
     return Net(params, outputs_at, minibatch), minibatch

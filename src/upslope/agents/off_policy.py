@@ -139,18 +139,30 @@ class OffPolicy(ABC):
                 "or value_target. Leave them out."
             )
         scales: Scales = model.statistics
-        rewards = self._settings.clipped(rollout.reward, dials)
+        inputs = self.encoder.observe(scales.inputs, rollout)
+        shrinkage = inputs.reward_range.shrinkage(scales.inputs.reward_range)
+        rewards = self._settings.clipped(inputs.reward_range.clipped(rollout.reward), dials)
+        moments = scales.rewards.times(jnp.stack([shrinkage, jnp.ones_like(shrinkage)]))
         scales = scales._replace(
-            inputs=self.encoder.observe(scales.inputs, rollout),
-            rewards=scales.rewards.including(jnp.stack([rewards, rewards != 0], axis=-1)),
+            inputs=inputs,
+            rewards=moments.including(jnp.stack([rewards, rewards != 0], axis=-1)),
             exploration=self._exploration(dials),
         )
         return model._replace(statistics=scales)
 
     def rewards(self, scales: Scales, raw: Array, dials: Dials) -> Array:
         """Raw rewards in the units in which values are learned."""
-        rewards = self._settings.clipped(raw, dials)
-        return rewards / scales.reward_size if self._settings.scale_rewards else rewards
+        if not self._settings.scale_rewards:
+            return self._settings.clipped(raw, dials)
+        rewards = self._settings.clipped(scales.inputs.reward_range.clipped(raw), dials)
+        return rewards / scales.reward_size
+
+    def huber_delta(self, scales: Scales, dials: Dials) -> Array | None:
+        """It grows with the largest reward that recurs, which would otherwise count for less."""
+        if "huber_delta" not in dials or not self._settings.scale_rewards:
+            return dials.get("huber_delta")
+        largest = self.rewards(scales, scales.inputs.reward_range.recurring, dials)
+        return dials["huber_delta"] * jnp.maximum(largest, 1)
 
     def features(self, scales: Scales, params: Params, batch: Batch) -> Array:
         """The encoder's output at each row of a batch."""
@@ -166,7 +178,9 @@ class OffPolicy(ABC):
             features = self.features(statistics, params, changed)
             return self.exposed(params, features, changed.rows, dials)
 
-        return expose(params, batch, outputs, value_target=batch.rows.target)
+        return expose(
+            self.encoder.inputs.space, params, batch, outputs, value_target=batch.rows.target
+        )
 
     def _exploration(self, dials: Dials) -> Array:
         return jnp.array(dials[self.exploration_dial] if self.exploration_dial else 0, jnp.float32)

@@ -16,11 +16,12 @@ from upslope.agents.storage import Sample, Storage, at_times, capacity_for, rows
 from upslope.core.division import Mode
 from upslope.core.protocols import Dials, Params
 from upslope.core.schedules import Linear
-from upslope.core.settings import redefault, setting
+from upslope.core.settings import Switch, redefault, setting
 from upslope.core.spaces import Spaces
 from upslope.learning.algorithm import Model
 from upslope.learning.phases import Batch
 from upslope.learning.replaying import Pace, ReplayAgent
+from upslope.nets.encoder import MEMORY
 from upslope.replay.store import Store
 from upslope.rules import descend
 from upslope.rules.descent import flat_if_small
@@ -28,6 +29,7 @@ from upslope.rules.rule import Rule
 
 _MOST_ROUND_UPDATES = 16
 _MOST_ROUND_NUMBERS = 2**22
+_PRIORITIZED = Switch("prioritized=True", lambda values: values["prioritized"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,15 +64,17 @@ class ReplaySettings(StepwiseSettings):
     )
     return_steps: int = setting(1, "Rewards in a target: the n of n-step.", least=1, most=1_000)
     prioritized: bool | None = setting(False, "Draw transitions by the size of their errors.")
-    priority_alpha: float = setting(0.6, "How strongly priorities count.", least=0, most=1)
+    priority_alpha: float = setting(
+        0.6, "How strongly priorities count.", least=0, most=1, needs=_PRIORITIZED
+    )
     priority_beta: float | Linear = setting(
-        0.4, "How fully their bias is corrected.", least=0, most=1
+        0.4, "How fully their bias is corrected.", least=0, most=1, needs=_PRIORITIZED
     )
     memory_steps: int = setting(
-        16, "How far gradients reach back through memory.", least=1, most=10_000
+        16, "How far gradients reach back through memory.", least=1, most=10_000, needs=MEMORY
     )
     burn_in_steps: int = setting(
-        8, "Steps that refresh a stored memory before a window.", least=0, most=10_000
+        8, "Steps that refresh a stored memory before a window.", least=0, most=10_000, needs=MEMORY
     )
 
     def resolved(

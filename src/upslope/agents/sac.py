@@ -18,7 +18,7 @@ from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Agent, Dials, Metrics, Params
 from upslope.core.rollout import View
 from upslope.core.schedules import Linear
-from upslope.core.settings import redefault, setting
+from upslope.core.settings import Switch, redefault, setting
 from upslope.core.spaces import Spaces, Tree
 from upslope.learning.algorithm import Model
 from upslope.learning.phases import Batch, Phase
@@ -42,7 +42,11 @@ class SAC(TwinSettings):
         None, "The entropy to steer for, in nats; none is automatic."
     )
     entropy_share: float | Linear = setting(
-        0.5, "For discrete actions, the automatic target's share of the most.", least=0, most=1
+        0.5,
+        "For discrete actions, the automatic target's share of the most.",
+        least=0,
+        most=1,
+        needs=Switch("target_entropy=None", lambda values: values["target_entropy"] is None),
     )
 
     def build(self, spaces: Spaces) -> Agent:

@@ -12,7 +12,7 @@ from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Dials
 from upslope.core.schedules import Linear
 from upslope.core.settings import Settings, setting
-from upslope.nets.encoder import EncoderSettings
+from upslope.nets.encoder import MEMORY, EncoderSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,9 @@ class AgentSettings(EncoderSettings, Settings):
     rollout_steps: int | None = setting(
         None, "Steps per copy between updates; none is automatic.", least=1, most=10_000_000
     )
-    memory_steps: int = setting(64, "How far gradients reach back through memory.", least=1)
+    memory_steps: int = setting(
+        64, "How far gradients reach back through memory.", least=1, needs=MEMORY
+    )
     gamma: float | Linear = setting(0.99, "Discount per step.", least=0, most=1)
     reward_clip: float | None = setting(None, "Learn from rewards cut to this size.", above=0)
 

@@ -18,7 +18,7 @@ from upslope.agents.twins import Twins, TwinSettings
 from upslope.core.protocols import Agent, Dials, Metrics, Params
 from upslope.core.rollout import View
 from upslope.core.schedules import Linear
-from upslope.core.settings import redefault, setting
+from upslope.core.settings import Switch, redefault, setting
 from upslope.core.spaces import Spaces, Tree
 from upslope.learning.algorithm import Model
 from upslope.learning.phases import Batch, Phase
@@ -45,7 +45,12 @@ class TD3(TwinSettings):
     )
     noise_scale: float | Linear = setting(0.1, "Its size; actions span -1 to 1.", least=0)
     target_noise: float | Linear = setting(0.2, "Spread of the target action's noise.", least=0)
-    target_noise_clip: float = setting(0.5, "The most that this noise may be.", least=0)
+    target_noise_clip: float = setting(
+        0.5,
+        "The most that this noise may be.",
+        least=0,
+        needs=Switch("target_noise", lambda values: values["target_noise"]),
+    )
     l2_weight: float | None = setting(None, "Weight of half the squared weights.", least=0)
 
     def build(self, spaces: Spaces) -> Agent:

@@ -56,8 +56,9 @@ class Twins(Replayed):
     ) -> tuple[Losses, Metrics]:
         """The losses "q1" and "q2"."""
         values, rows = self._values(scales, params, batch), batch.rows
+        delta = self.huber_delta(scales, dials)
         losses = {
-            f"q{number}": rows.importance * td_loss(value - rows.target, dials.get("huber_delta"))
+            f"q{number}": rows.importance * td_loss(value - rows.target, delta)
             for number, value in enumerate(values, 1)
         }
         return losses, {"q/mean": values[0]}

@@ -14,6 +14,7 @@ from upslope.envs import grid_task
 from upslope.envs.naming import load_object
 from upslope.runners.devices import Devices
 from upslope.runs import records
+from upslope.runs.evaluate import arguments_for
 from upslope.runs.folder import BEST, POLICY, policy_files
 from upslope.runs.plan import Plan, refuse_recorded_code
 from upslope.runs.policy import Policy, load, parts_of
@@ -48,11 +49,7 @@ def environment_of(policy: Policy, given: Mapping[str, Any]) -> tuple[Any, Any]:
     if "env" not in given:
         refuse_recorded_code(recorded, "env", "--env FILE.py:NAME")
     env = grid_task.pinned(given.get("env", recorded))[0]
-    if "env_kwargs" in given or records.short_name(recorded) != records.short_name(env):
-        return env, given.get("env_kwargs")
-    env_kwargs = records.recall(origin.env_kwargs)
-    refuse_recorded_code(env_kwargs, "env_kwargs", "--env-kwargs, or call up.evaluate.")
-    return env, env_kwargs
+    return env, arguments_for(origin, env, given.get("env_kwargs"))
 
 
 def new_folder(plan: Plan, prefix: str = "") -> Path:

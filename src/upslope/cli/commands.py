@@ -27,12 +27,14 @@ from upslope.runs import config, records
 from upslope.runs.evaluate import EvalOptions, evaluate
 from upslope.runs.folder import RunFolder
 from upslope.runs.launch import Run, launch
-from upslope.runs.plan import RAY_OPTIONS, Options, Plan, refuse_recorded_code
+from upslope.runs.options import RAY_OPTIONS, Options
+from upslope.runs.plan import Plan, refuse_recorded_code
 from upslope.runs.policy import parts_of
 from upslope.runs.presets import PRESETS
 from upslope.runs.train import recorded_plan
 
 _EVAL_ENV = "Another environment to evaluate on."
+_DERIVED = ("steps", "schedule_steps"), ("env", "compiled"), ("eval_every", "eval_share")
 _SCORES = {
     "training": "episode/return",
     "evaluation": "eval/return",
@@ -65,13 +67,15 @@ def run_train(arguments: Sequence[str]) -> None:
     for name, value in values.items():
         if name not in given:
             refuse_recorded_code(value, name, f"--{name.replace('_', '-')} on the command line.")
-    for name, derived in (("steps", "schedule_steps"), ("env", "compiled")):
+    for name, derived in _DERIVED:
         if given.get(name, values.get(name)) != values.get(name) and name in values:
             values.pop(derived, None)  # It was worked out for the value that is being replaced.
     if given.get("ray_workers") == "0":
         values = {name: x for name, x in values.items() if name not in RAY_OPTIONS}
     values |= given
-    plan = dataclasses.replace(Plan.from_values(values), evaluates="eval_every" not in values)
+    plan = dataclasses.replace(
+        Plan.from_values(values), evaluates="eval_every" not in values, is_command=True
+    )
     folder = RunFolder.at(out or new_folder(plan))
     folder.require_free()
     _summarise(launch(plan, folder, progress=not quiet))
@@ -91,13 +95,20 @@ def run_resume(arguments: Sequence[str]) -> None:
     parser.fields(
         Options(),
         "run options",
-        only=["env_workers", "devices", "checkpoint_every", "tensorboard", *RAY_OPTIONS],
+        only=[
+            "env_workers",
+            "env_restarts",
+            "devices",
+            "checkpoint_every",
+            "tensorboard",
+            *RAY_OPTIONS,
+        ],
     )
     given = with_objects(parser.read(arguments))
     folder, quiet = RunFolder.at(given.pop("path")), given.pop("quiet", False)
     plan = recorded_plan(folder, given)
     settings = records.with_code(plan.agent, None, "up.resume(path, agent={})")
-    plan = dataclasses.replace(plan, agent=settings)
+    plan = dataclasses.replace(plan, agent=settings, is_command=True)
     _summarise(launch(plan, folder, resuming=True, progress=not quiet))
 
 
@@ -111,8 +122,8 @@ def run_eval(arguments: Sequence[str]) -> None:
     options = EvalOptions(**taken(given, EvalOptions)).values()
     results = {}
     for file, policy in saved_policies(given):
-        env, env_kwargs = environment_of(policy, given)
-        results[file] = evaluate(policy, env, env_kwargs=env_kwargs, **options)
+        env, _ = environment_of(policy, given)
+        results[file] = evaluate(policy, env, env_kwargs=given.get("env_kwargs"), **options)
     returns = np.concatenate([result.returns for result in results.values()])
     if "json" in given:
         summary = {
@@ -156,5 +167,10 @@ def _summarise(run: Run) -> None:
             if (values := [row[name] for row in rows if name in row])
         ]
         scores += [f"sparsity {policy.sparsity:.3g}"] * bool(policy.sparsity)
-        print(f"Seed {seed}: {', '.join([f'{run.steps:,} steps', *scores])}")
+        steps = f"{run.steps:,} steps"
+        if evaluated := sum(row.get("eval/steps", 0) for row in rows):
+            steps += f" and {evaluated:,} in evaluations ({run.steps + evaluated:,} in all)"
+        if not any("eval/return" in row for row in rows):
+            scores.append("not evaluated (use upslope eval)")
+        print(f"Seed {seed}: {', '.join([steps, *scores])}")
     print(f"The run is in {run.path}")

@@ -106,7 +106,9 @@ def parse_yaml(name: str, text: str) -> Any:
             ":" in str(key) for key in (value if isinstance(value, dict) else ())
         ):
             raise UpslopeError("write it as in '{size: 5}', with a space after each colon.")
-        return value
+        if name == "env_kwargs":
+            config.refuse_unclear(value)
+        return config.as_text(value)
     except UpslopeError as error:
         raise UpslopeError(f"--{name.replace('_', '-')}: {error}") from None
 

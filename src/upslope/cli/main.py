@@ -1,6 +1,7 @@
 """The entry point: choose a command, and show a refusal as one message."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -44,6 +45,8 @@ commands:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The exit code is 0, 1 for a refusal, or 130 after Ctrl-C."""
     command, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows has no Greek letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if command in ("-h", "--help", "help"):
         print(_HELP.format(commands="\n".join(f"  {x:9}{text}" for x, text in COMMANDS.items())))
         return 0

@@ -1,5 +1,6 @@
 """The commands around training."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from upslope.cli.arguments import (
 )
 from upslope.cli.flags import Parser
 from upslope.core.errors import UpslopeError
-from upslope.runs.plan import Options, Plan
+from upslope.runs.options import Options
+from upslope.runs.plan import Plan
 from upslope.tools.checking import CheckOptions, check
 from upslope.tools.exporting import export
 from upslope.tools.recording import RecordOptions, record
@@ -50,12 +52,24 @@ def run_tune(arguments: Sequence[str]) -> None:
     parser.flag("seeds", "Seeds that each trial is scored over. Default: 3.")
     parser.flag("eval_episodes", "Episodes in each evaluation. Default: 20.")
     parser.fields(TuneOptions(), "options")
-    parser.fields(Options(), "run options", only=["steps", "seed", "compiled", "env_workers"])
+    parser.fields(
+        Options(),
+        "run options",
+        only=[
+            "steps",
+            "seed",
+            "compiled",
+            "env_workers",
+            "env_restarts",
+            "eval_sample",
+            "max_episode_steps",
+        ],
+    )
     parser.settings(arguments)
     given = {"seeds": 3, "eval_episodes": 20, **with_objects(parser.read(arguments))}
     options, quiet = TuneOptions(**taken(given, TuneOptions)), given.pop("quiet", False)
     out, ranges = given.pop("out", None), given.pop("space", None)
-    plan = Plan.from_values(given)
+    plan = dataclasses.replace(Plan.from_values(given), is_command=True)
     space = SearchSpace.of(plan.agent, ranges, set(given))
     found = search(plan, space, options, out or new_folder(plan, "tune-"), not quiet)
     for name in space.ranges:
@@ -72,6 +86,7 @@ def run_report(arguments: Sequence[str]) -> None:
     parser.add_argument("runs", nargs="+", metavar="DIR", type=Path, help="Run folders.")
     parser.flag("out", "A file that ends in .html, .png, .svg or .csv.", "FILE", required=True)
     parser.flag("metric", "What to compare. Default: eval/return, or else episode/return.", "NAME")
+    parser.flag("minimize", "Lower is better, as for a cost.", action="store_true")
     given = parser.read(arguments)
     report(**given)
     print(f"Wrote {given['out']}")

@@ -88,8 +88,21 @@ def _int(value: Any) -> int:
     return int(exact)
 
 
+def refuse_thousands(text: str) -> None:
+    """Refuse a list in which a comma probably groups the digits of one number."""
+    group = r"(?<![\w.])[0-9]{1,3},0[0-9]{2}(?![\w])"
+    if re.search(r",\s|[0-9]\s+[0-9]", text):  # Its items are set apart in another way.
+        group += r"|(?<![\w.])[0-9],[0-9]{3}(?![\w])"
+    if found := re.search(group, text):
+        raise UpslopeError(
+            f"{found[0]} in {brief(text)} would be read as two numbers. Write "
+            f"{found[0].replace(',', '')} for one, or put a space after the comma for two."
+        )
+
+
 def _items(value: Any) -> Sequence[Any]:
     if isinstance(value, str):
+        refuse_thousands(value)
         return value.strip().strip("[]()").replace(",", " ").split()
     return value if isinstance(value, list | tuple) else [value]
 

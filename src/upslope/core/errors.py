@@ -9,6 +9,13 @@ from typing import Any
 class UpslopeError(Exception):
     """Base of every refusal. The message names the cause and the way out."""
 
+    run: Any = None
+    """The `Run` so far, if this ended one that had begun to learn."""
+
+
+class CrashError(UpslopeError):
+    """Users' code raised an exception, or its process died."""
+
 
 class DivergedError(UpslopeError):
     """A loss or a weight is not finite."""
@@ -38,12 +45,12 @@ def one_of(kind: str, name: Any, known: Iterable[str]) -> str:
 def blame(who: str, error: Exception) -> UpslopeError:
     """Report what went wrong in users' code. An exception of theirs keeps its own traceback."""
     if isinstance(error, UpslopeError):
-        return UpslopeError(f"{who.rstrip(',')}: {error}")
+        return type(error)(f"{who.rstrip(',')}: {error}")
     frames = error.__traceback__
     while frames and frames.tb_next and _is_plumbing(frames.tb_frame.f_globals.get("__name__", "")):
         frames = frames.tb_next
     trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    return UpslopeError(f"{who} raised {type(error).__name__}: {error}\n{trace}")
+    return CrashError(f"{who} raised {type(error).__name__}: {error}\n{trace}")
 
 
 def _is_plumbing(module: str) -> bool:

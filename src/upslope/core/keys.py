@@ -37,6 +37,12 @@ def env_seed(seed: int, stream: Stream, *counts: int) -> int:
     return int(key_data(seed, stream, *counts)[0]) >> 2
 
 
+def training_seed(seed: int, iteration: int, resumes: int, replacements: int = 0) -> int:
+    """`env_seed` for copies that start at an iteration. No two starts replay the same episodes."""
+    later = (replacements, resumes) if replacements or resumes else ()
+    return env_seed(seed, Stream.ENVIRONMENTS, iteration, *later)
+
+
 def standard_keys(key: Array, count: int) -> Array:
     """Keys of JAX's default kind, for users' code: `jax.random.poisson` takes no other."""
     words = jax.random.bits(key, (count, 2), np.uint32)

@@ -23,6 +23,8 @@ class MaskLayout:
         self._action = action
         self.slices: dict[Leaf, slice] = {}
         self.size = 0
+        self.was_given = False
+        """Whether `read` has met a mask."""
         counts: list[int] = []
         for leaf in action.leaves:
             if leaf.kind != "box":
@@ -32,8 +34,9 @@ class MaskLayout:
         self._ends = np.cumsum(counts, dtype=np.int32)
 
     def read(self, mask: Any, lead: tuple[int, ...] = (), xp: ModuleType = np) -> Any:
-        """The flat form [*lead, size] of a mask; `None` allows everything."""
-        if mask is None or not self.size:
+        """The flat form [*lead, size] of a mask; `None` and `True` allow everything."""
+        self.was_given |= mask is not None
+        if mask is None or mask is True or not self.size:
             return xp.ones((*lead, self.size), bool)
         is_batch = bool(lead) and isinstance(mask, list)
         if self._action.leaves[0].path and _is_nested(mask) and not is_batch:

@@ -3,9 +3,9 @@
 import copy
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from upslope.core.convert import convert
 from upslope.core.errors import UpslopeError, brief, unknown
@@ -58,6 +58,13 @@ def unknown_setting(kind: str, name: str, known: Collection[str]) -> UpslopeErro
     return unknown(kind, name, known)
 
 
+class Switch(NamedTuple):
+    """What must be set for another setting to have any effect."""
+
+    text: str
+    is_on: Callable[[Mapping[str, Any]], Any]
+
+
 def setting(
     default: Any,
     doc: str,
@@ -67,6 +74,7 @@ def setting(
     most: float | None = None,
     network: bool = False,
     dial: bool = True,
+    needs: Switch | None = None,
 ) -> Any:
     """A field with its one-line description and its range.
 
@@ -74,7 +82,7 @@ def setting(
     that shapes the program.
     """
     bounds = {"above": above, "least": least, "most": most}
-    metadata = {"doc": doc, "network": network, "dial": dial, **bounds}
+    metadata = {"doc": doc, "network": network, "dial": dial, "needs": needs, **bounds}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -119,6 +127,30 @@ class Checked:
     def changed(self, **changes: Any) -> Self:
         """With other values for some settings."""
         return dataclasses.replace(self, **changes)
+
+    def unused(self) -> list[dataclasses.Field[Any]]:
+        """The settings that have been changed, although their switch is off."""
+        values = self.values()
+        return [
+            field
+            for field in self.fields()
+            if (switch := field.metadata.get("needs"))
+            and values[field.name] != field.default
+            and not switch.is_on(values)
+        ]
+
+    def without_unused(self) -> Self:
+        """With those settings at their defaults."""
+        defaults = {field.name: field.default for field in self.unused()}
+        return self.changed(**defaults) if defaults else self
+
+    def refuse_unused(self) -> None:
+        """Refuse a setting that would silently do nothing."""
+        for field in self.unused():
+            raise UpslopeError(
+                f"{field.name}={self.values()[field.name]} has no effect without "
+                f"{field.metadata['needs'].text}. Change that too, or leave {field.name} out."
+            )
 
 
 def _check_range(field: dataclasses.Field[Any], number: Any) -> None:
@@ -187,7 +219,8 @@ class Settings(Checked, ABC):
     def network(self) -> dict[str, Any]:
         """The settings that two policies must share for one's weights to serve the other."""
         marked = [field.name for field in dataclasses.fields(self) if field.metadata["network"]]
-        return {name: getattr(self, name) for name in marked}
+        used = self.without_unused()
+        return {name: getattr(used, name) for name in marked}
 
     def structure(self) -> Self:
         """These settings with the dials blanked: all that shapes the program."""

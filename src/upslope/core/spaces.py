@@ -9,7 +9,9 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
+from numbers import Real
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -25,6 +27,7 @@ Tree = Any
 MAX_DEPTH = 100
 _NO_BOUND = 1e15  # People write "no bound" as the largest float32 or as sys.maxsize.
 _INT32 = np.iinfo(np.int32)
+_NUMBERS = Real, Decimal, np.bool_
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,12 @@ class Leaf:
     dtype: np.dtype[Any]
     low: NDArray[Any]
     high: NDArray[Any]
+    offset: NDArray[np.float64] | None = None
+    """What is taken off an observed Box before the cast to float32, which would erase changes."""
+    is_flat: bool = False
+    """Whether it is read as a vector, whatever its axes suggest."""
+    is_precise: bool = False
+    """Whether it is stored in float64, as it is while offsets are being chosen."""
 
     @property
     def size(self) -> int:
@@ -54,7 +63,21 @@ class Leaf:
         """The dtype of this leaf in a stored observation."""
         if self.kind != "box":
             return np.dtype(np.int32)
-        return np.dtype(np.uint8 if self.dtype == np.uint8 else np.float32)
+        return np.dtype(np.uint8 if self.dtype == np.uint8 else "f8" if self.is_precise else "f4")
+
+    @property
+    def plain_shape(self) -> tuple[int, ...] | None:
+        """The shape of an array that, in the stored dtype, needs no `conform`."""
+        return self.shape if self.offset is None else None
+
+    def shifted(self, values: Any, sign: int) -> Any:
+        """NumPy or JAX values [..., *shape], plus or minus any offset in their own precision."""
+        if self.offset is None:
+            return values
+        offset = self.offset[(None,) * (values.ndim - self.offset.ndim)]
+        if values.dtype.kind == "i" and (offset == offset.astype(values.dtype)).all():
+            offset = offset.astype(values.dtype)
+        return values + sign * offset
 
     @cached_property
     def _counts_from_zero(self) -> bool:
@@ -99,19 +122,22 @@ class Leaf:
         """A fresh copy of an observed value in the stored dtype, with `lead` as batch axes."""
         try:
             given = np.asarray(value)
+            if given.dtype == object and all(isinstance(x, _NUMBERS) for x in given.flat):
+                given = given.astype(np.float64)  # As a row of a table with mixed columns is.
             if given.dtype.kind not in "biuf":
                 raise ValueError(given.dtype)
         except (TypeError, ValueError):
             raise UpslopeError(f"{self.name} must be numeric, but is {brief(value)}.") from None
         self.check_shape(given.shape, lead)
+        given = given.reshape(lead + self.shape)
         with np.errstate(all="ignore"):  # An overflow is reported later, as a non-finite value.
-            stored = given.astype(self.stored)
+            stored = np.asarray(self.shifted(given, -1)).astype(self.stored)
         if self.stored.kind != "f" and given.dtype != self.stored and (stored != given).any():
             raise UpslopeError(
                 f"{self.name} holds {given[stored != given].flat[0]}, which is not a value of its "
                 f"declared dtype {self.dtype}. Correct the value or the space."
             )
-        return stored.reshape(lead + self.shape)
+        return stored
 
     def check_shape(self, shape: tuple[int, ...], lead: tuple[int, ...] = ()) -> None:
         """Refuse a shape that differs from the declared one. One number may come in any shape."""
@@ -155,17 +181,17 @@ class Leaf:
 class Space:
     """A Gymnasium space as its leaves, in JAX's order: dict keys sorted, tuple slots in turn."""
 
-    def __init__(self, space: Any, name: str) -> None:
+    def __init__(self, space: Any, name: str, leaves: Sequence[Leaf] = ()) -> None:
         self.gym: gym.Space[Any] = space
         self.name = name
-        self.declared_leaves = tuple(_walk(space, name, ()))
+        self.declared_leaves = tuple(leaves or _walk(space, name, ()))
         self.leaves = tuple(sorted(self.declared_leaves, key=lambda leaf: leaf.path))
         if not any(leaf.size for leaf in self.leaves):
             raise UpslopeError(f"The {name} space {space} is empty. Give it at least one value.")
         self._build = _builder(space, (), {leaf.path: i for i, leaf in enumerate(self.leaves)})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Space, (self.gym, self.name)
+        return Space, (self.gym, self.name, self.declared_leaves)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Space) and self._identity == other._identity
@@ -176,8 +202,15 @@ class Space:
     @cached_property
     def _identity(self) -> tuple[Any, ...]:
         return repr(self.gym), *(
-            (leaf.path, leaf.low.tobytes(), leaf.high.tobytes()) for leaf in self.declared_leaves
+            (x.path, x.low.tobytes(), x.high.tobytes(), x.is_flat, x.is_precise)
+            + (() if x.offset is None else (x.offset.tobytes(),))
+            for x in self.declared_leaves
         )
+
+    def changed(self, changes: Callable[[Leaf], Mapping[str, Any]]) -> "Space":
+        """With other values for some fields of each leaf."""
+        leaves = [dataclasses.replace(leaf, **changes(leaf)) for leaf in self.declared_leaves]
+        return Space(self.gym, self.name, leaves)
 
     @property
     def stored_bytes(self) -> int:
@@ -226,6 +259,14 @@ class Spaces(NamedTuple):
     def of(cls, observation_space: Any, action_space: Any) -> "Spaces":
         """Read two Gymnasium spaces, refusing any leaf that is not an array."""
         return cls(Space(observation_space, "observation"), Space(action_space, "action"))
+
+    def read_like(self, other: "Spaces") -> "Spaces":
+        """These spaces, with observations stored and read as those of matching ones are."""
+        theirs = {leaf.path: leaf for leaf in other.observation.leaves}
+        space = self.observation.changed(
+            lambda x: {"offset": theirs[x.path].offset, "is_flat": theirs[x.path].is_flat}
+        )
+        return self._replace(observation=space)
 
     def require_match(self, other: "Spaces", owner: str) -> None:
         """Refuse an environment's spaces unless weights made for these ones fit them."""

@@ -7,6 +7,7 @@ Stacking frames and clipping rewards are the agent's settings. This module impor
 import functools
 import importlib
 import re
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -30,6 +31,24 @@ def is_named(env_id: str) -> bool:
     return bool(re.search(r"^(ale_py:)?ALE/|^ale_py:|NoFrameskip-v[04]$", env_id))
 
 
+def registered(spec: Any) -> dict[str, Any]:
+    """What an id's registration asks of the preprocessing.
+
+    Every id has colour screens unless it says otherwise, so only another `obs_type` is a request.
+    A NoFrameskip id leaves the skipping to preprocessing, by convention.
+    """
+    asked = {name: spec.kwargs[name] for name in spec.kwargs.keys() & {"obs_type", "frameskip"}}
+    usual = {"obs_type": "rgb", "frameskip": 1 if "NoFrameskip" in spec.id else None}
+    return {name: value for name, value in asked.items() if value != usual[name]}
+
+
+def reads_ram(env_id: str, kwargs: Mapping[str, Any]) -> bool:
+    """Whether a game's observations will be its memory, and no picture."""
+    spec = gym.registry.get(env_id.rpartition(":")[2])
+    usual = spec.kwargs.get("obs_type") if spec else "ram" * ("-ram" in env_id)
+    return bool(kwargs.get("obs_type", usual) == "ram")
+
+
 def make_game(make: Any, **kwargs: Any) -> Any:
     """A preprocessed game. Its RAM is no picture, and is left as it is."""
     ale_py = importlib.import_module("ale_py")
@@ -38,17 +57,29 @@ def make_game(make: Any, **kwargs: Any) -> Any:
 
 
 class Atari(gym.Wrapper[Any, Any, Any, Any]):
-    """Repeats each action, takes the brighter of the last two screens, and shrinks it."""
+    """Repeats each action, takes the brighter of the last two screens, and shrinks it.
+
+    A pair as `frameskip` is a range to draw from, without its upper end, as in ale-py.
+    """
 
     def __init__(
-        self, make: Any, frameskip: int = 4, max_episode_steps: int = _MOST_STEPS, **kwargs: Any
+        self,
+        make: Any,
+        frameskip: int | Sequence[int] = 4,
+        max_episode_steps: int = _MOST_STEPS,
+        obs_type: str = "grayscale",
+        **kwargs: Any,
     ) -> None:
-        for name, count in (("frameskip", frameskip), ("max_episode_steps", max_episode_steps)):
+        self._skips = tuple(frameskip) if isinstance(frameskip, list | tuple) else (frameskip,)
+        counts = [("frameskip", x) for x in self._skips]
+        for name, count in (*counts, ("max_episode_steps", max_episode_steps)):
             if not isinstance(count, int) or count < 1:
                 raise ValueError(f"{name} must be a whole number from 1, not {count!r}")
-        super().__init__(make(**{**kwargs, "frameskip": 1, "obs_type": "grayscale"}))
-        self.observation_space = gym.spaces.Box(0, 255, (SIDE, SIDE), np.uint8)
-        self._frameskip, self._max_episode_steps, self._steps = frameskip, max_episode_steps, 0
+        super().__init__(make(**kwargs, frameskip=1, obs_type=obs_type))
+        shape = self.env.observation_space.shape or ()
+        self.screen, self._in_colour = (*shape[:2], 3), len(shape) == 3
+        self.observation_space = gym.spaces.Box(0, 255, (SIDE, SIDE, *shape[2:]), np.uint8)
+        self._max_episode_steps, self._steps = max_episode_steps, 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         """Start a game and idle for up to 30 frames, so that starts differ."""
@@ -59,18 +90,20 @@ class Atari(gym.Wrapper[Any, Any, Any, Any]):
                 screen, _, terminated, truncated, info = self.env.step(0)
                 if terminated or truncated:
                     screen, info = self.env.reset(options=options)
-        return shrink(screen), info
+        return shrink(screen, in_colour=self._in_colour), info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
         """Repeat an action, and sum its rewards."""
         total, screens = 0.0, []
-        for _ in range(self._frameskip):
+        skips: Any = self._skips
+        for _ in range(self.np_random.integers(*skips) if len(skips) > 1 else skips[0]):
             screen, reward, terminated, truncated, info = self.env.step(action)
             total += float(reward)
             screens.append(screen)
             if terminated or truncated:
                 break
-        frame, self._steps = shrink(functools.reduce(np.maximum, screens[-2:])), self._steps + 1
+        frame = shrink(functools.reduce(np.maximum, screens[-2:]), in_colour=self._in_colour)
+        self._steps += 1
         return frame, total, terminated, truncated or self._steps >= self._max_episode_steps, info
 
 
@@ -79,8 +112,13 @@ def is_screen(shape: tuple[int, ...]) -> bool:
     return len(shape) >= 2 and shape[0] >= 210 and shape[1:] in ((_WIDTH,), (_WIDTH, 3))
 
 
-def shrink(screens: Any, xp: ModuleType = np) -> Any:
-    """Screens [..., H, 160] or [..., H, 160, 3] as grey frames [..., 84, 84], averaged by area."""
+def shrink(screens: Any, xp: ModuleType = np, *, in_colour: bool = False) -> Any:
+    """Screens [..., H, 160] or [..., H, 160, 3] as frames [..., 84, 84], averaged by area.
+
+    They are grey, unless they are wanted `in_colour`, on a last axis.
+    """
+    if in_colour:
+        return xp.moveaxis(shrink(xp.moveaxis(screens, -1, -3), xp), -3, -1)
     if screens.shape[-1] == 3:
         screens = xp.round(screens @ _LUMINANCE)
     for _ in range(2):  # Rows, and then columns as rows.

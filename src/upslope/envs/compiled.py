@@ -1,7 +1,7 @@
 """A JAX environment as a checked batch that resets itself."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -9,24 +9,47 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.core.compiling import jit_lightly
+from upslope.core.compiling import jit, jit_lightly
 from upslope.core.errors import UpslopeError, blame
 from upslope.core.keys import Stream, as_key, key_data, standard_keys
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.rollout import Outcome, View, following_view, opening_view
 from upslope.core.spaces import Leaf, Spaces, Tree
-from upslope.envs.host import Stepped, describe_count, info_entries, numbers_in
+from upslope.envs.host import EnvCall, Stepped, describe_count, info_entries, numbers_in
 from upslope.envs.jax_env import JaxEnv
 
 
 class CompiledEnv:
     """Pure `reset` and `step` over a batch. `split` makes the keys that the copies receive."""
 
-    def __init__(self, env: JaxEnv, split: Callable[[Array, int], Array] = standard_keys) -> None:
-        self.spaces = Spaces.of(env.observation_space, env.action_space)
+    def __init__(
+        self,
+        env: JaxEnv,
+        split: Callable[[Array, int], Array] = standard_keys,
+        spaces: Spaces | None = None,
+    ) -> None:
+        self.spaces = spaces or Spaces.of(env.observation_space, env.action_space)
         self._env = env
         self._split = split
-        self._masks = MaskLayout(self.spaces.action)
+        self.masks = MaskLayout(self.spaces.action)
+
+    def with_spaces(self, spaces: Spaces) -> "CompiledEnv":
+        """The same environment, with its observations stored as in these spaces."""
+        return self if spaces == self.spaces else CompiledEnv(self._env, self._split, spaces)
+
+    @property
+    def has_history(self) -> bool:
+        """Whether an episode may depend on the one before."""
+        is_own = getattr(type(self._env), "restart", JaxEnv.restart) is not JaxEnv.restart
+        return is_own and getattr(self._env, "has_history", True)
+
+    def raw_starts(self, count: int) -> Tree:
+        """First observations in the environment's own precision."""
+        keys = standard_keys(as_key(np.zeros(2, np.uint32)), count)
+        try:
+            return jax.device_get(jit(jax.vmap(lambda key: self._env.reset(key)[1]))(keys))
+        except Exception as error:
+            raise blame("The JAX environment's reset", error) from error
 
     def reset(self, key: Array, size: int) -> tuple[Any, View]:
         """The states and the view of `size` new episodes."""
@@ -34,11 +57,12 @@ class CompiledEnv:
         return self._settle(state), opening_view(obs, mask, jnp)
 
     def step(
-        self, key: Array, state: Any, actions: Tree
+        self, key: Array, state: Any, actions: Tree, reset_key: Array | None = None
     ) -> tuple[Any, Outcome, View, dict[str, Array]]:
         """The next states, the outcome, the next view, and the numbers in each info."""
         size = len(jax.tree.leaves(actions)[0])
-        step_key, reset_key = jax.random.split(key)
+        step_key, own_key = jax.random.split(key)
+        reset_key = own_key if reset_key is None else reset_key
         state, outcome, numbers = jax.vmap(self._step_copy)(
             self._split(step_key, size), state, actions
         )
@@ -53,13 +77,16 @@ class CompiledEnv:
 
     @cached_property
     def jitted(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
-        """`reset` and `step` for calls from Python, taking a key's raw form and a count."""
+        """`reset` and `step` for calls from Python, taking a key's raw form and counts."""
 
-        def with_key(function: Callable[..., Any], data: Any, count: Any, *args: Any) -> Any:
-            return function(jax.random.fold_in(as_key(data), count), *args)
+        def reset(data: Any, count: Any, size: int) -> Any:
+            return self.reset(jax.random.fold_in(as_key(data), count), size)
 
-        reset = jit_lightly(partial(with_key, self.reset), static_argnums=2)
-        return reset, jit_lightly(partial(with_key, self.step))
+        def step(data: Any, counts: Any, state: Any, actions: Tree) -> Any:
+            key, later = (jax.random.fold_in(as_key(data), count) for count in counts)
+            return self.step(key, state, actions, jax.random.fold_in(later, 1 << 31))
+
+        return jit_lightly(reset, static_argnums=2), jit_lightly(step)
 
     def _settle(self, state: Any) -> Any:
         return jax.tree.map(lambda x, dtype: x.astype(dtype), state, self._state_dtypes)
@@ -123,15 +150,17 @@ class CompiledEnv:
 
     def _read(self, state: Any, seen: Any, info: Any) -> tuple[Tree, Array]:
         method = getattr(self._env, "action_masks", None)
-        mask = self._masks.read(method(state) if method else mask_in(info, seen), xp=jnp)
+        mask = self.masks.read(method(state) if method else mask_in(info, seen), xp=jnp)
         return self.spaces.observation.map(conform_traced, seen), mask
 
 
 def conform_traced(leaf: Leaf, value: Any, lead: tuple[int, ...] = ()) -> Array:
     """`Leaf.conform` for JAX arrays, whose values cannot be checked here."""
+    if leaf.offset is not None and not any(isinstance(x, Array) for x in jax.tree.leaves(value)):
+        return jnp.asarray(leaf.conform(value, lead))  # JAX would round it first.
     value = jnp.asarray(value)
     leaf.check_shape(value.shape, lead)
-    value = jnp.reshape(value, lead + leaf.shape)
+    value = leaf.shifted(jnp.reshape(value, lead + leaf.shape), -1)
     if leaf.stored.kind != "f" and jnp.issubdtype(value.dtype, jnp.floating):
         if leaf.kind == "box":
             raise UpslopeError(f"{leaf.name} is {value.dtype}, but its space declares uint8.")
@@ -161,33 +190,55 @@ def _is_number(value: Any) -> bool:
 
 
 class SteppedFromPython:
-    """A JAX environment as a host batch, for evaluation."""
+    """A JAX environment as a host batch.
 
-    def __init__(self, env: CompiledEnv, size: int) -> None:
-        self.size = size
+    With `one_by_one`, a seed is given for each episode, and the start of the next depends on that
+    and not on how many steps were taken.
+    """
+
+    def __init__(self, env: CompiledEnv, size: int, *, one_by_one: bool = False) -> None:
+        self.size, self.masks = size, env.masks
         self._reset, self._step = env.jitted
+        self._one_by_one, self._goes_on = one_by_one, one_by_one and env.has_history
         self._key = key_data(0, Stream.EVALUATION)
         self._calls = 0
         self._state: Any = None
+        self._view: View | None = None
 
     def reset(self, seed: int | None) -> View:
         """Start new episodes everywhere."""
         if seed is not None:
             self._key, self._calls = key_data(seed, Stream.EVALUATION), 0
         self._calls += 1
+        if self._goes_on and self._view and self._view.first.all():
+            return self._view  # `restart` has made it.
         self._state, view = self._reset(self._key, np.uint32(self._calls), self.size)
         return View(*jax.device_get(view))
 
     def step(self, actions: Tree) -> Stepped:
         """Step every copy."""
         self._calls += 1
-        self._state, *results = self._step(self._key, np.uint32(self._calls), self._state, actions)
-        outcome, view, numbers = jax.tree.map(np.asarray, results)
+        counts = np.array([self._calls, 0 if self._one_by_one else self._calls], np.uint32)
+        self._state, *results = self._step(self._key, counts, self._state, actions)
+        outcome, self._view, numbers = jax.tree.map(np.asarray, results)
+        assert self._view
         infos = {
             int(i): numbers_in({name: values[i] for name, values in numbers.items()})
-            for i in np.flatnonzero(view.first)
+            for i in np.flatnonzero(self._view.first)
         }
-        return Stepped(outcome, view, infos)
+        return Stepped(outcome, self._view, infos)
+
+    def call(self, request: EnvCall) -> list[Any]:
+        """There is nothing to call."""
+        raise no_objects(request)
 
     def close(self) -> None:
         """There is nothing to release."""
+
+
+def no_objects(request: EnvCall) -> UpslopeError:
+    """The refusal to reach into a compiled environment."""
+    return UpslopeError(
+        f"A compiled environment has no Python copies on which to reach {request.name!r}. For a "
+        "Gymnasium id, set compiled=False. A JaxEnv can keep a level in its state, with restart."
+    )

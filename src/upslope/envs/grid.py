@@ -91,9 +91,10 @@ class Grid:
                 content = file.read(4 * _MOST_CHARACTERS)
         except OSError as error:
             raise UpslopeError(f"Cannot read the map {path}: {error.strerror}.") from None
-        is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
         try:
-            return cls.parse(content.decode("utf-16" if is_wide else "utf-8", "replace"))
+            return cls.parse(content.decode("utf-8-sig"))
+        except UnicodeDecodeError:
+            raise UpslopeError(f"{path} is not UTF-8 text. Save the file as UTF-8.") from None
         except UpslopeError as error:
             raise UpslopeError(f"{path}: {error}") from None
 

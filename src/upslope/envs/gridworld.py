@@ -16,6 +16,11 @@ __all__ = ["FOUR_ROOMS", "Grid", "GridWorld", "GymGridWorld"]
 class GridWorld(GridTask, JaxEnv):
     """The compiled gridworld."""
 
+    @property
+    def has_history(self) -> bool:
+        """Only goals that move make an episode depend on the one before."""
+        return len(self._goals) > 1
+
     def reset(self, key: Array) -> tuple[Walker, Array, dict[str, Any]]:
         """The first episode."""
         return self.restart(key, Walker(0, 0, 0, 0))

@@ -4,14 +4,18 @@ import importlib
 from typing import Any
 
 import gymnasium as gym
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from upslope.core.compiling import jit
 from upslope.core.errors import UpslopeError
 from upslope.envs.jax_env import JaxEnv
 
 PREFIX = "gymnax/"
 _INSTALL = "Install it with: pip install 'gymnax>=1'"
+_CHECKED_STEPS = 1_000
 _OWN_INFO = ("final_observation", "terminated", "truncated", "discount")
 
 
@@ -41,6 +45,12 @@ class Gymnax(JaxEnv):
             )
         self.observation_space = _as_gymnasium(self._env.observation_space(self._params))
         self.action_space = _as_gymnasium(self._env.action_space(self._params))
+        is_plain = type(self._env).__module__.startswith("gymnax.environments.")
+        if not (is_plain or jit(self._shows_successors)()):
+            raise UpslopeError(
+                f"{type(self._env).__name__} changes the observation of a step, but not "
+                'info["final_observation"], which holds the true successor. Change both alike.'
+            )
 
     def reset(self, key: Array) -> tuple[Any, Any, dict[str, Any]]:
         """Start an episode."""
@@ -56,6 +66,23 @@ class Gymnax(JaxEnv):
         )
         rest = {name: value for name, value in info.items() if name not in _OWN_INFO}
         return state, info["final_observation"], reward, terminated, truncated, rest
+
+    def _shows_successors(self) -> Array:
+        """Whether, in random play, the two observations of a step agree unless it ends."""
+
+        def step(state: Any, key: Array) -> tuple[Any, Array]:
+            action = self._env.action_space(self._params).sample(jax.random.fold_in(key, 0))
+            obs, state, _, *ends, info = self._env.step(key, state, action, self._params)
+            ours, theirs = map(jax.tree.leaves, (obs, info["final_observation"]))
+            if [*map(jnp.shape, ours)] != [*map(jnp.shape, theirs)]:
+                return state, jnp.bool(False)
+            same = [jnp.allclose(x, y, equal_nan=True) for x, y in zip(ours, theirs, strict=True)]
+            return state, jnp.stack(same).all() | jnp.logical_or(*ends)
+
+        keys = jax.random.split(jax.random.key(0), _CHECKED_STEPS)
+        # A first step may widen the state's dtypes, which a loop cannot.
+        state, first = step(self._env.reset(keys[0], self._params)[1], keys[1])
+        return first & jax.lax.scan(step, state, keys[2:])[1].all()
 
 
 def _as_gymnasium(space: Any) -> Any:

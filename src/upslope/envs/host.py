@@ -1,6 +1,7 @@
 """What every batch of environments stepped from Python looks like, whatever is behind it."""
 
 import math
+import traceback
 from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple, Protocol
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from upslope.core.errors import UpslopeError, brief
+from upslope.core.errors import CrashError, UpslopeError, blame, brief, unknown
 from upslope.core.masks import MASK_KEYS
 from upslope.core.rollout import Outcome, View
 from upslope.core.spaces import Tree
@@ -24,7 +25,61 @@ class Stepped(NamedTuple):
     infos: dict[int, dict[str, float]]
     """The numbers in the last info of each copy whose episode ended."""
     real: NDArray[np.bool_] | bool = True
-    """False for a copy that spent this step on its reset, and made no transition."""
+    """False for a copy that made no transition: it spent this step on its reset, or crashed."""
+    crashes: tuple[str, ...] = ()
+    """The message of each crash after which a copy was built again."""
+
+    @classmethod
+    def crashed(cls, view: View, crashes: tuple[str, ...]) -> "Stepped":
+        """A step in which every copy was built again, and now shows `view`."""
+        no = np.zeros(len(view.first), bool)
+        return cls(Outcome(np.zeros(len(no)), no, no, view.obs, view.mask), view, {}, no, crashes)
+
+
+class EnvCall(NamedTuple):
+    """A method to call on each copy, or with no `kwargs`, an attribute to set to `args[0]`."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] | None
+
+    def on(self, env: Any) -> Any:
+        """Make it through any wrappers. As in Gymnasium, what is not callable is only read."""
+        try:
+            found = getattr(env, "get_wrapper_attr", env.__getattribute__)(self.name)
+        except AttributeError:
+            raise unknown(
+                "attribute", self.name, dir(getattr(env, "unwrapped", env)), " "
+            ) from None
+        if self.kwargs is None:
+            return getattr(env, "set_wrapper_attr", env.__setattr__)(self.name, *self.args)
+        return found(*self.args, **self.kwargs) if callable(found) else found
+
+
+class Restarts:
+    """How often crashed copies may still be built again, and the crashes not yet reported."""
+
+    def __init__(self, allowed: int) -> None:
+        self.allowed, self.made, self._crashes = allowed, 0, list[str]()
+
+    def spend(self, error: UpslopeError) -> None:
+        """Raise the error, unless it is a crash and a restart is left."""
+        if not (isinstance(error, CrashError) and self.allowed):
+            raise error
+        if self.made == self.allowed:
+            raise CrashError(f"All env_restarts={self.allowed} have been used. {error}")
+        self.made += 1
+        self._crashes.append(str(error))
+
+    def report(self) -> tuple[str, ...]:
+        """The crashes since the last report."""
+        crashes, self._crashes = tuple(self._crashes), []
+        return crashes
+
+
+def restart_seed(seed: int, restarts: int) -> int:
+    """A seed for a copy that is built again, so that it does not replay its way to the crash."""
+    return int(np.random.SeedSequence([seed, restarts]).generate_state(1)[0]) >> 2
 
 
 class HostBatch(Protocol):
@@ -39,6 +94,9 @@ class HostBatch(Protocol):
 
     def step(self, actions: Tree) -> Stepped:
         """Apply a batch of environment-ready actions."""
+
+    def call(self, request: EnvCall) -> list[Any]:
+        """Each copy's answer. A copy that is built again is given the same requests."""
 
     def close(self) -> None:
         """Release whatever the batch itself opened."""
@@ -64,6 +122,9 @@ class Ledger:
         """Count a step and return the episodes that it ended."""
         self.returns += stepped.outcome.reward
         self.lengths += stepped.real
+        if stepped.crashes:  # The open episodes of those copies are dropped.
+            self.returns *= stepped.real
+            self.lengths *= stepped.real
         return [self.close(copy, info) for copy, info in stepped.infos.items()]
 
     def close(self, copy: int, info: dict[str, float]) -> Episode:
@@ -97,12 +158,27 @@ def numbers_in(info: Any) -> dict[str, float]:
 def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:
     """Refuse anything but Gymnasium's five values."""
     if not isinstance(result, tuple | list) or len(result) != 5:
-        raise UpslopeError(
-            "step must return 5 values (observation, reward, terminated, truncated, info), but "
-            f"returned {describe_count(result)}. The old Gym API's `done` cannot tell a time limit "
-            "from a true ending: split it into terminated and truncated."
-        )
+        raise _wrong_step(describe_count(result))
     return result[0], result[1], result[2], result[3], result[4]
+
+
+def blame_env(who: str, error: Exception) -> UpslopeError:
+    """`blame`, with the cause where one of Gymnasium's wrappers has tripped over the old API."""
+    frames = traceback.walk_tb(error.__traceback__)
+    in_gymnasium = [frame.f_globals.get("__name__", "") for frame, _ in frames][-1:]
+    is_theirs = any(name.startswith("gymnasium.") for name in in_gymnasium)
+    is_short = is_theirs and "(expected 5, got 4)" in str(error)
+    blamed = blame(who, _wrong_step("4 values") if is_short else error)
+    blamed.__cause__ = error
+    return blamed
+
+
+def _wrong_step(returned: str) -> UpslopeError:
+    return UpslopeError(
+        "step must return 5 values (observation, reward, terminated, truncated, info), but "
+        f"returned {returned}. The old Gym API's `done` cannot tell a time limit from a true "
+        "ending: split it into terminated and truncated."
+    )
 
 
 def unpack_reset(result: Any) -> tuple[Any, Any]:

@@ -1,12 +1,15 @@
 """From the text that names an environment to something that makes it."""
 
+import ast
 import dataclasses
 import importlib.util
+import re
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -15,6 +18,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from upslope.core.errors import UpslopeError, blame, unknown
 from upslope.core.extras import import_extra, missing_extra
+from upslope.core.pickling import is_installed
 from upslope.envs import atari, bsuite, gymnax
 from upslope.envs.grid_task import GridTask, is_map, pinned
 from upslope.envs.gridworld import GridWorld, GymGridWorld
@@ -61,21 +65,57 @@ def load_object(reference: str) -> Any:
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise UpslopeError(f"There is no file {file} (looked for {path}).")
-    spec = importlib.util.spec_from_file_location(f"{path.stem}_{zlib.crc32(bytes(path)):x}", path)
-    assert spec
-    assert spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
     try:
-        spec.loader.exec_module(module)
+        module = _imported(path)
     except Exception as error:
         raise blame(f"Importing {file}", error) from error
-    cloudpickle.register_pickle_by_value(module)  # Workers could not import it by this name.
     if not hasattr(module, name):
         public = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
         raise unknown(f"name in {file}:", name, public)
     return getattr(module, name)
+
+
+def package_of(name: str, kwargs: Mapping[str, Any]) -> str | None:
+    """The module behind an id, if that is installed and is given nothing that could change."""
+    if not (spec := gym.registry.get(name.rpartition(":")[2])) or spec.additional_wrappers:
+        return None
+    entry = spec.entry_point
+    module = entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", "")
+    file = getattr(sys.modules.get(module), "__file__", None)
+    values = [*spec.kwargs.values(), *kwargs.values()]
+    is_fixed = all(x is None or isinstance(x, bool | int | float | str | tuple) for x in values)
+    return module if file and is_installed(file) and is_fixed else None
+
+
+def _imported(path: Path) -> ModuleType:
+    """A file with relative imports is a part of its package. Any other stands alone."""
+    root = path.parent
+    while (root / "__init__.py").exists() and root.parent != root:
+        root = root.parent
+    imports = [x for x in ast.walk(ast.parse(path.read_bytes())) if isinstance(x, ast.ImportFrom)]
+    if depth := max((x.level for x in imports), default=0):
+        root = min(root, path.parents[depth], key=lambda x: len(x.parts))
+        _search(root)
+        parts = path.relative_to(root).with_suffix("").parts
+        module = importlib.import_module(".".join(parts).removesuffix(".__init__"))
+        if Path(module.__file__ or "").resolve() != path:
+            raise UpslopeError(f"another package is already called {parts[0]}. Rename the folder.")
+        return module
+    _search(path.parent)
+    _search(root)
+    spec = importlib.util.spec_from_file_location(f"{path.stem}_{zlib.crc32(bytes(path)):x}", path)
+    assert spec
+    assert spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    cloudpickle.register_pickle_by_value(module)  # Workers could not import it by this name.
+    return module
+
+
+def _search(folder: Path) -> None:
+    """Last, so that nothing in the folder hides an installed package."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
 
 
 def _registered(name: str) -> Callable[..., Any]:
@@ -100,7 +140,7 @@ def _registered(name: str) -> Callable[..., Any]:
                 raise missing_extra(extras[0], env_id) from error
             raise UpslopeError(f"{env_id} needs a package that is missing. {error}") from error
     make = partial(gym.make, spec, disable_env_checker=True)
-    return partial(atari.make_game, make) if is_atari else make
+    return partial(atari.make_game, make, **atari.registered(spec)) if is_atari else make
 
 
 def _import_package_of(name: str) -> None:
@@ -108,11 +148,12 @@ def _import_package_of(name: str) -> None:
     if atari.is_named(name):
         import_extra("ale_py", "atari", env_id)
     if module:
+        if module != "ale_py":
+            _search(Path.cwd())
         try:
             importlib.import_module(module)
         except Exception as error:
-            if getattr(error, "name", None) == module and Path(f"{module}.py").is_file():
-                raise UpslopeError(
-                    f"There is no module {module}. Did you mean {module}.py:{env_id}?"
-                ) from None
             raise blame(f"Importing {module}", error) from error
+        file = f"{module.replace('.', '/')}.py"
+        if env_id not in gym.registry and Path(file).is_file() and not re.search(r"-v\d+$", env_id):
+            raise UpslopeError(f"{module} registers no id {env_id}. Did you mean {file}:{env_id}?")

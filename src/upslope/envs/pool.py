@@ -18,46 +18,47 @@ from typing import Any
 
 import numpy as np
 
-from upslope.core.errors import UpslopeError
-from upslope.core.pickling import pickled
+from upslope.core.errors import CrashError, UpslopeError
+from upslope.core.pickling import module_state, pickled
 from upslope.core.rollout import Outcome, View
 from upslope.core.spaces import Spaces, Tree
-from upslope.envs.host import Stepped
+from upslope.envs.host import EnvCall, Restarts, Stepped, restart_seed
 
 _PROGRAM = (
     "import sys; sys.path.append(sys.argv.pop()); from upslope.envs.worker import serve; serve()"
 )
-_CLOSE_SECONDS = 3.0
+_CLOSE_SECONDS = 2.0
 
 
 class Pool:
     """Gives exactly what `Copies` gives, however many workers share the copies."""
 
     def __init__(
-        self, factory: Callable[[], Any], spaces: Spaces, count: int, workers: int
+        self,
+        factory: Callable[[], Any],
+        spaces: Spaces,
+        count: int,
+        workers: int,
+        restarts: int = 0,
     ) -> None:
         self.size = count
         self._spaces = spaces
-        try:
-            recipe = pickled((factory, spaces))
-        except Exception as error:
-            raise UpslopeError(
-                f"The environment cannot be sent to a worker process ({error}). Create what it "
-                "holds inside the factory, or set env_workers=0."
-            ) from error
-        edges = [count * i // workers for i in range(workers + 1)]
+        self._recipe = *_packed((factory, spaces)), restarts
+        self._restarts, self._seed, self._requests = Restarts(restarts), 0, list[EnvCall]()
         self._workers: list[_Worker] = []
         try:
-            for start, stop in pairwise(edges):
-                self._workers.append(_Worker(slice(start, stop)))
-            self._ask("make", [(sys.path, recipe, b - a, a) for a, b in pairwise(edges)])
+            for start, stop in pairwise(count * i // workers for i in range(workers + 1)):
+                self._workers.append(self._start(slice(start, stop)))
+            for worker in self._workers:
+                worker.receive()
         except BaseException:
             self.close()
             raise
 
     def reset(self, seed: int | None) -> View:
         """Start new episodes everywhere."""
-        return View(*self._join(self._ask("reset", [seed] * len(self._workers))))
+        self._seed = self._seed if seed is None else seed
+        return View(*self._join(self._ask("reset", [seed] * len(self._workers), lambda x: x)))
 
     def step(self, actions: Tree) -> Stepped:
         """Step every copy."""
@@ -65,14 +66,30 @@ class Pool:
             self._spaces.action.map(lambda _, x, span=worker.span: x[span], actions)
             for worker in self._workers
         ]
-        parts: list[Stepped] = self._ask("step", shares)
+        parts: list[Stepped] = self._ask("step", shares, lambda view: Stepped.crashed(view, ()))
         infos = {
             worker.span.start + i: info
             for worker, part in zip(self._workers, parts, strict=True)
             for i, info in part.infos.items()
         }
+        for crash in (crash for part in parts for crash in part.crashes):
+            self._restarts.spend(CrashError(crash))  # All workers draw on one allowance.
+        real: Any = all(part.real is True for part in parts) or np.concatenate(
+            [np.broadcast_to(part.real, part.view.first.shape) for part in parts]
+        )
         outcome = Outcome(*self._join([part.outcome for part in parts]))
-        return Stepped(outcome, View(*self._join([part.view for part in parts])), infos)
+        view = View(*self._join([part.view for part in parts]))
+        return Stepped(outcome, view, infos, real, self._restarts.report())
+
+    def call(self, request: EnvCall) -> list[Any]:
+        """Each copy's answer."""
+        for worker in self._workers:
+            worker.send(("call", request))
+        replies = [worker.reply() for worker in self._workers]  # None may be left in its pipe.
+        for error in (x for x in replies if isinstance(x, UpslopeError)):
+            raise error
+        self._requests += [request] * bool(self._restarts.allowed)
+        return [answer for reply in replies for answer in reply]
 
     def close(self) -> None:
         """End every worker, by force if it does not leave in time."""
@@ -82,10 +99,37 @@ class Pool:
         for worker in self._workers:
             worker.reap(deadline)
 
-    def _ask(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+    def _start(self, span: slice) -> "_Worker":
+        worker = _Worker(span)
+        worker.send(("make", (*self._recipe, span.stop - span.start, span.start)))
+        return worker
+
+    def _ask(self, method: str, arguments: Sequence[Any], instead: Callable[[View], Any]) -> Any:
+        """A dead worker's reply is made `instead` from the first view of its replacement."""
         for worker, argument in zip(self._workers, arguments, strict=True):
             worker.send((method, argument))
-        return [worker.receive() for worker in self._workers]
+        replies = []
+        for index, worker in enumerate(self._workers):
+            try:
+                replies.append(worker.receive())
+            except _WorkerDiedError as error:
+                replies.append(instead(self._replace(index, error)))
+        return replies
+
+    def _replace(self, index: int, error: CrashError) -> View:
+        while True:
+            self._restarts.spend(error)
+            self._workers[index].hang_up()
+            worker = self._workers[index] = self._start(self._workers[index].span)
+            seed = restart_seed(self._seed, self._restarts.made)
+            try:
+                reply = worker.receive()
+                for request in [*(("call", x) for x in self._requests), ("reset", seed)]:
+                    worker.send(request)
+                    reply = worker.receive()
+                return View(*reply)
+            except _WorkerDiedError as again:
+                error = again
 
     def _join(self, parts: Sequence[tuple[Any, ...]]) -> list[Tree]:
         """Concatenate field by field. Only observations can be nested."""
@@ -95,6 +139,31 @@ class Pool:
             else self._spaces.observation.map(lambda _, *pieces: np.concatenate(pieces), *field)
             for field in zip(*parts, strict=True)
         ]
+
+
+def in_worker(function: Callable[[], Any]) -> Any:
+    """What a function returns in a process of its own."""
+    recipe, worker = _packed(function), _Worker(slice(0, 1))
+    try:
+        worker.send(("run", recipe))
+        return worker.receive()
+    finally:
+        worker.hang_up()
+        worker.reap(time.monotonic() + _CLOSE_SECONDS)
+
+
+def _packed(content: Any) -> tuple[Any, ...]:
+    try:
+        return sys.path, pickled(content), module_state()
+    except Exception as error:
+        raise UpslopeError(
+            f"The environment cannot be sent to a worker process ({error}). Create what it "
+            "holds inside the factory, or set env_workers=0."
+        ) from error
+
+
+class _WorkerDiedError(CrashError):
+    pass
 
 
 class _Worker:
@@ -113,24 +182,30 @@ class _Worker:
 
     def send(self, request: tuple[str, Any]) -> None:
         with contextlib.suppress(OSError):  # `receive` reports a dead worker.
-            pickle.dump(request, self._requests, pickle.HIGHEST_PROTOCOL)
+            is_users = request[0] == "call"  # It may hold a lambda.
+            self._requests.write(pickled(request) if is_users else pickle.dumps(request, 5))
             self._requests.flush()
 
     def receive(self) -> Any:
+        if isinstance(reply := self.reply(), UpslopeError):
+            raise reply
+        return reply
+
+    def reply(self) -> Any:
         try:
-            reply = pickle.load(self._replies)
+            return pickle.load(self._replies)
         except (EOFError, pickle.UnpicklingError):
             code = self.reap(time.monotonic() + _CLOSE_SECONDS)
             cause = f" ({signal.strsignal(-code)})" if code < 0 else ""
-            first, last = self.span.start, self.span.stop - 1
-            copies = f"copy {first}" if first == last else f"copies {first} to {last}"
-            raise UpslopeError(
-                f"The worker for environment {copies} died with exit code {code}{cause}. "
-                "Set env_workers=0 to step the environment in this process and debug it there."
-            ) from None
-        if isinstance(reply, UpslopeError):
-            raise reply
-        return reply
+            return _WorkerDiedError(
+                f"{self.waiting_for()} died with exit code {code}{cause}. Set env_workers=0 to "
+                "step the environment in this process and debug it there."
+            )
+
+    def waiting_for(self) -> str:
+        first, last = self.span.start, self.span.stop - 1
+        copies = f"copy {first}" if first == last else f"copies {first} to {last}"
+        return f"The worker for environment {copies}"
 
     def hang_up(self) -> None:
         for pipe in (self._requests, self._replies):

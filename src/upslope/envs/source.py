@@ -1,17 +1,15 @@
 """Everything that `env` may be, behind one type."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
-import os
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
 import jax
-import numpy as np
 
 from upslope.core.errors import UpslopeError, blame, brief
 from upslope.core.spaces import Spaces
@@ -22,13 +20,12 @@ from upslope.envs.copies import Copies
 from upslope.envs.gymnax import Gymnax, is_gymnax
 from upslope.envs.host import HostBatch
 from upslope.envs.jax_env import JaxEnv
-from upslope.envs.naming import factory_for
+from upslope.envs.naming import factory_for, package_of
 from upslope.envs.pool import Pool
 from upslope.envs.vector import Vector, autoreset_mode
+from upslope.envs.wrappers import close_all, refuse_normalisers, time_limit
 
-# Workers take about a second to start, and each exchange with them costs a fraction of this step.
-_LEAST_STEP_SAVING_SECONDS = 5e-4
-_LEAST_RUN_SAVING_SECONDS = 3.0
+_STANDARD = "gymnasium.envs.", "ale_py."
 
 
 @dataclass(frozen=True)
@@ -36,79 +33,82 @@ class Source:
     """An environment's spaces, and the way to get a batch of it."""
 
     spaces: Spaces
-    open: Callable[[int], HostBatch]
-    """A batch of so many copies, in this process."""
     compiled: CompiledEnv | None = None
     is_twin: bool = False
-    factory: Callable[[], Any] | None = None
-    """Makes one Python environment. Only with this can copies go to workers."""
+    make: Callable[[], Any] | None = None
+    """Makes one Python environment, single or vector."""
+    instance: Any = None
+    """Or else the user's own object, which is never cloned or closed."""
+    is_vector: bool = False
+    spares: list[Any] = field(default_factory=list)
+    """Environments that have been made and are as good as new. They are used first."""
     count: int | None = None
     """The number of copies, if the environment fixes it."""
-    is_borrowed: bool = False
-    """Whether this is the user's own object, which is never cloned or closed."""
+    only_one: str | None = None
+    """Why a process can hold only one copy, if that has been found."""
     time_limit: int | None = None
     """The most steps in an episode, where the environment states it."""
     preprocessing: str | None = None
     """What upslope does to the observations."""
+    screen: tuple[int, ...] | None = None
+    """Their shape before that."""
+    package: str | None = None
+    """The module of an installed package's own id, if no script can have set anything in it."""
+
+    @property
+    def factory(self) -> Callable[[], Any] | None:
+        """Makes one copy. Only with this can copies go to workers."""
+        return None if self.is_vector else self.make
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether this is the user's own object."""
+        return self.instance is not None
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether it is one of Gymnasium's or ale-py's, whose episodes depend on the seed alone."""
+        return bool(self.package and self.package.startswith(_STANDARD))
 
     @property
     def frame_stack(self) -> int:
         """How many observations are usually seen at once."""
         return atari.FRAME_STACK if self.preprocessing == atari.NAME else 1
 
-    def open_with_workers(self, count: int, workers: int | None, steps: int) -> HostBatch:
-        """A batch for about `steps` transitions. With `workers=None`, timing a step decides."""
-        if self.factory and workers:
-            return Pool(self.factory, self.spaces, count, workers)
-        most = min(count, usable_cores())
-        if self.factory and workers is None and most > 1:
-            # What fails here would fail in the run too, where it is reported properly.
-            with contextlib.suppress(UpslopeError):
-                saving = self._seconds_per_step() * (1 - 1 / most)
-                if (
-                    saving * count > _LEAST_STEP_SAVING_SECONDS
-                    and saving * steps > _LEAST_RUN_SAVING_SECONDS
-                ):
-                    return Pool(self.factory, self.spaces, count, most)
-        return self.open(count)
+    def with_spaces(self, spaces: Spaces) -> "Source":
+        """The same environment, with its observations stored as in these spaces."""
+        compiled = self.compiled and self.compiled.with_spaces(spaces)
+        return dataclasses.replace(self, spaces=spaces, compiled=compiled)
 
-    def open_share(self, count: int, first_copy: int) -> HostBatch:
+    def take(self) -> Any:
+        """A Python environment, for `release` once it has been used."""
+        if self.make is None:
+            return self.instance
+        return self.spares.pop(0) if self.spares else self.make()
+
+    def release(self, envs: Sequence[Any]) -> None:
+        """Close environments, unless they are the user's own."""
+        close_all(envs if self.make else ())
+
+    def open(
+        self, count: int, *, workers: int = 0, first_copy: int = 0, restarts: int = 0
+    ) -> HostBatch:
         """So many of a run's copies, or all those of an environment that fixes their number."""
-        if self.factory:
-            return Copies.make(self.factory, self.spaces, count, first_copy)
-        return self.open(count)
+        if self.compiled:
+            return SteppedFromPython(self.compiled, count)
+        if self.is_vector:
+            return Vector(made(self.take), self.spaces, self.make, restarts)
+        if not self.make:
+            return Copies([self.instance], self.spaces)
+        if workers:
+            self.close()
+            return Pool(self.make, self.spaces, count, workers, restarts)
+        return Copies.make(self.take, self.spaces, count, first_copy, restarts)
 
-    def _seconds_per_step(self) -> float:
-        """Timed on a copy of its own, so that the run's copies are the same either way."""
-        action = self.spaces.action
-        times: list[float] = []
-        with contextlib.closing(self.open(1)) as batch:
-            view = batch.reset(0)
-            while len(times) < 50 and sum(times) < 0.2:  # The first steps are slow for any code.
-                legal = action.to_env(_first_legal(self.spaces, view.mask[0]))
-                started = time.perf_counter()
-                view = batch.step(legal).view
-                times.append(time.perf_counter() - started)
-        return min(times)
-
-
-def _first_legal(spaces: Spaces, mask: Any) -> Any:
-    """A batch of one action: the first legal choices, and the middle of each Box."""
-    flags = iter(mask)
-
-    def first(leaf: Any) -> Any:
-        if leaf.kind == "box":
-            return np.zeros((1, *leaf.shape))
-        choices = [np.argmax([next(flags) for _ in range(count)]) for count in leaf.counts.flat]
-        return np.reshape(choices, (1, *leaf.shape))
-
-    return spaces.action.map(first)
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
+    def close(self) -> None:
+        """Close what has been made and not used. More can still be opened."""
+        close_all(self.spares)
+        self.spares.clear()
 
 
 def resolve(env: Any, kwargs: Mapping[str, Any] | None, compiled: bool | None) -> Source:
@@ -124,17 +124,26 @@ def resolve(env: Any, kwargs: Mapping[str, Any] | None, compiled: bool | None) -
             )
         source = _of_object(named, None)
     elif callable(named):
+        _refuse_misfit(named, kwargs or {})
         factory = functools.partial(named, **(kwargs or {}))
-        source = _of_object(_make(factory), factory)
+        source = _of_object(made(factory), factory)
+        if isinstance(env, str):
+            source = dataclasses.replace(source, package=package_of(env, kwargs or {}))
     else:
         raise _not_an_environment(named)
     if compiled and not source.compiled:
+        source.close()
         raise UpslopeError(
             "compiled=True needs a JAX environment, or one of these ids as Gymnasium registers "
             f"it and with no env_kwargs: {', '.join(TWINS)}. Leave compiled out to step the "
             "environment in Python."
         )
     return source
+
+
+def takes_arguments(env: Any) -> bool:
+    """Whether `env_kwargs` could apply. An instance or a partial has its own already."""
+    return not (_is_environment(env) or isinstance(env, functools.partial))
 
 
 def has_twin(env_id: str) -> bool:
@@ -151,10 +160,26 @@ def _twin(env_id: str) -> Source:
 
 
 def _of_compiled(env: CompiledEnv, *, is_twin: bool = False) -> Source:
-    return Source(env.spaces, functools.partial(SteppedFromPython, env), env, is_twin)
+    return Source(env.spaces, env, is_twin)
 
 
-def _make(factory: Callable[[], Any]) -> Any:
+def _refuse_misfit(make: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
+    """A constructor that takes all its settings as one dict, as RLlib's do, needs that dict."""
+    with contextlib.suppress(ValueError):  # It has no signature.
+        parameters = inspect.signature(make).parameters
+        if len(parameters) == 1:
+            ((name, only),) = parameters.items()
+            is_unmet = kwargs.keys() != {name} and (kwargs or only.default is only.empty)
+            if is_unmet and only.kind == only.POSITIONAL_OR_KEYWORD:
+                raise UpslopeError(
+                    f"The environment takes the one argument {name}, and env_kwargs gives "
+                    f"{', '.join(kwargs) or 'none'}. Pass it by that name. If it is a dict of "
+                    f'settings, nest them: env_kwargs={{"{name}": {{...}}}}.'
+                )
+
+
+def made(factory: Callable[[], Any]) -> Any:
+    """What a factory makes, if that is an environment."""
     try:
         env = factory()
     except Exception as error:
@@ -171,43 +196,27 @@ def _of_object(env: Any, factory: Callable[[], Any] | None) -> Source:
     if isinstance(env, JaxEnv) or "key" in inspect.signature(env.reset).parameters:
         _spaces(env, "")
         return _of_compiled(CompiledEnv(env))
+    is_vector = hasattr(env, "single_action_space") or isinstance(env, gym.vector.VectorEnv)
+    is_atari = isinstance(env, atari.Atari)
     try:
-        if hasattr(env, "single_action_space") or isinstance(env, gym.vector.VectorEnv):
-            return _of_vector(env, factory)
-        spaces = _spaces(env, "")
-        return Source(
-            spaces,
-            functools.partial(Copies.make, factory, spaces)
-            if factory
-            else lambda _: Copies([env], spaces, owned=False),
-            factory=factory,
-            count=None if factory else 1,
-            is_borrowed=not factory,
-            time_limit=_time_limit(env),
-            preprocessing=atari.NAME if isinstance(env, atari.Atari) else None,
-        )
-    finally:
-        if factory:
-            with contextlib.suppress(Exception):  # It was never reset, which `close` may count on.
-                env.close()
-
-
-def _of_vector(env: Any, factory: Callable[[], Any] | None) -> Source:
-    spaces = _spaces(env, "single_")
-    autoreset_mode(env)
-    borrowed = None if factory else env  # A sample is closed, and must not travel to a worker.
+        spaces = _spaces(env, "single_" * is_vector)
+        refuse_normalisers(env)
+        if is_vector:
+            autoreset_mode(env)
+    except UpslopeError:
+        close_all([env] if factory else ())
+        raise
     return Source(
         spaces,
-        lambda _: Vector(_make(factory) if factory else borrowed, spaces, owned=bool(factory)),
-        count=env.num_envs,
-        is_borrowed=not factory,
-        time_limit=_time_limit(env),
+        make=factory,
+        instance=None if factory else env,
+        is_vector=is_vector,
+        spares=[env] if factory else [],
+        count=env.num_envs if is_vector else None if factory else 1,
+        time_limit=time_limit(env),
+        preprocessing=atari.NAME if is_atari else None,
+        screen=env.screen if is_atari else None,
     )
-
-
-def _time_limit(env: Any) -> int | None:
-    registered = getattr(getattr(env, "spec", None), "max_episode_steps", None)
-    return registered or getattr(env, "_max_episode_steps", None)
 
 
 def _spaces(env: Any, prefix: str) -> Spaces:

@@ -1,6 +1,7 @@
 """The user's own Gymnasium vector environment, in any autoreset mode."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -12,13 +13,29 @@ from upslope.core.errors import UpslopeError, blame
 from upslope.core.masks import MASK_KEYS, MaskLayout, mask_in
 from upslope.core.rollout import Outcome, View, following_view, opening_view
 from upslope.core.spaces import Spaces, Tree
-from upslope.envs.host import Stepped, numbers_in, unpack_reset, unpack_step
+from upslope.envs.host import (
+    EnvCall,
+    Restarts,
+    Stepped,
+    blame_env,
+    numbers_in,
+    restart_seed,
+    unpack_reset,
+    unpack_step,
+)
+from upslope.envs.wrappers import close_all, innermost
+
+_REUSED = (
+    "in same-step mode the reset overwrites an episode's last observation, because the environment "
+    "reuses its array. Return a new array each time, or pass the class or a factory of one copy."
+)
 
 
 def autoreset_mode(env: Any) -> AutoresetMode:
     """When a vector environment resets its copies. Guessing would corrupt every episode's end."""
-    try:
-        return AutoresetMode(env.metadata["autoreset_mode"])
+    try:  # Gymnasium 1.3 shares `metadata` among all vector environments of one class of copies.
+        own = getattr(innermost(env), "autoreset_mode", None)
+        return AutoresetMode(own or env.metadata["autoreset_mode"])
     except (AttributeError, KeyError, ValueError):
         raise UpslopeError(
             "The vector environment does not say when it resets. Set its "
@@ -34,37 +51,87 @@ class Vector:
     is marked as not real.
     """
 
-    def __init__(self, env: Any, spaces: Spaces, *, owned: bool) -> None:
+    def __init__(
+        self, env: Any, spaces: Spaces, factory: Callable[[], Any] | None = None, restarts: int = 0
+    ) -> None:
         self.size: int = env.num_envs
-        self._env = env
+        self.masks = MaskLayout(spaces.action)
         self._space = spaces.observation
-        self._masks = MaskLayout(spaces.action)
-        self._owned = owned
-        self._mode = AutoresetMode.DISABLED if _resets_single_copies(env) else autoreset_mode(env)
-        self._mask_method = _mask_method(env) if self._masks.size else None
-        self._resetting = np.zeros(self.size, bool)
+        self._factory, self._restarts = factory, Restarts(restarts)
+        self._seed, self._requests = 0, list[EnvCall]()
         self._steps = 0
+        self._adopt(env)
 
     def reset(self, seed: int | None) -> View:
         """Start new episodes everywhere."""
-        self._resetting = np.zeros(self.size, bool)
+        self._seed = self._seed if seed is None else seed
         try:
-            return opening_view(*self._read(*unpack_reset(self._env.reset(seed=seed))), np)
+            return self._reset(seed)
         except Exception as error:
-            raise blame("The vector environment, in reset,", error) from error
+            return self._restart(blame_env("The vector environment, in reset,", error))
 
     def step(self, actions: Tree) -> Stepped:
         """Step every copy."""
         self._steps += 1
         try:
-            return self._step(actions)
+            return self._step(actions)._replace(crashes=self._restarts.report())
         except Exception as error:
-            raise blame(f"The vector environment, at its step {self._steps},", error) from error
+            who = f"The vector environment, at its step {self._steps},"
+            return Stepped.crashed(self._restart(blame_env(who, error)), self._restarts.report())
+
+    def call(self, request: EnvCall) -> list[Any]:
+        """Each copy's answer, or the one of a vector environment that has no separate copies."""
+        try:
+            answers = self._call(request)
+        except Exception as error:
+            raise blame(f"The vector environment, in {request.name},", error) from error
+        self._requests += [request] * bool(self._restarts.allowed)
+        return answers
 
     def close(self) -> None:
-        """Close the environment, unless it is the user's own."""
-        if self._owned:
-            self._env.close()
+        """Close the environment, unless it is someone else's."""
+        close_all([self._env] if self._factory else ())
+
+    def waiting_for(self) -> str:
+        """What a call that does not return is stuck in."""
+        return "The vector environment"
+
+    def _adopt(self, env: Any) -> None:
+        self._env = env
+        self._mode = AutoresetMode.DISABLED if _resets_single_copies(env) else autoreset_mode(env)
+        self._mask_method = _mask_method(env) if self.masks.size else None
+        self._resetting = np.zeros(self.size, bool)
+        self._keeps_final_obs = False
+
+    def _reset(self, seed: int | None) -> View:
+        self._resetting = np.zeros(self.size, bool)
+        return opening_view(*self._read(*unpack_reset(self._env.reset(seed=seed))), np)
+
+    def _restart(self, error: UpslopeError) -> View:
+        while True:
+            self._restarts.spend(error)
+            assert self._factory
+            self.close()
+            try:
+                self._adopt(self._factory())
+                for request in self._requests:
+                    self._call(request)
+                return self._reset(restart_seed(self._seed, self._restarts.made))
+            except Exception as again:
+                error = blame_env("The vector environment, in a restart,", again)
+
+    def _call(self, request: EnvCall) -> list[Any]:
+        inner = innermost(self._env)
+        if isinstance(inner, gym.vector.SyncVectorEnv):
+            return [request.on(env) for env in inner.envs]
+        if not isinstance(inner, gym.vector.AsyncVectorEnv):
+            return [request.on(inner)]
+        if not all(inner.call("has_wrapper_attr", request.name)):
+            raise UpslopeError(f"its copies have no attribute {request.name!r}.")
+        if request.kwargs is None:
+            inner.set_attr(request.name, list(request.args) * self.size)
+            return [None] * self.size
+        return list(inner.call(request.name, *request.args, **request.kwargs))
 
     def _step(self, actions: Tree) -> Stepped:
         seen, reward, terminated, truncated, info = unpack_step(self._env.step(actions))
@@ -79,7 +146,7 @@ class Vector:
         infos = {int(i): _info_of(last_info, int(i)) for i in np.flatnonzero(ended)}
 
         if infos and same_step:
-            next_obs, next_mask = self._final(obs, mask, info, infos)
+            next_obs, next_mask = self._final(seen, obs, mask, info, infos)
         elif infos and self._mode == AutoresetMode.DISABLED:
             result = self._env.reset(options={"reset_mask": ended.copy()})
             fresh_obs, fresh_mask = self._read(*unpack_reset(result))
@@ -101,11 +168,16 @@ class Vector:
         elif mask_in(info) is not None:
             given = [mask_in(_info_of(info, i, only=MASK_KEYS)) for i in range(self.size)]
         else:
-            return obs, self._masks.read(mask_in(seen), (self.size,))
-        return obs, np.stack([self._masks.read(mask) for mask in given])
+            return obs, self.masks.read(mask_in(seen), (self.size,))
+        return obs, np.stack([self.masks.read(mask) for mask in given])
 
     def _final(
-        self, obs: Tree, mask: NDArray[np.bool_], info: Any, last_infos: Mapping[int, Any]
+        self,
+        shown: Any,
+        obs: Tree,
+        mask: NDArray[np.bool_],
+        info: Any,
+        last_infos: Mapping[int, Any],
     ) -> tuple[Tree, NDArray[np.bool_]]:
         """The true successors in same-step mode, where `obs` already shows the new episodes."""
         if "final_obs" not in info:
@@ -116,9 +188,28 @@ class Vector:
         for i, last_info in last_infos.items():
             seen = final[i] if one_by_one else self._space.map(lambda _, x, i=i: x[i], final)
             for leaf in self._space.leaves:
-                leaf.pick(next_obs)[i] = leaf.conform(leaf.pick(seen))
-            next_mask[i] = self._masks.read(mask_in(last_info, seen))
+                if np.may_share_memory(leaf.pick(seen), leaf.pick(shown)):
+                    raise UpslopeError(_REUSED)
+                last, start = leaf.conform(leaf.pick(seen)), leaf.pick(obs)[i]
+                if not self._keeps_final_obs and np.array_equal(last, start):
+                    self._refuse_reused_arrays(i)
+                leaf.pick(next_obs)[i] = last
+            next_mask[i] = self.masks.read(mask_in(last_info, seen))
         return next_obs, next_mask
+
+    def _refuse_reused_arrays(self, copy: int) -> None:
+        """The last observation equals the first of the next episode. Has a reset overwritten it?"""
+        self._keeps_final_obs = True
+        inner = innermost(self._env)
+        if not isinstance(inner, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
+            return
+        with contextlib.closing(inner.env_fns[copy]()) as env:
+            env.reset(seed=0)
+            env.action_space.seed(0)
+            last = env.step(env.action_space.sample())[0]
+            start = env.reset()[0]
+        if any(np.shares_memory(x.pick(last), x.pick(start)) for x in self._space.leaves):
+            raise UpslopeError(_REUSED)
 
 
 def _resets_single_copies(env: Any) -> bool:

@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 from upslope.core.errors import UpslopeError, blame
+from upslope.core.pickling import ModuleState, pickled, restore_module_state
 from upslope.envs.copies import Copies
 
 _AWAKE_SECONDS = 0.002 if os.name == "posix" else 0.0  # Elsewhere a pipe cannot be polled.
@@ -32,13 +33,17 @@ def serve() -> None:
             method, argument = pickle.load(requests)
             reply: Any = None
             try:
-                if copies is None:
-                    copies = _make(*argument)
+                if method == "run":
+                    reply = _unpacked(*argument)()
+                elif method == "make":
+                    *packed, restarts, count, first_copy = argument
+                    factory, spaces = _unpacked(*packed)
+                    copies = Copies.make(factory, spaces, count, first_copy, restarts)
                 else:
                     reply = getattr(copies, method)(argument)
             except UpslopeError as error:
                 reply = error
-            pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+            replies.write(_sendable(reply) if method != "step" else pickle.dumps(reply, 5))
             replies.flush()
     except (EOFError, BrokenPipeError):
         pass
@@ -54,13 +59,21 @@ def _stay_awake(requests: Any) -> None:
         os.sched_yield()
 
 
-def _make(search_path: list[str], recipe: bytes, count: int, first_copy: int) -> Copies:
+def _unpacked(search_path: list[str], content: bytes, state: ModuleState) -> Any:
     sys.path[:] = search_path
     try:
-        factory, spaces = pickle.loads(recipe)
+        loaded = pickle.loads(content)
+        restore_module_state(state)
     except Exception as error:
         raise blame("Loading the environment in a worker", error) from error
-    return Copies.make(factory, spaces, count, first_copy)
+    return loaded
+
+
+def _sendable(answers: Any) -> bytes:
+    try:
+        return pickled(answers)
+    except Exception as error:
+        return pickled(UpslopeError(f"An answer cannot be sent from its worker ({error})."))
 
 
 def _leave_with_parent(parent: int) -> None:

@@ -38,6 +38,10 @@ class Moments(NamedTuple):
         variance = (1 - share) * self.variance + share * offsets.var(axis=0) + between
         return Moments(samples, self.mean + share * shift, variance)
 
+    def times(self, factor: Array) -> "Moments":
+        """Those of the same samples, each multiplied by `factor`."""
+        return self._replace(mean=factor * self.mean, variance=factor * (factor * self.variance))
+
     @property
     def is_empty(self) -> Array:
         """Whether no sample has arrived yet."""

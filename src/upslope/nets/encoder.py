@@ -13,15 +13,19 @@ from jax import Array
 from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Params
 from upslope.core.rollout import Outcome, Rollout, View
-from upslope.core.settings import Checked, setting
+from upslope.core.settings import Checked, Switch, setting
 from upslope.core.spaces import Spaces, Tree
 from upslope.maths.moments import Moments
+from upslope.maths.normalizer import Normalizer
+from upslope.maths.reward_range import RewardRange
 from upslope.nets.frames import Frames, frames_after, frames_along, frames_at
-from upslope.nets.inputs import ImageLayout, Inputs, bounded_score, flat_features, flat_size
+from upslope.nets.inputs import ImageLayout, Inputs, InputStatistics, flat_features, flat_size
 from upslope.nets.layers import Layers
 from upslope.nets.memory import Memory
 from upslope.nets.perception import Perception, UserPerception
 from upslope.remat import Mode, mark
+
+MEMORY = Switch("memory='gru' or 'lstm'", lambda values: values["memory"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +53,7 @@ class EncoderSettings(Checked):
         None, "A recurrent cell: gru, lstm or none.", network=True
     )
     memory_size: int = setting(
-        64, "Units of the recurrent cell.", least=1, most=65_536, network=True
+        64, "Units of the recurrent cell.", least=1, most=65_536, network=True, needs=MEMORY
     )
     see_last_action: bool = setting(
         False, "Add the previous action to each observation.", network=True
@@ -69,8 +73,23 @@ class EncoderSettings(Checked):
 class Statistics(NamedTuple):
     """What normalisation has measured. It belongs to the policy."""
 
-    observations: list[Moments]
+    observations: InputStatistics
+    last_reward: Normalizer | None
+    """Only if the policy sees it."""
     rewards: Moments
+    """Of rewards within the range."""
+    reward_range: RewardRange
+
+    @property
+    def is_empty(self) -> Array:
+        """Whether no rollout has been seen yet."""
+        return self.rewards.is_empty
+
+
+def statistics_in(snapshot: Any) -> Statistics:
+    """Those that a policy acts with."""
+    parts = jax.tree.leaves(snapshot, is_leaf=lambda x: isinstance(x, Statistics))
+    return next(x for x in parts if isinstance(x, Statistics))
 
 
 class Carry(NamedTuple):
@@ -153,13 +172,19 @@ class Encoder:
 
     def init_statistics(self) -> Statistics:
         """Statistics before any data."""
-        return Statistics(self.inputs.init(), Moments.empty())
+        last_reward = Normalizer.empty() if self._see_reward else None
+        return Statistics(self.inputs.init(), last_reward, Moments.empty(), RewardRange.empty())
 
     def observe(self, statistics: Statistics, rollout: Rollout) -> Statistics:
         """The statistics with a rollout added."""
+        observations, last_reward, rewards, earlier = statistics
+        before, reward_range = rewards.samples.as_float(), earlier.including(rollout.reward)
+        rewards = rewards.times(reward_range.shrinkage(earlier))
         return Statistics(
-            self.inputs.observe(statistics.observations, rollout.obs),
-            statistics.rewards.including(rollout.reward),
+            self.inputs.observe(observations, rollout.obs, before),
+            last_reward and last_reward.including(rollout.reward, before),
+            rewards.including(reward_range.clipped(rollout.reward)),
+            reward_range,
         )
 
     def init_carry(self, num_envs: int, copies: int = 1) -> Carry:
@@ -225,8 +250,8 @@ class Encoder:
     ) -> tuple[Array, Array]:
         leaves = self.inputs(statistics.observations, senses.obs, senses.earlier)
         history = [senses.last_action]
-        if self._see_reward:
-            history.append(bounded_score(statistics.rewards, senses.last_reward)[..., None])
+        if statistics.last_reward:
+            history.append(statistics.last_reward(senses.last_reward)[..., None])
         recent = jnp.where(senses.first[..., None], 0, jnp.concatenate(history, axis=-1))
         perceived = mark(self._perception(params["perception"], leaves))
         seen = jnp.concatenate([perceived, recent], axis=-1)

@@ -1,7 +1,8 @@
 """From raw observations to numbers of a size that a network can learn from."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +11,54 @@ from jax import Array
 
 from upslope.core.errors import UpslopeError
 from upslope.core.spaces import Leaf, Space, Tree
-from upslope.maths.moments import Moments
+from upslope.maths.normalizer import Normalizer
 
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
 
-_MAX_DEVIATIONS = 10.0
-_MAX_COUNTED_DEVIATIONS = 100.0
+_FLOAT64_ROUNDING = 1e-15
+
+
+class Seen(NamedTuple):
+    """The least and the greatest value of each entry of a leaf of choices or bits."""
+
+    low: Array
+    high: Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "Seen":
+        """Before any value."""
+        limits = np.iinfo(np.int32)
+        return cls(jnp.full(shape, limits.max, jnp.int32), jnp.full(shape, limits.min, jnp.int32))
+
+    def including(self, batch: Array) -> "Seen":
+        """With more values [..., *shape]."""
+        axes, batch = tuple(range(batch.ndim - self.low.ndim)), batch.astype(jnp.int32)
+        return Seen(jnp.minimum(self.low, batch.min(axes)), jnp.maximum(self.high, batch.max(axes)))
+
+    def __call__(self, values: Array) -> Array:
+        """The values, with each entry that has never varied as it always was."""
+        return jnp.where(_like(self.low == self.high, values), _like(self.low, values), values)
+
+
+class InputStatistics(NamedTuple):
+    """What normalisation has measured of the observations."""
+
+    boxes: list[Normalizer]
+    choices: list[Seen]
 
 
 def layout_of(leaf: Leaf, wanted: ImageLayout) -> str | None:
-    """How a leaf is laid out as an image, or `None` if it is read as a vector."""
-    if leaf.kind == "discrete" or wanted == "flat":
+    """How a leaf, or each frame of a stack, is laid out as an image. `None` is a vector."""
+    if leaf.kind == "discrete" or leaf.is_flat or wanted == "flat":
         return None
     if len(leaf.shape) == 2:
         return "greyscale" if leaf.dtype == np.uint8 and min(leaf.shape) >= 16 else None
-    if len(leaf.shape) != 3:
+    if len(leaf.shape) not in (3, 4):
         return None
     if wanted != "auto":
         return wanted
     # The channels are the end axis that is the odd one out, or else the shorter one.
-    first, middle, last = leaf.shape
+    first, middle, last = leaf.shape[-3:]
     channels_first = first != middle and (middle == last or first < last)
     sides = (middle, last) if channels_first else (first, middle)
     if min(sides) < 4:
@@ -41,7 +70,8 @@ class Inputs:
     """Normalises each Box leaf: a vector entry by entry, an image channel by channel.
 
     Images come out as [H, W, C], choices as indices from 0, and bits as floats. Stacked frames
-    come oldest first: along an image's channels, and on a new first axis of any other leaf.
+    come oldest first: along an image's channels, and on a new first axis of any other leaf. An
+    entry that has never varied is held still, since nothing has trained the weights on it.
     """
 
     def __init__(
@@ -49,12 +79,14 @@ class Inputs:
     ) -> None:
         self.space, self.frames = space, frames
         self.layouts = {leaf: layout_of(leaf, image_layout) for leaf in space.leaves}
-        self._tracked = [leaf for leaf in space.leaves if normalise and leaf.kind == "box"]
-        for leaf in space.leaves:
-            if len(leaf.shape) > 3 and leaf.size > 10_000 and image_layout != "flat":
+        tracked = space.leaves if normalise else ()
+        self._boxes = [leaf for leaf in tracked if leaf.kind == "box"]
+        self._choices = [leaf for leaf in tracked if leaf.kind != "box"]
+        for leaf, layout in self.layouts.items():
+            if len(leaf.shape) > 3 and leaf.size > 10_000 and image_layout != "flat" and not layout:
                 raise UpslopeError(
-                    f"{leaf.name} has shape {leaf.shape}, and an image has at most three axes. "
-                    "Fold stacked frames into the channels, or set image_layout='flat'."
+                    f"{leaf.name} has shape {leaf.shape}, which is no image or stack of images. "
+                    "Fold the extra axes into the channels, or set image_layout='flat'."
                 )
 
     def shape(self, leaf: Leaf) -> tuple[int, ...]:
@@ -67,37 +99,50 @@ class Inputs:
     def frame_shape(self, leaf: Leaf) -> tuple[int, ...]:
         """The shape of one frame of a leaf."""
         if self.layouts[leaf] == "channels_first":
-            return (*leaf.shape[1:], leaf.shape[0])
+            return (*leaf.shape[-2:], math.prod(leaf.shape[:-2]))
+        if self.layouts[leaf] == "channels_last":
+            return (*leaf.shape[-3:-1], math.prod(leaf.shape[:-3]) * leaf.shape[-1])
         return (*leaf.shape, 1) if self.layouts[leaf] == "greyscale" else leaf.shape
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """The layout chosen for each image."""
+        """The layout chosen for each leaf that is an image, or has the axes of one."""
         return tuple(
-            f"{leaf.name} {leaf.shape} is read as a {layout} image; image_layout overrides this."
+            f"{leaf.name} {leaf.shape} is read as a {_described(leaf, layout)}; image_layout "
+            "overrides this."
             for leaf, layout in self.layouts.items()
-            if layout
+            if layout or (len(leaf.shape) > 3 and leaf.kind != "discrete")
         )
 
-    def init(self) -> list[Moments]:
+    def init(self) -> InputStatistics:
         """Empty statistics."""
-        return [
-            Moments.empty(self.frame_shape(leaf)[-1:] if self.layouts[leaf] else leaf.shape)
-            for leaf in self._tracked
-        ]
+        return InputStatistics(
+            [
+                Normalizer.empty(self.frame_shape(leaf)[-1:] if self.layouts[leaf] else leaf.shape)
+                for leaf in self._boxes
+            ],
+            [Seen.empty(self.frame_shape(leaf)) for leaf in self._choices],
+        )
 
-    def observe(self, moments: list[Moments], obs: Tree) -> list[Moments]:
-        """The statistics with a batch of observations added."""
-        return [
-            old.including(_without_outliers(old, self._arrange(leaf, leaf.pick(obs))))
-            for leaf, old in zip(self._tracked, moments, strict=True)
-        ]
+    def observe(self, statistics: InputStatistics, obs: Tree, before: Array) -> InputStatistics:
+        """The statistics of so many observations `before`, with a batch added."""
+        boxes = dict(zip(self._boxes, statistics.boxes, strict=True))
+        for leaf in (x for x in self._boxes if self.layouts[x]):
+            pixels = math.prod(self.frame_shape(leaf)[:2])
+            boxes[leaf] = boxes[leaf].including(self._arrange(leaf, obs), pixels * before)
+        if vectors := {
+            leaf: x for leaf, x in boxes.items() if not self.layouts[leaf] and leaf.size
+        }:
+            boxes |= _including(vectors, obs, before)
+        pairs = zip(self._choices, statistics.choices, strict=True)
+        choices = [old.including(self._arrange(leaf, obs)) for leaf, old in pairs]
+        return InputStatistics(list(boxes.values()), choices)
 
     def __call__(
-        self, moments: list[Moments], obs: Tree, earlier: Sequence[Tree] = ()
+        self, statistics: InputStatistics, obs: Tree, earlier: Sequence[Tree] = ()
     ) -> list[Array]:
         """Each leaf of a batch of observations, ready for a network. `earlier` is newest first."""
-        frames = [self._frame(moments, x) for x in reversed((obs, *earlier))]
+        frames = [self._frame(statistics, x) for x in reversed((obs, *earlier))]
         if not earlier:
             return frames[0]
         return [
@@ -107,13 +152,13 @@ class Inputs:
             for leaf, *parts in zip(self.space.leaves, *frames, strict=True)
         ]
 
-    def targets(self, moments: list[Moments], obs: Tree) -> list[Array]:
+    def targets(self, statistics: InputStatistics, obs: Tree) -> list[Array]:
         """Each leaf of one frame as a decoder should give it: bounded images span -1 to 1."""
         leaves = []
-        for leaf, value in zip(self.space.leaves, self._frame(moments, obs), strict=True):
-            if self.layouts[leaf] and leaf.bounded.all():
+        for leaf, value in zip(self.space.leaves, self._frame(statistics, obs), strict=True):
+            if self.layouts[leaf] and leaf.bounded.all() and leaf.offset is None:
                 low, high = float(leaf.low.min()), float(leaf.high.max())
-                raw = self._arrange(leaf, leaf.pick(obs)).astype(jnp.float32)
+                raw = self._arrange(leaf, obs).astype(jnp.float32)
                 leaves.append(2 * (raw - low) / ((high - low) or 1) - 1)
             else:
                 leaves.append(value if self.layouts[leaf] else flat_features(leaf, value))
@@ -128,15 +173,17 @@ class Inputs:
             pairs[name] = tuple(x.reshape(*x.shape[:2], *shape) for x in pair)
         return {name: pair for name, pair in pairs.items() if pair[0].size}
 
-    def _frame(self, moments: list[Moments], obs: Tree) -> list[Array]:
-        by_leaf = dict(zip(self._tracked, moments, strict=True))
+    def _frame(self, statistics: InputStatistics, obs: Tree) -> list[Array]:
+        normalizers = dict(zip(self._boxes, statistics.boxes, strict=True))
+        seen = dict(zip(self._choices, statistics.choices, strict=True))
         leaves = []
         for leaf in self.space.leaves:
-            value = self._arrange(leaf, leaf.pick(obs))
+            value = self._arrange(leaf, obs)
+            value = seen[leaf](value) if leaf in seen else value
             if leaf.kind == "discrete":
                 value = value - _like(leaf.low.astype(np.int32), value)
-            elif leaf in by_leaf:
-                value = bounded_score(by_leaf[leaf], value)
+            elif leaf in normalizers:
+                value = normalizers[leaf](value)
             elif self.layouts[leaf] and leaf.dtype == np.uint8:
                 value = value.astype(jnp.float32) / max(int(leaf.high.max()), 1)
             else:
@@ -144,27 +191,46 @@ class Inputs:
             leaves.append(value)
         return leaves
 
-    def _arrange(self, leaf: Leaf, value: Any) -> Array:
-        if self.layouts[leaf] == "channels_first":
-            return jnp.moveaxis(value, -3, -1)
-        return jnp.asarray(value[..., None] if self.layouts[leaf] == "greyscale" else value)
+    def _arrange(self, leaf: Leaf, obs: Tree) -> Array:
+        """A leaf in its `frame_shape`. A stack's frames go along the channels, oldest first."""
+        value, layout = jnp.asarray(leaf.pick(obs)), self.layouts[leaf]
+        lead = value.shape[: value.ndim - len(leaf.shape)]
+        if layout == "channels_first":
+            value = jnp.moveaxis(value, -3, -1)
+        if layout and len(leaf.shape) == 4:
+            value = jnp.moveaxis(value, -4, -2)
+        return value.reshape(*lead, *self.frame_shape(leaf))
 
 
-def bounded_score(moments: Moments, values: Array) -> Array:
-    """Standard scores, cut off so that one outlier cannot swamp a layer."""
-    scores = (values.astype(jnp.float32) - _like(moments.mean, values)) * _like(
-        1 / moments.scale, values
-    )
-    return jnp.clip(scores, -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+def _including(olds: dict[Leaf, Normalizer], obs: Tree, before: Array) -> dict[Leaf, Normalizer]:
+    """Leaves are updated as one vector, since each update takes half a second to compile."""
+
+    def joined(*parts: Array) -> Array:
+        return jnp.concatenate(
+            [
+                x.astype(jnp.float32).reshape(*x.shape[: x.ndim - len(leaf.shape)], leaf.size)
+                for leaf, x in zip(olds, parts, strict=True)
+            ],
+            axis=-1,
+        )
+
+    levels = [np.zeros(x.size) if x.offset is None else abs(x.offset).ravel() for x in olds]
+    rounding = np.float32(_FLOAT64_ROUNDING * (1 + np.concatenate(levels)))
+    values = joined(*(leaf.pick(obs) for leaf in olds))
+    new = jax.tree.map(joined, *olds.values()).including(values, before, rounding)
+    ends = np.cumsum([leaf.size for leaf in olds])
+    return {
+        leaf: Normalizer(
+            *(x[..., end - leaf.size : end].reshape(x.shape[:-1] + leaf.shape) for x in new)
+        )
+        for leaf, end in zip(olds, ends, strict=True)
+    }
 
 
-def _without_outliers(moments: Moments, values: Array) -> Array:
-    """One wild reading would otherwise inflate a scale, and flatten its entry for the whole run."""
-    unknown = moments.is_empty | (moments.variance == 0)
-    reach = jnp.where(unknown, jnp.inf, _MAX_COUNTED_DEVIATIONS * moments.scale)
-    return jnp.clip(
-        values, _like(moments.mean - reach, values), _like(moments.mean + reach, values)
-    )
+def _described(leaf: Leaf, layout: str | None) -> str:
+    if not layout:
+        return "vector"
+    return f"stack of {layout} images" if len(leaf.shape) == 4 else f"{layout} image"
 
 
 def flat_features(leaf: Leaf, value: Array) -> Array:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from upslope.agents.options.critic import OptionLearning
 from upslope.agents.options.eigen import EigenoptionLearning
+from upslope.core.compiling import jit
 from upslope.core.errors import UpslopeError
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.rollout import View, opening_view
@@ -29,7 +30,7 @@ class _Inside:
         self._params, self._statistics = trained.snapshot.params, trained.snapshot.scales.inputs
 
     def _view(self, obs: Any) -> View:
-        space, obs = self._spaces.observation, self._trained.origin.prepared(obs, 1, np)
+        space, obs = self._spaces.observation, self._trained.prepared(obs, 1, np)
         first = space.leaves[0]
         if len(shape := np.shape(first.pick(obs))) <= len(first.shape):
             raise UpslopeError(
@@ -47,7 +48,7 @@ class _Inside:
             senses, weights = encoder.sense(view, carry), self._params["encoder"]
             return function(encoder.step(weights, self._statistics, senses, carry.memory)[0], view)
 
-        return jax.tree.map(np.asarray, jax.jit(read)(self._view(obs)))
+        return jax.tree.map(np.asarray, jit(read)(self._view(obs)))
 
 
 class LearnedFeatures(_Inside):

@@ -13,12 +13,13 @@ from upslope.agents.registry import build
 from upslope.core.errors import UpslopeWarning
 from upslope.core.schedules import Linear
 from upslope.core.settings import unknown_setting
-from upslope.envs.source import resolve
 from upslope.options.learned import LearnedFeatures
 from upslope.runs.backend import configure_jax
-from upslope.runs.plan import Options, Plan
+from upslope.runs.options import Options
+from upslope.runs.plan import Plan
 from upslope.runs.policy import Trained
 from upslope.runs.room import require_room
+from upslope.runs.setup import probed, set_up
 from upslope.runs.trainer import Trainer
 
 
@@ -59,11 +60,14 @@ def successor_features(
 def _walked(walk: Walk, env: Any, env_kwargs: Any, steps: Any, seed: int) -> Trained:
     configure_jax()
     plan = Plan(agent=walk, env=env, env_kwargs=env_kwargs, options=Options(steps=steps, seed=seed))
-    source = resolve(env, env_kwargs, None)
-    plan = plan.settled(source)
-    agent = build(plan.agent, source.spaces)
-    require_room(agent)
-    with contextlib.closing(Trainer(plan, agent, source, source, None)) as trainer:
+    with contextlib.ExitStack() as stack:
+        plan, source, *_ = set_up(plan, probed(plan, stack), None, stack)
+        plan.agent.refuse_unused()
+        agent = build(plan.agent, source.spaces)
+        require_room(agent, plan.agent.dials())
+        trainer = stack.enter_context(
+            contextlib.closing(Trainer(plan, agent, source, source, None))
+        )
         trainer.begin(None)
         rows = [row for rows in trainer.chunks(lambda: False) for row in rows]
     if any(row["walk/terminated"] for row in rows):

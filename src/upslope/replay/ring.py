@@ -103,7 +103,7 @@ class Ring:
             )
         skips = jnp.asarray(first).at[0].set(first[0] | ~slots.is_open[own]).astype(jnp.int32)
         rows = slots.heads[own][None] + jnp.arange(steps)[:, None] + skips.cumsum(axis=0)
-        heads = rows[-1] + 1
+        heads = (rows[-1] + 1).astype(jnp.int32)
         gap = heads[None] + 1 + jnp.arange(self._gap)[:, None]
         stream = jnp.arange(self.streams)[own][None]
         starts, ends, gap = (x % self.rows * self.streams + stream for x in (rows, rows + 1, gap))
@@ -140,10 +140,10 @@ class Ring:
         def redraw(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             turn, anchors, found = loop
             fresh = jax.random.randint(
-                jax.random.fold_in(key, turn), shape, 0, slots.used_rows * self.streams
+                jax.random.fold_in(key, turn), shape, 0, slots.used_rows * self.streams, jnp.int32
             )
             if parts > 1:
-                fresh += (part - fresh % self.streams // width) * width
+                fresh += ((part - fresh % self.streams // width) * width).astype(jnp.int32)
             return turn + 1, jnp.where(found, anchors, fresh), found | slots.acted[fresh]
 
         start = jnp.int32(0), jnp.zeros(shape, jnp.int32), jnp.zeros(shape, bool)

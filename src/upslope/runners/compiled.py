@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from upslope.core.compiling import jit
 from upslope.core.keys import Stream, key_data
 from upslope.core.labelled import Labelled
+from upslope.core.machine import usable_cores
 from upslope.core.protocols import Agent
-from upslope.envs.compiled import CompiledEnv
-from upslope.envs.source import usable_cores
+from upslope.envs.compiled import CompiledEnv, no_objects
+from upslope.envs.host import EnvCall
 from upslope.runners import runner, scan
 from upslope.runners.devices import Placement
 from upslope.runners.runner import Chunk, Keys, RunState, Timetable
@@ -38,7 +40,7 @@ class _Programs:
     def __init__(self, agent: Agent, env: CompiledEnv) -> None:
         self._agent, self._env = agent, env
         self.iterate = jax.jit(self._iteration)
-        self.start = jax.jit(self._start)
+        self.start = jit(self._start)
         self.chunk = runner.InPlace(self._chunk)
         self.chunks = runner.InPlace(jax.vmap(self._chunk, in_axes=(0, 0, None)))
         self.stopwatch = Stopwatch(agent, env)
@@ -131,9 +133,9 @@ class CompiledRunner:
         state: RunState = self._programs.start(*arguments)
         return state
 
-    def prepare(self, seeds: Sequence[int], states: Sequence[RunState]) -> None:
+    def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
         """Compile."""
-        del seeds
+        del seeds, resumes
         stopwatch, light = self._programs.stopwatch, states[0]._replace(replay=None)
         compiling = self._threads.submit(stopwatch.compile, light)  # On one device.
         if self._vmap and len(states) > 1:
@@ -155,6 +157,11 @@ class CompiledRunner:
             measures = dict(zip(result.measures.labels, table.swapaxes(0, 1), strict=True))
             shares = self._programs.stopwatch.split(seconds, count / self._placement.count)
             yield Chunk(result.state, measures, shares)
+
+    def call(self, index: int, request: EnvCall) -> list[Any]:
+        """There is nothing to call."""
+        del index
+        raise no_objects(request)
 
     def close(self) -> None:
         """End the threads."""

@@ -9,11 +9,12 @@ from typing import Any
 
 import jax
 
-from upslope.core.keys import Stream, env_seed, key_data
+from upslope.core.compiling import jit
+from upslope.core.keys import Stream, key_data, training_seed
+from upslope.core.machine import usable_cores
 from upslope.core.protocols import Agent
 from upslope.core.rollout import Outcome, Rollout
-from upslope.envs.host import HostBatch
-from upslope.envs.source import usable_cores
+from upslope.envs.host import EnvCall, HostBatch
 from upslope.runners import loop, runner
 from upslope.runners.devices import Placement
 from upslope.runners.loop import Act, Collected, Collector
@@ -24,10 +25,10 @@ class _Programs:
     """The jitted functions for one agent, kept so that each is traced once."""
 
     def __init__(self, agent: Agent) -> None:
-        self.start = jax.jit(functools.partial(runner.start_state, agent))
+        self.start = jit(functools.partial(runner.start_state, agent))
         self.learn = runner.InPlace(functools.partial(runner.learn, agent))
         self.act = loop.jit_act(agent.actor)
-        self.act_key = jax.jit(lambda *count: jax.random.key_data(Keys.of(*count).act))
+        self.act_key = jit(lambda *count: jax.random.key_data(Keys.of(*count).act))
 
 
 _programs = functools.lru_cache(maxsize=16)(_Programs)
@@ -60,7 +61,7 @@ class HostRunner:
         state: RunState = self._programs.start(root, self._timetable, snapshot)
         return state
 
-    def prepare(self, seeds: Sequence[int], states: Sequence[RunState]) -> None:
+    def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
         """Open and reset the environments, then compile."""
         for seed, state in zip(seeds, states, strict=True):
             batch = self._batches.enter_context(contextlib.closing(self._open_batch()))
@@ -68,7 +69,7 @@ class HostRunner:
             collector = Collector(
                 self._agent,
                 batch,
-                env_seed(seed, Stream.ENVIRONMENTS, iteration),
+                training_seed(seed, iteration, resumes),
                 iteration * self._agent.rollout_shape[0],
             )
             self._collectors.append(collector)
@@ -95,6 +96,10 @@ class HostRunner:
             wait(begun)
             yield from (future.result() for future in begun)
 
+    def call(self, index: int, request: EnvCall) -> list[Any]:
+        """The answers of a seed's copies."""
+        return self._collectors[index].batch.call(request)
+
     def close(self) -> None:
         """Close the environments and their workers, and end the threads."""
         self._batches.close()
@@ -108,7 +113,8 @@ class HostRunner:
     def _compile(self, state: RunState, collector: Collector) -> None:
         view, carry = collector.view, collector.carry
         act = self._acting(state)
-        action, _, extras = jax.eval_shape(act, carry, view, 0)
+        snapshot = self._agent.snapshot(state.agent)
+        action, _, extras = self._programs.act.eval_shape(snapshot, state.root, carry, view, 0)
         outcome = Outcome(view.last_reward, view.first, view.first, view.obs, view.mask)
         rows = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((self._agent.rollout_shape[0], *x.shape), x.dtype),
@@ -131,13 +137,13 @@ class HostRunner:
         return functools.partial(self._learn, state, collected, time.perf_counter() - started)
 
     def _learn(self, state: RunState, collected: Collected, collecting_seconds: float) -> Chunk:
-        (rollout, episodes, act_seconds), started = collected, time.perf_counter()
+        (rollout, _, act_seconds, _), started = collected, time.perf_counter()
         state, metrics, _, finite = self._placement.call(
             self._programs.learn, state, rollout, self._timetable
         )
         if not finite:
             raise runner.divergence_error(int(state.iteration) * rollout.reward.size)
-        measures = loop.measures_of(episodes) | runner.measures_in(metrics)
+        measures = collected.measures | runner.measures_in(metrics)
         seconds = {
             "env": collecting_seconds - act_seconds,
             "act": act_seconds,

@@ -1,5 +1,6 @@
 """The collector for Python environments: a loop with one jitted call per step of the batch."""
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,13 +10,17 @@ import jax
 import numpy as np
 from jax import Array
 
+from upslope.core.compiling import jit
 from upslope.core.flaws import Inspector, refuse_flaws
 from upslope.core.keys import as_key
 from upslope.core.protocols import Actor, Player
 from upslope.core.rollout import Outcome, Rollout, View
 from upslope.core.spaces import Tree
 from upslope.envs.host import Episode, HostBatch, Ledger
-from upslope.runners.runner import Abandoned, Measures
+from upslope.runners.columns import Columns, Row
+from upslope.runners.runner import RESTARTS, Abandoned, Measures
+
+_LOG = logging.getLogger("upslope")
 
 Act = Callable[[Any, View, int], tuple[Tree, Any, Any]]
 """From the carry, the view and the step's number in the rollout, to what `Actor.act` gives."""
@@ -30,7 +35,7 @@ def jit_act(actor: Actor) -> Any:
         # Every result costs microseconds per call, even an empty one.
         return action, carry if any(x.size for x in jax.tree.leaves(carry)) else None, extras
 
-    return jax.jit(act)
+    return jit(act)
 
 
 def bound(program: Any, snapshot: Any, key: Array) -> Act:
@@ -43,23 +48,25 @@ def bound(program: Any, snapshot: Any, key: Array) -> Act:
     return act
 
 
-def measures_of(episodes: list[Episode]) -> Measures:
-    """One row for each number that describes them."""
-    values: dict[str, list[float]] = defaultdict(list)
-    for episode in episodes:
-        values["episode/return"].append(episode.total_reward)
-        values["episode/length"].append(episode.length)
-        for name, number in episode.info.items():
-            values[f"info/{name}"].append(number)
-    return {name: np.array([[len(x), np.mean(x), np.var(x)]]) for name, x in values.items()}
-
-
 class Collected(NamedTuple):
     """A rollout, the episodes that ended during it, and the time spent acting."""
 
     rollout: Rollout
     episodes: list[Episode]
     act_seconds: float
+    restarts: int
+
+    @property
+    def measures(self) -> Measures:
+        """One row for each number that describes the episodes."""
+        values: dict[str, list[float]] = defaultdict(list)
+        for episode in self.episodes:
+            values["episode/return"].append(episode.total_reward)
+            values["episode/length"].append(episode.length)
+            for name, number in episode.info.items():
+                values[f"info/{name}"].append(number)
+        values |= {RESTARTS: [1.0] * self.restarts} if self.restarts else {}
+        return {name: np.array([[len(x), np.mean(x), np.var(x)]]) for name, x in values.items()}
 
 
 class Collector:
@@ -69,52 +76,54 @@ class Collector:
         self, agent: Player, batch: HostBatch, seed: int, steps_before: int = 0, first_copy: int = 0
     ) -> None:
         self._agent, self._first_copy = agent, first_copy
-        self._batch = batch
+        self.batch = batch
         self._inspector = Inspector(agent.spaces)
         self._ledger = Ledger(batch.size)
         self._steps = np.full(batch.size, steps_before)
+        self._columns: Columns | None = None
+        """Needed from the first step at which some copy makes no transition."""
         self.view = batch.reset(seed)
         self.carry = agent.actor.init_carry(batch.size)
 
     def collect(self, act: Act, stopping: Callable[[], bool]) -> Collected:
-        """Step until every copy has made T real transitions.
-
-        Where copies spend steps on resets, those that are ahead make a few more; these count
-        towards their episodes and are not learned from. The row before such a gap is marked as
-        truncated, so that nothing joins it to the next rollout.
-        """
+        """Step until there are T real transitions for each copy."""
         length = self._agent.rollout_shape[0]
         space = self._agent.spaces.action
-        goal = self._steps + length
-        first_carry = jax.device_get(self.carry)
-        rows: list[Any] = []
-        real, episodes = [], []
-        act_seconds = 0.0
-        while len(rows) < length or (self._steps < goal).any():
+        rows: list[Row] = []
+        episodes, act_seconds, restarts = [], 0.0, 0
+        while not (self._columns.are_full if self._columns else len(rows) == length):
             if stopping():
                 raise Abandoned
             refuse_flaws(self._inspector.in_view(self.view), self._steps, self._first_copy)
-            started = time.perf_counter()
-            action, self.carry, extras = act(self.carry, self.view, len(rows))
+            started, carry = time.perf_counter(), self.carry
+            action, self.carry, extras = act(carry, self.view, len(rows))
             action = space.map(_on_host, action)
             act_seconds += time.perf_counter() - started
-            stepped = self._batch.step(space.to_env(action))
+            stepped = self.batch.step(space.to_env(action))
             self._steps += stepped.real
             if stepped.view.obs is not stepped.outcome.next_obs or stepped.infos:
                 self._check(stepped.outcome)
             episodes += self._ledger.record(stepped)
-            rows.append((self.view, action, extras, stepped.outcome))
-            real.append(stepped.real)
+            for crash in stepped.crashes:
+                restarts += 1
+                _LOG.info("Restarted after a crash. %s", crash)
+            if stepped.real is not True and not self._columns and not np.all(stepped.real):
+                self._columns = Columns(self.batch.size, length)
+                for row in rows:
+                    self._columns.add(row, True)
+            rows.append((self.view, action, extras, stepped.outcome, carry))
+            if self._columns:
+                self._columns.add(rows[-1], stepped.real)
             self.view = stepped.view
-        # An outcome that was also the next view has been checked as that, except for the last.
-        self._check(rows[-1][-1])
-        stacked = jax.tree.map(lambda *leaves: _stack(leaves), *rows)
-        if len(rows) > length:
-            kept = np.argsort(~np.array(real), axis=0, kind="stable")[:length]
-            stacked = jax.tree.map(lambda x: x[kept, np.arange(self._batch.size)], stacked)
-            outcome = stacked[-1]
-            outcome.truncated[-1] |= (self._steps > goal) & ~outcome.terminated[-1]
-        return Collected(Rollout.of(stacked, first_carry), episodes, act_seconds)
+        if rows:  # An outcome that was also the next view has been checked as that, but the last.
+            self._check(rows[-1][3])
+        if self._columns:
+            stacked, carry = self._columns.take()
+        else:
+            stacked = jax.tree.map(lambda *leaves: _stack(leaves), *(row[:4] for row in rows))
+            carry = jax.device_get(rows[0][4])
+        rollout = Rollout.of(jax.tree.map(_narrowed, stacked), carry)
+        return Collected(rollout, episodes, act_seconds, restarts)
 
     def _check(self, outcome: Outcome) -> None:
         refuse_flaws(self._inspector.in_outcome(outcome), self._steps, self._first_copy)
@@ -125,5 +134,8 @@ def _on_host(_: Any, array: Any) -> Any:
 
 
 def _stack(leaves: tuple[Any, ...]) -> Any:
-    stacked = np.array(leaves if isinstance(leaves[0], np.ndarray) else [*map(np.asarray, leaves)])
-    return stacked.astype(np.float32) if stacked.dtype == np.float64 else stacked
+    return np.array(leaves if isinstance(leaves[0], np.ndarray) else [*map(np.asarray, leaves)])
+
+
+def _narrowed(array: Any) -> Any:
+    return array.astype(np.float32) if array.dtype == np.float64 else array

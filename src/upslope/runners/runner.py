@@ -19,8 +19,12 @@ from upslope.core.protocols import ITEMS, Agent, Dials, Mean, Metrics, Reported
 from upslope.core.rollout import Rollout
 from upslope.core.schedules import Linear
 from upslope.core.sharding import everywhere, spread
+from upslope.envs.host import EnvCall
 
 CHUNK_SECONDS = 0.25  # Long enough to hide the loop's cost, short enough for Ctrl-C.
+
+RESTARTS = "env/restarts"
+"""The measure whose count is that of the copies built again."""
 
 Measures = dict[str, NDArray[np.float64]]
 """For each quantity, rows that each hold a count of values, their mean, and their variance."""
@@ -79,8 +83,11 @@ class Runner(Protocol):
     def start(self, seed: int, snapshot: Any | None) -> RunState:
         """The state of a new seed, which acts like `snapshot` if one is given."""
 
-    def prepare(self, seeds: Sequence[int], states: Sequence[RunState]) -> None:
-        """Compile, and open whatever `advance` needs."""
+    def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
+        """Compile, and open whatever `advance` needs. Each resume meets new episodes."""
+
+    def call(self, index: int, request: EnvCall) -> list[Any]:
+        """The answers of the training copies of the seed at this index."""
 
     def advance(
         self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
@@ -105,9 +112,17 @@ class Timetable:
     """Per dial: the start, the end, and the number of iterations between them."""
 
     @classmethod
-    def of(cls, schedules: Mapping[str, Linear], iterations: int) -> "Timetable":
-        """Lay schedules over a run of so many iterations."""
-        lines = [(s.start, s.end, s.fraction * iterations) for s in schedules.values()]
+    def of(cls, schedules: Mapping[str, Linear], iterations: int, total: int = 0) -> "Timetable":
+        """Lay schedules over so many iterations.
+
+        In a run with a greater `total`, one that would have stopped all learning spans that.
+        """
+
+        def span(name: str, line: Linear) -> float:
+            stops = name.endswith(("learning_rate", "clip_range")) and not line.end
+            return total if stops and total > iterations else line.fraction * iterations
+
+        lines = [(x.start, x.end, span(name, x)) for name, x in schedules.items()]
         return cls(tuple(schedules), np.array(lines, np.float32).reshape(-1, 3))
 
     def at(self, iterations_made: Any) -> Dials:
@@ -193,7 +208,13 @@ def measured(metrics: Reported, policies: Any) -> tuple[Labelled, Metrics, Array
     measures = Labelled.of(means)
     arrays = jax.tree.leaves((measures, items, policies))
     floats = [x.ravel() for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
-    return measures, items, jnp.isfinite(jnp.concatenate([jnp.zeros(0), *floats])).all()
+    return measures, items, _are_finite(floats)
+
+
+def _are_finite(vectors: Sequence[Array]) -> Array:
+    """By sums that cannot overflow, which XLA vectorises on CPU, as it does not `all`."""
+    padding = jnp.zeros(-sum(map(len, vectors)) % 32, jnp.float32)
+    return jnp.isfinite((jnp.concatenate([*vectors, padding]).reshape(32, -1) / 64).sum(0)).all()
 
 
 def measures_in(table: Labelled) -> Measures:

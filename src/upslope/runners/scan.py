@@ -26,13 +26,15 @@ class World(NamedTuple):
     returns: Array
     """Of the open episodes."""
     lengths: Array
+    returns_error: Array
+    """What rounding has left out of `returns`."""
 
 
 def start_world(agent: Player, env: CompiledEnv, key: Array) -> World:
     """Freshly reset environments and empty memory."""
     num_envs = agent.rollout_shape[1]
     zeros = jnp.zeros(num_envs, jnp.float32)
-    return World(*env.reset(key, num_envs), agent.actor.init_carry(num_envs), zeros, zeros)
+    return World(*env.reset(key, num_envs), agent.actor.init_carry(num_envs), *[zeros] * 3)
 
 
 def collect(
@@ -47,15 +49,24 @@ def collect(
         state, outcome, view, numbers = env.step(
             jax.random.fold_in(keys.env, t), world.env, env.spaces.action.to_env(action, jnp)
         )
-        returns, lengths = world.returns + outcome.reward, world.lengths + 1
+        returns, error = _two_sum(world.returns, outcome.reward)
+        returns, error = _two_sum(returns, error + world.returns_error)
+        lengths = world.lengths + 1
         episodes = {"episode/return": returns, "episode/length": lengths}
         episodes.update({f"info/{name}": value for name, value in numbers.items()})
-        returns, lengths = jnp.where(view.first, 0, returns), jnp.where(view.first, 0, lengths)
+        sums = (jnp.where(view.first, 0, x) for x in (returns, lengths, error))
         row = world.view, action, extras, outcome
-        return spread(World(state, view, carry, returns, lengths), 0), (row, episodes)
+        return spread(World(state, view, carry, *sums), 0), (row, episodes)
 
     after, (rows, episodes) = jax.lax.scan(step, world, jnp.arange(agent.rollout_shape[0]))
     return after, Rollout.of(rows, world.carry), episodes
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded sum and its exact error (Knuth). The barrier keeps XLA from cancelling terms."""
+    total = jax.lax.optimization_barrier(a + b)
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
 
 
 def measures_of(episodes: dict[str, Array], rollout: Rollout) -> Labelled:

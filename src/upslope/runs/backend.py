@@ -4,11 +4,16 @@ import contextlib
 import functools
 import os
 import re
+import stat
+import warnings
 from pathlib import Path
+from typing import Any
 
 import filelock
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+
+from upslope.core.errors import UpslopeWarning
 
 MAX_BYTES = 512 * 2**20
 MAX_PROGRAMS = 500
@@ -36,11 +41,48 @@ def _use_compile_cache() -> None:
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         folder = Path(chosen).expanduser() if chosen else Path(home) / "upslope"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_private(folder):
+            warnings.warn(
+                f"Others can write to {folder}, and a cached program is code, so nothing is "
+                "cached. Make the folder private, or name another in UPSLOPE_CACHE_DIR.",
+                UpslopeWarning,
+                stacklevel=1,
+            )
+            return
         tidy_cache(folder)
+        _replace_damaged_entries(folder)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
         compilation_cache.reset_cache()  # JAX decides once whether it has a cache.
+
+
+def _is_private(folder: Path) -> bool:
+    """Whether it is this user's alone. One that others can only read is closed to them."""
+    if not hasattr(os, "getuid"):
+        return True
+    status = folder.stat()
+    if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return False
+    folder.chmod(stat.S_IRWXU)
+    return True
+
+
+def _replace_damaged_entries(folder: Path) -> None:
+    """JAX would compile again at every start, and leave the entry. It has no public hook."""
+    from jax._src import compilation_cache as cache
+
+    read = cache.get_executable_and_time
+
+    def read_or_remove(key: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            return read(key, *arguments, **options)
+        except Exception:
+            for suffix in ("cache", "atime"):
+                (folder / f"{key}-{suffix}").unlink(missing_ok=True)
+            return None, None
+
+    cache.get_executable_and_time = read_or_remove  # type: ignore[assignment]
 
 
 def tidy_cache(folder: Path) -> None:

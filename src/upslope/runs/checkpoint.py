@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from upslope.core.errors import UpslopeError
 from upslope.core.protocols import Agent
+from upslope.core.spaces import Spaces
 from upslope.runners.runner import RunState
 from upslope.runs import files, records
 from upslope.runs.tally import Tally
@@ -62,3 +63,10 @@ def read_checkpoint(path: Path, agent: Agent, start: Position) -> Position:
         state = state._replace(world=start.state.world)
     state = state._replace(replay=saved.pour(start.state.replay))
     return Position(start.seed, state, int(state.iteration), tally, seconds)
+
+
+def saved_spaces(path: Path) -> Spaces:
+    """Those of a checkpoint, which say how its observations are stored."""
+    saved = files.read(path, "checkpoint", checked=False)
+    with files.understanding(path):
+        return records.recall_spaces(saved.header["spaces"])

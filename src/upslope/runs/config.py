@@ -1,6 +1,6 @@
 """Config files: one flat YAML mapping of run options and agent settings."""
 
-import codecs
+import contextlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,25 +8,35 @@ from typing import Any
 
 import yaml
 
-from upslope.core.convert import plain_name
+from upslope.addons.listing import named_addons
+from upslope.agents.registry import defaults_of
+from upslope.core.convert import plain_name, refuse_thousands
 from upslope.core.errors import UpslopeError, brief
+from upslope.core.settings import Checked
 from upslope.runs import files, records
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 256 * 2**10
 
 _DIGITS = r"[0-9][0-9_]*"
 _SCALARS = {  # YAML 1.2's. PyYAML's own read 3e-4 as text, 010 as 8, 1:30 as 90 and no as false.
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
+    "unclear": r"(?i:yes|no|on|off|none)|[-+]?[0-9]+(,[0-9]+)+(\.[0-9]+)?|0[0-9]+|\([-+.0-9].*",
     "int": rf"[-+]?{_DIGITS}",
-    "float": rf"[-+]?({_DIGITS}\.?[0-9_]*|\.{_DIGITS})([eE][-+]?[0-9]+)?|[-+]?\.inf|\.nan",
+    "float": rf"[-+]?({_DIGITS}(\.[0-9_]*)?|\.{_DIGITS})([eE][-+]?[0-9]+)?|[-+]?\.inf|\.nan",
 }
 _RESOLVERS = {
     None: [
         (f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{form})$")) for tag, form in _SCALARS.items()
     ]
 }
+
+
+class _Unclear(str):
+    """Unquoted text that was probably meant as a flag, a number or nothing."""
+
+    __slots__ = ()
 
 
 class _Loader(yaml.SafeLoader):
@@ -44,6 +54,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value.replace("_", "")))
+_Loader.add_constructor("tag:yaml.org,2002:unclear", lambda _, node: _Unclear(node.value))
 
 
 class _Dumper(yaml.SafeDumper):
@@ -68,18 +79,49 @@ _Dumper.add_representer(
 def parse(text: str) -> Any:
     """The value that a piece of YAML holds. Aliases and deep nesting are refused."""
     try:
-        depth = 0
+        starts = []
         for event in yaml.parse(text, _Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if isinstance(event, yaml.AliasEvent):
+            if isinstance(event, yaml.CollectionStartEvent):
+                starts.append(event)
+            elif isinstance(event, yaml.CollectionEndEvent):
+                _check_collection(text, starts.pop(), event)
+            elif isinstance(event, yaml.AliasEvent):
                 raise UpslopeError("YAML aliases (*name) are not supported. Write the value out.")
-            if depth > records.MAX_VALUE_DEPTH + 2:
+            if len(starts) > records.MAX_VALUE_DEPTH + 2:
                 raise UpslopeError(f"values are nested more than {records.MAX_VALUE_DEPTH} deep.")
-        return records.recall(yaml.load(text, _Loader))
+        return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError, TypeError) as error:
         reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         raise UpslopeError(f"this is not valid YAML: {reason[:300]}") from None
+
+
+def _check_collection(text: str, start: Any, end: Any) -> None:
+    inside = text[start.start_mark.index : end.end_mark.index]
+    if start.flow_style and not re.search(r"""[\[{'"]""", inside[1:]):
+        refuse_thousands(inside)
+
+
+def refuse_unclear(value: Any, name: str = "env_kwargs") -> None:
+    """Arguments for an environment have no declared type to say what such text means."""
+    if isinstance(value, _Unclear):
+        word = {"yes": "true", "on": "true", "no": "false", "off": "false", "none": "null"}
+        number = "the number with no commas or leading zeros"
+        meant = word.get(value.lower(), "a list in square brackets" if value[0] == "(" else number)
+        raise UpslopeError(
+            f'{name}: {value} is ambiguous. Write {meant}, or "{value}" in quotes if it is text.'
+        )
+    if isinstance(value, list | dict):
+        for key, item in value.items() if isinstance(value, dict) else ((name, x) for x in value):
+            refuse_unclear(item, key)
+
+
+def as_text(value: Any) -> Any:
+    """With unclear text as ordinary text, for the fields' types to convert."""
+    if isinstance(value, dict):
+        return {as_text(key): as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(as_text, value))
+    return str(value) if isinstance(value, _Unclear) else value
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -95,7 +137,17 @@ def read_config(path: Path) -> dict[str, Any]:
         if len(content) > MAX_BYTES:
             raise UpslopeError(f"a config may be at most {MAX_BYTES >> 10} KiB.")
         values = _by_plain_name(parse(_decode(content)))
-    files.check_version(path, "config", values.pop("format_version", VERSION), VERSION)
+    version = values.pop("format_version", None)
+    files.check_version(path, "config", VERSION if version is None else version, VERSION)
+    with files.understanding(path):
+        if str(version) != "1":  # Format 1 wrote such text without quotes.
+            refuse_unclear(values.get("env_kwargs"))
+        # Only upslope writes a version, and marks code. A person's arguments are as they stand.
+        values = {
+            name: as_text(x) if name == "env_kwargs" and not version else records.recall(as_text(x))
+            for name, x in values.items()
+        }
+        values = _without_unused(values) if str(version) == "1" else values
     if isinstance(values.get("init"), str):
         values["init"] = str(path.parent / Path(values["init"]).expanduser())
     return values
@@ -116,12 +168,28 @@ def write_config(path: Path, values: Mapping[str, Any]) -> None:
 
 
 def _decode(content: bytes) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        return str(yaml.reader.Reader(content).prefix(len(content))).rstrip("\0")
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
         raise UpslopeError(f"line {line} is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def _without_unused(values: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 took settings whose switch was off, which had no effect and are now refused."""
+
+    def used(defaults: Checked, given: dict[str, Any]) -> dict[str, Any]:
+        known = {name: x for name, x in given.items() if name in defaults.values()}
+        unused = {field.name for field in defaults.changed(**known).unused()}
+        return {name: x for name, x in given.items() if name not in unused}
+
+    with contextlib.suppress(UpslopeError):  # Whoever uses the values reports it.
+        values = used(defaults_of(values.get("agent")), values)
+        for addon in named_addons(values):
+            values[addon.name] = used(addon, values[addon.name])  # type: ignore[attr-defined,arg-type]
+    if not (values.get("eval_every") or str(values.get("agent")).startswith("dice")):
+        values.pop("eval_episodes", None)
+    return values
 
 
 def _by_plain_name(document: Any) -> dict[str, Any]:

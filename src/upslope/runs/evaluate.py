@@ -1,6 +1,7 @@
 """Play a policy and report its raw returns."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,20 +10,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from upslope.core.errors import UpslopeWarning
-from upslope.core.flaws import Inspector, refuse_flaws
+from upslope.core.errors import CrashError, UpslopeError, UpslopeWarning
+from upslope.core.flaws import Flaws, Inspector, refuse_flaws
 from upslope.core.keys import Stream, env_seed
+from upslope.core.rollout import View
 from upslope.core.settings import Checked, setting
 from upslope.envs import atari
-from upslope.envs.host import Episode, HostBatch, Ledger
-from upslope.envs.source import Source, resolve
+from upslope.envs.episodes import Episodes
+from upslope.envs.source import Source, resolve, takes_arguments
+from upslope.envs.watched import Watch
 from upslope.runners.runner import Abandoned
+from upslope.runs import records
 from upslope.runs.backend import configure_jax
-from upslope.runs.policy import Play, Policy, Trained, parts_of
+from upslope.runs.policy import Origin, Play, Policy, Trained, parts_of
+from upslope.runs.verdicts import greedy_shortfall
 
-DEFAULT_CAP = 10_000
-"""Steps after which an episode is cut, if the environment states no limit of its own."""
-_PYTHON_COPIES, _JAX_COPIES = 8, 256
+ENDLESS_STEPS = 10_000
+"""How much is played of episodes that show no sign of ending."""
+_PATIENCE = 10
+"""So many times as much is played of the first, to find that out."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +71,8 @@ def evaluate(
 ) -> Evaluation:
     """Play `episodes` episodes on the real environment, leaving the policy unchanged.
 
-    An episode is cut at `max_episode_steps`. If neither that nor the environment's registration
-    sets a limit, it is cut at 10,000 steps, with a warning.
+    The environment of training gets the `env_kwargs` of training, unless others are given. An
+    episode is played whole, unless it reaches `max_episode_steps` or shows no sign of ending.
     """
     trained = parts_of(policy)
     options = EvalOptions(
@@ -77,73 +83,166 @@ def evaluate(
         compiled=compiled,
     )
     configure_jax()
-    source = resolve(env, env_kwargs, options.compiled)
-    spaces = source.spaces
-    if trained.origin.preprocessing and atari.is_screen(spaces.observation.gym.shape or ()):
-        spaces = spaces._replace(observation=trained.agent.spaces.observation)
-    trained.agent.spaces.require_match(spaces, "The policy")
-    return play_episodes(trained, source, options, env_seed(options.seed, Stream.EVALUATION))
+    arguments = arguments_for(trained.origin, env, env_kwargs)
+    with contextlib.closing(resolve(env, arguments, options.compiled)) as source:
+        result = play_episodes(trained, fitted(source, trained), options)
+    is_as_trained = env_kwargs is None and _is_same(trained.origin, env)
+    if is_as_trained and not (options.sample or options.max_episode_steps):
+        for message in greedy_shortfall(result.mean, trained.origin.training_returns, "sample"):
+            warnings.warn(message, UpslopeWarning, stacklevel=2)
+    return result
+
+
+def arguments_for(origin: Origin, env: Any, given: Mapping[str, Any] | None) -> Any:
+    """The `env_kwargs` given, or for the environment of training, those of training."""
+    if given is not None or not _is_same(origin, env):
+        return given
+    if missing := [
+        name for name, value in origin.env_kwargs.items() if any(records.code_in(value))
+    ]:
+        raise UpslopeError(
+            f"This policy was trained with env_kwargs that its file does not hold: "
+            f"{', '.join(missing)}. Pass env_kwargs (or --env-kwargs) again; {{}} is for none."
+        )
+    return origin.env_kwargs
+
+
+def _is_same(origin: Origin, env: Any) -> bool:
+    return takes_arguments(env) and records.is_same_env(origin.env, records.record_env(env))
+
+
+def fitted(source: Source, trained: Trained) -> Source:
+    """The source with its observations stored as the policy reads them, if their spaces match."""
+    ours, theirs = trained.agent.spaces, source.spaces
+    if trained.origin.preprocessing and atari.is_screen(theirs.observation.gym.shape or ()):
+        ours.require_match(theirs._replace(observation=ours.observation), "The policy")
+        return source
+    ours.require_match(theirs, "The policy")
+    return source.with_spaces(theirs.read_like(ours))
 
 
 def play_episodes(
-    trained: Trained,
-    source: Source,
-    options: EvalOptions,
-    seed: int,
-    stopping: Callable[[], bool] = lambda: False,
+    trained: Trained, source: Source, options: EvalOptions, watch: Watch | None = None
 ) -> Evaluation:
-    """Evaluate on a source whose spaces are known to match."""
-    size = source.count or min(options.episodes, _JAX_COPIES if source.compiled else _PYTHON_COPIES)
-    cap = options.max_episode_steps or max(source.time_limit or 0, DEFAULT_CAP)
-    with contextlib.closing(source.open(size)) as batch:
-        play = Play(trained, batch.size, seed)
-        played, cut = _play(play, batch, source, options, seed, cap, stopping)
-    if cut and not options.max_episode_steps:
-        warnings.warn(
-            f"{cut} of {options.episodes} evaluation episodes had not ended after {cap:,} steps "
-            "and were cut there. Give the environment a time limit, or set max_episode_steps.",
-            UpslopeWarning,
-            stacklevel=3,
-        )
-    returns = np.array([episode.total_reward for episode in played])
-    return Evaluation(returns, np.array([episode.length for episode in played]))
+    """Evaluate once, on a source that has been `fitted`."""
+    with contextlib.closing(Evaluator(source, options, 1 if watch else None, watch)) as evaluator:
+        result = evaluator.play(trained, env_seed(options.seed, Stream.EVALUATION))
+        evaluator.require_masks(trained)
+    return result
 
 
-def _play(
-    play: Play,
-    batch: HostBatch,
-    source: Source,
-    options: EvalOptions,
-    seed: int,
-    cap: int,
-    stopping: Callable[[], bool],
-) -> tuple[list[Episode], int]:
-    """The episodes, and how many were cut.
+class Evaluator:
+    """Plays policies on an environment, which it keeps open between them."""
 
-    Each copy is given its share beforehand: taking the first to finish would favour short ones.
-    A copy that reaches the cap waits until all are waiting or done, and then all are reset.
-    """
-    owed = np.bincount(np.arange(options.episodes) % batch.size, minlength=batch.size)
-    inspector = Inspector(source.spaces)
-    steps = np.zeros(batch.size, np.int64)
-    played: list[Episode] = []
-    cut = 0
-    while owed.any():
-        view, ledger, playing = batch.reset(None if played else seed), Ledger(batch.size), owed > 0
-        while playing.any():
+    def __init__(
+        self,
+        source: Source,
+        options: EvalOptions,
+        most_copies: int | None = None,
+        watch: Watch | None = None,
+    ) -> None:
+        self._source, self._options = source, options
+        self._episodes = Episodes(source, most_copies or options.episodes, watch)
+        self._inspector = Inspector(source.spaces)
+        self._longest, self._is_patient = 0.0, True
+        self.has_cut = False
+        """Whether an episode has shown no sign of ending."""
+        self.steps = 0
+        """All that it has made."""
+
+    def play(
+        self,
+        trained: Trained,
+        seed: int,
+        stopping: Callable[[], bool] = lambda: False,
+        *,
+        most_steps: float = math.inf,
+        restarts: int = 0,
+    ) -> Evaluation:
+        """The episodes of a seed, or as many as fit. One that crashes gives way to a later one."""
+        size, wanted = self._episodes.size, self._options.episodes
+        play, last_step = Play(trained, size, seed), self.steps + most_steps
+        self._longest = max(self._longest, trained.origin.episode_steps)
+        self._is_patient = bool(self._longest) or not self.has_cut  # Another policy may end them.
+        played: list[tuple[float, int]] = []
+        dropped = 0
+        while len(played) < wanted:
+            if played and self.steps + np.mean(played, axis=0)[1] > last_step:
+                break
+            try:
+                view = self._episodes.begin(seed, len(played) + dropped, wanted + dropped)
+                playing = np.arange(size) < wanted - len(played)
+                played += (ended := self._round(play, view, playing, last_step, stopping))
+            except CrashError:
+                if dropped >= restarts * size:
+                    raise
+                dropped += size
+                self._episodes.replace()
+            else:
+                if not ended:
+                    break
+        returns, lengths = np.reshape(played, (-1, 2)).T
+        return Evaluation(returns, lengths.astype(np.int64))
+
+    def require_masks(self, trained: Trained) -> None:
+        """Refuse what a masked policy has scored on an environment that gave it no mask."""
+        if trained.origin.saw_masks and not self._episodes.batch.masks.was_given:
+            raise UpslopeError(
+                "This policy was trained with action masks, and this environment gave none. If "
+                "every action is legal, give it an action_masks() method that returns True."
+            )
+
+    def close(self) -> None:
+        """Release the environments. Playing again makes new ones."""
+        self._episodes.close()
+
+    def _round(
+        self, play: Play, view: View, playing: Any, last_step: float, stopping: Callable[[], bool]
+    ) -> list[tuple[float, int]]:
+        """The return and the length of one episode of each copy that plays; if late, of none."""
+        wanted, (returns, lengths) = playing.copy(), np.zeros((2, len(playing)))
+        cap, patience = self._caps()
+        action_space, at_cap = self._source.spaces.action, returns
+        for made in range(1, patience + 1):
             if stopping():
                 raise Abandoned
-            refuse_flaws(inspector.in_view(view), steps)
-            stepped = batch.step(source.spaces.action.to_env(play.act(view, sample=options.sample)))
-            steps += stepped.real
-            refuse_flaws(inspector.in_outcome(stepped.outcome), steps)
-            view = stepped.view
-            ended = [episode for episode in ledger.record(stepped) if playing[episode.copy]]
-            capped = np.flatnonzero(playing & (ledger.lengths >= cap))
-            playing[capped] = False
-            cut += len(capped)
-            for episode in ended + [ledger.close(int(copy), {}) for copy in capped]:
-                played.append(episode)
-                owed[episode.copy] -= 1
-            playing &= owed > 0
-    return sorted(played, key=lambda episode: episode.copy), cut
+            if self.steps + playing.sum() > last_step:
+                return []
+            _refuse_among(self._inspector.in_view(view), playing, lengths)
+            action = action_space.to_env(play.act(view, sample=self._options.sample))
+            outcome, view, *_ = self._episodes.batch.step(action)
+            self.steps += int(playing.sum())
+            returns, lengths = returns + np.where(playing, outcome.reward, 0), lengths + playing
+            _refuse_among(self._inspector.in_outcome(outcome), playing, lengths)
+            playing = playing & ~(outcome.terminated | outcome.truncated)
+            at_cap = returns if made == cap else at_cap
+            if not playing.any():
+                break
+        self._longest = max(self._longest, lengths.max(where=~playing, initial=0))
+        if playing.any():
+            self._note_cut(cap)
+            returns, lengths = np.where(playing, at_cap, returns), np.where(playing, cap, lengths)
+        return list(zip(returns[wanted], lengths[wanted], strict=True))
+
+    def _caps(self) -> tuple[int, int]:
+        """The steps that count of an episode that does not end, and those played to be sure."""
+        if given := self._options.max_episode_steps:
+            return given, given
+        cap = int(max(ENDLESS_STEPS, 2 * self._longest, self._source.time_limit or 0))
+        return cap, cap * (max(_PATIENCE, self._options.episodes) if self._is_patient else 1)
+
+    def _note_cut(self, cap: int) -> None:
+        if not (self.has_cut or self._options.max_episode_steps):
+            warnings.warn(
+                f"An evaluation episode had not ended after {self._caps()[1]:,} steps, so such "
+                f"episodes are cut after {cap:,} steps. Give the environment a time limit, or set "
+                "max_episode_steps.",
+                UpslopeWarning,
+                stacklevel=6,
+            )
+        self.has_cut, self._is_patient = True, False
+
+
+def _refuse_among(flaws: Flaws, playing: Any, steps: Any) -> None:
+    found = {name: (flags.T & playing).T for name, flags in flaws.items() if flags.any()}
+    refuse_flaws(found, steps)

@@ -12,6 +12,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from upslope.agents.registry import build
+from upslope.core.compiling import jit
 from upslope.core.keys import Stream, as_key, env_seed, key_data
 from upslope.core.protocols import Agent, Dials, Params
 from upslope.core.retracing import bind, retraced
@@ -40,7 +41,7 @@ class Examiner:
         self._agent = build(plan.agent.changed(remat=None), source.spaces, plan.addons)
         self._source, self._acts = source, set(kinds) != {"weights"}
         self._act = loop.jit_act(self._agent.actor)
-        self._examine = jax.jit(functools.partial(_examine, self._agent, frozenset(kinds)))
+        self._examine = jit(functools.partial(_examine, self._agent, frozenset(kinds)))
         self._collectors: dict[int, loop.Collector] = {}
         self._batches = contextlib.ExitStack()
 

@@ -2,26 +2,28 @@
 
 import json
 import os
+import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 from urllib.parse import quote
 
 import jax
 import jax.numpy as jnp
-import safetensors
 
 from upslope.core.errors import UpslopeError, brief
-from upslope.runs import sparsely, tensors
+from upslope.runs import migration, sparsely, tensors
 
 Kind = Literal["policy", "checkpoint", "learner"]
 
-VERSIONS: dict[Kind, int] = {"policy": 1, "checkpoint": 1, "learner": 1}
+VERSIONS: dict[Kind, int] = {"policy": 2, "checkpoint": 2, "learner": 2}
 MAX_HEADER_BYTES = 16 * 2**20
 PARTIAL_SUFFIX = ".partial"
 _REPLAY = "replay/"
+_READER_SECONDS = 10.0
+_MALFORMED = LookupError, TypeError, ValueError, AttributeError, RecursionError, OverflowError
 
 
 class Saved(NamedTuple):
@@ -30,6 +32,7 @@ class Saved(NamedTuple):
     path: Path
     header: dict[str, Any]
     arrays: dict[str, tensors.Stored]
+    version: int
 
     def fill(self, template: Any) -> Any:
         """The saved arrays in the structure of `template`, whose shapes they must have."""
@@ -58,6 +61,9 @@ class Saved(NamedTuple):
         """Each leaf of `template`, after the saved array that fits it."""
         likes = _named(template, prefix)
         arrays = sparsely.joined(self.arrays, likes)
+        if self.version == 1:
+            with understanding(self.path):
+                arrays = migration.upgraded_arrays(arrays, template, _named)
         saved = {name for name in arrays if name.startswith(_REPLAY) == bool(prefix)}
         for name in sorted(likes.keys() ^ saved):
             how = "has an unexpected" if name in saved else "lacks the"
@@ -98,9 +104,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            _replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses for as long as a reader has the old file open."""
+    deadline = time.monotonic() + _READER_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(PermissionError):
+            partial.replace(path)
+            return
+        time.sleep(0.05)
+    partial.replace(path)
 
 
 @contextmanager
@@ -135,9 +152,9 @@ def save(
     metadata = {
         "format": f"upslope-{kind}",
         "version": str(VERSIONS[kind]),
-        "checksum": tensors.checksum(arrays),
         "header": json.dumps(header, allow_nan=False),
     }
+    metadata["checksum"] = _checksum(arrays, metadata)
     if len(json.dumps(metadata)) + 200 * len(arrays) > MAX_HEADER_BYTES:
         raise UpslopeError(
             f"Cannot write {path}: its description would pass {MAX_HEADER_BYTES >> 20} MiB. "
@@ -147,20 +164,28 @@ def save(
         tensors.write(file, arrays, metadata)
 
 
-def read(path: Path, kind: Kind) -> Saved:
-    """Read a file, refusing one that is missing, cut off, foreign, damaged or too new."""
-    _check_opening(path, kind)
+def read(path: Path, kind: Kind, *, checked: bool = True) -> Saved:
+    """Read a file, refusing one that is missing, cut off, foreign, damaged or too new.
+
+    A first look at a large file's header need not be `checked` against the checksum.
+    """
+    file, length = _opened(path, kind)
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            _check_stamp(path, kind, metadata)
-        arrays = tensors.index(path)
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise UpslopeError(f"{path} is cut off or damaged ({error}). Use another copy.") from None
-    if metadata.get("checksum") != tensors.checksum(arrays):
-        raise UpslopeError(f"{path} is damaged: its arrays fail their checksum. Use another copy.")
+        table = json.loads(file.read(8, length))
+        metadata = table.pop("__metadata__", None) or {}
+        _check_stamp(path, kind, metadata)
+        arrays = tensors.index(file, table, 8 + length)
+        is_whole = not checked or metadata["checksum"] == _checksum(arrays, metadata)
+    except _MALFORMED as error:
+        raise UpslopeError(
+            f"{path} is cut off or damaged ({error!s:.200}). Use another copy."
+        ) from None
+    if not is_whole:
+        raise UpslopeError(f"{path} is damaged: it fails its checksum. Use another copy.")
     with understanding(path):
-        return Saved(path, dict(json.loads(metadata["header"])), arrays)
+        header, version = dict(json.loads(metadata["header"])), int(metadata["version"])
+        header = migration.upgraded_header(header) if version == 1 else header
+        return Saved(path, header, arrays, version)
 
 
 @contextmanager
@@ -170,14 +195,7 @@ def understanding(path: Path) -> Iterator[None]:
         yield
     except UpslopeError as error:
         raise UpslopeError(f"{path}: {error}") from None
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        RecursionError,
-        OverflowError,
-    ) as error:
+    except _MALFORMED as error:
         raise UpslopeError(f"{path} has a damaged header ({error!r:.200}).") from None
 
 
@@ -192,18 +210,20 @@ def check_version(path: Path, kind: str, version: object, newest: int) -> None:
         )
 
 
-def _check_opening(path: Path, kind: Kind) -> None:
+def _opened(path: Path, kind: Kind) -> tuple[tensors.OpenFile, int]:
+    """The file, and the length of its header."""
     try:
-        with path.open("rb") as file:
-            opening = file.read(9)
+        file = tensors.OpenFile(path)
+        opening = file.read(0, 9)
     except OSError as error:
         raise UpslopeError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
     if len(opening) < 9:
         raise UpslopeError(f"{path} is empty or cut off. Use another copy.")
     if opening[8:] != b"{":
         raise UpslopeError(f"{path} is not an upslope {kind}, which is a safetensors file.")
-    if int.from_bytes(opening[:8], "little") > MAX_HEADER_BYTES:
+    if (length := int.from_bytes(opening[:8], "little")) > MAX_HEADER_BYTES:
         raise UpslopeError(f"{path} has a header past the limit of {MAX_HEADER_BYTES >> 20} MiB.")
+    return file, length
 
 
 def _check_stamp(path: Path, kind: Kind, metadata: Mapping[str, str]) -> None:
@@ -215,8 +235,15 @@ def _check_stamp(path: Path, kind: Kind, metadata: Mapping[str, str]) -> None:
     check_version(path, kind, metadata.get("version"), VERSIONS[kind])
 
 
-def _named(tree: Any, prefix: str) -> dict[str, Any]:
-    return {prefix + _name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+def _checksum(arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> str:
+    """In format 1 it covers the arrays' bytes alone."""
+    lines = "".join(f"{metadata[name]}\n" for name in ("format", "version", "header"))
+    is_first = metadata["version"] == "1"
+    return tensors.checksum(arrays, "" if is_first else lines + tensors.listing(arrays))
+
+
+def _named(tree: Any, prefix: str, is_leaf: Any = None) -> dict[str, Any]:
+    return {prefix + _name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -25,7 +25,7 @@ from upslope.runs.tally import Row
 
 CONFIG, INIT = "config.yaml", "init.safetensors"
 POLICY, BEST, CHECKPOINT = "policy.safetensors", "best.safetensors", "checkpoint.safetensors"
-METRICS, _LOCK = "metrics.jsonl", ".lock"
+METRICS, _LOCK, _RESUMES = "metrics.jsonl", ".lock", ".resumes"
 
 
 @dataclass(frozen=True)
@@ -114,6 +114,12 @@ class RunFolder:
                     (self.path / name).unlink(missing_ok=True)
             raise
 
+    def count_resume(self) -> int:
+        """How often the run has been resumed, with this time. The file has a byte for each."""
+        with files.writing(self.path), (self.path / _RESUMES).open("ab") as file:
+            file.write(b".")
+            return file.tell()
+
     def append_row(self, row: Row) -> None:
         """Add a line to a seed's metrics."""
         path = self.file(row["seed"], METRICS)
@@ -141,8 +147,10 @@ class RunFolder:
         path = self.file(seed, METRICS)
         kept = list(itertools.takewhile(lambda pair: pair[0]["steps"] <= steps, _sized_rows(path)))
         if path.exists():
-            with files.writing(path):
-                os.truncate(path, sum(size for _, size in kept))
+            with files.writing(path), path.open("r+b") as file:
+                content = file.read(sum(size for _, size in kept))
+                file.truncate()
+                file.write(b"" if content.endswith(b"\n") or not kept else b"\n")
         return [row for row, _ in kept]
 
 

@@ -1,34 +1,32 @@
 """From a plan to a finished run: the checks before training, and what is said around it."""
 
 import contextlib
-import os
+import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import jax
-
-from upslope.agents.registry import build
-from upslope.core.errors import UpslopeError, UpslopeWarning, brief
+from upslope.agents.registry import all_dials, build
+from upslope.core.errors import CrashError, UpslopeError, UpslopeWarning, brief
 from upslope.core.protocols import Agent
-from upslope.envs.source import Source, resolve
+from upslope.envs.probing import Probe, has_one_start
 from upslope.runners.devices import Devices
+from upslope.runs import verdicts
 from upslope.runs.backend import configure_jax
 from upslope.runs.board import Board
 from upslope.runs.cadence import Cadence
+from upslope.runs.callback import Callback, CallbackRow, Envs
 from upslope.runs.config import read_config, write_config
 from upslope.runs.folder import CONFIG, INIT, RunFolder
 from upslope.runs.plan import Plan
-from upslope.runs.policy import Policy, load, parts_of, snapshot_template
+from upslope.runs.policy import Policy, parts_of
 from upslope.runs.progress import Progress
-from upslope.runs.room import require_room
+from upslope.runs.room import naming_exhaustion, require_room
+from upslope.runs.setup import Setup, probed, require_same_network, set_up
 from upslope.runs.signals import HeldSignals
-from upslope.runs.tally import Row, lack_of_progress
+from upslope.runs.tally import Row
 from upslope.runs.trainer import Trainer
-
-Callback = Callable[[Row], Any]
 
 
 @dataclass(frozen=True)
@@ -46,11 +44,23 @@ class Run:
     """Whether the environment ran inside the compiled program."""
     teams: tuple[tuple[Policy, ...], ...] = field(repr=False)
     """For each seed, every member's final policy. An agent other than DiCE is a team of one."""
+    best_policies: tuple[Policy, ...] = field(default=(), repr=False)
+    """Each seed's policy with the best evaluation. Empty unless every seed has been evaluated."""
 
     @property
     def policy(self) -> Policy:
         """The first seed's final policy."""
         return self.policies[0]
+
+    @property
+    def best(self) -> Policy:
+        """The first seed's policy with the best evaluation."""
+        if not self.best_policies:
+            raise UpslopeError(
+                "This run made no evaluation, so it has no best policy. Train with eval_every, or "
+                "take run.policy, which is the last."
+            )
+        return self.best_policies[0]
 
 
 def launch(
@@ -60,92 +70,201 @@ def launch(
     resuming: bool = False,
     callback: Callback | None = None,
     progress: bool | None = None,
-    source: Source | None = None,
+    found: Probe | None = None,
 ) -> Run:
     """Check everything that can be checked, and only then write or train.
 
-    `source` is the plan's environment, if that has been resolved already.
+    `found` is the plan's environment, if that has been probed already.
     """
     if not (callback is None or callable(callback)):
         raise UpslopeError(f"callback must be a function of one report, not {brief(callback)}.")
     Devices(plan.options.devices)  # On a CPU this creates them, which must come before all else.
     configure_jax()
-    source = source or resolve(plan.env, plan.env_kwargs, plan.options.compiled)
-    plan = plan.settled(source, is_new=not resuming)
-    agent = build(plan.agent, source.spaces, plan.addons)
-    require_room(agent, plan.options.seeds, plan.options.devices)
-    init = _starting_policy(plan, agent)
-    trainer = Trainer(plan, agent, source, _eval_source(plan, source), folder)
-    board = Board(plan, source, folder) if plan.options.tensorboard is not False else None
-
-    check_timing(plan, trainer.cadence)
-    total = trainer.cadence.last * trainer.cadence.steps_per_iteration
-    display = Progress(total, shown=progress is not False)
-
-    with HeldSignals(display.stopping) as signals, contextlib.ExitStack() as stack:
-        stack.callback(trainer.close)
-        stack.callback(display.close)
-        if folder:
-            stack.enter_context(folder.locked())
-            if not resuming:
-                folder.require_free()
-                stack.enter_context(folder.kept_only_if(lambda: trainer.has_learned))
-                if init:
-                    init.save(folder.path / INIT)
-                write_config(folder.path / CONFIG, plan.to_values(INIT))
-        for note in (_introduction(plan, source, total), *agent.notes):
-            display.note(note)
-        if plan.layout:
-            display.note("Starting Ray's workers...")
-        display.compiling()
-        trainer.begin(parts_of(init).snapshot if init else None)
-        if folder and resuming:
-            _take_up(plan, trainer, folder, display)
-        if board:
-            stack.callback(board.close)
-            board.begin(trainer)
+    with contextlib.ExitStack() as stack:
+        setup = set_up(plan, found or probed(plan, stack), folder if resuming else None, stack)
+        plan = setup.plan
+        if not resuming:
+            plan.refuse_unused(has_folder=folder is not None)
+        agent = build(plan.agent, setup.source.spaces, plan.addons)
+        dials = all_dials(plan.agent, plan.addons)
+        require_room(agent, dials, plan.options.seeds, plan.options.devices)
+        if setup.init:
+            require_same_network(plan, agent, setup.init)
+        session = _Session(setup, agent, folder, callback, shown=progress is not False)
         try:
-            _train(trainer, display, board, callback, signals.arrived)
-            trainer.choose_members(signals.arrived)
-        finally:
-            trainer.save()
-            display.close()
-            if folder and signals.arrived():
-                display.note(f"Saved at step {trainer.steps:,}. Go on with: {folder.resume_hint()}")
-
-    _warn_of_no_progress(trainer, plan, agent.rollout_shape[1])
-    return _finished(trainer, folder, source)
+            session.run(resuming=resuming)
+        except BaseException as error:
+            session.attach_run(error)
+            raise
+    for message in session.verdicts():
+        warnings.warn(message, UpslopeWarning, stacklevel=3)
+    return session.result()
 
 
-def _finished(trainer: Trainer, folder: RunFolder | None, source: Source) -> Run:
-    policies = tuple(map(trainer.policy, trainer.positions))
-    if any(policy.sparsity == 1 for policy in policies):
-        message = "Pruning has masked every weight of the policy. Lower its threshold."
-        warnings.warn(message, UpslopeWarning, stacklevel=4)
-    path = folder.path if folder else None
-    teams = tuple(tuple(map(Policy, trainer.members(x))) for x in trainer.positions)
-    return Run(policies, trainer.history, trainer.steps, path, source.compiled is not None, teams)
+class _Session:
+    """One start of a run."""
 
+    def __init__(
+        self,
+        setup: Setup,
+        agent: Agent,
+        folder: RunFolder | None,
+        callback: Callback | None,
+        *,
+        shown: bool,
+    ) -> None:
+        self._setup, self._agent, self._folder, self._callback = setup, agent, folder, callback
+        self._plan = plan = setup.plan
+        self._trainer = Trainer(plan, agent, setup.source, setup.eval_source, folder, setup.workers)
+        has_board = plan.options.tensorboard is not False
+        self._board = Board(plan, setup.source, folder) if has_board else None
+        check_timing(plan, cadence := self._trainer.cadence)
+        self._total = cadence.last * cadence.steps_per_iteration
+        self._display = Progress(self._total, shown=shown)
+        self._is_training = False
 
-def _train(
-    trainer: Trainer,
-    display: Progress,
-    board: Board | None,
-    callback: Callback | None,
-    stopping: Callable[[], bool],
-) -> None:
-    returns: dict[int, float] = {}
-    display.start(trainer.steps)
-    for rows in trainer.chunks(stopping):
-        returns |= {row["seed"]: row["episode/return"] for row in rows if row["episode/count"]}
-        returns |= {x.seed: r for x in trainer.positions if (r := x.tally.mean_return) is not None}
-        display.update(trainer.steps, sum(returns.values()) / len(returns) if returns else None)
-        if board:
-            board.write(rows, trainer, stopping)
-        answers = [callback(dict(row)) for row in rows] if callback else []
-        if any(answers):
-            display.note(f"The callback returned true, so the run stops at step {trainer.steps:,}.")
-            return
+    def run(self, *, resuming: bool) -> None:
+        plan, trainer, folder, display = self._plan, self._trainer, self._folder, self._display
+        init = self._setup.init
+        with (
+            HeldSignals(display.stopping, trainer.save) as signals,
+            contextlib.ExitStack() as stack,
+        ):
+            stack.callback(trainer.close)
+            stack.callback(display.close)
+            if folder:
+                stack.enter_context(folder.locked())
+                if not resuming:
+                    folder.require_free()
+                    stack.enter_context(folder.kept_only_if(lambda: trainer.has_learned))
+                    if init:
+                        init.save(folder.path / INIT)
+                    write_config(folder.path / CONFIG, plan.to_values(INIT))
+            stack.enter_context(naming_exhaustion())
+            opening = _introduction(self._setup, self._total, resuming=resuming)
+            for note in (opening, *self._setup.notes, *self._agent.notes):
+                display.note(note)
+            if plan.layout:
+                display.note("Starting Ray's workers...")
+            display.compiling()
+            resumes = folder.count_resume() if folder and resuming else 0
+            trainer.begin(parts_of(init).snapshot if init else None, resumes)
+            if folder and resuming:
+                _take_up(plan, trainer, folder, display)
+            if self._board:
+                stack.callback(self._board.close)
+                self._board.begin(trainer)
+            try:
+                self._is_training = True
+                self._train(signals.arrived)
+                trainer.choose_members(signals.arrived)
+            finally:
+                self._is_training = False
+                trainer.save()
+                display.close()
+                if folder and signals.arrived():
+                    hint = folder.resume_hint()
+                    display.note(f"Saved at step {trainer.steps:,}. Go on with: {hint}")
+
+    def result(self) -> Run:
+        trainer = self._trainer
+        policies = tuple(map(trainer.policy, trainer.positions))
+        teams = tuple(tuple(map(Policy, trainer.members(x))) for x in trainer.positions)
+        path, is_compiled = (
+            self._folder.path if self._folder else None,
+            bool(self._setup.source.compiled),
+        )
+        is_evaluated = len(trainer.best) == len(policies)
+        best = tuple(trainer.best[x.seed] for x in trainer.positions if is_evaluated)
+        return Run(policies, trainer.history, trainer.steps, path, is_compiled, teams, best)
+
+    def attach_run(self, error: BaseException) -> None:
+        """Put what has been learned on whatever ends the run, and say how to get it."""
+        plan, trainer, advice = self._plan, self._trainer, []
+        if isinstance(error, CrashError) and self._setup.source.make:
+            is_unused = not plan.options.env_restarts and trainer.positions
+            advice += ["env_restarts=N builds a crashed copy again, up to N times."] * bool(
+                is_unused
+            )
+        if trainer.has_learned and len(trainer.positions) == plan.options.seeds:
+            error.run = self.result()  # type: ignore[attr-defined]
+            advice.append(
+                f"The run is saved. Go on with: {self._folder.resume_hint()}"
+                if self._folder
+                else f"The run so far, of {trainer.steps:,} steps, is error.run: catch the error, "
+                "or in a notebook take sys.last_value.run."
+            )
+        if advice and isinstance(error, UpslopeError | KeyboardInterrupt):
+            error.args = ("\n".join(filter(None, [str(error), *advice])),)
+        elif advice:
+            error.add_note("\n".join(advice))
+
+    def verdicts(self) -> list[str]:
+        """What the user should know of a run that has finished."""
+        plan, trainer, messages = self._plan, self._trainer, []
+        if trainer.steps <= (warm_up := plan.agent.values().get("warmup_steps", -1)):
+            return [
+                f"Nothing was learned: all {trainer.steps:,} steps fell within "
+                f"warmup_steps={warm_up:,}. Train for longer, or lower warmup_steps."
+            ]
+        options, num_envs = plan.options, self._agent.rollout_shape[1]
+        is_greedy = not (options.eval_sample or options.max_episode_steps or plan.eval_env)
+        for position in trainer.positions:
+            if not (rows := trainer.rows_of(position.seed)):
+                continue
+            found = [verdicts.lack_of_progress(rows, num_envs, was_trained=plan.init is not None)]
+            if is_greedy and (score := rows[-1].get("eval/return")) is not None:
+                found += verdicts.greedy_shortfall(
+                    score, verdicts.recent_returns(rows), "eval_sample"
+                )
+            messages += [f"Seed {position.seed}: {text}" for text in found if text]
+        if plan.addons and any(trainer.policy(x).sparsity == 1 for x in trainer.positions):
+            messages.append("Pruning has masked every weight of the policy. Lower its threshold.")
+        return messages
+
+    def _train(self, stopping: Callable[[], bool]) -> None:
+        trainer, display = self._trainer, self._display
+        returns: dict[int, float] = {}
+        looks_for_ending = not any(row["episode/count"] for row in trainer.history)
+        display.start(trainer.steps)
+        for rows in trainer.chunks(stopping):
+            returns |= {row["seed"]: row["episode/return"] for row in rows if row["episode/count"]}
+            returns |= {
+                x.seed: r for x in trainer.positions if (r := x.tally.mean_return) is not None
+            }
+            display.update(trainer.steps, sum(returns.values()) / len(returns) if returns else None)
+            if looks_for_ending and not returns:
+                looks_for_ending = not self._warn_of_one_start()
+            if self._board:
+                self._board.write(rows, trainer, stopping)
+            if self._callback and any([self._callback(self._for_callback(row)) for row in rows]):  # noqa: C419
+                display.note(
+                    f"The callback returned true, so the run stops at step {trainer.steps:,}."
+                )
+                return
+
+    def _for_callback(self, row: Row) -> CallbackRow:
+        send = functools.partial(self._trainer.call, row["seed"])
+        return CallbackRow(row, Envs(send, lambda: self._is_training))
+
+    def _warn_of_one_start(self) -> bool:
+        """While no episode has ended. Gives whether the matter is settled."""
+        source, num_envs = self._setup.source, self._agent.rollout_shape[1]
+        each, limit = self._total // num_envs, source.time_limit
+        if num_envs == 1 or (limit and limit <= each):
+            return True
+        if self._trainer.steps < self._total / (10 if limit else 4):
+            return False
+        if has_one_start(source) if source.compiled else self._setup.has_one_start:
+            warnings.warn(
+                f"All {num_envs} copies start their episodes at the same point, and none has ended "
+                f"after {self._trainer.steps // num_envs:,} steps. If episodes are longer than "
+                f"{each:,} steps, the run sees only that first part, {num_envs} times over. Start "
+                "each episode at a random point, or lower num_envs.",
+                UpslopeWarning,
+                stacklevel=6,
+            )
+        return True
 
 
 def check_timing(plan: Plan, cadence: Cadence) -> None:
@@ -161,16 +280,24 @@ def check_timing(plan: Plan, cadence: Cadence) -> None:
             warnings.warn(message, UpslopeWarning, stacklevel=4)
 
 
-def _introduction(plan: Plan, source: Source, total: int) -> str:
+def _introduction(setup: Setup, total: int, *, resuming: bool) -> str:
+    plan, source = setup.plan, setup.source
     seeds = f"{plan.options.seeds} seeds" if plan.options.seeds > 1 else f"seed {plan.options.seed}"
     if source.is_twin:
         where = f"the built-in compiled twin of {plan.env} (compiled=False steps Gymnasium's own)"
     else:
         where = "a compiled JAX environment" if source.compiled else "a Python environment"
+    where += f" in {setup.workers} worker processes" * bool(setup.workers)
     spread = f", over {plan.options.devices} devices" if plan.options.devices > 1 else ""
     if layout := plan.layout:
         spread = f", over Ray in the mode {layout.mode}"
-    return f"Training {plan.agent.name} for {total:,} steps, {seeds}{spread}, on {where}."
+    preset = (
+        f" Its settings start from the preset for {plan.env}."
+        if plan.has_preset
+        else " No preset is used."
+    )
+    text = f"Training {plan.agent.name} for {total:,} steps, {seeds}{spread}, on {where}."
+    return text + preset * (not resuming)
 
 
 def _take_up(plan: Plan, trainer: Trainer, folder: RunFolder, display: Progress) -> None:
@@ -187,57 +314,3 @@ def _take_up(plan: Plan, trainer: Trainer, folder: RunFolder, display: Progress)
     if left_ray:
         restart = " It was on Ray, and goes on without it, as no Ray workers were asked for."
     display.note(f"Resuming from step {trainer.steps:,}.{restart}")
-    rate = plan.agent.dials().get("learning_rate")
-    if rate and not rate.end and trainer.cadence.steps > trainer.cadence.schedule_steps:
-        warnings.warn(
-            f"The learning rate holds at 0 after step {trainer.cadence.schedule_steps:,}, so the "
-            "added steps will learn nothing. Start a new run with init= instead.",
-            UpslopeWarning,
-            stacklevel=4,
-        )
-
-
-def _eval_source(plan: Plan, source: Source) -> Source:
-    if plan.eval_env is None:
-        return source
-    other = resolve(plan.eval_env, None, None if source.compiled else False)
-    source.spaces.require_match(other.spaces, "eval_env does not fit. The policy")
-    return other
-
-
-def _starting_policy(plan: Plan, agent: Agent) -> Policy | None:
-    if plan.init is None:
-        return None
-    settings, is_path = plan.agent.member, isinstance(plan.init, str | os.PathLike)
-    policy: Policy = load(plan.init, agent=settings) if is_path else plan.init
-    trained = parts_of(policy, "init")
-    trained.agent.spaces.require_match(agent.spaces, "The init policy")
-
-    def shapes(snapshot: Any) -> Any:
-        return [(path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(snapshot)]
-
-    ours, theirs = settings.network(), trained.settings.network()
-    changed = [f"{name}={theirs.get(name)!r}" for name in ours if ours[name] != theirs.get(name)]
-    template = snapshot_template(settings, build(settings, agent.spaces))
-    if changed or shapes(trained.snapshot) != shapes(template):
-        if trained.settings.name != settings.name:
-            changed.insert(0, f"from {trained.settings.name}, not {settings.name}")
-        raise UpslopeError(
-            f"The init policy has another network ({', '.join(changed) or 'another encoder'}). "
-            "Train with the agent and the network that it was trained with."
-        )
-    return policy
-
-
-def _warn_of_no_progress(trainer: Trainer, plan: Plan, num_envs: int) -> None:
-    if trainer.steps <= (warm_up := plan.agent.values().get("warmup_steps", -1)):
-        message = (
-            f"Nothing was learned: all {trainer.steps:,} steps fell within "
-            f"warmup_steps={warm_up:,}. Train for longer, or lower warmup_steps."
-        )
-        warnings.warn(message, UpslopeWarning, stacklevel=4)
-        return
-    for position in trainer.positions:
-        rows = [row for row in trainer.history if row["seed"] == position.seed]
-        if rows and (verdict := lack_of_progress(rows, num_envs)):
-            warnings.warn(f"Seed {position.seed}: {verdict}", UpslopeWarning, stacklevel=4)

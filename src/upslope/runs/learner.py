@@ -1,6 +1,7 @@
 """An agent for users who own the loop."""
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,22 +14,27 @@ from numpy.typing import NDArray
 
 from upslope.addons.listing import checked_addons
 from upslope.agents.registry import all_dials, build
+from upslope.core import offsets
+from upslope.core.compiling import jit
 from upslope.core.errors import UpslopeError
 from upslope.core.keys import Stream, as_key, key_data
 from upslope.core.protocols import Agent
 from upslope.core.rollout import Outcome, Rollout, View, following_view
-from upslope.core.settings import Settings
+from upslope.core.settings import Checked, Settings
 from upslope.core.spaces import Spaces, Tree
 from upslope.runners import runner
 from upslope.runners.runner import Learned, RunState, Timetable
 from upslope.runs import files, records
 from upslope.runs.addon_records import recall_addons, record_addons
 from upslope.runs.backend import configure_jax
-from upslope.runs.plan import Options, refuse_changed_settings, settings_for
-from upslope.runs.policy import Origin, Policy
+from upslope.runs.options import Options
+from upslope.runs.plan import refuse_changed_settings, settings_for
+from upslope.runs.policy import Origin, Policy, required_mask
 from upslope.runs.room import require_room
 from upslope.runs.roster import Roster
-from upslope.runs.trajectory import Reader, Trajectory, as_rollout
+from upslope.runs.trajectory import Reader, Trajectory, as_rollout, lead_of
+
+_OFFSET_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -67,10 +73,10 @@ class _Stream(NamedTuple):
 class _Programs:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self.start = jax.jit(functools.partial(runner.start_state, agent))
-        self.act = jax.jit(self._act)
+        self.start = jit(functools.partial(runner.start_state, agent))
+        self.act = jit(self._act)
         self.learn = runner.InPlace(self._learn)
-        self.forget = jax.jit(agent.forget, static_argnums=1, donate_argnums=0)
+        self.forget = jit(agent.forget, static_argnums=1, donate_argnums=0)
 
     def _act(self, snapshot: Any, carry: Any, view: View, root: Array, turns: Array) -> Any:
         key = jax.random.fold_in(jax.random.fold_in(as_key(root), turns[0]), turns[1])
@@ -90,8 +96,8 @@ class Learner:
     """Call `act`, then `observe` what followed, and `update` whenever there is time to learn.
 
     Values are for one environment. If the settings give `num_envs` above 1, they are batches with
-    that first axis. Schedules span `steps` transitions and then hold. A refused call changes
-    nothing.
+    that first axis. Schedules span `steps` transitions and then hold, except that a learning rate
+    that has reached 0 is laid over twice as many. A refused call changes nothing.
     """
 
     def __init__(
@@ -104,31 +110,75 @@ class Learner:
         seed: int = 0,
         addons: Sequence[Any] = (),
     ) -> None:
+        settings = settings_for(agent, None)
+        self._start(settings, Spaces.of(observation_space, action_space), steps, seed, addons)
+        for checked in (self._settings, *self._addons):
+            if isinstance(checked, Checked):
+                checked.refuse_unused()
+
+    def _start(
+        self, settings: Settings, spaces: Spaces, steps: float, seed: int, addons: Sequence[Any]
+    ) -> None:
         configure_jax()
         numbers: dict[str, Any] = {"steps": steps, "seed": seed}
         self._options = Options(**numbers)
         if self._options.steps is None:
             raise UpslopeError("steps must be a number: the transitions that schedules span.")
-        spaces = Spaces.of(observation_space, action_space)
-        size, settings = spaces.observation.stored_bytes, settings_for(agent, None)
+        size = spaces.observation.stored_bytes
         self._settings = settings.resolved(settings.values().get("size", 1), observation_bytes=size)
         self._addons = checked_addons(addons)
-        self._agent = build(self._settings, spaces, self._addons)
-        self._roster = Roster(self._settings, self._agent)
-        require_room(self._agent)
-        self._programs = _programs(self._agent)
-        self._timetable = Timetable.of(all_dials(self._settings, self._addons), self._options.steps)
+        self._dials = all_dials(self._settings, self._addons)
+        self._build(spaces)
+        require_room(self._agent, self._dials)
         root = key_data(self._options.seed, Stream.TRAINING)
-        self._state: RunState = self._programs.start(root, self._timetable, None)
+        timetable = Timetable.of(self._dials, self._options.steps)
+        self._state: RunState = self._programs.start(root, timetable, None)
         self._acting_root = key_data(self._options.seed, Stream.SAMPLING)
-        self._length, size = self._agent.rollout_shape
-        self._lead = (size,) if size > 1 else ()
-        self._read = Reader(spaces, self._lead, (size,))
+        size = self._agent.rollout_shape[1]
         carry = self._agent.actor.init_carry(size)
         self._stream = _Stream(carry, np.ones(size, bool), np.zeros(size, np.float32))
         self._rows: list[_Turn] = []
         self._pending: _Turn | None = None
         self._turns = 0
+        self._first_obs: list[Tree] = []
+
+    def _build(self, spaces: Spaces) -> None:
+        self._agent = build(self._settings, spaces, self._addons)
+        self._roster = Roster(self._settings, self._agent)
+        self._programs = _programs(self._agent)
+        self._length, size = self._agent.rollout_shape
+        self._lead = (size,) if size > 1 else ()
+        self._read = Reader(spaces, self._lead, (size,))
+
+    def _precise(self, obs: Any, lead: tuple[int, ...]) -> Tree:
+        spaces = self._agent.spaces
+        precise = spaces._replace(observation=offsets.precise(spaces.observation))
+        return Reader(precise, lead, (math.prod(lead),)).observation("obs", obs)
+
+    def _choose_offsets(self, batches: list[Tree]) -> None:
+        """Offsets change no shape in the state."""
+        spaces = self._agent.spaces
+        space = offsets.with_offsets(spaces.observation, batches)
+        if space != spaces.observation and self._settings.values()["normalize_observations"]:
+            self._build(spaces._replace(observation=space))
+
+    def _note_for_offsets(self, obs: Any) -> None:
+        """The very first observation may be no real reading, so they are chosen once more."""
+        seen, rows = self._first_obs, self._rows
+        is_unbroken = len(seen) + 1 == self._turns + len(rows)
+        if self.steps or not is_unbroken or len(seen) >= 2 * _OFFSET_STEPS:
+            return
+        seen.append(self._precise(obs, self._lead))
+        if len(seen) == 2 * min(_OFFSET_STEPS, self._length):
+            self._choose_offsets(seen)
+            size = len(self._stream.first)
+            read = Reader(self._agent.spaces, (size,), (size,))
+            stored = [read.observation("obs", x) for x in seen]
+            for t, row in enumerate(rows):
+                assert row.outcome
+                view = row.view._replace(obs=stored[2 * t])
+                outcome = row.outcome._replace(next_obs=stored[2 * t + 1])
+                rows[t] = row._replace(view=view, outcome=outcome)
 
     @property
     def steps(self) -> int:
@@ -154,6 +204,9 @@ class Learner:
                 "action led to, or reset if the episode was abandoned."
             )
         carry, first, last_reward = self._stream
+        if not (self._turns or self.steps):
+            self._choose_offsets([self._precise(obs, self._lead)])
+        mask = required_mask(obs, mask, bool(self._state.saw_masks))
         view = self._read.view(obs, mask, first, last_reward)
         action, next_carry, extras = jax.tree.map(
             np.asarray, self._programs.act(*self._acting(view))
@@ -164,6 +217,7 @@ class Learner:
         self._pending = _Turn(view, action, extras, carry, None)
         self._stream = self._stream._replace(carry=next_carry)
         self._turns += 1
+        self._note_for_offsets(obs)
         space = self._agent.spaces.action
         return space.to_env(action) if self._lead else space.unbatch(space.to_env(action))[0]
 
@@ -181,6 +235,7 @@ class Learner:
         self._rows.append(self._pending._replace(outcome=outcome))
         self._stream = _Stream(self._stream.carry, following.first, following.last_reward)
         self._pending = None
+        self._note_for_offsets(next_obs)
 
     def reset(self) -> None:
         """Abandon the open episodes, as if a time limit had ended them at the last `observe`."""
@@ -197,6 +252,8 @@ class Learner:
         rollout that makes the update diverge is dropped.
         """
         if batch is not None:
+            if not (self._turns or self.steps):
+                self._choose_offsets([self._precise(batch.obs, lead_of(batch))])
             rollout, lead = as_rollout(batch, self._agent, self._state.replay is not None)
             return _summary([self._learn(rollout)], lead)
         results = []
@@ -238,10 +295,8 @@ class Learner:
             if agent is not None:
                 refuse_changed_settings(settings, agent)
             addons = recall_addons(records.recall(header), addons)
-            gym_spaces = spaces.observation.gym, spaces.action.gym
-            self = cls(
-                settings, *gym_spaces, steps=header["steps"], seed=header["seed"], addons=addons
-            )
+            self = cls.__new__(cls)
+            self._start(settings, spaces, header["steps"], header["seed"], addons)
             self._turns, count, pending = (
                 int(header["turns"]),
                 int(header["rows"]),
@@ -274,11 +329,13 @@ class Learner:
         carry, first, reward = self._stream
         obs = self._agent.spaces.observation.blank(len(first))
         view = View(obs, self._read.mask(None, None), first, reward)
-        action, _, extras = jax.eval_shape(self._programs.act, *self._acting(view))
+        action, _, extras = self._programs.act.eval_shape(*self._acting(view))
         return _Turn(view, action, extras, carry, Outcome(reward, first, first, obs, view.mask))
 
     def _learn(self, rollout: Rollout) -> Any:
-        state, measures, items, finite = self._programs.learn(self._state, rollout, self._timetable)
+        span = self._options.steps or 1
+        timetable = Timetable.of(self._dials, span, span << (self.steps // span).bit_length())
+        state, measures, items, finite = self._programs.learn(self._state, rollout, timetable)
         if not finite:
             replay = self._programs.forget(state.replay, rollout.reward.size)
             self._state = self._state._replace(replay=replay)

@@ -2,93 +2,31 @@
 
 import dataclasses
 import math
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from upslope.addons.listing import NAMED, checked_addons, named_addons
 from upslope.agents.registry import AGENTS, defaults_of
-from upslope.core.errors import UpslopeError, brief, one_of
+from upslope.core.errors import UpslopeError, brief
 from upslope.core.settings import (
     THEIR_NAMES,
     Checked,
     Settings,
-    redefault,
-    setting,
     unknown_setting,
 )
 from upslope.envs.grid_task import pinned
 from upslope.envs.naming import names_code
 from upslope.envs.source import Source
 from upslope.learning.algorithm import Addon
-from upslope.runners.devices import MOST_DEVICES
-from upslope.runners.ray.settings import MOST_WORKERS, Layout, Ray, RayMode
+from upslope.runners.ray.settings import Layout
 from upslope.runs import records
 from upslope.runs.addon_records import record_addons
+from upslope.runs.options import EVAL_OPTIONS, Options
 from upslope.runs.presets import preset, tuned_for
 
-_MOST_STEPS = 10**18
-_DETAILS = "weights", "gradients", "activations", "frames"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options(Checked):
-    """The numbers that shape a run and belong to no agent. Intervals count transitions per seed."""
-
-    steps: int | None = setting(
-        None, "Transitions per seed; none is the preset's budget.", least=1, most=_MOST_STEPS
-    )
-    seed: int = setting(0, "The first seed.", least=0, most=2**63)
-    seeds: int = setting(1, "How many seeds to run.", least=1, most=10_000)
-    compiled: bool | None = setting(None, "Use the compiled twin; none is if there is one.")
-    env_workers: int | None = setting(
-        None, "Processes that step the environment; none is automatic.", least=0, most=1_000
-    )
-    devices: int = setting(1, "Devices to shard each seed over.", least=1, most=MOST_DEVICES)
-    ray_workers: int = setting(0, "Ray actors to run on; 0 is no Ray.", least=0, most=MOST_WORKERS)
-    ray_address: str = redefault(Ray, "address", Ray.address)
-    ray_mode: RayMode | None = redefault(Ray, "mode", None)
-    ray_queue_rollouts: int = redefault(Ray, "queue_rollouts", Ray.queue_rollouts)
-    eval_every: int | None = setting(
-        None, "Transitions between evaluations; the command line's default is steps / 10.", least=1
-    )
-    eval_episodes: int = setting(10, "Episodes in each evaluation.", least=1, most=10_000_000)
-    checkpoint_every: int | None = setting(
-        None, "Transitions between checkpoints; none is automatic.", least=1
-    )
-    schedule_steps: int | None = setting(
-        None, "Transitions that schedules span; none is steps.", least=1, most=_MOST_STEPS
-    )
-    tensorboard: bool | tuple[str, ...] = setting(
-        False, f"Log the scalars for TensorBoard, and any of these: {', '.join(_DETAILS)}."
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for kind in self.tensorboard_details:
-            one_of("tensorboard detail", kind, _DETAILS)
-        for name in RAY_OPTIONS:
-            if getattr(self, name) != getattr(Options, name) and not self.ray_workers:
-                raise UpslopeError(
-                    f"{name} needs ray_workers: say how many, as in --ray-workers 4."
-                )
-        if self.ray and (self.devices > 1 or self.env_workers):
-            other = "env_workers" if self.env_workers else "devices"
-            raise UpslopeError(f"Ray and {other} are two ways to spread a run. Leave one out.")
-
-    @property
-    def tensorboard_details(self) -> tuple[str, ...]:
-        """What TensorBoard is given besides the scalars."""
-        return () if isinstance(self.tensorboard, bool) else self.tensorboard
-
-    @property
-    def ray(self) -> Ray | None:
-        """The options that concern Ray, if the run is on it."""
-        values = {name.removeprefix("ray_"): getattr(self, name) for name in RAY_OPTIONS}
-        return Ray(**values) if self.ray_workers else None
-
-
-RAY_OPTIONS = tuple(f"ray_{field.name}" for field in dataclasses.fields(Ray))
+_EVAL_SHARE = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +42,10 @@ class Plan:
     addons: tuple[Addon, ...] = ()
     evaluates: bool = False
     """Whether to evaluate every tenth of the run even with no `eval_every` or `eval_env`."""
+    is_command: bool = False
+    """Whether it comes from the command line, where no script can have set anything up."""
+    has_preset: bool = False
+    """Whether the agent's settings start from a preset."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "addons", checked_addons(self.addons or ()))
@@ -126,12 +68,15 @@ class Plan:
                     f"No {name} is given. Name the agent and then the environment, as in: "
                     "train ppo CartPole-v1"
                 )
-        agent_fields = set(defaults_of(values["agent"]).values())
+        agent = values["agent"]
+        if not isinstance(agent, Settings):
+            records.recall_class(values, None, "up.train({}, ...)")
+        agent_fields = set((agent if isinstance(agent, Settings) else defaults_of(agent)).values())
         option_fields, own_fields = (
             _field_names(Options),
-            _field_names(cls) - {"agent", "options", "evaluates"},
+            {"env", "env_kwargs", "eval_env", "init", "addons"},
         )
-        known = {"agent", *agent_fields, *option_fields, *own_fields, *NAMED}
+        known = {"agent", "agent_class", *agent_fields, *option_fields, *own_fields, *NAMED}
         for name in sorted(values.keys() - known):
             if (owners := [x.name for x in AGENTS.values() if name in x.values()]) and not any(
                 ours in known for ours in THEIR_NAMES.get(name, ())
@@ -146,7 +91,10 @@ class Plan:
             return {name: value for name, value in values.items() if name in names}
 
         return cls(
-            agent=settings_for(values["agent"], values["env"], **among(agent_fields)),
+            agent=settings_for(
+                agent, values["env"], values.get("env_kwargs"), **among(agent_fields)
+            ),
+            has_preset=has_preset(agent, values["env"], values.get("env_kwargs")),
             options=Options(**among(option_fields)),
             addons=(*checked_addons(values.get("addons") or ()), *named_addons(values)),
             **among(own_fields - {"addons"}),
@@ -155,7 +103,7 @@ class Plan:
     def to_values(self, init_file: str) -> dict[str, Any]:
         """The inverse of `from_values`, as plain data."""
         return {
-            "agent": self.agent.name,
+            **records.record_class(self.agent),
             "env": records.record_env(self.env),
             "env_kwargs": records.record(dict(self.env_kwargs or {})),
             "eval_env": records.record_env(self.eval_env),
@@ -174,7 +122,7 @@ class Plan:
         """With every automatic value filled in. Refuses what conflicts with the environment."""
         self._refuse_conflicts(source)
         agent = (self._for_workers(source) if is_new else self.agent).resolved(
-            source.count,
+            max(1, self._processes) if source.only_one else source.count,
             frame_stack=source.frame_stack,
             observation_bytes=source.spaces.observation.stored_bytes,
         )
@@ -184,21 +132,60 @@ class Plan:
                 "and each worker needs a copy. Lower one or raise the other."
             )
         steps = self._steps()
-        evaluates = self.eval_env is not None or (self.evaluates and not source.is_borrowed)
+        by_default = self.evaluates and self.eval_env is None and self._has_spare_copy(source)
+        evaluates = self.eval_env is not None or by_default
+        share = _EVAL_SHARE if by_default and not source.compiled else None
         options = dataclasses.replace(
             self.options,
             steps=steps,
             compiled=source.compiled is not None,
             eval_every=self.options.eval_every or (max(1, steps // 10) if evaluates else None),
+            eval_share=self.options.eval_share or share,
         )
         return dataclasses.replace(self, agent=agent, options=options)
+
+    def refuse_unused(self, *, has_folder: bool) -> None:
+        """Of a settled plan: refuse a setting that would silently do nothing."""
+        for settings in (self.agent, *self.addons):
+            if isinstance(settings, Checked):
+                settings.refuse_unused()
+        if self.options.checkpoint_every and not has_folder:
+            raise UpslopeError(
+                "checkpoint_every has no effect without a folder. Name one with out=."
+            )
+        is_team = self.agent.member is not self.agent  # Its best member is found by evaluating.
+        for name in () if self.options.eval_every or is_team else EVAL_OPTIONS:
+            if getattr(self.options, name) != getattr(Options, name):
+                raise UpslopeError(
+                    f"{name} is for evaluations, and this run has none. Set eval_every too, or "
+                    f"leave {name} out."
+                )
+
+    @property
+    def needs_several_copies(self) -> bool:
+        """Whether more than one copy of the environment would be open at once."""
+        options = self.options
+        looks = options.eval_every or self.evaluates or options.tensorboard_details
+        has_more = self.agent.values()["num_envs"] != 1 or options.seeds > 1
+        return bool(has_more or looks or self.eval_env is not None)
+
+    @property
+    def _processes(self) -> int:
+        """The other processes that have been asked for, to step one seed's copies."""
+        layout = self.layout
+        return (
+            layout.workers if layout and layout.mode != "seeds" else self.options.env_workers or 0
+        )
+
+    def _has_spare_copy(self, source: Source) -> bool:
+        return not source.is_borrowed and bool(self._processes or not source.only_one)
 
     def _for_workers(self, source: Source) -> Settings:
         """An automatic `num_envs` is multiplied until each worker has a copy."""
         if not (layout := self.layout) or layout.mode == "seeds":
             return self.agent
         agent = self.agent.for_lagging_workers() if layout.lags else self.agent
-        if agent.values()["num_envs"] or source.count:
+        if agent.values()["num_envs"] or source.count or source.only_one:
             return agent
         usual = agent.resolved(None).values()["num_envs"]
         return agent.changed(num_envs=usual * math.ceil(layout.workers / usual))
@@ -206,8 +193,7 @@ class Plan:
     def _steps(self) -> int:
         if self.options.steps:
             return self.options.steps
-        tuned = tuned_for(self.agent.name, self.env) if isinstance(self.env, str) else None
-        if not tuned:
+        if not (tuned := tuned_for(self.agent.name, self.env, self.env_kwargs)):
             raise UpslopeError(
                 f"There is no {self.agent.name} preset for this environment, so say how long to "
                 "train: steps=200_000, or --steps 2e5."
@@ -232,6 +218,13 @@ class Plan:
                 if source.compiled
                 else f"env_workers cannot clone the environment given. Leave it out, {way_out}"
             )
+        if options.env_restarts and not source.make:
+            raise UpslopeError(
+                "env_restarts builds Python environments again, and this one is compiled or an "
+                f"instance. Leave it out, {way_out}"
+            )
+        if source.only_one:
+            self._require_one_copy(source.only_one)
         if (layout := self.layout) and source.count:
             _require_room_for(layout, source)
         if source.is_borrowed and options.seeds > 1:
@@ -250,6 +243,23 @@ class Plan:
                 f"Give a separate eval_env, {way_out}"
             )
 
+    def _require_one_copy(self, reason: str) -> None:
+        """Each worker is a process of its own, and so has room for one."""
+        options, most = self.options, max(1, self._processes)
+        num_envs, is_here = self.agent.values()["num_envs"], not self._processes
+        needs = {
+            f"num_envs={num_envs}": num_envs not in (None, most),
+            f"seeds={options.seeds}": is_here and options.seeds > 1,
+            "eval_every": is_here and options.eval_every and self.eval_env is None,
+            "tensorboard": is_here and set(options.tensorboard_details) - {"weights"},
+        }
+        for name in (name for name, is_needed in needs.items() if is_needed):
+            raise UpslopeError(
+                f"A process can hold only one copy of this environment: {reason}. But {name} "
+                f"needs more. Leave it out to train with num_envs={most}, or if separate "
+                "processes are independent, set env_workers and num_envs to the same number."
+            )
+
 
 def _require_room_for(layout: Layout, source: Source) -> None:
     if source.is_borrowed:
@@ -264,13 +274,17 @@ def _require_room_for(layout: Layout, source: Source) -> None:
         )
 
 
-def settings_for(agent: Any, env: Any, **overrides: Any) -> Settings:
+def has_preset(agent: Any, env: Any, env_kwargs: Any) -> bool:
+    """Whether the `agent` argument stands for a preset."""
+    return isinstance(agent, str) and bool(tuned_for(agent, env, env_kwargs))
+
+
+def settings_for(agent: Any, env: Any, env_kwargs: Any = None, /, **overrides: Any) -> Settings:
     """Read the `agent` argument: a settings object, or a name, which means the preset."""
     if isinstance(agent, Settings):
-        return agent
+        return agent.changed(**overrides) if overrides else agent
     if isinstance(agent, str):
-        is_tuned = isinstance(env, str) and tuned_for(agent, env)
-        return preset(agent, env if is_tuned else "", **overrides)
+        return preset(agent, env if has_preset(agent, env, env_kwargs) else "", **overrides)
     raise UpslopeError(
         f'agent must be a name or settings, as in "ppo" or up.PPO(), not {brief(agent)}.'
     )
@@ -279,12 +293,15 @@ def settings_for(agent: Any, env: Any, **overrides: Any) -> Settings:
 def refuse_recorded_code(value: Any, name: str, how: str) -> None:
     """A saved file names users' code and never imports it. `how` says how to pass it again."""
     named = value if isinstance(value, str) and name.endswith("env") and names_code(value) else None
-    for code in records.code_in(value):
-        named = code.name
+    for key, item in value.items() if isinstance(value, dict) else [(None, value)]:
+        for code in records.code_in(item):
+            named = f"{key}: {code.name}" if key else code.name
     if named:
+        if named is value:  # A name can be given again as it was.
+            how = how.replace("FILE.py:NAME", shlex.quote(named))
         raise UpslopeError(
-            f"The {name} on record is your own code or object ({named}), and a saved file never "
-            f"imports code. Pass it again: {how}"
+            f"The {name} on record is your own code or object ({named}). A saved file holds only "
+            f"small, plain data, and never imports code. Pass it again: {how}"
         )
 
 
@@ -292,13 +309,20 @@ def refuse_changed_settings(recorded: Settings, given: Any) -> None:
     """A setting left at its default takes the recorded value. Any other must equal it."""
     if getattr(given, "name", None) != recorded.name or not isinstance(given, Settings):
         raise UpslopeError(f"agent must be up.{type(recorded).__name__}(...), not {brief(given)}.")
-    defaults, before = defaults_of(recorded.name).values(), recorded.values()
+    defaults, before = {x.name: x.default for x in given.fields()}, recorded.values()
+    unused = {x.name for x in recorded.changed(**_switched(recorded, given)).unused()}
     for name, value in given.values().items():
-        if value not in (defaults[name], before[name]):
+        if value not in (defaults[name], before[name]) and name not in unused:
             raise UpslopeError(
                 f"This was saved with {name}={before[name]}, not {value}, and keeps its settings. "
                 "To change them, start a new run from its policy with init=."
             )
+
+
+def _switched(recorded: Settings, given: Settings) -> dict[str, Any]:
+    """The given values of the settings that need a switch. A config drops those that lack it."""
+    needy = {x.name for x in recorded.fields() if x.metadata.get("needs")}
+    return {name: value for name, value in given.values().items() if name in needy}
 
 
 def _field_names(kind: Any) -> set[str]:

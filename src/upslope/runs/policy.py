@@ -1,11 +1,12 @@
 """A trained policy: raw observation in, action for the environment out."""
 
+import contextlib
 import functools
 import math
 import os
 import secrets
-import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -16,28 +17,32 @@ import numpy as np
 from jax import Array
 
 from upslope.agents.registry import build
-from upslope.core.errors import UpslopeError, UpslopeWarning
+from upslope.core.compiling import jit
+from upslope.core.errors import UpslopeError
 from upslope.core.flaws import Inspector
 from upslope.core.keys import Stream, as_key, key_data
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.protocols import Actor, Agent
 from upslope.core.rollout import View
 from upslope.core.settings import Settings, checked_seed
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.spaces import Leaf, Spaces, Tree
 from upslope.envs import atari
 from upslope.envs.compiled import conform_traced
+from upslope.maths.normalizer import Normalizer
+from upslope.nets.encoder import statistics_in
 from upslope.rules.pruning import by_name
 from upslope.runners.runner import Timetable, start_state
 from upslope.runs import files, records
-from upslope.runs.backend import configure_jax
-from upslope.runs.folder import policy_files
+from upslope.runs.config import read_config
+from upslope.runs.folder import CONFIG, policy_files
 
 
 class Origin(NamedTuple):
-    """Where a policy came from, as plain data."""
+    """Where a policy came from."""
 
     env: Any
     env_kwargs: Any
+    """As they were given. Of a policy from a file, the private ones are `records.WITHHELD`."""
     seed: int
     steps: int
     saw_masks: bool
@@ -46,12 +51,12 @@ class Origin(NamedTuple):
     """What was done to the environment's observations before the agent saw them."""
     pruned: Sequence[str] = ()
     """The names of the weights that were open to pruning."""
-
-    def prepared(self, obs: Any, batch_axes: int, xp: ModuleType) -> Any:
-        """Observations as the agent reads them, which they may be already."""
-        if self.preprocessing == atari.NAME and atari.is_screen(np.shape(obs)[batch_axes:]):
-            return atari.shrink(xp.asarray(obs), xp)
-        return obs
+    screen: Sequence[int] | None = None
+    """The shape of the observations before the preprocessing."""
+    episode_steps: float = 0
+    """About the length of the longest episodes in training."""
+    training_returns: Sequence[float] | None = None
+    """The mean and the standard deviation of the last ones."""
 
 
 class Trained(NamedTuple):
@@ -62,12 +67,26 @@ class Trained(NamedTuple):
     snapshot: Any
     origin: Origin
 
+    def prepared(self, obs: Any, batch_axes: int, xp: ModuleType) -> Any:
+        """Observations as the agent reads them, which they may be already."""
+        if self.origin.preprocessing == atari.NAME and atari.is_screen(np.shape(obs)[batch_axes:]):
+            in_colour = len(self.agent.spaces.observation.leaves[0].shape) == 3
+            return atari.shrink(xp.asarray(obs), xp, in_colour=in_colour)
+        return obs
+
+    @property
+    def normalizers(self) -> dict[Leaf, Normalizer]:
+        """What training measured of each Box that is read as a vector, if it kept count."""
+        boxes = [leaf for leaf in self.agent.spaces.observation.leaves if leaf.kind == "box"]
+        pairs = zip(boxes, statistics_in(self.snapshot).observations.boxes, strict=False)
+        return {leaf: x for leaf, x in pairs if x.mean.shape == leaf.shape}
+
 
 class Play:
     """A policy acting in a batch of environments, with its memory and its random stream."""
 
     def __init__(self, trained: Trained, size: int, seed: int) -> None:
-        self._snapshot, self._origin = trained.snapshot, trained.origin
+        self._snapshot, self._prepared = trained.snapshot, trained.prepared
         self._act = _jitted_act(trained.agent.actor)
         self._carry = trained.agent.actor.init_carry(size)
         self.seed(seed)
@@ -83,7 +102,7 @@ class Play:
 
     def act_from(self, carry: Any, view: View, *, sample: bool) -> tuple[Tree, Any]:
         """The same with the caller's memory, and that memory afterwards."""
-        view = view._replace(obs=self._origin.prepared(view.obs, 1, np))
+        view = view._replace(obs=self._prepared(view.obs, 1, np))
         self._calls = (self._calls + sample) % 2**32
         action, carry = self._act(
             self._snapshot, carry, view, self._key, np.uint32(self._calls), sample
@@ -97,7 +116,7 @@ def _jitted_act(actor: Actor) -> Any:
         key = jax.random.fold_in(as_key(data), count)
         return actor.act(snapshot, carry, view, key, explore=sample)[:2]
 
-    return jax.jit(act, static_argnums=5)
+    return jit(act, static_argnums=5)
 
 
 class Policy:
@@ -142,8 +161,9 @@ class Policy:
     ) -> Any:
         """The likeliest action for one observation, or a sampled one.
 
-        `mask` may be left out when the observation holds it. `reward` is the one that came with
-        `obs`; only a policy trained with `see_last_reward` needs it.
+        A policy trained with masks needs `mask`, unless the observation holds it; `True` says
+        that every action is legal. `reward` is the one that came with `obs`; only a policy trained
+        with `see_last_reward` needs it.
         """
         if reward is None and not self._first:
             self._require_no_reward()
@@ -206,7 +226,8 @@ class Policy:
             )
         if reward is None:
             self._require_no_reward()
-        obs = self._trained.origin.prepared(obs, 1, jnp)
+        obs = self._trained.prepared(obs, 1, jnp)
+        self._require_precision(obs)
         view = View(
             self._spaces.observation.map(lambda leaf, x: conform_traced(leaf, x, first.shape), obs),
             self._masks.read(self._mask_of(obs, mask), first.shape, jnp),
@@ -229,12 +250,14 @@ class Policy:
         if files.path_at(path).suffix.lower() == ".onnx":
             raise UpslopeError("save writes safetensors. For ONNX, call up.export(policy, path).")
         settings, agent, snapshot, origin = self._trained
+        origin = origin._replace(env_kwargs=records.record(records.public(origin.env_kwargs)))
         header = {**records.record_agent(settings, agent.spaces), "origin": origin._asdict()}
         files.save(files.path_at(path), "policy", header, snapshot, sparse=self._pruned())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For `copy` and for sending to another process. The copy starts with empty memory."""
         settings, agent, snapshot, origin = self._trained
+        origin = origin._replace(env_kwargs=records.recall(records.record(origin.env_kwargs)))
         return _rebuilt, (settings, agent.spaces, jax.device_get(snapshot), origin)
 
     def __repr__(self) -> str:
@@ -248,25 +271,36 @@ class Policy:
         arrays = by_name(self._trained.snapshot.params).items()
         return [x for name, x in arrays if name in self._trained.origin.pruned]
 
-    def _mask_of(self, obs: Any, mask: Any, stacklevel: int = 3) -> Any:
-        mask = mask_in(obs) if mask is None else mask
-        if mask is None and self._trained.origin.saw_masks:
-            warnings.warn(
-                "This policy was trained with action masks and may choose an illegal action "
-                "without one. Pass mask=.",
-                UpslopeWarning,
-                stacklevel=stacklevel,
-            )
-        return mask
+    def _mask_of(self, obs: Any, mask: Any) -> Any:
+        return required_mask(obs, mask, self._trained.origin.saw_masks)
+
+    def _require_precision(self, obs: Any) -> None:
+        """Under `jax.jit`, an argument is rounded to 32 bits before its offset can be taken off."""
+        for leaf, normalizer in self._trained.normalizers.items():
+            if leaf.offset is None or not isinstance(value := leaf.pick(obs), Array):
+                continue
+            level = abs(leaf.offset)
+            if value.dtype.kind == "f":
+                step = np.spacing(level.astype(value.dtype))
+                is_lost = (step > 0.1 * np.asarray(normalizer.scale)) & np.asarray(
+                    normalizer.limit
+                ).astype(bool)
+            else:
+                is_lost = level > np.iinfo(value.dtype).max
+            if is_lost.any():
+                raise UpslopeError(
+                    f"{leaf.name} lies near {level.max():.6g}, where {value.dtype} erases its "
+                    "changes. Pass a NumPy array outside jax.jit, or set JAX_ENABLE_X64=1."
+                )
 
     def _view(self, obs: Any, mask: Any, first: Any, reward: float, lead: tuple[int, ...]) -> View:
         """A checked batch, from values with no batch axis or with the one in `lead`."""
-        size, obs = math.prod(lead), self._trained.origin.prepared(obs, len(lead), np)
+        size, obs = math.prod(lead), self._trained.prepared(obs, len(lead), np)
         view = View(
             self._spaces.observation.map(
                 lambda leaf, x: leaf.conform(x, lead).reshape(size, *leaf.shape), obs
             ),
-            self._masks.read(self._mask_of(obs, mask, 4), lead).reshape(size, self._masks.size),
+            self._masks.read(self._mask_of(obs, mask), lead).reshape(size, self._masks.size),
             np.full(size, first),
             np.full(size, reward, np.float32),
         )
@@ -281,6 +315,17 @@ class Policy:
                 "This policy was trained with see_last_reward. Pass the reward that came with "
                 "the observation as reward=, to act or step."
             )
+
+
+def required_mask(obs: Any, mask: Any, saw_masks: bool) -> Any:
+    """The mask given, or the observation's. An illegal action's score was never trained."""
+    mask = mask_in(obs) if mask is None else mask
+    if mask is None and saw_masks:
+        raise UpslopeError(
+            "This policy was trained with action masks, and would choose illegal actions without "
+            "one. Pass the mask, or mask=True if every action is legal."
+        )
+    return mask
 
 
 def _rebuilt(settings: Settings, spaces: Spaces, snapshot: Any, origin: Origin) -> Policy:
@@ -307,11 +352,26 @@ def snapshot_template(settings: Settings, agent: Agent) -> Any:
 def load(path: str | os.PathLike[str], *, agent: Settings | None = None) -> Policy:
     """Read a policy file, or the first seed's policy in a run folder.
 
-    A policy trained with your own encoder needs it again: `agent=up.PPO(encoder=MyEncoder)`.
+    A policy trained with your own encoder needs it again: `agent=up.PPO(encoder=MyEncoder)`. So
+    does one trained by your own subclass of an agent.
     """
-    configure_jax()
     saved = files.read(policy_files(files.path_at(path))[0], "policy")
     with files.understanding(saved.path):
         settings, spaces = records.recall_agent(saved.header, agent, "up.load(path, agent={})")
         origin, built = Origin(**saved.header["origin"]), build(settings, spaces)
+        origin = origin._replace(env_kwargs=_env_kwargs(origin, saved.path))
     return Policy(Trained(settings, built, saved.fill(snapshot_template(settings, built)), origin))
+
+
+def _env_kwargs(origin: Origin, path: Path) -> Any:
+    """A policy that is still in its run's folder finds its private arguments in the config."""
+    recorded = records.recall(origin.env_kwargs)
+    if (
+        records.WITHHELD in recorded.values()
+        and path.absolute().parent.name == f"seed-{origin.seed}"
+    ):
+        with contextlib.suppress(UpslopeError):
+            whole = read_config(path.absolute().parents[1] / CONFIG).get("env_kwargs")
+            if isinstance(whole, dict) and records.public(whole) == recorded:
+                return whole
+    return recorded

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -40,7 +41,8 @@ _BSUITE = {
 }
 """bsuite's recurrent actor-critic. The budgets are its 10,000 episodes, at the default sizes."""
 
-_CARTPOLE = {"learning_rate": Linear(2e-3, 1e-4), "clip_range": Linear(0.3, 0.05)}
+_CARTPOLE = {"learning_rate": Linear(1e-3, 0), "normalize_advantages": False}
+"""Once every episode scores 500, standardised advantages are noise that some seeds follow."""
 
 _PENDULUM = {
     "hidden": (64, 64),
@@ -107,7 +109,9 @@ PRESETS: dict[tuple[str, str], Preset] = {
         20_000, {**_REPLAYED_CAR, "noise": "gaussian", "noise_scale": 0.5, "gamma": 0.99}
     ),
     ("ddpg", "Pendulum-v1"): Preset(20_000, {**_PENDULUM, "learning_rate": 2e-3}),
-    ("dice-ppo", "CartPole-v1"): Preset(150_000, _CARTPOLE),
+    ("dice-ppo", "CartPole-v1"): Preset(
+        150_000, {"learning_rate": Linear(2e-3, 1e-4), "clip_range": Linear(0.3, 0.05)}
+    ),
     ("dice-sac", "Pendulum-v1"): Preset(10_000, {**_PENDULUM, "warmup_steps": 200}),
     ("dqn", "Acrobot-v1"): Preset(
         100_000,
@@ -260,8 +264,13 @@ PRESETS: dict[tuple[str, str], Preset] = {
 }
 
 
-def tuned_for(name: str, env_id: str) -> Preset | None:
+def tuned_for(name: str, env_id: Any, env_kwargs: Any = None) -> Preset | None:
     """An agent's preset for an environment, or for its family."""
+    if not isinstance(env_id, str):
+        return None
+    kwargs = env_kwargs if isinstance(env_kwargs, Mapping) else {}
+    if atari.is_named(env_id) and atari.reads_ram(env_id, kwargs):
+        return None  # Those presets are for pixels.
     family = ATARI if atari.is_named(env_id) else MINATAR if env_id.endswith("-MinAtar") else env_id
     return PRESETS.get((defaults_of(name).name, family))
 

@@ -12,11 +12,12 @@ from upslope.core.convert import Code
 from upslope.core.errors import UpslopeError
 from upslope.core.schedules import Linear
 from upslope.core.settings import Checked, Settings
-from upslope.core.spaces import MAX_DEPTH, Spaces
+from upslope.core.spaces import MAX_DEPTH, Leaf, Spaces
 
 MAX_VALUE_DEPTH = 16
 MAX_SPACE_ENTRIES = 100_000_000
 _MAX_RECORDED_ITEMS = 1_000
+WITHHELD = Code("(withheld)")
 
 
 def record(value: Any, depth: int = 0) -> Any:
@@ -70,6 +71,18 @@ def code_in(value: Any) -> Iterator[Code]:
             yield from code_in(item)
 
 
+def public(env_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments as a file that people share may hold them: any text might be a password."""
+
+    def is_public(value: Any) -> bool:
+        if isinstance(value, list | tuple | dict):
+            return all(map(is_public, value.values() if isinstance(value, dict) else value))
+        return value is None or isinstance(value, int | float)
+
+    plain = {name: recall(record(value, 1)) for name, value in env_kwargs.items()}
+    return {name: value if is_public(value) else WITHHELD for name, value in plain.items()}
+
+
 def record_env(env: Any) -> Any:
     """An environment's name. An object is code, even one that `gymnasium.make` returned."""
     if env is None or isinstance(env, str):
@@ -81,6 +94,11 @@ def short_name(env: Any) -> str:
     """A recalled environment's name without its file or module, by which it is known again."""
     name = env.name.replace(".", ":") if isinstance(env, Code) else str(env)
     return name.rpartition(":")[2]
+
+
+def is_same_env(one: Any, other: Any) -> bool:
+    """Whether two results of `record_env` name one environment."""
+    return one is not None and short_name(recall(one)) == short_name(recall(other))
 
 
 def record_settings(settings: Checked) -> dict[str, Any]:
@@ -98,14 +116,35 @@ def record_value(value: Any) -> Any:
 def record_agent(settings: Settings, spaces: Spaces) -> dict[str, Any]:
     """The part of a header that says how to build the agent again."""
     recorded = record_settings(settings)
-    return {"agent": settings.name, "settings": recorded, "spaces": record_spaces(spaces)}
+    return {**record_class(settings), "settings": recorded, "spaces": record_spaces(spaces)}
+
+
+def record_class(settings: Settings) -> dict[str, Any]:
+    """The agent's name, and its class if that is the user's own."""
+    kinds = dict.fromkeys((type(settings), type(settings.member)))
+    own = [x.__qualname__ for x in kinds if not x.__module__.startswith("upslope.")]
+    return {"agent": settings.name, **({"agent_class": " of ".join(own)} if own else {})}
+
+
+def recall_class(recorded: Mapping[str, Any], given: Any, how: str) -> Settings:
+    """Settings of the class on record. One of the user's own must be `given`, and no other."""
+    own = recorded.get("agent_class")
+    theirs = record_class(given).get("agent_class") if isinstance(given, Settings) else None
+    if own != theirs:
+        name = own or f"up.{type(defaults_of(recorded['agent'])).__name__}"
+        other = f", not by {theirs}" if theirs else ", and saved files hold no code"
+        raise UpslopeError(
+            f"This was trained by the class {name}{other}. Pass that class: "
+            f"{how.format(f'{name}()')}."
+        )
+    return given if own else defaults_of(recorded["agent"])
 
 
 def recall_agent(
     header: Mapping[str, Any], given: Settings | None, how: str
 ) -> tuple[Settings, Spaces]:
     """The inverse of `record_agent`. `given` and `how` are as for `with_code`."""
-    saved = defaults_of(header["agent"]).changed(**recall(header["settings"]))
+    saved = recall_class(header, given, how).changed(**recall(header["settings"]))
     return with_code(saved, given, how).resolved(None), recall_spaces(header["spaces"])
 
 
@@ -128,7 +167,12 @@ def with_code(saved: Settings, given: Settings | None, how: str) -> Settings:
 
 def record_spaces(spaces: Spaces) -> dict[str, Any]:
     """Each space as a flat list of its nodes, parents first, so that JSON stays shallow."""
-    return {space.name: list(_nodes(space.gym)) for space in spaces}
+    recorded = {space.name: list(_nodes(space.gym)) for space in spaces}
+    arrays = (node for node in recorded["observation"] if "shape" in node)
+    for node, leaf in zip(arrays, spaces.observation.declared_leaves, strict=True):
+        node.update({"flat": True} if leaf.is_flat else {})
+        node.update({} if leaf.offset is None else {"offset": _pack(leaf.offset)})
+    return recorded
 
 
 def recall_spaces(data: Mapping[str, Any]) -> Spaces:
@@ -137,7 +181,16 @@ def recall_spaces(data: Mapping[str, Any]) -> Spaces:
     entries = sum(math.prod(map(abs, map(int, node.get("shape", ())))) for x in lists for node in x)
     if entries > MAX_SPACE_ENTRIES:
         raise UpslopeError(f"its spaces have more than {MAX_SPACE_ENTRIES:,} entries.")
-    return Spaces.of(*(_space(iter(nodes), 0) for nodes in lists))
+    spaces = Spaces.of(*(_space(iter(nodes), 0) for nodes in lists))
+    arrays = (node for node in data["observation"] if "shape" in node)
+    nodes = dict(zip(spaces.observation.declared_leaves, arrays, strict=True))
+
+    def reading(leaf: Leaf) -> dict[str, Any]:
+        offset = nodes[leaf].get("offset")
+        offset = None if offset is None else np.resize(np.array(offset, np.float64), leaf.shape)
+        return {"offset": offset, "is_flat": bool(nodes[leaf].get("flat"))}
+
+    return spaces._replace(observation=spaces.observation.changed(reading))
 
 
 def _nodes(space: Any) -> Iterator[dict[str, Any]]:

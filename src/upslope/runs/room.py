@@ -2,52 +2,78 @@
 
 import contextlib
 import math
-import os
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Any
 
 import jax
+import numpy as np
 
 from upslope.core.errors import UpslopeError
+from upslope.core.keys import as_key
+from upslope.core.machine import usable_bytes
+from upslope.core.masks import MaskLayout
 from upslope.core.protocols import Agent
+from upslope.core.schedules import Linear
 
-_REPLAY_SHARE = 0.8
-_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+_MOST_SHARE = 0.8
+_ROLLOUT_COPIES = 8
+"""Observations and successors, as rows, stacked, on the device, and normalised or shuffled."""
+_STATE_COPIES = 3
+"""The state before and after an update, and gradients and steps between them."""
 
 
 def replay_bytes(agent: Agent) -> int:
     """The size of one seed's replay."""
-    leaves = jax.tree.leaves(jax.eval_shape(agent.init_replay))
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in leaves)
+    return _bytes_of(jax.eval_shape(agent.init_replay))
 
 
-def require_room(agent: Agent, seeds: int = 1, devices: int = 1) -> None:
-    """Refuse a rollout or a replay that is too large. Each device holds the whole replay."""
-    rows, memory = math.prod(agent.rollout_shape), machine_bytes()
-    needed = 2 * rows * agent.spaces.observation.stored_bytes
-    if needed > memory / 2 or rows >= 2**31:
+def require_room(agent: Agent, dials: dict[str, Linear], seeds: int = 1, devices: int = 1) -> None:
+    """Refuse a rollout, networks or a replay that are too large. Each device holds the last two."""
+    rows, memory = math.prod(agent.rollout_shape), usable_bytes()
+    row_bytes = agent.spaces.observation.stored_bytes + MaskLayout(agent.spaces.action).size
+    needed = _ROLLOUT_COPIES * rows * row_bytes
+    if needed > _MOST_SHARE * memory or rows >= 2**31:
         raise UpslopeError(
-            f"A rollout of {rows:,} transitions needs {needed / 1e9:,.1f} GB for its observations, "
-            "more than half of this machine's memory. Lower num_envs or rollout_steps."
+            f"A rollout of {rows:,} transitions needs about {needed / 1e9:,.1f} GB, "
+            f"{_limit(memory)}. Lower num_envs or rollout_steps."
         )
     copies = seeds * devices
+    each = f" ({copies} copies, one per seed and device)" if copies > 1 else ""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-        memory, copies = limit, seeds
-    needed = copies * replay_bytes(agent)
-    if needed > _REPLAY_SHARE * memory:
-        each = f" ({copies} copies, one per seed and device)" if copies > 1 else ""
+        memory, copies, needed = limit, seeds, 0
+    starts: Any = {name: np.float32(line.start) for name, line in dials.items()}
+    state = _bytes_of(jax.eval_shape(lambda: agent.init(as_key(np.zeros(2, np.uint32)), starts)))
+    needed += (copies + _STATE_COPIES - 1) * state
+    if needed > _MOST_SHARE * memory:
         raise UpslopeError(
-            f"Replay would need {needed / 1e9:,.1f} GB{each}, and at most {_REPLAY_SHARE:.0%} of "
-            f"the {memory / 1e9:,.1f} GB of memory may go to it. Lower replay_capacity to about "
-            f"{_REPLAY_SHARE * memory / needed:.2g} of its value."
+            f"Training these networks needs about {needed / 1e9:,.1f} GB{each}, {_limit(memory)}. "
+            "Lower hidden, or the size of the observations or the actions."
+        )
+    room, needed = _MOST_SHARE * memory - needed, copies * replay_bytes(agent)
+    if needed > room:
+        raise UpslopeError(
+            f"Replay would need {needed / 1e9:,.1f} GB{each}, {_limit(memory)}. Lower "
+            f"replay_capacity to about {room / needed:.2g} of its value."
         )
 
 
-def machine_bytes() -> float:
-    """The memory of the machine or of the container, or infinity where it cannot be told."""
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+@contextlib.contextmanager
+def naming_exhaustion() -> Iterator[None]:
+    """Turn a failed allocation, which no estimate foresaw, into a refusal."""
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
+            raise
+        raise UpslopeError(
+            f"The run ran out of memory ({error!s:.200}). Lower hidden, num_envs, rollout_steps or "
+            "the size of the batches."
+        ) from error
+
+
+def _limit(memory: float) -> str:
+    return f"and a run may take {_MOST_SHARE:.0%} of the {memory / 1e9:,.1f} GB of memory"
+
+
+def _bytes_of(shapes: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shapes))

@@ -25,22 +25,26 @@ def runner_for(
     timetable: Timetable,
     placement: Placement,
     last_iteration: int,
+    workers: int,
 ) -> Runner:
     """Nothing is opened or started yet."""
     options = plan.options
     if not (ray := options.ray):
-        return _local(
-            lambda: agent, source, timetable, placement, options.env_workers, options.steps
-        )
+        return _local(lambda: agent, source, timetable, placement, options.env_restarts, workers)
     import_ray()
+    source.close()  # Its spare copies cannot travel.
     from upslope.runners.ray.learning import RayRunner
     from upslope.runners.ray.seeds import SeedsRunner
 
     layout = ray.layout(plan.agent, options.seeds).fitted(options.seeds, agent.rollout_shape[1])
     make_agent = functools.partial(_built_on_a_worker, plan.agent, source.spaces, plan.addons)
     if layout.mode != "seeds":
-        return RayRunner(make_agent, agent, source, timetable, ray, layout, last_iteration)
-    make_runner = functools.partial(_local, make_agent, source, timetable, placement)
+        return RayRunner(
+            make_agent, agent, source, timetable, ray, layout, last_iteration, options.env_restarts
+        )
+    make_runner = functools.partial(
+        _local, make_agent, source, timetable, placement, options.env_restarts
+    )
     local = _local(lambda: agent, source, timetable, placement)
     return SeedsRunner(make_runner, local, ray.address, layout.workers)
 
@@ -50,14 +54,14 @@ def _local(
     source: Source,
     timetable: Timetable,
     placement: Placement,
-    env_workers: int | None = 0,
-    steps: int | None = None,
+    restarts: int = 0,
+    workers: int = 0,
 ) -> Runner:
     agent = make_agent()
     if source.compiled:
         return CompiledRunner(agent, source.compiled, timetable, placement)
     open_batch = functools.partial(
-        source.open_with_workers, agent.rollout_shape[1], env_workers, steps or 0
+        source.open, agent.rollout_shape[1], workers=workers, restarts=restarts
     )
     return HostRunner(agent, open_batch, timetable, placement)
 

@@ -44,8 +44,8 @@ class Scattered(NamedTuple):
                 array[flags] = self.values.whole()
                 return array.reshape(self.shape)
         raise UpslopeError(
-            f"{self.values.path} has a pruned array that does not fit the shape {self.shape}. Use "
-            "the settings and code it was saved with."
+            f"{self.values.file.path} has a pruned array that does not fit the shape "
+            f"{self.shape}. Use the settings and code it was saved with."
         )
 
 

@@ -1,24 +1,13 @@
-"""From each iteration's measures to the rows of `metrics.jsonl`, and what the rows add up to."""
+"""From each iteration's measures to the rows of `metrics.jsonl`."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from upslope.runners.runner import Chunk
+from upslope.runners.runner import RESTARTS, Chunk
 
 Row = dict[str, Any]
-
-_LEAST_EPISODES = 20
-_AFTER_NO_CHANGE = (
-    "Train for longer, and check that the reward depends on the actions and that the observation "
-    "shows what matters."
-)
-_AFTER_A_FALL = (
-    "Try several seeds or a lower learning_rate, or set eval_every so that the run saves its best "
-    "policy."
-)
 
 
 class Tally(NamedTuple):
@@ -49,6 +38,7 @@ class Tally(NamedTuple):
         row = {name: total / count for name, (count, total, _) in self.sums.items() if count}
         count, total, squares = self.sums.get("episode/return", (0, 0, 0))
         row["episode/count"] = int(count)
+        row |= {RESTARTS: int(self.sums[RESTARTS][0])} if RESTARTS in row else {}
         if count:
             row["episode/return_std"] = math.sqrt(max(0, squares / count - (total / count) ** 2))
         return dict(sorted(row.items()))
@@ -64,54 +54,3 @@ class Tally(NamedTuple):
         speed = self.iterations * steps_per_iteration / max(sum(self.seconds.values()), 1e-9)
         parts = {f"time/{name}_seconds": round(x, 9) for name, x in self.seconds.items()}
         return {**parts, "time/steps_per_second": round(speed, 1)}
-
-
-def lack_of_progress(rows: Sequence[Row], num_envs: int) -> str | None:
-    """Says so if one seed's last episodes are no better than its first, within noise."""
-    scored = [row for row in rows if row["episode/count"]]
-    if not scored:
-        return (
-            "no episode ended, so there is no sign of learning. Train for longer, or give the "
-            "environment a time limit."
-        )
-    if len(scored) < 2:
-        return None
-    half = len(scored) // 2
-    enough = max(_LEAST_EPISODES, 2 * num_envs)
-    before = _pooled(scored[:half], 1, enough)
-    after = _pooled(scored[half:][::-1], len(scored) // 10, enough)
-    noise = 2 * math.hypot(before.error, after.error) + 1e-6 * abs(before.mean)
-    if before.length != after.length:
-        # Short episodes end first, which biases the first mean by up to about this much.
-        noise += before.spread * min(1, num_envs / before.episodes)
-    is_paid_sooner = after.mean >= before.mean > 0 and 2 * after.length < before.length
-    if after.mean - before.mean > noise or is_paid_sooner:
-        return None
-    doubt = ", which may be noise" if after.mean > before.mean else ""
-    advice = _AFTER_A_FALL if before.mean - after.mean > noise else _AFTER_NO_CHANGE
-    return (
-        f"the run ended no better than it began: the mean return went from "
-        f"{before.mean:.4g} to {after.mean:.4g}{doubt}. {advice}"
-    )
-
-
-class _Pool(NamedTuple):
-    episodes: int
-    mean: float
-    spread: float
-    length: float
-
-    @property
-    def error(self) -> float:
-        return self.spread / math.sqrt(max(self.episodes - 1, 1))
-
-
-def _pooled(rows: Sequence[Row], least_rows: int, least_episodes: int) -> _Pool:
-    """The episodes of as many leading rows as give enough of them."""
-    names = ("count", "return", "return_std", "length")
-    table = np.array([[row[f"episode/{name}"] for name in names] for row in rows])
-    used = max(least_rows, int(np.searchsorted(table[:, 0].cumsum(), least_episodes)) + 1)
-    counts, means, spreads, lengths = table[:used].T
-    mean = np.average(means, weights=counts)
-    variance = np.average(spreads**2 + (means - mean) ** 2, weights=counts)
-    return _Pool(int(counts.sum()), mean, math.sqrt(variance), np.average(lengths, weights=counts))

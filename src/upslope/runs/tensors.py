@@ -6,6 +6,9 @@ The library's own writer needs a whole second copy, or a temporary file that a k
 import functools
 import json
 import math
+import operator
+import os
+import weakref
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -36,6 +39,12 @@ class Outgoing(NamedTuple):
         return cls(array, 0)
 
     @property
+    def dtype(self) -> np.dtype[Any]:
+        """That of the array."""
+        dtype: np.dtype[Any] = np.dtype(self.array.dtype)
+        return dtype
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """As written."""
         return tuple(self.array.shape if self.rows is None else (self.rows, *self.array.shape[1:]))
@@ -49,25 +58,45 @@ class Outgoing(NamedTuple):
             yield _octets(_piece(self.array, start, self.shape[0]))
 
 
+class OpenFile:
+    """A file that stays the same one, whatever replaces it at its path. It closes when dropped."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._file = path, path.open("rb")
+        self.size = os.fstat(self._file.fileno()).st_size
+        weakref.finalize(self, self._file.close)
+
+    def read(self, offset: int, count: int) -> bytearray:
+        """So many bytes, or fewer at the end of the file."""
+        content = bytearray(count)
+        self._file.seek(offset)
+        del content[self._file.readinto(content) :]
+        return content
+
+
 class Stored(NamedTuple):
     """An array that is still in its file."""
 
-    path: Path
+    file: OpenFile
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
+    @property
+    def nbytes(self) -> int:
+        """Its size in the file."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def whole(self) -> NDArray[Any]:
         """All of it."""
-        flat = np.fromfile(self.path, self.dtype, math.prod(self.shape), offset=self.offset)
-        return flat.reshape(self.shape)
+        content = self.file.read(self.offset, self.nbytes)
+        return np.frombuffer(content, self.dtype).reshape(self.shape)
 
     def pieces(self) -> Iterator[NDArray[np.uint8]]:
         """Its bytes in C order."""
-        size = math.prod(self.shape) * self.dtype.itemsize
-        for start in range(0, size, _PIECE_BYTES):
-            count = min(_PIECE_BYTES, size - start)
-            yield np.fromfile(self.path, np.uint8, count, offset=self.offset + start)
+        for start in range(0, self.nbytes, _PIECE_BYTES):
+            count = min(_PIECE_BYTES, self.nbytes - start)
+            yield np.frombuffer(self.file.read(self.offset + start, count), np.uint8)
 
     def pour(self, blank: Any) -> Any:
         """`blank`, which is given up, with this array as its first rows."""
@@ -81,13 +110,20 @@ class Stored(NamedTuple):
         return blank
 
 
-def checksum(arrays: Mapping[str, Outgoing | Stored]) -> str:
-    """The CRC-32 of the arrays' bytes, in the order of their names."""
-    total = 0
+def checksum(arrays: Mapping[str, Outgoing | Stored], description: str) -> str:
+    """The CRC-32 of a description, and then of the arrays' bytes in the order of their names."""
+    total = zlib.crc32(description.encode())
     for name in sorted(arrays):
         for piece in arrays[name].pieces():
             total = zlib.crc32(piece.data, total)
     return f"{total:08x}"
+
+
+def listing(arrays: Mapping[str, Outgoing | Stored]) -> str:
+    """A line with the name, the dtype and the shape of each array."""
+    return "".join(
+        f"{name} {_CODES[x.dtype]} {list(x.shape)}\n" for name, x in sorted(arrays.items())
+    )
 
 
 def write(file: BinaryIO, arrays: Mapping[str, Outgoing], metadata: Mapping[str, str]) -> None:
@@ -96,7 +132,7 @@ def write(file: BinaryIO, arrays: Mapping[str, Outgoing], metadata: Mapping[str,
     table: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for name in order:
-        shape, dtype = arrays[name].shape, np.dtype(arrays[name].array.dtype)
+        shape, dtype = arrays[name].shape, arrays[name].dtype
         start, end = end, end + math.prod(shape) * dtype.itemsize
         table[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(table, separators=(",", ":")).encode()
@@ -106,17 +142,18 @@ def write(file: BinaryIO, arrays: Mapping[str, Outgoing], metadata: Mapping[str,
         file.writelines(piece.data for piece in arrays[name].pieces())
 
 
-def index(path: Path) -> dict[str, Stored]:
-    """Where each array is, in a file that safetensors has found well formed."""
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        table = json.loads(file.read(length))
-    dtypes = {code: dtype for dtype, code in _CODES.items()}
-    return {
-        name: Stored(path, 8 + length + x["data_offsets"][0], tuple(x["shape"]), dtypes[x["dtype"]])
-        for name, x in table.items()
-        if name != "__metadata__"
-    }
+def index(file: OpenFile, table: Mapping[str, Any], start: int) -> dict[str, Stored]:
+    """Where each array of a header's table is. They must fill the file from `start` exactly."""
+    dtypes, arrays, end = {code: dtype for dtype, code in _CODES.items()}, {}, start
+    for name, x in sorted(table.items(), key=lambda item: item[1]["data_offsets"]):
+        shape = tuple(map(operator.index, x["shape"]))
+        arrays[name] = Stored(file, end, shape, dtypes[x["dtype"]])
+        span = [end - start, (end := end + arrays[name].nbytes) - start]
+        if span != x["data_offsets"] or min(shape, default=0) < 0:
+            raise ValueError(f"{name} is out of place")
+    if end != file.size:
+        raise ValueError(f"it has {file.size:,} bytes, and its arrays end at {end:,}")
+    return arrays
 
 
 _CODES: dict[np.dtype[Any], str] = {

@@ -14,13 +14,14 @@ from upslope.runners.devices import Devices
 from upslope.runners.ray.settings import Ray
 from upslope.runs import files, records
 from upslope.runs.addon_records import recall_addons
+from upslope.runs.callback import Callback
 from upslope.runs.config import read_config
 from upslope.runs.folder import CONFIG, RunFolder
-from upslope.runs.launch import Callback, Run, launch
+from upslope.runs.launch import Run, launch
+from upslope.runs.options import RAY_OPTIONS, Options
 from upslope.runs.plan import (
-    RAY_OPTIONS,
-    Options,
     Plan,
+    has_preset,
     refuse_changed_settings,
     refuse_recorded_code,
     settings_for,
@@ -49,6 +50,9 @@ def train(
     tensorboard: bool | Sequence[str] = False,
     callback: Callback | None = None,
     progress: bool | None = None,
+    env_restarts: int = 0,
+    eval_sample: bool = False,
+    max_episode_steps: int | None = None,
     **_others: Never,
 ) -> Run:
     """Train an agent. Every count and interval is in transitions per seed.
@@ -66,8 +70,8 @@ def train(
         env_kwargs: Arguments for the id, class or factory.
         compiled: `None` uses an id's compiled twin if it has one, `False` never does, and `True`
             refuses to step a Python environment.
-        env_workers: Processes that step Python environments. `None` decides by timing a step.
-            Results do not depend on it.
+        env_workers: Processes that step Python environments. `None` starts them only for an
+            installed package's id whose steps are slow.
         runner: `Devices(n)` shards each seed over n devices, and `Ray(n, address)` runs on n
             Ray actors. `None` is this process and one device.
         init: A policy to start from, or its file.
@@ -77,8 +81,14 @@ def train(
         checkpoint_every: `None` is every tenth of the run, and at least every five minutes.
         tensorboard: `True` logs the scalars in `out`. So does a list, along with what it names of
             "weights", "gradients", "activations" and "frames".
-        callback: Is given each row of the history, and stops the run by returning true.
+        callback: Is given each row of the history, and stops the run by returning true. The row's
+            `envs.call(name, *args)` and `envs.set_attr(name, value)` reach the training copies.
         progress: `False` prints nothing.
+        env_restarts: How often a seed's copies may crash and be built again.
+        eval_sample: Sample actions in evaluations, instead of taking the likeliest.
+        max_episode_steps: Cut evaluation episodes there. `None` plays them whole.
+
+    An error or a `KeyboardInterrupt` that ends a run has the run so far as its `run`.
     """
     for name in _others:
         raise _misplaced(name, settings_for(agent, env))
@@ -91,11 +101,15 @@ def train(
         **_options_of(runner),
         "eval_every": eval_every,
         "eval_episodes": eval_episodes,
+        "eval_sample": eval_sample,
+        "max_episode_steps": max_episode_steps,
+        "env_restarts": env_restarts,
         "checkpoint_every": checkpoint_every,
         "tensorboard": tensorboard,
     }
     plan = Plan(
-        agent=settings_for(agent, env),
+        agent=settings_for(agent, env, env_kwargs),
+        has_preset=has_preset(agent, env, env_kwargs),
         env=env,
         options=Options(**numbers),
         env_kwargs=env_kwargs,
@@ -123,6 +137,7 @@ def resume(
     tensorboard: bool | Sequence[str] | None = None,
     callback: Callback | None = None,
     progress: bool | None = None,
+    env_restarts: int | None = None,
 ) -> Run:
     """Go on with the run in a folder, up to its own total or to a new total of `steps`.
 
@@ -132,9 +147,9 @@ def resume(
     """
     folder = RunFolder.at(path)
     given: dict[str, Any] = {"steps": steps, "env_workers": env_workers, "tensorboard": tensorboard}
-    given |= {"addons": addons, **_options_of(runner)}
+    given |= {"addons": addons, "env_restarts": env_restarts, **_options_of(runner)}
     given |= {"env": env, "env_kwargs": env_kwargs, "eval_env": eval_env}
-    plan = recorded_plan(folder, {name: x for name, x in given.items() if x is not None})
+    plan = recorded_plan(folder, {name: x for name, x in given.items() if x is not None}, agent)
     settings = records.with_code(plan.agent, agent, "up.resume(path, agent={})")
     if agent is not None:
         refuse_changed_settings(settings, agent)
@@ -142,7 +157,7 @@ def resume(
     return launch(plan, folder, resuming=True, callback=callback, progress=progress)
 
 
-def recorded_plan(folder: RunFolder, given: Mapping[str, Any]) -> Plan:
+def recorded_plan(folder: RunFolder, given: Mapping[str, Any], agent: Any = None) -> Plan:
     """The plan in a run's config, with the values that the user has passed again or changed."""
     folder.require_run()
     values = read_config(folder.path / CONFIG)
@@ -150,13 +165,19 @@ def recorded_plan(folder: RunFolder, given: Mapping[str, Any]) -> Plan:
         if name not in given:
             flag = name.replace("_", "-")
             refuse_recorded_code(
-                values.get(name), name, f"up.resume(path, {name}=...), or --{flag}."
+                values.get(name),
+                name,
+                f"up.resume(path, {name}=...), or --{flag}"
+                + " FILE.py:NAME" * name.endswith("env"),
             )
     # A folder never decides which cluster is trusted, and Ray takes the place of the other two.
     for name in (*RAY_OPTIONS, *(("devices", "env_workers") if "ray_workers" in given else ())):
         values.pop(name, None)
     recorded = {name: values.pop(name, None) for name in ("addons", *NAMED)}
     with files.understanding(folder.path / CONFIG):
+        if "agent" in values:
+            kind = records.recall_class(values, agent, "up.resume(path, agent={})")
+            values["agent"] = kind if "agent_class" in values else values["agent"]
         addons = recall_addons(recorded, given.get("addons", ()))
         before = Plan.from_values(values).options
     plan = Plan.from_values({**values, **given, "addons": addons})
@@ -175,8 +196,10 @@ def _warn_of_another_environment(recorded: Mapping[str, Any], plan: Plan) -> Non
         records.record(dict(plan.env_kwargs or {})),
     )
     if before != now:
+        names = {x for x in {*before[1], *now[1]} if before[1].get(x) != now[1].get(x)}
+        arguments = f", with other values of {', '.join(sorted(names))}" * bool(names)
         warnings.warn(
-            "The run was trained on {} with {} and goes on with {} with {}.".format(*before, *now),
+            f"The run was trained on {before[0]} and goes on with {now[0]}{arguments}.",
             UpslopeWarning,
             stacklevel=4,
         )

@@ -1,33 +1,36 @@
 """The training loop: all seeds advance together, chunk by chunk, and report between chunks."""
 
 import contextlib
+import math
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 
 from upslope.agents.registry import all_dials
-from upslope.core.errors import UpslopeError
-from upslope.core.keys import Stream, env_seed
+from upslope.core.errors import UpslopeError, UpslopeWarning
 from upslope.core.protocols import Agent, Dials
+from upslope.envs.host import EnvCall
 from upslope.envs.source import Source
 from upslope.runners.devices import Placement
-from upslope.runners.runner import Abandoned, Timetable
-from upslope.runs import files, records
+from upslope.runners.runner import RESTARTS, Abandoned, Timetable
+from upslope.runs import records
+from upslope.runs.assessing import Assessor
 from upslope.runs.cadence import Cadence
 from upslope.runs.checkpoint import Position, read_checkpoint, save_checkpoint
-from upslope.runs.evaluate import EvalOptions, Evaluation, play_episodes
 from upslope.runs.folder import BEST, CHECKPOINT, METRICS, POLICY, RunFolder
 from upslope.runs.plan import Plan
-from upslope.runs.policy import Origin, Policy, Trained, parts_of
+from upslope.runs.policy import Origin, Policy, Trained, load, parts_of
 from upslope.runs.roster import Roster
 from upslope.runs.running import runner_for
 from upslope.runs.tally import Row, Tally
+from upslope.runs.verdicts import recent_returns
 
 _MOST_SECONDS_UNSAVED = 300.0
-_SCORING, _CHOOSING = 1, 2  # Separate sets of evaluation episodes.
 
 
 class Trainer:
@@ -40,10 +43,13 @@ class Trainer:
         source: Source,
         eval_source: Source,
         folder: RunFolder | None,
+        workers: int = 0,
     ) -> None:
         options = plan.options
         assert options.steps
-        self._plan, self._agent, self._eval_source, self._folder = plan, agent, eval_source, folder
+        self._plan, self._agent, self._source, self._folder = plan, agent, source, folder
+        self._assessor = Assessor(options, eval_source, is_separate=eval_source is not source)
+        self._compiles_evaluation = bool(options.eval_every and eval_source.compiled)
         self.cadence = Cadence(
             int(np.prod(agent.rollout_shape)),
             options.steps,
@@ -53,20 +59,20 @@ class Trainer:
         )
         span = self.cadence.iterations_in(self.cadence.schedule_steps)
         self._dials = all_dials(plan.agent, plan.addons)
-        self._timetable = Timetable.of(self._dials, span)
+        self._timetable = Timetable.of(self._dials, span, self.cadence.last)
         sizes = agent.batch_sizes(self._timetable.at(np.float32(0)))
         self._placement = Placement(options.devices, sizes)
         self._runner = runner_for(
-            plan, agent, source, self._timetable, self._placement, self.cadence.last
+            plan, agent, source, self._timetable, self._placement, self.cadence.last, workers
         )
         self.positions: list[Position] = []
         self.history: list[Row] = []
         self._roster = Roster(plan.agent, agent)
         self._chosen: dict[int, int] = {}
         """For each seed's team, the member that was last found best."""
-        self._best: dict[int, float] = {}
+        self.best: dict[int, Policy] = {}
+        """By seed, the policy with the best evaluation so far."""
         self._saved: dict[int, tuple[tuple[int, int], float]] = {}
-        self._preprocessing = source.preprocessing
         self._clock = time.monotonic()
         self._compile_seconds = 0.0
 
@@ -80,26 +86,25 @@ class Trainer:
         """Whether any seed has made an iteration."""
         return any(position.iteration for position in self.positions)
 
-    def begin(self, snapshot: Any | None) -> None:
+    def begin(self, snapshot: Any | None, resumes: int = 0) -> None:
         """Start each seed, or take it up from its checkpoint."""
         options = self._plan.options
+        snapshot = jax.device_get(snapshot)  # Its device would otherwise become the run's.
         for seed in range(options.seed, options.seed + options.seeds):
             start = Position(seed, self._runner.start(seed, snapshot), 0, Tally.empty(), 0.0)
             self.positions.append(self._restored(self._folder, start) if self._folder else start)
         if self._folder:
             for position in self.positions:
-                steps = position.iteration * self.cadence.steps_per_iteration
-                reported = steps - 1 if position.tally.iterations else steps
-                self.history += self._folder.rewind_rows(position.seed, reported)
+                self.history += self._rows_on_file(self._folder, position)
             self.history.sort(key=lambda row: (row["steps"], row["seed"]))
             self._chosen = {x["seed"]: x["eval/member"] for x in self.history if "eval/member" in x}
         self.save()
         if self._iteration < self.cadence.last:
             seeds = [position.seed for position in self.positions]
             with ThreadPoolExecutor(1) as thread:
-                if options.eval_every and self._eval_source.compiled:
-                    thread.submit(self._compile_evaluation)
-                self._runner.prepare(seeds, [position.state for position in self.positions])
+                if self._compiles_evaluation:
+                    thread.submit(self._assessor.compile, parts_of(self.policy(self.positions[0])))
+                self._runner.prepare(seeds, [x.state for x in self.positions], resumes)
         self._compile_seconds = time.monotonic() - self._clock
 
     def chunks(self, stopping: Callable[[], bool]) -> Iterator[list[Row]]:
@@ -131,16 +136,28 @@ class Trainer:
 
     def members(self, position: Position, eval_return: float | None = None) -> list[Trained]:
         """The policy of each member of a seed's team, or the only one."""
+        rows = self.rows_of(position.seed)
         origin = Origin(
             records.record_env(self._plan.env),
-            records.record(dict(self._plan.env_kwargs or {})),
+            dict(self._plan.env_kwargs or {}),
             position.seed,
             position.iteration * self.cadence.steps_per_iteration,
             bool(position.state.saw_masks),
             eval_return,
-            self._preprocessing,
+            self._source.preprocessing,
+            screen=self._source.screen,
+            episode_steps=max((row.get("episode/length", 0) for row in rows), default=0),
+            training_returns=recent_returns(rows),
         )
         return self._roster.members(position.state.agent, origin, self._placement.for_acting)
+
+    def rows_of(self, seed: int) -> list[Row]:
+        """A seed's part of the history."""
+        return [row for row in self.history if row["seed"] == seed]
+
+    def call(self, seed: int, request: EnvCall) -> list[Any]:
+        """The answers of a seed's training copies."""
+        return self._runner.call(seed - self._plan.options.seed, request)
 
     def dials(self, position: Position) -> Dials:
         """Those of a seed's last iteration."""
@@ -150,21 +167,20 @@ class Trainer:
         """Once training is over, find each team's best member and make it the saved policy."""
         with contextlib.suppress(Abandoned):
             for position in self.positions:
-                if self._choose(position, stopping) and self._folder:
+                last = self.rows_of(position.seed)[-1:]
+                if any("eval/member" in row for row in last):
+                    continue
+                if self._choose(position, math.inf, stopping) and self._folder:
                     self.policy(position).save(self._folder.file(position.seed, POLICY))
 
     def close(self) -> None:
         """Release the environments."""
         self._runner.close()
+        self._assessor.close()
 
     @property
     def _iteration(self) -> int:
         return min(position.iteration for position in self.positions)
-
-    def _compile_evaluation(self) -> None:
-        """By playing one step. Any fault is left for the first real evaluation to report."""
-        options = EvalOptions(episodes=self._plan.options.eval_episodes, max_episode_steps=1)
-        play_episodes(parts_of(self.policy(self.positions[0])), self._eval_source, options, 0)
 
     def _advance_to(self, goal: int, stopping: Callable[[], bool]) -> None:
         """After a kill some seeds may be ahead. They wait for the others."""
@@ -187,7 +203,8 @@ class Trainer:
             now = position.iteration
             if position.tally.iterations and now == self.cadence.next_report(now - 1):
                 evaluating = now == self.cadence.next_evaluation(now - 1)
-                row = self._row(position, self._evaluate(position, stopping) if evaluating else {})
+                row = self._row(position)
+                row |= self._evaluate(position, row, stopping) if evaluating else {}
                 if self._folder:
                     self._folder.append_row(row)
                 self.positions[index] = position._replace(tally=Tally.empty())
@@ -201,58 +218,83 @@ class Trainer:
                 self._save(self.positions[index])
         return rows
 
-    def _row(self, position: Position, evaluation: Row) -> Row:
+    def _row(self, position: Position) -> Row:
         dials = self.dials(position)
         scheduled = [name for name, line in self._dials.items() if line.start != line.end]
         return {
             "seed": position.seed,
             "steps": position.iteration * self.cadence.steps_per_iteration,
+            **({RESTARTS: 0} if self._plan.options.env_restarts else {}),
             **position.tally.means(),
             **{f"schedule/{name}": float(dials[name]) for name in scheduled},
-            **evaluation,
             **position.tally.times(self.cadence.steps_per_iteration),
             "time/compile_seconds": round(self._compile_seconds, 3),
             "time/total_seconds": round(position.seconds, 3),
         }
 
-    def _evaluate(self, position: Position, stopping: Callable[[], bool]) -> Row:
-        """On the same episodes each time, and on other ones than `evaluate` plays."""
-        team = self._choose(position, stopping)
-        result = self._play(parts_of(self.policy(position)), _SCORING, stopping)
-        share = self.cadence.share_at(position.iteration - 1)
-        is_ready = all(share >= addon.ready_share for addon in self._plan.addons)
-        if self._folder and is_ready and result.mean >= self._best.get(position.seed, -np.inf):
-            self.policy(position, result.mean).save(self._folder.file(position.seed, BEST))
-            self._best[position.seed] = result.mean
-        return {"eval/return": result.mean, "eval/length": float(result.lengths.mean()), **team}
+    def _evaluate(self, position: Position, row: Row, stopping: Callable[[], bool]) -> Row:
+        rows = [*self.rows_of(position.seed), row]
+        total = self.cadence.last * self.cadence.steps_per_iteration
+        if not (steps := self._assessor.allowance(rows, total, self._agent.rollout_shape[1])):
+            return {}
+        size = len(self.members(position))
+        team = self._choose(position, steps * size / (size + 1), stopping)
+        chosen, spent = parts_of(self.policy(position)), team.get("eval/steps", 0)
+        spent += self._rescore_best(chosen.origin, (steps - spent) / 2, stopping)
+        result = self._assessor.score(chosen, steps - spent, stopping)
+        self._keep_if_best(position, result)
+        return team | result | {"eval/steps": spent + result["eval/steps"]}
 
-    def _choose(self, position: Position, stopping: Callable[[], bool]) -> Row:
-        """On episodes of its own: the best of several scores would flatter whoever made it."""
+    def _rescore_best(self, now: Origin, most_steps: float, stopping: Callable[[], bool]) -> int:
+        """If the run has been resumed on another environment. Gives the steps that this took."""
+        if now.seed not in self.best:
+            return 0
+        best = parts_of(self.best[now.seed])
+        is_same = records.record(best.origin.env_kwargs) == records.record(now.env_kwargs)
+        if is_same and records.is_same_env(best.origin.env, now.env):
+            return 0
+        result = self._assessor.score(best, most_steps, stopping)
+        if (score := result.get("eval/return")) is not None:
+            origin = best.origin._replace(env=now.env, env_kwargs=now.env_kwargs, eval_return=score)
+            self._set_best(now.seed, Policy(best._replace(origin=origin)))
+        return int(result["eval/steps"])
+
+    def _set_best(self, seed: int, policy: Policy) -> None:
+        self.best[seed] = policy
+        if self._folder:
+            policy.save(self._folder.file(seed, BEST))
+
+    def _keep_if_best(self, position: Position, result: Row) -> None:
+        """A score on fewer episodes cannot be compared with the others."""
+        best, share = self.best.get(position.seed), self.cadence.share_at(position.iteration - 1)
+        if "eval/return" not in result or any(share < x.ready_share for x in self._plan.addons):
+            return
+        score = result["eval/return"]
+        if not best or (
+            "eval/episodes" not in result and score >= parts_of(best).origin.eval_return
+        ):
+            self._set_best(position.seed, self.policy(position, score))
+
+    def _choose(self, position: Position, most_steps: float, stopping: Callable[[], bool]) -> Row:
         if len(members := self.members(position)) == 1:
             return {}
-        means = [self._play(member, _CHOOSING, stopping).mean for member in members]
-        self._chosen[position.seed] = best = int(np.argmax(means))
-        return {"eval/member": best, "eval/team_return": float(np.mean(means))}
-
-    def _play(self, trained: Trained, purpose: int, stopping: Callable[[], bool]) -> Evaluation:
-        options = EvalOptions(episodes=self._plan.options.eval_episodes)
-        seed = env_seed(trained.origin.seed, Stream.EVALUATION, purpose)
-        try:
-            return play_episodes(trained, self._eval_source, options, seed, stopping)
-        except UpslopeError as error:
-            raise UpslopeError(f"While evaluating: {error}") from error.__cause__
+        team = self._assessor.choose(members, most_steps, stopping)
+        self._chosen[position.seed] = team.get("eval/member", self._chosen.get(position.seed, 0))
+        return team
 
     def _save(self, position: Position) -> None:
         """The checkpoint goes last, so whatever it implies is already on disk.
 
-        A state is spent if the chunk that took its replay failed. Its last checkpoint then stands.
+        A state is spent if the chunk that took its replay failed. Its policy is still good, and its
+        last checkpoint stands.
         """
-        if self._saved.get(position.seed, (None,))[0] == position.mark or position.state.is_spent:
+        if self._saved.get(position.seed, (None,))[0] == position.mark:
             return
         if self._folder:
             self._folder.sync_rows(position.seed)
             self.policy(position).save(self._folder.file(position.seed, POLICY))
-            save_checkpoint(self._folder.file(position.seed, CHECKPOINT), self._agent, position)
+            if not position.state.is_spent:
+                save_checkpoint(self._folder.file(position.seed, CHECKPOINT), self._agent, position)
         self._saved[position.seed] = position.mark, time.monotonic()
 
     def _restored(self, folder: RunFolder, start: Position) -> Position:
@@ -268,6 +310,22 @@ class Trainer:
         if folder.file(start.seed, POLICY).exists():
             self._saved[start.seed] = position.mark, time.monotonic()
         with contextlib.suppress(UpslopeError):  # With no best policy, the next evaluation is it.
-            best = files.read(folder.file(start.seed, BEST), "policy")
-            self._best[start.seed] = best.header["origin"]["eval_return"]
+            self.best[start.seed] = load(
+                folder.file(start.seed, BEST), agent=self._plan.agent.member
+            )
         return position
+
+    def _rows_on_file(self, folder: RunFolder, position: Position) -> list[Row]:
+        """Those up to the checkpoint."""
+        reported = (
+            position.iteration - position.tally.iterations
+        ) * self.cadence.steps_per_iteration
+        rows = folder.rewind_rows(position.seed, reported)
+        if (last := rows[-1]["steps"] if rows else 0) < reported:
+            warnings.warn(
+                f"{folder.file(position.seed, METRICS)} has lost its rows after step {last:,}, so "
+                f"the history has a gap up to step {reported:,}. The policy is not affected.",
+                UpslopeWarning,
+                stacklevel=6,
+            )
+        return rows

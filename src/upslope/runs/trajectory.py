@@ -131,16 +131,12 @@ def naming(field: str) -> Iterator[None]:
         raise UpslopeError(f"In {field}: {error}") from None
 
 
-def as_rollout(batch: Any, agent: Agent, for_replay: bool) -> tuple[Rollout, tuple[int, ...]]:
-    """A checked rollout [T, B], and the leading axes that the batch came with.
-
-    Replay stores an observation and its mask once, so there a row that is not followed by its own
-    successor is marked as truncated.
-    """
+def lead_of(batch: Any) -> tuple[int, ...]:
+    """The leading axes of a trajectory."""
     if not isinstance(batch, Trajectory):
         raise UpslopeError(f"The batch must be an up.Trajectory, not a {type(batch).__name__}.")
     try:
-        lead = np.shape(batch.reward)
+        lead: tuple[int, ...] = np.shape(batch.reward)
     except ValueError:
         raise UpslopeError(
             "reward is ragged. Give streams of one length, or one at a time."
@@ -149,6 +145,16 @@ def as_rollout(batch: Any, agent: Agent, for_replay: bool) -> tuple[Rollout, tup
         raise UpslopeError(
             f"reward has shape {lead}, but (T,) or (T, B) is expected, and not empty."
         )
+    return lead
+
+
+def as_rollout(batch: Any, agent: Agent, for_replay: bool) -> tuple[Rollout, tuple[int, ...]]:
+    """A checked rollout [T, B], and the leading axes that the batch came with.
+
+    Replay stores an observation and its mask once, so there a row that is not followed by its own
+    successor is marked as truncated.
+    """
+    lead = lead_of(batch)
     steps, streams = (*lead, 1)[:2]
     read = Reader(agent.spaces, lead, (steps, streams))
     outcome = read.outcome(

@@ -12,17 +12,20 @@ import numpy as np
 
 from upslope.agents.registry import AGENTS
 from upslope.core.errors import UpslopeError
-from upslope.core.flaws import Inspector, refuse_flaws
 from upslope.core.masks import MaskLayout
 from upslope.core.settings import Checked, setting
 from upslope.core.spaces import Leaf, Space, Spaces, Tree
-from upslope.envs.host import Episode, HostBatch, Ledger, Stepped
-from upslope.envs.source import Source, resolve
-from upslope.envs.watched import watched
+from upslope.envs.copies import Copies
+from upslope.envs.host import Episode, HostBatch, Ledger
+from upslope.envs.probing import Probe, has_one_start, probe
+from upslope.envs.random_play import random_steps
+from upslope.envs.source import Source, made, resolve
+from upslope.envs.watched import Watch, Watched
 from upslope.runs.backend import configure_jax
 
 _MOST_SECONDS, _REPEATED_STEPS = 20, 200
 _HUGE, _TINY = 1e6, 1e-6
+_SLIGHT, _LONG_EPISODE = 0.01, 2_000
 _HIGH_LEVEL = 100
 """Below this, a number that hardly moves is taken for a constant with rounding noise."""
 _FLOAT32_REACH = 1e5
@@ -87,13 +90,23 @@ def check(
         source = resolve(env, env_kwargs, False)
     except UpslopeError as error:
         return Checkup((Finding("error", "refused", str(error)),))
+    with contextlib.closing(source):
+        return _checkup(source, options)
+
+
+def _checkup(source: Source, options: CheckOptions) -> Checkup:
+    found = probe(source)
+    source = found.source
     reuse, summary = _Reuse(), _Summary(source.spaces.observation)
     findings, agents = list(_of_bounds(source.spaces.action)), _fitting(source.spaces)
     try:
-        summary.play(watched(source, env, reuse.watch) or source, options)
+        with _watched_copy(source, reuse.watch) as batch:
+            summary.play(source.spaces, batch, options)
+        source.close()
         findings += _of_seeding(source, options, min(summary.turns, _REPEATED_STEPS))
     except UpslopeError as error:
         return Checkup((Finding("error", "refused", str(error)), *findings), agents)
+    findings += _of_copies(found, summary)
     findings += [*reuse.findings, *_of_values(summary), *_of_endings(summary, source.time_limit)]
     return Checkup(
         tuple(sorted(findings, key=lambda finding: finding.severity)),
@@ -104,31 +117,18 @@ def check(
     )
 
 
-def _random_steps(
-    spaces: Spaces, batch: HostBatch, seed: int, action_seed: int
-) -> Iterator[tuple[Any, Stepped, float]]:
-    """The observation before each step, the step, and its seconds."""
-    noise, inspector = np.random.default_rng(action_seed), Inspector(spaces)
-    layout, space = MaskLayout(spaces.action), spaces.action
-
-    def draw(leaf: Leaf, mask: Any) -> Any:
-        if leaf.kind == "box":
-            return noise.uniform(-1, 1, (len(mask), *leaf.shape))
-        legal = mask[:, layout.slices[leaf]]
-        entries = np.split(legal + noise.random(legal.shape), leaf.counts.cumsum()[:-1], axis=1)
-        return np.stack([x.argmax(1) for x in entries], 1).reshape(len(mask), *leaf.shape)
-
-    view, made = batch.reset(seed), np.zeros(batch.size, np.int64)
-    while True:
-        refuse_flaws(inspector.in_view(view), made)
-        action = space.to_env(space.map(lambda leaf, mask=view.mask: draw(leaf, mask)))
-        started = time.perf_counter()
-        stepped = batch.step(action)
-        seconds = time.perf_counter() - started
-        made += stepped.real
-        refuse_flaws(inspector.in_outcome(stepped.outcome), made)
-        yield view.obs, stepped, seconds
-        view = stepped.view
+@contextlib.contextmanager
+def _watched_copy(source: Source, watch: Watch) -> Iterator[HostBatch]:
+    """A vector or a JAX environment cannot be watched."""
+    if source.compiled or source.is_vector:
+        with contextlib.closing(source.open(1)) as batch:
+            yield batch
+        return
+    env = made(source.take)
+    try:
+        yield Copies([Watched(env, watch)], source.spaces)
+    finally:
+        source.release([env])
 
 
 class _Summary:
@@ -147,23 +147,22 @@ class _Summary:
     def steps(self) -> int:
         return self.turns * len(self.ledger.lengths)
 
-    def play(self, source: Source, options: CheckOptions) -> None:
-        deadline = time.monotonic() + _MOST_SECONDS
-        with contextlib.closing(source.open(1)) as batch:
-            self.ledger = Ledger(batch.size)
-            for obs, stepped, seconds in _random_steps(source.spaces, batch, *[options.seed] * 2):
-                outcome = stepped.outcome
-                self._include(obs)
-                self._include(outcome.next_obs)
-                ended = self.ledger.record(stepped)
-                self.episodes += ended
-                self.terminated += [bool(outcome.terminated[episode.copy]) for episode in ended]
-                self.largest_reward = max(self.largest_reward, abs(outcome.reward).max())
-                self.seconds += seconds if self.turns or options.steps == 1 else 0  # It compiles.
-                self.masked |= not stepped.view.mask.all()
-                self.turns += 1
-                if self.turns >= options.steps or time.monotonic() > deadline:
-                    return
+    def play(self, spaces: Spaces, batch: HostBatch, options: CheckOptions) -> None:
+        deadline, self.ledger = time.monotonic() + _MOST_SECONDS, Ledger(batch.size)
+        turns = random_steps(spaces, batch, batch.reset(options.seed), options.seed)
+        for obs, stepped, seconds in turns:
+            outcome = stepped.outcome
+            self._include(obs)
+            self._include(outcome.next_obs)
+            ended = self.ledger.record(stepped)
+            self.episodes += ended
+            self.terminated += [bool(outcome.terminated[episode.copy]) for episode in ended]
+            self.largest_reward = max(self.largest_reward, abs(outcome.reward).max())
+            self.seconds += seconds if self.turns or options.steps == 1 else 0  # It compiles.
+            self.masked |= not stepped.view.mask.all()
+            self.turns += 1
+            if self.turns >= options.steps or time.monotonic() > deadline:
+                return
 
     def mean_return(self) -> float | None:
         """Of as many episodes from each copy: all that ended would favour the short ones."""
@@ -203,7 +202,9 @@ def _of_seeding(source: Source, options: CheckOptions, steps: int) -> Iterator[F
         """The last of several plays on one new copy, all with the same draws for the actions."""
         with contextlib.closing(source.open(1)) as batch:
             for seed in seeds:
-                turns = itertools.islice(_random_steps(source.spaces, batch, seed, 0), steps)
+                turns = itertools.islice(
+                    random_steps(source.spaces, batch, batch.reset(seed), 0), steps
+                )
                 rows = [
                     [x.tobytes() for x in jax.tree.leaves((obs, y.outcome))] for obs, y, _ in turns
                 ]
@@ -239,28 +240,51 @@ def _of_bounds(space: Space) -> Iterator[Finding]:
             yield Finding("warning", "bounds", message)
 
 
+def _of_copies(found: Probe, summary: _Summary) -> Iterator[Finding]:
+    source = found.source
+    if found.crash:
+        yield Finding("error", "refused", found.crash)
+    if source.only_one:
+        message = f"A run can use only one copy in a process, since {source.only_one}."
+        yield Finding("warning", "one-copy", message)
+    lengths = [x.length for x in summary.episodes] or [source.time_limit or summary.turns]
+    if min(lengths) >= _LONG_EPISODE and (
+        has_one_start(source) if source.compiled else found.has_one_start
+    ):
+        message = (
+            f"Episodes last {min(lengths):,} steps or more, and always start at the same point. "
+            f"With 8 copies, a run of fewer than {8 * min(lengths):,} steps sees only their first "
+            "part, 8 times over. Start each episode at a random point."
+        )
+        yield Finding("warning", "start", message)
+
+
+def _of_excess(leaf: Leaf, low: Any, high: Any) -> Iterator[Finding]:
+    """Training reads no bounds, so a slight excess, such as a solver's, is no error."""
+    least, most = leaf.low.astype(np.float64), leaf.high.astype(np.float64)
+    rounding = 1e-6 * np.maximum(abs(low), abs(high))
+    low, high = (leaf.shifted(np.asarray(x), 1) for x in (low, high))
+    excess = np.asarray(np.maximum(least - low, high - most) - rounding)
+    is_far = np.asarray(excess > _SLIGHT * np.where(leaf.bounded, most - least, high - low))
+    if (outside := is_far if is_far.any() else np.asarray(excess > 0)).any():
+        at = tuple(np.argwhere(outside)[0].tolist())
+        message = (
+            f"{leaf.name}{list(at) or ''} ranged from {low[at]:.6g} to {high[at]:.6g}, outside "
+            f"its space's {least[at]:.6g} to {most[at]:.6g}. Correct the value or the space."
+        )
+        yield Finding("error" if is_far.any() else "warning", "space", message)
+
+
 def _of_values(summary: _Summary) -> Iterator[Finding]:
     for leaf, low, high in zip(summary.boxes, summary.lows, summary.highs, strict=True):
-        with np.errstate(over="ignore"):  # What was seen has been rounded to float32.
-            least, most = leaf.low.astype(np.float32), leaf.high.astype(np.float32)
-        if (outside := np.asarray((low < least) | (high > most))).any():
-            at = tuple(np.argwhere(outside)[0].tolist())
-            message = (
-                f"{leaf.name}{list(at) or ''} ranged from {low[at]:.6g} to {high[at]:.6g}, outside "
-                f"its space's {least[at]:.6g} to {most[at]:.6g}. Correct the value or the space."
-            )
-            yield Finding("error", "space", message)
+        yield from _of_excess(leaf, low, high)
         size = np.maximum(abs(low), abs(high))
-        # What looks constant in float32 may have varied in the environment's own dtype.
-        level = np.where(
-            high > low, _HIGH_LEVEL, _FLOAT32_REACH if leaf.dtype.itemsize > 4 else _HUGE
-        )
-        is_coarse = (size > level) & (size > _FLOAT32_REACH * (high - low))
-        if (extreme := np.asarray(is_coarse | (size > _HUGE))).any():
-            at = tuple(np.argwhere(extreme)[0].tolist())
+        level = np.where(high > low, _HIGH_LEVEL, _HUGE)
+        if (is_coarse := np.asarray((size > level) & (size > _FLOAT32_REACH * (high - low)))).any():
+            at = tuple(np.argwhere(is_coarse)[0].tolist())
             message = (
-                f"{leaf.name}{list(at) or ''} reaches {size[at]:.3g}. It is standardised only once "
-                "it is in float32, which keeps 7 digits. Subtract its usual level, or take its log."
+                f"{leaf.name}{list(at) or ''} stays near {size[at]:.3g}, and float32 keeps only 7 "
+                "digits of it. Return it as float64, or subtract its usual level."
             )
             yield Finding("warning", "scale", message)
     if not (reward := summary.largest_reward):

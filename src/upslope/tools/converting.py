@@ -105,10 +105,17 @@ def _connect(graph: Any, ports: Ports) -> None:
     """Give the inputs and outputs their names, and the environment's dtypes: JAX has 32 bits."""
     onnx = import_onnx("onnx")
     node, code = onnx.helper.make_node, onnx.helper.np_dtype_to_tensor_dtype
-    nodes = [
-        node("Cast", [name], [inner.name], to=inner.type.tensor_type.elem_type)
-        for name, inner in zip(ports.inputs, graph.input, strict=True)
-    ]
+    nodes = []
+    for (name, port), inner in zip(ports.inputs.items(), graph.input, strict=True):
+        shifted = name
+        if port.leaf and port.leaf.offset is not None:
+            offset = port.leaf.offset.astype(np.float64 if port.dtype.kind == "f" else np.int64)
+            graph.initializer.append(onnx.numpy_helper.from_array(offset, f"offset:{name}"))
+            nodes.append(node("Cast", [name], [f"wide:{name}"], to=code(offset.dtype)))
+            nodes.append(
+                node("Sub", [f"wide:{name}", f"offset:{name}"], [shifted := f"near:{name}"])
+            )
+        nodes.append(node("Cast", [shifted], [inner.name], to=inner.type.tensor_type.elem_type))
     nodes += map(copy.deepcopy, graph.node)
     for (name, port), inner in zip(ports.outputs.items(), graph.output, strict=True):
         steps: list[tuple[str, list[str], dict[str, int]]] = [

@@ -15,8 +15,7 @@ from upslope.core.convert import convert
 from upslope.core.errors import UpslopeError
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.spaces import Leaf, Spaces
-from upslope.maths.moments import Moments
-from upslope.nets.encoder import Statistics
+from upslope.maths.normalizer import Normalizer
 from upslope.runs import files
 from upslope.runs.policy import Policy, Trained, parts_of
 from upslope.tools.converting import import_onnx, to_onnx
@@ -99,11 +98,12 @@ def _described(model: Any, trained: Trained) -> Any:
 
 def _require_agreement(session: Any, ports: Ports, trained: Trained) -> None:
     """Each side keeps its own memory. An episode ends where they differ, as that might last."""
-    random, moments, spaces = np.random.default_rng(0), _moments(trained), trained.agent.spaces
-    unwarned = trained._replace(origin=trained.origin._replace(saw_masks=False))
-    policies, state, wrong = [Policy(unwarned) for _ in range(_STREAMS)], None, 0
+    random, spaces = np.random.default_rng(0), trained.agent.spaces
+    seen: dict[Any, Normalizer] = trained.normalizers
+    unmasked = trained._replace(origin=trained.origin._replace(saw_masks=False))
+    policies, state, wrong = [Policy(unmasked) for _ in range(_STREAMS)], None, 0
     for _ in range(_STEPS):
-        given = {name: _drawn(x, moments.get(x.leaf), random) for name, x in ports.inputs.items()}
+        given = {name: _drawn(x, seen.get(x.leaf), random) for name, x in ports.inputs.items()}
         obs = spaces.observation.nest([given[name_of("obs", x)] for x in spaces.observation.leaves])
         _leave_a_choice(given, obs, ports, spaces)
         if "state" in given:
@@ -146,16 +146,8 @@ def _agrees(leaf: Leaf, found: Any, expected: Any) -> bool:
     return bool((abs(np.float64(found) - expected) <= _TOLERANCE * leaf.unit[1] + rounding).all())
 
 
-def _moments(trained: Trained) -> dict[Any, Moments]:
-    """What training saw of each Box, if it kept count."""
-    parts = jax.tree.leaves(trained.snapshot, is_leaf=lambda x: isinstance(x, Statistics))
-    measured = next(x for x in parts if isinstance(x, Statistics)).observations
-    boxes = [leaf for leaf in trained.agent.spaces.observation.leaves if leaf.kind == "box"]
-    return {leaf: x for leaf, x in zip(boxes, measured, strict=False) if x.mean.shape == leaf.shape}
-
-
-def _drawn(port: Port, moments: Moments | None, random: np.random.Generator) -> NDArray[Any]:
-    """Like what training saw: far from that, every input would be cut to the same value."""
+def _drawn(port: Port, seen: Normalizer | None, random: np.random.Generator) -> NDArray[Any]:
+    """Like what training saw: far from that, all inputs would be squeezed to much the same."""
     leaf, shape = port.leaf, (_STREAMS, *port.shape)
     values: NDArray[Any]
     if port.dtype == bool or (leaf and is_mask(leaf)):
@@ -169,6 +161,6 @@ def _drawn(port: Port, moments: Moments | None, random: np.random.Generator) -> 
     elif leaf.kind != "box":
         values = random.integers(leaf.low, leaf.high, shape, endpoint=True)
     else:
-        centre, spread = (moments.mean, moments.scale) if moments else leaf.unit
-        values = random.normal(centre, spread, shape).clip(leaf.low, leaf.high)
+        centre, spread = (seen.mean, seen.scale) if seen else leaf.unit
+        values = leaf.shifted(random.normal(centre, spread, shape), 1).clip(leaf.low, leaf.high)
     return np.asarray(values).astype(port.dtype)

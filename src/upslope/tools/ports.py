@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from upslope.agents.registry import build
 from upslope.core.errors import UpslopeError
 from upslope.core.masks import MASK_KEYS, MaskLayout
 from upslope.core.spaces import Leaf, Space
@@ -29,12 +30,18 @@ class Ports:
     def __init__(self, policy: Policy, *, mask: bool | None) -> None:
         trained = parts_of(policy)
         self._origin, self._spaces = trained.origin, trained.agent.spaces
-        self._policy = Policy(trained._replace(origin=trained.origin._replace(saw_masks=False)))
+        # The model takes offsets off by itself, in more bits than JAX has.
+        space = self._spaces.observation.changed(lambda _: {"offset": None})
+        agent = build(trained.settings, self._spaces._replace(observation=space))
+        origin = trained.origin._replace(saw_masks=False)
+        self._policy = Policy(trained._replace(agent=agent, origin=origin))
         self._masks = MaskLayout(self._spaces.action)
         self.inputs = _named("obs", self._spaces.observation)
         self.outputs = _named("action", self._spaces.action)
         if self._origin.preprocessing == atari.NAME:
-            self.inputs["obs"] = Port(atari.SCREEN, np.dtype(np.uint8))
+            self.inputs["obs"] = Port(
+                tuple(self._origin.screen or atari.SCREEN), np.dtype(np.uint8)
+            )
         in_obs = any(is_mask(leaf) for leaf in self._spaces.observation.leaves)
         if self._masks.size and (self._origin.saw_masks and not in_obs if mask is None else mask):
             self.inputs["mask"] = Port((self._masks.size,), np.dtype(bool))
@@ -77,7 +84,8 @@ def _named(root: str, space: Space) -> dict[str, Port]:
             raise UpslopeError(
                 f"Two parts of the {space.name} would be {name}. Rename {leaf.name}."
             )
-        ports[name] = Port(leaf.shape, leaf.dtype, leaf)
+        is_wide = leaf.offset is not None and leaf.dtype.kind == "f"
+        ports[name] = Port(leaf.shape, np.dtype(np.float64) if is_wide else leaf.dtype, leaf)
     return ports
 
 

@@ -12,16 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from upslope.core.errors import UpslopeError, brief
+from upslope.core.errors import UpslopeError, UpslopeWarning, brief
 from upslope.core.extras import import_extra
 from upslope.core.keys import Stream, env_seed
 from upslope.core.settings import Checked, setting
-from upslope.envs.source import resolve
-from upslope.envs.watched import watched
+from upslope.envs.source import Source, resolve
 from upslope.runs import files
-from upslope.runs.evaluate import EvalOptions, Evaluation, play_episodes
-from upslope.runs.policy import Policy, parts_of
+from upslope.runs.evaluate import (
+    EvalOptions,
+    Evaluation,
+    Evaluator,
+    arguments_for,
+    fitted,
+    play_episodes,
+)
+from upslope.runs.policy import Policy, Trained, parts_of
 
+_ENDLESS_FRAMES = 1_000
 _HOW = "Recording needs a Gymnasium environment that takes render_mode='rgb_array'"
 
 
@@ -32,7 +39,7 @@ class RecordOptions(Checked):
     episodes: int = setting(1, "Episodes to play.", least=1, most=1_000)
     seed: int = setting(0, "Seed of the episodes.", least=0)
     sample: bool = setting(False, "Sample actions instead of taking the likeliest.")
-    max_episode_steps: int = setting(1_000, "Cut episodes after so many steps.", least=1)
+    max_episode_steps: int | None = setting(None, "Cut episodes after so many steps.", least=1)
     fps: float | None = setting(
         None, "Frames per second; none is the environment's.", above=0, most=1_000
     )
@@ -46,13 +53,14 @@ def record(
     episodes: int = 1,
     seed: int = 0,
     sample: bool = False,
-    max_episode_steps: int = 1_000,
+    max_episode_steps: int | None = None,
     fps: float | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """Write a GIF or an MP4, by the extension of `out`, and give the returns of its episodes.
 
-    An instance must have been made with `render_mode="rgb_array"`.
+    An instance must have been made with `render_mode="rgb_array"`. Episodes are filmed whole,
+    or if they show no sign of ending, for 1,000 steps.
     """
     trained, path = parts_of(policy), files.path_at(out)
     playing: dict[str, Any] = {"episodes": episodes, "seed": seed, "sample": sample}
@@ -62,22 +70,42 @@ def record(
     imageio = import_extra("imageio.v2", "report", "Recording")
     _render_headless()
     is_made = not isinstance(env, str | type) and hasattr(env, "step")
-    kwargs = env_kwargs if is_made else {"render_mode": "rgb_array", **(env_kwargs or {})}
+    kwargs = dict(arguments_for(trained.origin, env, env_kwargs) or {})
+    if not (is_made or "render_mode" in (env_kwargs or {})):
+        kwargs["render_mode"] = "rgb_array"
     try:
         source = resolve(env, kwargs, False)
     except UpslopeError as error:
         raise UpslopeError(f"{_HOW}. {error}" if "render_mode" in str(error) else error) from None
-    trained.agent.spaces.require_match(source.spaces, "The policy")
-    with tempfile.TemporaryDirectory() as folder:
-        camera = _Camera(imageio, Path(folder, f"film{path.suffix.lower()}"), options.fps)
-        if not (filmed := watched(source, env, camera.watch)):
+    with contextlib.closing(source), tempfile.TemporaryDirectory() as folder:
+        if source.compiled or source.is_vector:
             raise UpslopeError(f"{_HOW}, and this is a vector or a JAX one.")
+        source, play = fitted(source, trained), EvalOptions(**playing)
+        cap = options.max_episode_steps or _cap_if_endless(trained, source, play)
+        camera = _Camera(imageio, Path(folder, f"film{path.suffix.lower()}"), options.fps)
         with contextlib.closing(camera):
-            play = EvalOptions(**playing, max_episode_steps=options.max_episode_steps)
-            result = play_episodes(trained, filmed, play, env_seed(play.seed, Stream.EVALUATION))
+            result = play_episodes(
+                trained, source, play.changed(max_episode_steps=cap), camera.watch
+            )
         with files.replacing(path) as file:
             file.write(camera.path.read_bytes())
     return result
+
+
+def _cap_if_endless(trained: Trained, source: Source, options: EvalOptions) -> int | None:
+    """Found by playing without the camera, since a film's frames are kept in memory."""
+    if source.time_limit:
+        return None
+    with contextlib.closing(Evaluator(source, options)) as evaluator, warnings.catch_warnings():
+        warnings.simplefilter("ignore", UpslopeWarning)
+        evaluator.play(trained, env_seed(options.seed, Stream.EVALUATION))
+    if not evaluator.has_cut:
+        return None
+    message = f"An episode shows no sign of ending, so each is cut after {_ENDLESS_FRAMES:,} steps."
+    warnings.warn(
+        f"{message} Set max_episode_steps for another length.", UpslopeWarning, stacklevel=3
+    )
+    return _ENDLESS_FRAMES
 
 
 def _render_headless() -> None:
@@ -89,7 +117,7 @@ def _render_headless() -> None:
 
 
 class _Camera:
-    """A reset's frame is held back until a step follows, as the last episode ends with a reset."""
+    """A reset's frame is held back until a step follows, which opens the file."""
 
     def __init__(self, imageio: Any, path: Path, fps: float | None) -> None:
         self.path, self._imageio, self._fps = path, imageio, fps

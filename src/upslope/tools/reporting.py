@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
+from upslope.core.convert import convert
 from upslope.core.errors import UpslopeError, unknown
 from upslope.core.extras import import_extra
 from upslope.runs import files, records
@@ -26,11 +27,17 @@ _DIAGNOSTICS = {
 Folder = str | os.PathLike[str]
 
 
-def report(runs: Folder | Sequence[Folder], out: Folder, *, metric: str | None = None) -> None:
+def report(
+    runs: Folder | Sequence[Folder],
+    out: Folder,
+    *,
+    metric: str | None = None,
+    minimize: bool = False,
+) -> None:
     """Write run folders as one HTML page, PNG, SVG or CSV, by the extension of `out`.
 
     `metric` is what is compared: by default `eval/return` if every run has it, and otherwise
-    `episode/return`.
+    `episode/return`. With `minimize`, lower is better, as for a cost.
     """
     path = files.path_at(out)
     if (kind := path.suffix.lower()[1:]) not in ("html", "png", "svg", "csv"):
@@ -41,16 +48,16 @@ def report(runs: Folder | Sequence[Folder], out: Folder, *, metric: str | None =
     if kind == "csv":
         content = _table(results)
     else:
-        comparison = _Comparison(results, metric)
+        comparison = _Comparison(results, metric, convert(minimize, bool, "minimize"))
         content = _page(comparison) if kind == "html" else comparison.curves(kind)
     with files.replacing(path) as file:
         file.write(content)
 
 
 class _Comparison:
-    def __init__(self, results: list[Result], metric: str | None) -> None:
+    def __init__(self, results: list[Result], metric: str | None, minimize: bool) -> None:
         import_extra("matplotlib", "report", "A report")
-        from upslope.tools.figures import drawn
+        from upslope.tools.figures import MOST_NAMED, drawn
 
         self._drawn, self.results = drawn, results
         evaluated = all("eval/return" in result.metrics for result in results)
@@ -59,12 +66,20 @@ class _Comparison:
             if metric:
                 raise unknown(f"metric of {result.name}:", metric, result.metrics)
             raise UpslopeError(f"No episode has ended yet in some seed of {result.name}.")
+        self.sign = -1 if minimize else 1
         self.labels = list(dict.fromkeys(result.label for result in results))
+        self.is_crowded = len(self.labels) > MOST_NAMED
+        if self.is_crowded:  # The best come first, and only they are named in the pictures.
+            results = self.results = sorted(results, key=lambda x: -self.scores(x).mean())
         self.by_env = {x.env: [y for y in results if y.env == x.env] for x in results}
+
+    def scores(self, result: Result) -> Any:
+        """Each seed's, such that higher is better."""
+        return self.sign * result.scores(self.metric)
 
     def curves(self, kind: str) -> bytes:
         panels = [(env, self.metric, results) for env, results in self.by_env.items()]
-        return self._drawn(panels, self.labels, kind, large=True)
+        return self._drawn(panels, kind, large=True)
 
     def diagnostics(self, results: list[Result]) -> dict[str, bytes]:
         names = sorted(set().union(*(result.metrics for result in results)))
@@ -72,16 +87,16 @@ class _Comparison:
             title: [(name, name, results) for name in names if re.fullmatch(pattern, name)]
             for title, pattern in _DIAGNOSTICS.items()
         }
-        return {x: self._drawn(y, self.labels, "svg", large=False) for x, y in groups.items() if y}
+        return {x: self._drawn(y, "svg", large=False) for x, y in groups.items() if y}
 
     def on_every_env(self) -> dict[str, Scores]:
         """Each label's scores, from 0 for an environment's lowest point to 1 for its best seed."""
         scores: dict[str, list[Any]] = {label: [] for label in self.labels}
         for results in self.by_env.values():
-            low = min(result.curves(self.metric)[1].min() for result in results)
-            high = max(result.scores(self.metric).max() for result in results)
+            low = min((self.sign * result.curves(self.metric)[1]).min() for result in results)
+            high = max(self.scores(result).max() for result in results)
             for result in results:
-                scores[result.label].append((result.scores(self.metric) - low) / (high - low or 1))
+                scores[result.label].append((self.scores(result) - low) / (high - low or 1))
         return {label: x for label, x in scores.items() if len(x) == len(self.by_env)}
 
 
@@ -92,7 +107,8 @@ def _page(comparison: _Comparison) -> bytes:
     template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     results, metric, overall = comparison.results, comparison.metric, comparison.on_every_env()
     contests: dict[str, dict[str, Scores]] = {
-        env: {x.label: [x.scores(metric)] for x in own} for env, own in comparison.by_env.items()
+        env: {x.label: [comparison.scores(x)] for x in own}
+        for env, own in comparison.by_env.items()
     }
     is_broad = len(comparison.by_env) > 1
     contests |= {"All environments": overall} if is_broad else {}
@@ -109,6 +125,8 @@ def _page(comparison: _Comparison) -> bytes:
 
     page = environment.from_string(template).render(
         metric=metric,
+        minimize=comparison.sign < 0,
+        is_crowded=comparison.is_crowded,
         curves=comparison.curves("svg"),
         runs=[(x, bootstrap(interquartile_mean, [x.scores(metric)])) for x in results],
         overall={
@@ -126,6 +144,7 @@ def _page(comparison: _Comparison) -> bytes:
             )
             for env, scores in contests.items()
             for one, other in itertools.combinations(scores, 2)
+            if not comparison.is_crowded or one == next(iter(scores))
         ],
         settings=_differences(results),
         diagnostics={env: comparison.diagnostics(own) for env, own in comparison.by_env.items()},

@@ -89,6 +89,7 @@ def read_results(paths: Sequence[Any]) -> list[Result]:
     for folder in folders:
         folder.require_run()
     configs = [read_config(folder.path / CONFIG) for folder in folders]
+    _hide_private_arguments(configs)
     pairs = [*zip((str(x.get("agent")) for x in configs), _envs_of(configs), strict=True)]
     repeated = {agent for (agent, _), count in Counter(pairs).items() if count > 1}
     common = os.path.commonpath([folder.path.parent for folder in folders])
@@ -99,6 +100,16 @@ def read_results(paths: Sequence[Any]) -> list[Result]:
             Result(name, name if agent in repeated else agent, env, config, _rows(folder))
         )
     return results
+
+
+def _hide_private_arguments(configs: Sequence[dict[str, Any]]) -> None:
+    """A report is shared, so it only numbers the different values that such an argument takes."""
+    values: dict[str, list[Any]] = defaultdict(list)
+    for arguments in (x["env_kwargs"] for x in configs if isinstance(x.get("env_kwargs"), dict)):
+        for name, value in records.public(arguments).items():
+            if value == records.WITHHELD:
+                values[name] += [arguments[name]] * (arguments[name] not in values[name])
+                arguments[name] = f"#{values[name].index(arguments[name]) + 1}"
 
 
 def _runs_in(path: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import math
 import os
 import warnings
@@ -14,23 +15,30 @@ from typing import Any
 
 import numpy as np
 
-from upslope.agents.registry import build, defaults_of
+from upslope.agents.registry import all_dials, build
 from upslope.core.errors import DivergedError, UpslopeError, UpslopeWarning
 from upslope.core.extras import import_extra
 from upslope.core.settings import Checked, Settings, setting
-from upslope.envs.source import resolve
 from upslope.runs import records
+from upslope.runs.assessing import Assessor
+from upslope.runs.backend import configure_jax
 from upslope.runs.cadence import Cadence
 from upslope.runs.config import write_config
+from upslope.runs.evaluate import fitted
 from upslope.runs.folder import INIT, RunFolder
-from upslope.runs.launch import check_timing, launch
-from upslope.runs.plan import Options, Plan, settings_for
+from upslope.runs.launch import Run, check_timing, launch
+from upslope.runs.options import EVAL_OPTIONS, Options
+from upslope.runs.plan import Plan, settings_for
+from upslope.runs.policy import parts_of
 from upslope.runs.progress import Progress
 from upslope.runs.room import require_room
+from upslope.runs.setup import probed
 from upslope.runs.tally import Row
 from upslope.tools.search_space import SearchSpace
 
 BEST, JOURNAL = "best.yaml", "study.jsonl"
+_OPTIONAL = "env_restarts", "eval_sample", "eval_share", "max_episode_steps"
+"""Options that belong to a study's identity only if they are set."""
 _LOOKS, _ENDED = 5, ("COMPLETE", "PRUNED")
 
 
@@ -48,8 +56,9 @@ class Tuning:
     """What `tune` found. Only the two arrays are free of the luck that chose the winner."""
 
     agent: Settings
+    """The winner of the search, or the starting settings if it did not beat them on fresh seeds."""
     returns: Any
-    """The winner's final evaluation on each fresh seed."""
+    """Their final evaluation on each fresh seed."""
     start_returns: Any
     """That of the settings that the search started from, on the same seeds."""
     trials: list[dict[str, Any]]
@@ -74,6 +83,9 @@ def tune(
     compiled: bool | None = None,
     eval_episodes: int = 20,
     progress: bool | None = None,
+    env_restarts: int = 0,
+    eval_sample: bool = False,
+    max_episode_steps: int | None = None,
 ) -> Tuning:
     """Search for settings, scoring each trial by its mean final evaluation over `seeds` seeds.
 
@@ -82,14 +94,15 @@ def tune(
     object changes from their defaults stay fixed. With `out`, the same call goes on with a study.
     """
     numbers: dict[str, Any] = {"steps": steps, "seed": seed, "seeds": seeds, "compiled": compiled}
+    numbers |= {"env_restarts": env_restarts, "max_episode_steps": max_episode_steps}
     plan = Plan(
-        agent=settings_for(agent, env),
+        agent=settings_for(agent, env, env_kwargs),
         env=env,
         env_kwargs=env_kwargs,
         addons=tuple(addons),
-        options=Options(**numbers, eval_episodes=eval_episodes),
+        options=Options(**numbers, eval_episodes=eval_episodes, eval_sample=eval_sample),
     )
-    usual = defaults_of(plan.agent.name).values()
+    usual = {field.name: field.default for field in plan.agent.fields()}
     own = {} if isinstance(agent, str) else agent.values()
     fixed = {name for name, value in own.items() if value != usual[name]}
     options = TuneOptions(trials=trials, confirm_seeds=confirm_seeds, pruning=pruning)
@@ -101,11 +114,18 @@ def search(
 ) -> Tuning:
     """The study, and then the winner beside the start on seeds that no trial has seen."""
     optuna = import_extra("optuna", "tune", "Tuning")
-    judge, folder = _Judge(plan), None if out is None else RunFolder.at(out)
+    with contextlib.ExitStack() as stack:
+        return _search(optuna, _Judge(plan, stack), space, options, out, progress)
+
+
+def _search(
+    optuna: Any, judge: "_Judge", space: SearchSpace, options: TuneOptions, out: Any, progress: Any
+) -> Tuning:
+    plan, folder = judge.plan, None if out is None else RunFolder.at(out)
     note = Progress(0, shown=progress is not False).note
-    identity = repr(
-        _fingerprint([judge.plan.to_values(INIT), plan.env, plan.env_kwargs, space.ranges])
-    )
+    values = plan.to_values(INIT).items()
+    problem = {x: y for x, y in values if x not in _OPTIONAL or y != getattr(Options, x)}
+    identity = repr(_fingerprint([problem, plan.env, plan.env_kwargs, space.ranges]))
     with _opened(optuna, folder, identity, options, plan.options.seed) as study:
         while len(made := _summaries(study)) < options.trials:
             trial = study.ask()
@@ -118,20 +138,23 @@ def search(
         if not (complete := [x for x in made if x["state"] == "complete"]):
             raise UpslopeError(f"No trial was completed. The last was {made[-1]['state']}.")
         winner = study.trials[max(complete, key=lambda x: x["score"])["number"]]
-        best = plan.agent.changed(**space.suggest(optuna.trial.FixedTrial(winner.params)))
+        best = plan.agent.changed(
+            **space.suggest(optuna.trial.FixedTrial(winner.params))
+        ).without_unused()
         note(f"Confirming the winner on {options.confirm_seeds} fresh seeds...")
         returns, start = (judge.confirm(x, options.confirm_seeds) for x in (best, plan.agent))
+        has_won = np.isfinite(returns).all() and not returns.mean() <= start.mean()
+        if not has_won:
+            result = f"scored {returns.mean():.5g}" if np.isfinite(returns).all() else "diverged"
+            warnings.warn(
+                f"On fresh seeds the winner {result}, and the settings that the search started "
+                f"from scored {start.mean():.5g}, so those are kept. Try more trials and seeds.",
+                UpslopeWarning,
+                stacklevel=4,
+            )
+            best, returns = plan.agent, start
         if folder:
             write_config(folder.path / BEST, judge.config_of(best))
-    if not np.isfinite(returns).all():
-        message = "The winner diverged on a fresh seed. Narrow the space, or try more seeds."
-        warnings.warn(message, UpslopeWarning, stacklevel=3)
-    elif returns.mean() <= start.mean():
-        message = (
-            f"On fresh seeds the winner scored {returns.mean():.5g}, and the settings that the "
-            f"search started from {start.mean():.5g}. Keep those, or try more trials and seeds."
-        )
-        warnings.warn(message, UpslopeWarning, stacklevel=3)
     return Tuning(best, returns, start, made, folder.path / BEST if folder else None)
 
 
@@ -151,15 +174,23 @@ def _fingerprint(value: Any) -> Any:
 class _Judge:
     """The environment is resolved once, so that trials find their programs again."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._source = resolve(plan.env, plan.env_kwargs, plan.options.compiled)
+    def __init__(self, plan: Plan, stack: contextlib.ExitStack) -> None:
+        configure_jax()
+        self._found = probed(dataclasses.replace(plan, evaluates=True), stack)
+        self._source = self._found.source
         if self._source.is_borrowed:
             raise UpslopeError(
                 "Tuning needs many copies. Pass the environment's class or a factory."
             )
+        if self._source.only_one and not (plan.options.env_workers or plan.options.ray):
+            raise UpslopeError(
+                f"Tuning needs many copies, but {self._source.only_one}. If separate processes "
+                "are independent, run upslope tune with --env-workers 1."
+            )
         steps = self._require_sound(plan)
         options = dataclasses.replace(plan.options, steps=steps, eval_every=-(-steps // _LOOKS))
         self.plan = dataclasses.replace(plan, options=options)
+        self.plan.settled(self._source).refuse_unused(has_folder=False)
 
     def try_out(self, trial: Any, changes: dict[str, Any]) -> tuple[str, float | None]:
         """How the trial ended, and its score if it was completed."""
@@ -168,7 +199,7 @@ class _Judge:
             if earlier.params == trial.params and earlier.state.name in _ENDED:
                 return _outcome(earlier)
         try:
-            settings = self.plan.agent.changed(**changes)
+            settings = self.plan.agent.changed(**changes).without_unused()
             self._require_sound(dataclasses.replace(self.plan, agent=settings))
         except UpslopeError as error:
             return f"refused: {error}", None
@@ -183,21 +214,27 @@ class _Judge:
             return is_pruned
 
         try:
-            returns = self._train(settings, options, look)
+            last = self._train(settings, options, look).history[-options.seeds :]
         except DivergedError:
             return "diverged", None
+        returns = np.array([row.get("eval/return", np.nan) for row in last])
+        if not is_pruned and np.isnan(returns).any():
+            return "failed in its evaluation", None
         return ("pruned", None) if is_pruned else ("complete", float(returns.mean()))
 
     def confirm(self, settings: Settings, seeds: int) -> Any:
-        """The final evaluation of each of the seeds that follow the trials'."""
+        """The final score of each of the seeds that follow the trials', on fresh episodes too."""
         options = self.plan.options
-        fresh = dataclasses.replace(
-            options, seed=options.seed + options.seeds, seeds=seeds, eval_every=options.steps
-        )
+        unevaluated = {name: getattr(Options, name) for name in ("eval_every", *EVAL_OPTIONS)}
+        fresh = options.changed(seed=options.seed + options.seeds, seeds=seeds, **unevaluated)
         try:
-            return self._train(settings, fresh, None)
+            run = self._train(settings, fresh, None)
         except DivergedError:
             return np.full(seeds, np.nan)
+        trained = list(map(parts_of, run.policies))
+        source = fitted(self._source, trained[0])
+        with contextlib.closing(Assessor(options, source, is_separate=False)) as assessor:
+            return np.array([assessor.confirm(x) for x in trained])
 
     def config_of(self, settings: Settings) -> dict[str, Any]:
         """What trains these settings for as long as a trial did."""
@@ -210,16 +247,15 @@ class _Judge:
         """Make a launch's refusals now, where they are not the environment's. Gives the steps."""
         plan = plan.settled(self._source)
         agent, steps = build(plan.agent, self._source.spaces, plan.addons), plan.options.steps or 0
-        require_room(agent, plan.options.seeds)
+        require_room(agent, all_dials(plan.agent, plan.addons), plan.options.seeds)
         check_timing(plan, Cadence(math.prod(agent.rollout_shape), steps, steps, None, None))
         return steps
 
-    def _train(self, settings: Settings, options: Options, callback: Any) -> Any:
+    def _train(self, settings: Settings, options: Options, callback: Any) -> Run:
         plan = dataclasses.replace(self.plan, agent=settings, options=options)
         with warnings.catch_warnings():  # A poor trial is no news.
             warnings.filterwarnings("ignore", "Seed [0-9]+:", UpslopeWarning)
-            run = launch(plan, None, callback=callback, progress=False, source=self._source)
-        return np.array([row["eval/return"] for row in run.history[-options.seeds :]])
+            return launch(plan, None, callback=callback, progress=False, found=self._found)
 
 
 @contextlib.contextmanager
@@ -241,12 +277,13 @@ def _opened(
             pruner=median if options.pruning else optuna.pruners.NopPruner(),
             load_if_exists=True,
         )
-        if study.user_attrs.get("identity", identity) != identity:
+        digest = hashlib.sha256(identity.encode()).hexdigest()  # env_kwargs may hold a password.
+        if study.user_attrs.get("identity", digest) not in (digest, identity):  # Format 1 has that.
             raise UpslopeError(
                 f"{folder and folder.path} holds a study of another agent, environment, space or "
                 "budget. Repeat its command, or choose another folder."
             )
-        study.set_user_attr("identity", identity)
+        study.set_user_attr("identity", digest)
         for trial in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
             study.tell(trial.number, state=optuna.trial.TrialState.FAIL)
         # A resumed study would otherwise draw its first trials over again.

@@ -8,7 +8,15 @@ from pathlib import Path
 from tests.support import probes
 
 
-class Logged(probes.Lottery):
+class InTraining:
+    """Tells the steps of a run from those of the probe before it, whose seeds are 0 and 1."""
+
+    def reset(self, *, seed=None, options=None):
+        self.is_training = self.is_training if seed is None else seed > 1
+        return super().reset(seed=seed)
+
+
+class Logged(InTraining, probes.Lottery):
     """Adds a byte to its process's file at each step."""
 
     def __init__(self, folder, seconds=0):
@@ -16,8 +24,9 @@ class Logged(probes.Lottery):
         self.folder, self.seconds = Path(folder), seconds
 
     def step(self, action):
-        with (self.folder / f"{os.getpid()}.steps").open("ab") as file:
-            file.write(b"01"[action : action + 1])
+        if self.is_training:
+            with (self.folder / f"{os.getpid()}.steps").open("ab") as file:
+                file.write(b"01"[action : action + 1])
         time.sleep(self.seconds)
         *result, _ = super().step(action)
         return *result, {"is_on_cpu": os.environ.get("JAX_PLATFORMS") == "cpu"}
@@ -27,7 +36,7 @@ def steps_by_process(folder):
     return {int(x.stem): x.stat().st_size for x in Path(folder).glob("*.steps")}
 
 
-class KilledOnce(probes.Constant):
+class KilledOnce(InTraining, probes.Constant):
     """One process is killed in the middle of a rollout, in which it has paid 1,000 a step."""
 
     def __init__(self, folder, rollout_steps):
@@ -36,7 +45,7 @@ class KilledOnce(probes.Constant):
         self.is_doomed = False
 
     def pay(self, action):
-        self.steps += 1
+        self.steps += self.is_training
         if self.steps == self.start + 1:
             try:
                 self.mark.touch(exist_ok=False)

@@ -7,6 +7,7 @@ import pytest
 
 import upslope as up
 from tests.runners.ray import envs
+from tests.runs.test_crashes import Flaky
 from tests.support import drive, probes
 from upslope.core.keys import Stream, env_seed
 from upslope.runs.policy import parts_of
@@ -73,3 +74,16 @@ def test_a_compiled_run_moves_on_and_off_ray_with_any_number_of_workers(kind, tm
     run = drive.resume(tmp_path, steps=1_024)
     assert [row["steps"] for row in run.history] == list(range(64, 1_025, 64))
     assert ["time/wait_seconds" in x for x in run.history] == [False] * 4 + [True] * 8 + [False] * 4
+
+
+@pytest.mark.parametrize("seeds", drive.quick_only([1, 2], 1), ids=["sync", "seeds"])
+def test_crashed_copies_are_built_again_and_a_callback_reaches_them(seeds):
+    def raise_the_pay(row):
+        if row["steps"] == 64:
+            row.envs.set_attr("level", 2.0 + row["seed"])
+            assert row.envs.call("level") == [2.0 + row["seed"]] * 4
+
+    options = {"steps": 640, "seeds": seeds, "env_restarts": 100, "callback": raise_the_pay}
+    run = drive.train(drive.small(), Flaky, runner=up.Ray(2), **options)
+    assert sum(row["env/restarts"] for row in run.history) > 1
+    assert [row["episode/return"] for row in run.history[-seeds:]] == [10, 15][:seeds]

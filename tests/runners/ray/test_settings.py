@@ -14,7 +14,8 @@ from upslope.cli import commands
 from upslope.cli.main import main
 from upslope.envs.source import resolve
 from upslope.runners.ray.parcel import Parcel
-from upslope.runs.plan import Options, Plan
+from upslope.runs.options import Options
+from upslope.runs.plan import Plan
 
 
 @pytest.fixture(autouse=True)

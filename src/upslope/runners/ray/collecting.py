@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.core.compiling import jit_loops
+from upslope.core.compiling import jit, jit_loops
 from upslope.core.counter import Counter
 from upslope.core.division import Division, Report
-from upslope.core.keys import Stream, as_key, env_seed, key_data
+from upslope.core.keys import Stream, as_key, key_data, training_seed
 from upslope.core.protocols import Actor, Agent
 from upslope.core.rollout import Rollout, View
 from upslope.core.spaces import Spaces, Tree
-from upslope.envs.compiled import CompiledEnv
+from upslope.envs.compiled import CompiledEnv, no_objects
+from upslope.envs.host import EnvCall
 from upslope.envs.source import Source
 from upslope.runners import loop, scan
 from upslope.runners.ray.settings import Layout
@@ -32,6 +33,8 @@ class Brief(NamedTuple):
     layout: Layout
     seed: int
     iteration: int
+    resumes: int = 0
+    restarts: int = 0
 
 
 class Request(NamedTuple):
@@ -70,15 +73,15 @@ class Collecting:
         self.rank = np.float32(worker / max(1, workers - 1))
         self._root = key_data(brief.seed, Stream.TRAINING)
         self._held: Any = None
-        self._begin, self._report = jax.jit(self._begun), jit_loops(self._reported)
+        self._begin, self._report = jit(self._begun), jit_loops(self._reported)
         actor = _AmongAll(agent.actor, None if brief.layout.lags else total)
         share, source = _Share(actor, agent.spaces, (steps, stop - first)), brief.source
-        counts = (brief.iteration, generation) if generation else (brief.iteration,)
-        start = env_seed(brief.seed, Stream.ENVIRONMENTS, *counts), brief.iteration * steps, first
+        seed = training_seed(brief.seed, brief.iteration, brief.resumes, generation)
+        start = seed, brief.iteration * steps, first
         self._collector = (
             _Scanning(share, source.compiled, *start)
             if source.compiled
-            else _Looping(share, source, *start)
+            else _Looping(share, source, brief.restarts, *start)
         )
 
     def answer(self, orders: Any, request: Request) -> Piece:
@@ -93,6 +96,10 @@ class Collecting:
         )
         rollout, push = jax.tree.map(np.asarray, sent)
         return Piece(rollout, push, episodes, request.version)
+
+    def call(self, request: EnvCall) -> list[Any]:
+        """The answers of this worker's copies."""
+        return self._collector.call(request)
 
     def close(self) -> None:
         """Close the environments."""
@@ -159,15 +166,17 @@ class _Share:
 
 
 class _Looping:
-    def __init__(self, share: _Share, source: Source, seed: int, steps: int, first: int) -> None:
-        batch = source.open_share(share.rollout_shape[1], first)
-        self.close, self._act = batch.close, loop.jit_act(share.actor)
+    def __init__(
+        self, share: _Share, source: Source, restarts: int, seed: int, steps: int, first: int
+    ) -> None:
+        batch = source.open(share.rollout_shape[1], first_copy=first, restarts=restarts)
+        self.close, self.call, self._act = batch.close, batch.call, loop.jit_act(share.actor)
         self._collector = loop.Collector(share, batch, seed, steps, first)
 
     def collect(self, snapshot: Any, keys: Keys) -> tuple[Rollout, Measures]:
         act = loop.bound(self._act, jax.device_put(snapshot), keys.act)
-        rollout, episodes, _ = self._collector.collect(act, lambda: False)
-        return rollout, loop.measures_of(episodes)
+        collected = self._collector.collect(act, lambda: False)
+        return collected.rollout, collected.measures
 
 
 class _Scanning:
@@ -181,7 +190,7 @@ class _Scanning:
 
         self._shape, self._steps, self._first = share.rollout_shape, steps, first
         self._collect = jit_loops(collect)
-        start = jax.jit(lambda key: scan.start_world(share, env, as_key(key)))
+        start = jit(lambda key: scan.start_world(share, env, as_key(key)))
         self._world = start(key_data(seed, Stream.ENVIRONMENTS, first))
 
     def collect(self, snapshot: Any, keys: Keys) -> tuple[Rollout, Measures]:
@@ -189,6 +198,9 @@ class _Scanning:
         scan.refuse_flaws(flaws, self._shape, self._steps, self._first)
         self._steps += self._shape[0]
         return rollout, measures_in(measures)
+
+    def call(self, request: EnvCall) -> list[Any]:
+        raise no_objects(request)
 
     def close(self) -> None:
         """There is nothing to release."""

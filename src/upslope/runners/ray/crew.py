@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import ray
 
 from upslope.core.errors import UpslopeError, UpslopeWarning
+from upslope.core.pickling import pickled
 from upslope.runners.ray.parcel import Parcel
 from upslope.runners.ray.session import Variables
 from upslope.runners.ray.shell import Job, Shell, opened
@@ -37,6 +38,8 @@ class _Member:
     generation: int = 0
     losses: int = 0
     calls: deque[_Call] = field(default_factory=deque)
+    told: list[bytes] = field(default_factory=list)
+    """The requests that its environments have had, which a replacement's get too."""
 
 
 def cores_for(workers: int) -> float:
@@ -68,6 +71,26 @@ class Crew:
         member = self._members[worker]
         reply = member.actor.answer.remote(common, request)
         member.calls.append(_Call(next(self._numbers), (common, request), reply))
+
+    def call(self, worker: int, request: Any) -> list[Any]:
+        """What a worker's environments answer, once it has done what is queued."""
+        content = pickled(request)
+        for _ in range(_MOST_LOSSES_IN_A_ROW):
+            try:
+                answers: list[Any] = opened(
+                    ray.get(self._members[worker].actor.call.remote(content))
+                )
+            except ray.exceptions.RayError:
+                self._replace(worker)
+            else:
+                self._members[worker].told.append(content)
+                return answers
+        raise UpslopeError(f"Ray worker {worker} keeps dying. Run without Ray to debug it.")
+
+    def waiting_for(self) -> str:
+        """What a call that does not return is stuck in."""
+        busy = [str(worker) for worker, member in enumerate(self._members) if member.calls]
+        return f"Ray worker {', '.join(busy)}"
 
     def receive(self, stopping: Callable[[], bool]) -> list[tuple[int, Any]]:
         """Wait for a reply. Each worker that has one gives it, the oldest request first."""
@@ -122,7 +145,9 @@ class Crew:
         old = self._members[worker]
         ray.kill(old.actor)
         actor = self._start(worker, old.generation + 1, 0)
-        self._members[worker] = _Member(actor, None, old.generation + 1, old.losses)
+        self._members[worker] = _Member(actor, None, old.generation + 1, old.losses, told=old.told)
+        for content in old.told:
+            actor.call.remote(content)
         for call in old.calls:
             self.send(worker, *call.arguments)
 

@@ -12,12 +12,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from upslope.core.compiling import jit_loops
+from upslope.core.compiling import jit, jit_loops
 from upslope.core.division import LAG, Division
 from upslope.core.keys import Stream, key_data
 from upslope.core.labelled import Labelled
 from upslope.core.protocols import Agent
 from upslope.core.rollout import Rollout
+from upslope.envs.host import EnvCall
 from upslope.envs.source import Source
 from upslope.runners import runner
 from upslope.runners.ray.collecting import Brief, Collecting, Piece, Request, division_for
@@ -32,7 +33,7 @@ class _Programs:
 
     def __init__(self, agent: Agent, layout: Layout) -> None:
         self.division: Division = division_for(agent, layout)
-        self.start = jax.jit(functools.partial(runner.start_state, agent))
+        self.start = jit(functools.partial(runner.start_state, agent))
         self.learn = runner.InPlace(functools.partial(runner.learn, self.division.learner))
         self.push = jit_loops(self._push)
 
@@ -63,8 +64,9 @@ class RayRunner:
         ray: Ray,
         layout: Layout,
         last_iteration: int,
+        restarts: int,
     ) -> None:
-        self._brief = Brief(make_agent, source, timetable, layout, 0, 0)
+        self._brief = Brief(make_agent, source, timetable, layout, 0, 0, restarts=restarts)
         self._programs, self._ray = _programs(agent, layout), ray
         self._last_iteration = last_iteration
         self._learners: list[_Learner] = []
@@ -76,13 +78,13 @@ class RayRunner:
         state: RunState = self._programs.start(root, self._brief.timetable, snapshot)
         return state
 
-    def prepare(self, seeds: Sequence[int], states: Sequence[RunState]) -> None:
+    def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
         """Start the workers, wait for their first rollouts, and compile."""
         layout = self._brief.layout
         variables = self._opened.enter_context(connected(self._ray.address))
         cores = cores_for(len(seeds) * layout.workers)
         for seed, state in zip(seeds, states, strict=True):
-            brief = self._brief._replace(seed=seed, iteration=int(state.iteration))
+            brief = self._brief._replace(seed=seed, iteration=int(state.iteration), resumes=resumes)
             crew = Crew(functools.partial(Collecting, brief), layout.workers, cores, variables)
             self._opened.callback(crew.close)
             self._learners.append(_Learner(self._programs, crew, brief, self._last_iteration))
@@ -99,6 +101,11 @@ class RayRunner:
         for state, learner, count in zip(states, self._learners, counts, strict=True):
             yield learner.iterate(state, stopping) if count else Chunk(state, {}, {})
 
+    def call(self, index: int, request: EnvCall) -> list[Any]:
+        """The answers of a seed's copies. Rollouts that have been asked for come first."""
+        crew, workers = self._learners[index].crew, self._brief.layout.workers
+        return [answer for worker in range(workers) for answer in crew.call(worker, request)]
+
     def close(self) -> None:
         """End the workers, and any Ray that was started for them."""
         self._opened.close()
@@ -112,7 +119,7 @@ class _Learner:
     """
 
     def __init__(self, programs: _Programs, crew: Crew, brief: Brief, last_iteration: int) -> None:
-        self._programs, self._crew, self._timetable = programs, crew, brief.timetable
+        self._programs, self.crew, self._timetable = programs, crew, brief.timetable
         self._layout, self._last_iteration = brief.layout, last_iteration
         self._shape = programs.division.learner.rollout_shape
         self._iteration, self._version, self._tickets = brief.iteration, 0, itertools.count()
@@ -170,11 +177,11 @@ class _Learner:
                 orders = jax.tree.map(np.asarray, self._programs.division.orders(state.agent))
                 self._orders = self._version, shared(orders)
             request = Request(self._iteration, next(self._tickets), self._version)
-            self._crew.send(idle.pop(0), self._orders[1], request)
+            self.crew.send(idle.pop(0), self._orders[1], request)
 
     def _await_all(self, stopping: Callable[[], bool]) -> None:
         while len(dict(self._arrived)) < self._layout.workers:
-            self._arrived += self._crew.receive(stopping)
+            self._arrived += self.crew.receive(stopping)
 
     def _next(self, stopping: Callable[[], bool]) -> tuple[int, Piece]:
         """In the order of arrival, or for workers in step, of their copies."""
@@ -182,7 +189,7 @@ class _Learner:
             self._await_all(stopping)
             self._arrived = deque(sorted(self._arrived, key=lambda pair: pair[0]))
         if not self._arrived:
-            self._arrived += self._crew.receive(stopping)
+            self._arrived += self.crew.receive(stopping)
         return self._arrived.popleft()
 
     def _batch(self) -> Rollout:

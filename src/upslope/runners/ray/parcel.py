@@ -3,17 +3,21 @@
 import contextlib
 import pickle
 import sys
-import sysconfig
 from collections.abc import Iterator
-from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 import upslope
 from upslope.core.errors import UpslopeError, blame
-from upslope.core.pickling import pickled
+from upslope.core.pickling import (
+    ModuleState,
+    is_installed,
+    module_state,
+    own_modules,
+    pickled,
+    restore_module_state,
+)
 
 
 class Parcel(NamedTuple):
@@ -22,6 +26,7 @@ class Parcel(NamedTuple):
     version: str
     search_path: list[str]
     forms: list[bytes]
+    state: ModuleState
 
     @classmethod
     def of(cls, content: Any) -> "Parcel":
@@ -36,7 +41,7 @@ class Parcel(NamedTuple):
         # A module may hold what cannot be pickled, and must then be on every node.
         with contextlib.suppress(Exception), _own_modules_by_value():
             forms.append(pickled(content))
-        return cls(upslope.__version__, list(sys.path), forms)
+        return cls(upslope.__version__, list(sys.path), forms, module_state())
 
     def open(self) -> Any:
         """The object, from this machine's modules if it has them."""
@@ -45,7 +50,12 @@ class Parcel(NamedTuple):
                 f"this node has upslope {upslope.__version__}, and the learner {self.version}. "
                 "Install the same version on every node."
             )
-        sys.path += [x for x in self.search_path if x not in sys.path and not _is_installed(x)]
+        sys.path += [x for x in self.search_path if x not in sys.path and not is_installed(x)]
+        content = self._loaded()
+        restore_module_state(self.state)
+        return content
+
+    def _loaded(self) -> Any:
         for form in self.forms[:-1]:
             with contextlib.suppress(ImportError):
                 return pickle.loads(form)
@@ -57,24 +67,8 @@ class Parcel(NamedTuple):
 
 @contextlib.contextmanager
 def _own_modules_by_value() -> Iterator[None]:
-    registered = cloudpickle.list_registry_pickle_by_value()
-    own = [
-        x for name, x in list(sys.modules.items()) if name not in registered and _is_own(name, x)
-    ]
     with contextlib.ExitStack() as stack:
-        for module in own:
+        for module in own_modules().values():
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         yield
-
-
-def _is_own(name: str, module: Any) -> bool:
-    if not isinstance(module, ModuleType) or name != vars(module).get("__name__"):
-        return False
-    file = str(vars(module).get("__file__"))
-    return file.endswith(".py") and name.partition(".")[0] != "upslope" and not _is_installed(file)
-
-
-def _is_installed(path: str) -> bool:
-    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
-    return in_packages or Path(path).is_relative_to(sysconfig.get_path("stdlib"))

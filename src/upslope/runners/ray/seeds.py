@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from upslope.envs.host import EnvCall
 from upslope.runners.ray.crew import Crew, cores_for, shared
 from upslope.runners.ray.session import connected
 from upslope.runners.runner import Chunk, Measures, Runner, RunState, joined
@@ -40,10 +41,10 @@ class SeedsRunner:
         self._opened = contextlib.ExitStack()
         self._opened.callback(local.close)
 
-    def prepare(self, seeds: Sequence[int], states: Sequence[RunState]) -> None:
+    def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
         """Start the workers, and have them compile."""
         variables = self._opened.enter_context(connected(self._address))
-        job = functools.partial(_Seeds, self._make_runner)
+        job = functools.partial(_Seeds, self._make_runner, resumes)
         self._crew = Crew(job, self._workers, cores_for(self._workers), variables)
         self._opened.callback(self._crew.close)
         self._seeds = seeds
@@ -63,6 +64,10 @@ class SeedsRunner:
             _, leaves, measures, seconds = replies.pop(seed)
             yield Chunk(_filled(jax.tree.structure(state), leaves), measures, seconds)
 
+    def call(self, index: int, request: EnvCall) -> list[Any]:
+        """The answers of a seed's copies."""
+        return self._crew.call(index % self._workers, (self._seeds[index], request))
+
     def close(self) -> None:
         """End the workers, and any Ray that was started for them."""
         self._opened.close()
@@ -71,9 +76,13 @@ class SeedsRunner:
 class _Seeds:
     """A worker's job. It keeps each seed's runner, and so its open episodes."""
 
-    def __init__(self, make_runner: Callable[[], Runner], worker: int, generation: int) -> None:
-        del worker, generation
-        self._make_runner = make_runner
+    def __init__(
+        self, make_runner: Callable[[], Runner], resumes: int, worker: int, generation: int
+    ) -> None:
+        del worker
+        self._make_runner, self._resumes = make_runner, resumes + generation
+        self._early: list[tuple[int, EnvCall]] = []
+        """A replacement is sent its requests before it has any environments."""
         self._runners: dict[int, Runner] = {}
         self._structure: Any = None
 
@@ -86,7 +95,9 @@ class _Seeds:
         state, measures = _filled(self._structure, leaves), list[Measures]()
         seconds: dict[str, float] = {}
         if is_new:
-            runner.prepare([seed], [state])
+            runner.prepare([seed], [state], self._resumes)
+            for call in (call for other, call in self._early if other == seed):
+                runner.call(0, call)
         while left:
             count = min(left, runner.longest_chunk)
             (chunk,) = runner.advance([state], [count], lambda: False)
@@ -94,6 +105,12 @@ class _Seeds:
             measures.append(chunk.measures)
             seconds = {name: seconds.get(name, 0) + x for name, x in chunk.seconds.items()}
         return _Reply(seed, jax.device_get(jax.tree.leaves(state)), joined(measures), seconds)
+
+    def call(self, request: tuple[int, EnvCall]) -> list[Any]:
+        if request[0] in self._runners:
+            return self._runners[request[0]].call(0, request[1])
+        self._early.append(request)
+        return []
 
     def close(self) -> None:
         for runner in self._runners.values():

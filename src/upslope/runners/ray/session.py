@@ -22,6 +22,7 @@ from upslope.runners.ray.janitor import descendants, swept_afterwards
 from upslope.runners.ray.settings import LOCAL
 
 _CONNECT_SECONDS, _ANSWER_SECONDS = 5, 20
+_HOMES = "HOME", "USERPROFILE"  # Python reads the second on Windows.
 _TOKEN = Path(".ray", "auth_token")
 
 Variables = Mapping[str, str | None]
@@ -56,7 +57,7 @@ def connected(address: str) -> Iterator[Variables]:
             _require_answer(address)
             _init(ray, address)
         stack.callback(ray.shutdown)
-        yield {"HOME": os.environ.get("HOME")} if address == LOCAL else {}
+        yield {name: os.environ.get(name) for name in _HOMES} if address == LOCAL else {}
 
 
 def set_variables(variables: Variables) -> None:
@@ -108,7 +109,7 @@ def _kept_to_this_machine(home: Path) -> Iterator[None]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # It applies on Linux too.
         "RAY_USAGE_STATS_ENABLED": "0",
         "PYTHONUSERBASE": site.getuserbase(),
-        "HOME": str(home),
+        **dict.fromkeys(_HOMES, str(home)),
     }
     before, was_open = {x: os.environ.get(x) for x in variables}, ray_constants.ENABLE_RAY_CLUSTER
     set_variables(variables)

@@ -58,6 +58,10 @@ class Ray(Checked):
                 else f"{agent.name} runs in the modes {agent.worker_mode}, sync and seeds, not "
                 f"{mode}. Leave the mode out."
             )
+        if mode != "async" and self.queue_rollouts != Ray.queue_rollouts:
+            raise UpslopeError(
+                f"queue_rollouts has no effect in the mode {mode}, only in async. Leave it out."
+            )
         return Layout(mode, self.workers if mode == "seeds" else each)
 
 

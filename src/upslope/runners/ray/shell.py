@@ -1,9 +1,11 @@
 """The Ray actor. It imports no JAX, so that it can keep JAX off the GPU first."""
 
 import pickle
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from upslope.core.errors import UpslopeError, blame
+from upslope.core.pickling import pickled
 from upslope.runners.ray.parcel import Parcel
 from upslope.runners.ray.session import Variables, set_variables
 
@@ -13,6 +15,9 @@ class Job(Protocol):
 
     def answer(self, common: Any, request: Any) -> Any:
         """The reply to a request, and to what several workers were sent alike."""
+
+    def call(self, request: Any) -> list[Any]:
+        """What its environments answer."""
 
     def close(self) -> None:
         """Release the environments."""
@@ -32,12 +37,18 @@ class Shell:
 
     def answer(self, common: bytes, request: Any) -> bytes:
         """The job's reply, or an `UpslopeError`."""
+        return self._reply(lambda job: pickle.dumps(job.answer(pickle.loads(common), request), 5))
+
+    def call(self, request: bytes) -> bytes:
+        """Likewise for a request to the job's environments. Both may hold users' own objects."""
+        return self._reply(lambda job: pickled(job.call(pickle.loads(request))))
+
+    def _reply(self, work: Callable[[Job], bytes]) -> bytes:
         try:
             self._job = job = self._job or self._parcel.open()(*self._identity)
-            reply = job.answer(pickle.loads(common), request)
+            return work(job)
         except Exception as error:
-            reply = blame(f"Ray worker {self._identity[0]}", error)
-        return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
+            return pickle.dumps(blame(f"Ray worker {self._identity[0]}", error))
 
     def close(self) -> None:
         """Release the environments."""

@@ -1,0 +1,111 @@
+"""Whole episodes for evaluation: successive ones, the same for every policy, and no more."""
+
+from typing import Any
+
+import jax
+
+from upslope.core.rollout import View
+from upslope.envs.compiled import SteppedFromPython
+from upslope.envs.copies import Copies
+from upslope.envs.host import unpack_reset, unpack_step
+from upslope.envs.seeding import Seeding
+from upslope.envs.source import Source, made
+from upslope.envs.vector import Vector
+from upslope.envs.watched import Watch, Watched
+from upslope.envs.wrappers import same_state, state_of
+
+_STANDARD_COPIES, _JAX_COPIES = 8, 256
+
+
+class Episodes:
+    """Rounds in which each copy plays one episode.
+
+    Users' environments get one copy, since an episode may depend on the one before, as when it
+    walks through test cases. It is kept for the next evaluation unless its past shows.
+    """
+
+    def __init__(self, source: Source, most_copies: int, watch: Watch | None = None) -> None:
+        if source.compiled:
+            copies = 1 if source.compiled.has_history else _JAX_COPIES
+        else:
+            copies = _STANDARD_COPIES if source.is_standard else 1
+        self.size = source.count if source.is_vector and source.count else min(copies, most_copies)
+        self._source, self._watch = source, watch
+        self._envs: list[Any] = []
+        self._singles: list[_OneEpisode] = []
+        self._opening: tuple[bytes, dict[str, str]] | None = None
+        self.batch: Copies | Vector | SteppedFromPython
+
+    def begin(self, seed: int, played: int, wanted: int) -> View:
+        """Start the round after so many episodes of those that `seed` stands for."""
+        if played:
+            return self._reset(seed, played, wanted)
+        if self._envs and self._opening:
+            view = self._reset(seed, 0, wanted)
+            obs, state = self._opening
+            is_same = obs == _bytes_of(view) and same_state(state, state_of(self._envs[0]))
+            if is_same or self._source.is_standard or self._source.is_borrowed:
+                return view
+        self.close()
+        self._open()
+        view = self._reset(seed, 0, wanted)
+        self._opening = (_bytes_of(view), state_of(self._envs[0])) if self._envs else None
+        return view
+
+    def replace(self) -> None:
+        """Go on with new copies, after a crash."""
+        self.close()
+        self._open()
+
+    def close(self) -> None:
+        """Release the environments. A later round makes new ones."""
+        self._source.release(self._envs)
+        self._envs, self._singles, self._opening = [], [], None
+
+    def _open(self) -> None:
+        source = self._source
+        if source.compiled:
+            self.batch = SteppedFromPython(source.compiled, self.size, one_by_one=True)
+            return
+        for _ in range(1 if source.is_vector else self.size):
+            self._envs.append(made(source.take))
+        if source.is_vector:
+            self.batch = Vector(self._envs[0], source.spaces)
+            return
+        self._singles = [_OneEpisode(env, self._watch, source.is_standard) for env in self._envs]
+        self.batch = Copies(self._singles, source.spaces)
+
+    def _reset(self, seed: int, played: int, wanted: int) -> View:
+        for single in self._singles:
+            single.seeds = range(seed, seed + wanted)
+        return self.batch.reset(seed + played)
+
+
+class _OneEpisode(Watched):
+    """Starts an episode only for one of its `seeds`, and then stands still at its end."""
+
+    def __init__(self, env: Any, watch: Watch | None, is_standard: bool) -> None:
+        super().__init__(env, watch or (lambda *_: None))
+        self.seeds = range(0)
+        self._seeding = None if is_standard else Seeding(env)
+        self._is_over = True
+        self._last: tuple[Any, Any] = None, None
+
+    def reset(self, *, seed: int | None = None) -> Any:  # type: ignore[override]
+        if seed is not None and seed in self.seeds:
+            seeding, is_first = self._seeding, seed == self.seeds[0]
+            result = seeding.reset(seed, is_first) if seeding else self._env.reset(seed=seed)
+            self._watch(self._env, result, True)
+            self._last, self._is_over = unpack_reset(result), False
+        return self._last
+
+    def step(self, action: Any) -> Any:
+        if self._is_over:
+            return self._last[0], 0.0, False, False, self._last[1]
+        obs, _, terminated, truncated, info = result = unpack_step(super().step(action))
+        self._last, self._is_over = (obs, info), bool(terminated or truncated)
+        return result
+
+
+def _bytes_of(view: View) -> bytes:
+    return b"".join(x.tobytes() for x in jax.tree.leaves(view.obs))

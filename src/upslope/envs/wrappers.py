@@ -1,0 +1,92 @@
+"""Looking through the wrappers around a Python environment."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from upslope.core.errors import UpslopeError
+
+_NORMALISERS = {
+    "obs_rms": "NormalizeObservation keeps running statistics that would not be saved with the "
+    "policy, which would then act wrongly without them",
+    "return_rms": "NormalizeReward rescales rewards by running statistics, so every reported "
+    "return would be distorted",
+}
+_MOST_DEPTH = 3
+
+
+def innermost(env: Any) -> Any:
+    """The environment inside Gymnasium's wrappers."""
+    return getattr(env, "unwrapped", env)
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """An environment and all that it wraps or holds as copies, from the outside in."""
+    waiting, seen = [env], set()
+    while waiting:
+        if id(layer := waiting.pop(0)) not in seen:
+            seen.add(id(layer))
+            yield layer
+            waiting += layer.envs if isinstance(layer, gym.vector.SyncVectorEnv) else []
+            held = getattr(layer, "__dict__", {}).values()
+            waiting += [x for x in held if isinstance(x, gym.Env | gym.vector.VectorEnv)]
+
+
+def overlap(one: Any, other: Any) -> bool:
+    """Whether stepping one would step a part of the other."""
+    return not set(map(id, layers(one))).isdisjoint(map(id, layers(other)))
+
+
+def close_all(envs: Iterable[Any]) -> None:
+    """A broken copy, or one that was never reset, must not hide why a run ended."""
+    for env in envs:
+        with contextlib.suppress(Exception):
+            env.close()
+
+
+def time_limit(env: Any) -> int | None:
+    """The most steps in an episode, where the environment states it."""
+    own = (getattr(x, "__dict__", {}).get("_max_episode_steps") for x in layers(env))
+    return getattr(getattr(env, "spec", None), "max_episode_steps", None) or next(
+        filter(None, own), None
+    )
+
+
+def refuse_normalisers(env: Any) -> None:
+    """Refuse Gymnasium's wrappers with running statistics, unless those have been frozen."""
+    for layer in layers(env):
+        for name, reason in _NORMALISERS.items():
+            if isinstance(layer, gym.vector.AsyncVectorEnv):
+                is_running = all(layer.call("has_wrapper_attr", name))
+                is_running = is_running and any(layer.call("update_running_mean"))
+            else:
+                is_running = name in getattr(layer, "__dict__", {})
+                is_running = is_running and getattr(layer, "update_running_mean", False)
+            if is_running:
+                raise UpslopeError(
+                    f"{reason}. Remove the wrapper: upslope standardises observations and scales "
+                    "rewards itself."
+                )
+
+
+def state_of(env: Any) -> dict[str, str]:
+    """The plain data among an environment's attributes, to see whether its past shows in them."""
+    attributes = getattr(innermost(env), "__dict__", {}).items()
+    return {name: _plain(value, 0) for name, value in attributes}
+
+
+def same_state(before: dict[str, str], now: dict[str, str]) -> bool:
+    """Attributes that only steps have added since do not count."""
+    return all(now.get(name) == value for name, value in before.items())
+
+
+def _plain(value: Any, depth: int) -> str:
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return value.flat[:1_000].tobytes().hex()
+    if isinstance(value, list | tuple | dict) and depth < _MOST_DEPTH:
+        items = list(value.values() if isinstance(value, dict) else value)
+        return f"{len(items)}:" + ",".join(_plain(x, depth + 1) for x in items[:30])
+    return repr(value) if isinstance(value, int | float | str | np.generic) else ""
