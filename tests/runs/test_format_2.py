@@ -1,0 +1,34 @@
+"""Files of format 2, with the actions that their policies took when they were written."""
+
+import pytest
+
+import upslope as up
+from tests.runs.test_format_1 import fixture, on_meters
+from tests.support import drive, probes
+
+
+@pytest.mark.parametrize("name", drive.quick_only(["ppo", "sac"], "sac"))
+def test_a_run_acts_as_it_did_and_resumes(name, tmp_path):
+    folder, expected = fixture(f"format-2-{name}", tmp_path)
+    assert on_meters(up.load(folder)) == pytest.approx(expected, abs=1e-5)
+    assert drive.resume(folder, env=probes.Meters, steps=160).steps == 160
+
+
+def test_a_compiled_run_resumes(tmp_path):
+    folder, expected = fixture("format-2-compiled", tmp_path)
+    actions = drive.play(up.load(folder), probes.Track())
+    assert [x["tip"][0] for x in actions] == pytest.approx(expected, abs=1e-5)
+    run = drive.resume(folder, env=probes.JaxTrack, steps=192)
+    assert [row["steps"] for row in run.history] == [64, 128, 192]
+
+
+def test_a_learner_goes_on(tmp_path):
+    folder, expected = fixture("format-2-learner", tmp_path)
+    learner, env = up.Learner.load(folder / "learner.safetensors"), probes.Meters()
+    assert on_meters(learner.policy) == pytest.approx(expected, abs=1e-5)
+    obs, _ = env.reset(seed=0)
+    for _ in range(2):  # Two more steps are waiting.
+        obs, *outcome, _ = env.step(learner.act(obs))
+        learner.observe(obs, *outcome)
+    assert learner.update()
+    assert learner.steps == 20
