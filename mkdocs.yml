@@ -27,6 +27,7 @@ nav:
       - ray.md
   - Agents:
       - agents.md
+      - normalization.md
       - on-policy.md
       - ppo.md
       - trpo.md
