@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from speed import judge, spread
 
-from upslope.nets.convolution import convolve_by_product, convolve_natively
+from upslope.nets.cnn import convolve_by_product, convolve_natively
 
 STEPS, ROUNDS = 100, 5
 

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import upslope as up
-from upslope.core.rollout import opening_view
-from upslope.runs.policy import parts_of
+from upslope.core.transitions import first_timestep
+from upslope.inference.policy import parts_of
 
 NOISES, FEATURES, STEPS, SEEDS = 16, 3, 100_000, 5
 ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(2 + NOISES,) * 2))[0]
@@ -61,11 +61,11 @@ def encoder(space: gym.Space[Any], key: jax.Array) -> eqx.nn.MLP:
 def probe(policy: up.Policy) -> tuple[float, float]:
     """The R² of the best linear map from features to the place, and the features' variance."""
     places = jax.random.uniform(jax.random.key(1), (10_000, 2), minval=-1)
-    view = opening_view(seen(jax.random.key(2), places), np.ones((len(places), 4), bool), np)
+    timestep = first_timestep(seen(jax.random.key(2), places), np.ones((len(places), 4), bool), np)
     trained = parts_of(policy)
     network, carry = trained.agent.actor.network.encoder, policy.init_carry(len(places))
     weights = trained.snapshot.params["encoder"], trained.snapshot.statistics
-    features = np.float64(network.step(*weights, network.sense(view, carry), carry.memory)[0])
+    features = np.float64(network.step(*weights, network.sense(timestep, carry), carry.memory)[0])
     inputs = np.column_stack([features, np.ones(len(places))])
     errors = inputs @ np.linalg.lstsq(inputs, np.float64(places))[0] - np.float64(places)
     return 1 - errors.var() / float(places.var()), features.var(axis=0).mean()

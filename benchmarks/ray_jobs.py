@@ -67,16 +67,16 @@ def waiting(library: str, seed: int) -> dict[str, float]:
 def cost(library: str, seed: int) -> dict[str, float]:
     """The learner's seconds per rollout of 8 actors. They wait, so it has a core to itself."""
     import upslope as up
-    from upslope.runners.ray import crew
+    from upslope.runners.ray import actor_pool
 
     def weighed(name: str, content: bytes) -> bytes:
         sizes[name] = len(content)
         return content
 
     sizes: dict[str, float] = {}
-    opened, send = crew.opened, crew.Crew.send
-    crew.opened = lambda reply: opened(weighed("received", reply))
-    crew.Crew.send = lambda self, worker, common, request: send(
+    opened, send = actor_pool.opened, actor_pool.ActorPool.send
+    actor_pool.opened = lambda reply: opened(weighed("received", reply))
+    actor_pool.ActorPool.send = lambda self, worker, common, request: send(
         self, worker, weighed("sent", common) if isinstance(common, bytes) else common, request
     )
     agent = up.preset(

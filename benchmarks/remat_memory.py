@@ -11,10 +11,10 @@ from gymnasium import spaces
 import upslope as up
 from upslope import remat
 from upslope.agents.registry import build
-from upslope.core.keys import as_key
-from upslope.core.rollout import Known, Outcome, Rollout, View
+from upslope.core.prng import as_key
 from upslope.core.spaces import Spaces
-from upslope.runners.runner import Timetable
+from upslope.core.transitions import Known, Rollout, StepResult, TimeStep
+from upslope.runners.base import Schedules
 
 LENGTHS = (64, 256, 1_024)
 
@@ -51,16 +51,24 @@ def agent_bytes(length: int, mode: Any, **changes: Any) -> int:
     network = {"memory": "lstm", "memory_size": 512, "memory_steps": length, "remat": mode}
     settings = up.A2C(num_envs=32, rollout_steps=length, **network | changes)
     agent = build(settings, Spaces.of(spaces.Box(-1, 1, (2,)), spaces.Discrete(2)))
-    dials, key = Timetable.of(settings.dials(), 1).at(np.float32(0)), as_key(np.zeros(2, np.uint32))
+    hyperparameters, key = (
+        Schedules.of(settings.schedules(), 1).at(np.float32(0)),
+        as_key(np.zeros(2, np.uint32)),
+    )
 
     def rows(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((length, 32, *shape), dtype)
 
     obs, mask, number, flag = rows("float32", 2), rows(bool, 2), rows("float32"), rows(bool)
-    view, outcome = View(obs, mask, flag, number), Outcome(number, flag, flag, obs, mask)
-    rollout = Rollout.of((view, rows("int32"), Known(number), outcome), agent.actor.init_carry(32))
-    state = jax.eval_shape(agent.init, key, dials)
-    return temporary_bytes(agent.learn, state, None, rollout, dials, key)
+    timestep, step_result = (
+        TimeStep(obs, mask, flag, number),
+        StepResult(number, flag, flag, obs, mask),
+    )
+    rollout = Rollout.of(
+        (timestep, rows("int32"), Known(number), step_result), agent.actor.init_carry(32)
+    )
+    state = jax.eval_shape(agent.init, key, hyperparameters)
+    return temporary_bytes(agent.learn, state, None, rollout, hyperparameters, key)
 
 
 def slope(sizes: Sequence[int]) -> float:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 import upslope as up
-from upslope.tools.statistics import interquartile_mean
+from upslope.tools.report.statistics import interquartile_mean
 
 EPISODES = 100
 

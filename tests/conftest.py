@@ -38,7 +38,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure():
-    from upslope.runs.backend import configure_jax
+    from upslope.backend.cache import configure_jax
 
     configure_jax()
 

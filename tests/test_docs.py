@@ -13,10 +13,10 @@ import pytest
 import upslope as up
 from tests.support import reference
 from upslope.agents.registry import AGENTS
-from upslope.cli.flags import shown
 from upslope.cli.main import main
-from upslope.runs.config import read_config
-from upslope.runs.plan import Plan
+from upslope.cli.parser import shown
+from upslope.io.config_file import read_config
+from upslope.training.run_config import RunConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -50,7 +50,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
                 subprocess.run([sys.executable, script], check=True)
         elif language == "yaml":
             Path("example.yaml").write_text(code)
-            Plan.from_values(read_config(Path("example.yaml")))
+            RunConfig.from_values(read_config(Path("example.yaml")))
 
 
 @each_page

@@ -9,14 +9,14 @@ import upslope as up
 from benchmarks import remat_memory
 from tests.support import drive, probes
 from upslope import remat
-from upslope.nets.memory import Memory
+from upslope.nets.rnn import RNN
 
 MODES = ["marked", "products", "segments"]
 
 
 def lstm_gradient(length, mode):
     """An LSTM with dropout and episode resets."""
-    cell, random = Memory("lstm", 2, 8), np.random.default_rng(0)
+    cell, random = RNN("lstm", 2, 8), np.random.default_rng(0)
     inputs = random.normal(size=(length, 3, 2)).astype(np.float32)
     xs = inputs, random.random((length, 3)) < 0.02, jax.random.split(drive.key(), length)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from upslope.addons.auxiliary import Auxiliary
-    from upslope.addons.own import Loss, UseRule
+    from upslope.addons.custom import Loss, UseRule
     from upslope.addons.prune import Prune
     from upslope.agents.a2c import A2C
     from upslope.agents.a3c import A3C
@@ -23,23 +23,23 @@ if TYPE_CHECKING:
     from upslope.agents.sac import SAC
     from upslope.agents.td3 import DDPG, TD3
     from upslope.agents.trpo import TRPO
+    from upslope.config.schedules import Linear
     from upslope.core.errors import UpslopeError, UpslopeWarning
-    from upslope.core.schedules import Linear
     from upslope.envs.jax_env import JaxEnv
+    from upslope.inference.evaluate import Evaluation, evaluate
+    from upslope.inference.policy import Policy, load
     from upslope.runners.devices import Devices
-    from upslope.runners.ray.settings import Ray
-    from upslope.runs.evaluate import Evaluation, evaluate
-    from upslope.runs.launch import Run
-    from upslope.runs.learner import Learner
-    from upslope.runs.policy import Policy, load
-    from upslope.runs.presets import preset
-    from upslope.runs.train import resume, train
-    from upslope.runs.trajectory import Trajectory
-    from upslope.tools.checking import Checkup, check
-    from upslope.tools.exporting import Export, export
-    from upslope.tools.recording import record
-    from upslope.tools.reporting import report
-    from upslope.tools.tuning import Tuning, tune
+    from upslope.runners.ray.config import Ray
+    from upslope.tools.check import Checkup, check
+    from upslope.tools.export.api import Export, export
+    from upslope.tools.record import record
+    from upslope.tools.report.api import report
+    from upslope.tools.tune import Tuning, tune
+    from upslope.training.api import resume, train
+    from upslope.training.launch import Run
+    from upslope.training.learner import Learner
+    from upslope.training.presets import preset
+    from upslope.training.trajectory import Trajectory
 
 __version__ = "0.1.0"
 
@@ -91,44 +91,44 @@ _HOMES = {
     "A2C": "agents.a2c",
     "A3C": "agents.a3c",
     "Auxiliary": "addons.auxiliary",
-    "Checkup": "tools.checking",
+    "Checkup": "tools.check",
     "DDPG": "agents.td3",
     "DQN": "agents.dqn",
     "Devices": "runners.devices",
     "DiCE": "agents.dice.settings",
     "EigenoptionCritic": "agents.options.eigen",
-    "Evaluation": "runs.evaluate",
-    "Export": "tools.exporting",
+    "Evaluation": "inference.evaluate",
+    "Export": "tools.export.api",
     "IMPALA": "agents.impala",
     "JaxEnv": "envs.jax_env",
-    "Learner": "runs.learner",
-    "Linear": "core.schedules",
-    "Loss": "addons.own",
+    "Learner": "training.learner",
+    "Linear": "config.schedules",
+    "Loss": "addons.custom",
     "OptionCritic": "agents.options.critic",
     "PPO": "agents.ppo",
     "PQN": "agents.pqn",
-    "Policy": "runs.policy",
+    "Policy": "inference.policy",
     "Prune": "addons.prune",
-    "Ray": "runners.ray.settings",
-    "Run": "runs.launch",
+    "Ray": "runners.ray.config",
+    "Run": "training.launch",
     "SAC": "agents.sac",
     "TD3": "agents.td3",
     "TRPO": "agents.trpo",
-    "Trajectory": "runs.trajectory",
-    "Tuning": "tools.tuning",
+    "Trajectory": "training.trajectory",
+    "Tuning": "tools.tune",
     "UpslopeError": "core.errors",
     "UpslopeWarning": "core.errors",
-    "UseRule": "addons.own",
-    "check": "tools.checking",
-    "evaluate": "runs.evaluate",
-    "export": "tools.exporting",
-    "load": "runs.policy",
-    "preset": "runs.presets",
-    "record": "tools.recording",
-    "report": "tools.reporting",
-    "resume": "runs.train",
-    "train": "runs.train",
-    "tune": "tools.tuning",
+    "UseRule": "addons.custom",
+    "check": "tools.check",
+    "evaluate": "inference.evaluate",
+    "export": "tools.export.api",
+    "load": "inference.policy",
+    "preset": "training.presets",
+    "record": "tools.record",
+    "report": "tools.report.api",
+    "resume": "training.api",
+    "train": "training.api",
+    "tune": "tools.tune",
 }
 
 if "gymnasium" in sys.modules:  # Otherwise FourRooms-v0 is registered at the first use of a name.

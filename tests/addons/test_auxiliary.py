@@ -7,12 +7,12 @@ from jax.flatten_util import ravel_pytree
 import upslope as up
 from tests.support import drive, probes
 from upslope import rules
-from upslope.addons.objectives import TERMS
-from upslope.agents.registry import all_dials, build
-from upslope.envs.source import resolve
+from upslope.addons.auxiliary_losses import TERMS
+from upslope.agents.registry import all_schedules, build
+from upslope.envs.spec import resolve
+from upslope.inference.policy import parts_of
 from upslope.learning.algorithm import phases_with
-from upslope.runners.runner import Timetable
-from upslope.runs.policy import parts_of
+from upslope.runners.base import Schedules
 
 KINDS = {up.PPO: "any", up.DQN: "choices", up.TRPO: "any", up.A2C: "any", up.PQN: "choices"}
 KINDS |= {up.TD3: "boxes", up.SAC: "boxes"}
@@ -28,14 +28,18 @@ def one_batch(settings, addon):
     """Shaken weights, the phases, and a batch of rows with memory, frames and episode ends."""
     source = resolve(probes.JaxTrack, None, None)
     plain, state = drive.fresh(settings, source.spaces)
-    dials = Timetable.of(all_dials(settings, [addon]), 1).at(np.float32(0))
+    hyperparameters = Schedules.of(all_schedules(settings, [addon]), 1).at(np.float32(0))
     rollout = drive.rollouts(plain, state, source, 1)[0]
-    model = jax.jit(plain.actor.observe)(state.model, rollout, dials)
-    model, _, batch = jax.jit(lambda: drive.prepared(plain, model, rollout, dials))()
-    added = jax.eval_shape(plain.with_addons([addon]).init, drive.key(), dials).model.params
+    model = jax.jit(plain.actor.observe)(state.model, rollout, hyperparameters)
+    model, _, batch = jax.jit(lambda: drive.prepared(plain, model, rollout, hyperparameters))()
+    added = jax.eval_shape(
+        plain.with_addons([addon]).init, drive.key(), hyperparameters
+    ).model.params
     noise = np.random.default_rng(1)
     params = jax.tree.map(lambda x: np.float32(noise.normal(0, 0.3, x.shape)), added) | model.params
-    phases = {x.name: x for x in phases_with([addon], plain.actor, model.statistics, dials)}
+    phases = {
+        x.name: x for x in phases_with([addon], plain.actor, model.statistics, hyperparameters)
+    }
     return plain.actor, model._replace(params=params), phases, batch._replace(key=drive.key())
 
 
@@ -99,7 +103,12 @@ def test_the_next_features_are_those_of_the_next_row_within_an_episode(kind):
     actor, model, _, batch = one_batch(settings, up.Auxiliary(forward=1))
     rows = batch.rows
     now, later = jax.jit(actor.representation.read)(
-        model.params, model.statistics.acted, rows.senses, rows.action, rows.outcome, batch.memory
+        model.params,
+        model.statistics.acted,
+        rows.senses,
+        rows.action,
+        rows.step_result,
+        batch.memory,
     )
     goes_on = ~rows.senses.first[1:]
     np.testing.assert_allclose(later[:-1][goes_on], now[1:][goes_on], atol=1e-5)

@@ -11,9 +11,9 @@ import pytest
 from gymnasium import spaces
 from scipy import special
 
-from upslope.addons.objectives import TERMS, Objectives, Steps
+from upslope.addons.auxiliary_losses import TERMS, Objectives, Steps
 from upslope.core.spaces import Spaces
-from upslope.nets.inputs import Inputs
+from upslope.nets.preprocessing import Inputs
 
 RANDOM = np.random.default_rng(0)
 KEY = jax.random.key(0)

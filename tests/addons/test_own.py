@@ -7,7 +7,7 @@ import pytest
 import upslope as up
 from tests.support import drive, probes
 from upslope import rules
-from upslope.runs.policy import parts_of
+from upslope.inference.policy import parts_of
 
 
 def prefer_zero(net, batch):

@@ -6,8 +6,8 @@ from safetensors.numpy import load_file
 import upslope as up
 from tests.support import drive, probes
 from upslope import rules
+from upslope.inference.policy import parts_of
 from upslope.rules.pruning import by_name
-from upslope.runs.policy import parts_of
 
 
 def matrices(params):

@@ -9,7 +9,7 @@ from scipy import special
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.envs.source import resolve
+from upslope.envs.spec import resolve
 from upslope.nets import reading
 
 
@@ -18,7 +18,7 @@ def prepared(settings, env=probes.Lottery):
     agent, state = drive.fresh(settings, source.spaces)
     (rollout,) = drive.rollouts(agent, state, source, 1)
     prepare = jax.jit(partial(drive.prepared, agent))
-    return agent, state, rollout, *prepare(state.model, rollout, drive.dials(settings))
+    return agent, state, rollout, *prepare(state.model, rollout, drive.hyperparameters(settings))
 
 
 def lambda_returns(rows, values, next_values, rewards=None, gamma=0.9, lam=0.8):
@@ -63,7 +63,7 @@ def test_targets_and_losses_match_numpy(kind):
         up.A2C: {"policy": -16 * advantages * log_prob, "value": 8 * error, "entropy": 16 * bonus},
     }[kind]
     losses = {}
-    for phase in agent.actor.phases(model.statistics, drive.dials(settings)):
+    for phase in agent.actor.phases(model.statistics, drive.hyperparameters(settings)):
         losses |= jax.jit(phase.for_rollout(16).losses)(moved, batch)[0]
     assert losses.keys() == expected.keys()
     for name, items in losses.items():
@@ -93,7 +93,9 @@ def test_scaled_targets_match_numpy():
         targets.mean() + targets.std() * x for x in values_of(model.params, rollout)
     )
     other = rollout._replace(reward=rollout.reward - 0.5)
-    later, rows, _ = jax.jit(partial(drive.prepared, agent))(model, other, drive.dials(settings))
+    later, rows, _ = jax.jit(partial(drive.prepared, agent))(
+        model, other, drive.hyperparameters(settings)
+    )
     new_targets = lambda_returns(other, values, next_values)
     both = np.concatenate([targets, new_targets])
     np.testing.assert_allclose(both.mean() + both.std() * rows.value_target, new_targets, atol=1e-4)
@@ -153,7 +155,7 @@ def test_trpos_critic_cannot_move_its_policy():
     settings = drive.small(up.TRPO, memory="gru", learning_rate=1.0)
     agent, state, rollout, model, _, batch = prepared(settings)
     learn = jax.jit(agent.learn)
-    after, _, metrics = learn(state, None, rollout, drive.dials(settings), drive.key())
+    after, _, metrics = learn(state, None, rollout, drive.hyperparameters(settings), drive.key())
     old, new = (
         jax.jit(agent.actor.replay)(after.model.statistics, params, batch).policy
         for params in (model.params, after.model.params)
@@ -173,7 +175,7 @@ def test_trpos_steps_are_inside_the_bound_by_an_independent_measure():
     learn = jax.jit(agent.learn)
     for rollout in drive.rollouts(agent, state, source, 8):
         before = state
-        state, *_ = learn(state, None, rollout, drive.dials(settings), drive.key())
+        state, *_ = learn(state, None, rollout, drive.hyperparameters(settings), drive.key())
         old, new = (
             special.softmax(drive.mlp(jax.device_get(x.model.params["actor"]), rollout.obs), -1)
             for x in (before, state)

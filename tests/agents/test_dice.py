@@ -12,7 +12,7 @@ import upslope as up
 from tests.support import drive, probes
 from upslope import rules
 from upslope.agents.registry import build
-from upslope.envs.source import resolve
+from upslope.envs.spec import resolve
 from upslope.learning import team
 from upslope.learning.batching import Split
 from upslope.maths.diversity import diversity_reward
@@ -30,7 +30,7 @@ class Bench:
     """A team of three with shaken weights, its first rollout, and a way to look inside a member."""
 
     def __init__(self, settings, env=JaxBoxes, constant=False):
-        source, self.dials = resolve(env, None, None), drive.dials(settings)
+        source, self.hyperparameters = resolve(env, None, None), drive.hyperparameters(settings)
         self.agent, self.state = drive.fresh(settings, source.spaces)
         self.params, self.actor = self.state.model.params, self.agent.feed.actor
         if constant:  # Means of 0, 1 and 3, and targets equal to the live networks.
@@ -47,12 +47,18 @@ class Bench:
 
     def prepared(self):
         def prepare(model):
-            model, prepared = self.actor.prepare(model, self.rollout, self.dials, Split(16, 1))
+            model, prepared = self.actor.prepare(
+                model, self.rollout, self.hyperparameters, Split(16, 1)
+            )
             rows, blank = prepared.rows, jnp.zeros((6, 0))
             outputs = self.actor.network.unroll(
                 model.params, model.statistics.acted, rows.senses, rows.mask, blank
             )[0]
-            return prepared, outputs, self.actor.terms(model.params, outputs, rows, self.dials)[0]
+            return (
+                prepared,
+                outputs,
+                self.actor.terms(model.params, outputs, rows, self.hyperparameters)[0],
+            )
 
         return self.each(prepare)
 
@@ -61,8 +67,12 @@ class Bench:
 
         def sample(model):
             replay, _ = drive.stored(feed, model, feed.init_replay(), self.rollout)
-            anchors, _ = feed.store.draw(replay, drive.key(), (feed.pace.batch_size,), self.dials)
-            return anchors, drive.replayed(feed, model, replay, anchors, self.dials)[1].rows
+            indices, _ = feed.store.draw(
+                replay, drive.key(), (feed.pace.batch_size,), self.hyperparameters
+            )
+            return indices, drive.replayed(feed, model, replay, indices, self.hyperparameters)[
+                1
+            ].rows
 
         return self.each(sample)
 
@@ -141,7 +151,9 @@ def test_a_ppo_members_losses_cover_only_the_rows_it_is_given(share):
     bench = Bench(up.DiCE(PPO, 3, share=share))
     own = np.eye(3).repeat(2, 1)
     assert np.array_equal(bench.prepared()[0].weight[:, 7], own if share == "none" else 1 - own)
-    learn = jax.jit(lambda x: bench.agent.learn(bench.state, None, x, bench.dials, drive.key())[0])
+    learn = jax.jit(
+        lambda x: bench.agent.learn(bench.state, None, x, bench.hyperparameters, drive.key())[0]
+    )
     changed = bench.rollout._replace(reward=bench.rollout.reward + np.float32(own[0]))
     one, other = (
         learn(x).model.params["critic"]["output"]["bias"] for x in (bench.rollout, changed)
@@ -181,7 +193,7 @@ def test_ppos_diversity_critic_gives_generalised_advantages_against_the_slow_cop
 def test_the_kl_weight_holds_between_half_and_twice_the_target():
     settings = up.DiCE(PPO, 3, diversity=False, target_kl=0.1)
     actor = build(settings.resolved(None), drive.spaces_of(JaxBoxes)).feed.actor
-    (main,) = actor.phases(None, drive.dials(settings))
+    (main,) = actor.phases(None, drive.hyperparameters(settings))
     kls = {"team/kl": np.array([0.049, 0.051, 0.199, 0.201])}
     assert main.after_epochs({"kl_weight": 2}, kls)["kl_weight"].tolist() == [1, 2, 2, 3]
 
@@ -197,7 +209,7 @@ def test_the_kl_weight_holds_between_half_and_twice_the_target():
 def test_the_fusion_switches_reach_the_rule(switches, fuse):
     settings, gradients = up.DiCE(SAC, 3, **switches), jnp.array([[1.0, -2, 0], [5, 9, 30]])
     actor = build(settings.resolved(None), drive.spaces_of(JaxBoxes)).feed.actor
-    fused = actor.phases(None, drive.dials(settings))[2].rule.fuse(*gradients)
+    fused = actor.phases(None, drive.hyperparameters(settings))[2].rule.fuse(*gradients)
     assert np.array_equal(fused, fuse(*gradients))
     assert not np.allclose(fused, rules.bisector(*gradients))
 
@@ -223,7 +235,9 @@ def test_sacs_pool_and_its_soft_diversity_objective(delay):
 def test_after_each_rollout_the_kl_weight_adapts_and_the_slow_copies_move(target_kl, factor):
     bench = Bench(up.DiCE(PPO, 3, target_kl=target_kl, tau=0.25))
     learn = jax.jit(bench.agent.learn)
-    after = learn(bench.state, None, bench.rollout, bench.dials, drive.key())[0].model.params
+    after = learn(bench.state, None, bench.rollout, bench.hyperparameters, drive.key())[
+        0
+    ].model.params
     np.testing.assert_allclose(after["kl_weight"], factor * bench.params["kl_weight"], 1e-6)
     pairs = after["actor"], bench.params["target"]["actor"]
     expected = jax.tree.map(lambda live, old: 0.25 * live + 0.75 * old, *pairs)
@@ -241,8 +255,8 @@ def test_sacs_diversity_reward_and_target(steps):
         output["weight"][:], output["bias"][:] = 0, value
     _, rows = bench.sampled()
     assert rows.extra.reward[:, 0, 0] == pytest.approx([0.78508, 0.31726, 0.52232], abs=1e-5)
-    assert 0 < rows.outcome.terminated.mean() < 1
-    expected = rows.extra.reward + 0.9 * 4 * ~rows.outcome.terminated
+    assert 0 < rows.step_result.terminated.mean() < 1
+    expected = rows.extra.reward + 0.9 * 4 * ~rows.step_result.terminated
     np.testing.assert_allclose(rows.extra.target, expected, rtol=1e-6)
 
 
@@ -257,10 +271,10 @@ def test_sacs_diversity_reward_and_target(steps):
     ],
 )
 def test_a_sac_batch_has_equal_shares_of_the_buffers(switches, counts):
-    anchors, _ = Bench(up.DiCE(SAC, 3, **switches)).sampled()
-    assert np.array_equal([np.bincount(x % 6 // 2, minlength=3) for x in anchors], counts)
-    assert np.array_equal(anchors[0], anchors[1]) == (not switches)
-    assert len(set(anchors.ravel() % 6)) == 6
+    indices, _ = Bench(up.DiCE(SAC, 3, **switches)).sampled()
+    assert np.array_equal([np.bincount(x % 6 // 2, minlength=3) for x in indices], counts)
+    assert np.array_equal(indices[0], indices[1]) == (not switches)
+    assert len(set(indices.ravel() % 6)) == 6
 
 
 @slow
@@ -277,8 +291,10 @@ def test_each_members_step_is_the_fusion_of_its_own_two_gradients(base):
         agent = bench.agent.with_addons(
             [up.UseRule(phase, rules.descend(optax.sgd(1), fuse=fuse, **scope))]
         )
-        state = jax.jit(agent.init)(drive.key(), bench.dials)._replace(model=bench.state.model)
-        arguments = state, agent.init_replay(), bench.rollout, bench.dials, drive.key()
+        state = jax.jit(agent.init)(drive.key(), bench.hyperparameters)._replace(
+            model=bench.state.model
+        )
+        arguments = state, agent.init_replay(), bench.rollout, bench.hyperparameters, drive.key()
         after = jax.jit(agent.learn)(*arguments)[0].model.params["actor"]
         changes = jax.tree.leaves(jax.tree.map(np.subtract, bench.params["actor"], after))
         return np.concatenate([x.reshape(3, -1) for x in changes], axis=1)

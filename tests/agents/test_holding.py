@@ -7,7 +7,7 @@ import pytest
 import upslope as up
 from tests.support import drive
 from upslope.agents.holding import Hold
-from upslope.envs.source import resolve
+from upslope.envs.spec import resolve
 
 COPIES, STEPS = 64, 150
 DISCRETE, CONTINUOUS = "MountainCar-v0", "Pendulum-v1"

@@ -7,8 +7,8 @@ import pytest
 import upslope as up
 from tests.maths.test_vtrace import targets_and_advantages
 from tests.support import drive, probes
-from upslope.core.rollout import Known
-from upslope.envs.source import resolve
+from upslope.core.transitions import Known
+from upslope.envs.spec import resolve
 
 RAW = {"scale_rewards": False, "normalize_advantages": False}
 
@@ -19,7 +19,9 @@ def test_each_cap_reaches_its_own_term():
     source = resolve(probes.JaxConstant(7), None, None)
     agent, state = drive.fresh(settings, source.spaces)
     (rollout,) = drive.rollouts(agent, state, source, 1)
-    prepare = jax.jit(lambda x: drive.prepared(agent, state.model, x, drive.dials(settings))[1])
+    prepare = jax.jit(
+        lambda x: drive.prepared(agent, state.model, x, drive.hyperparameters(settings))[1]
+    )
     own = prepare(rollout._replace(extras=Known()))
     ratios = np.random.default_rng(0).lognormal(size=(16, 4)).astype(np.float32)
     rows = prepare(rollout._replace(extras=Known(own.log_prob - np.log(ratios))))
@@ -41,10 +43,12 @@ def test_actors_have_the_weights_of_so_many_updates_before():
     agent, state = drive.fresh(settings, source.spaces, shaken=False)
     learn, made, lags = jax.jit(agent.learn), agent.policies(state) * 3, []
     for rollout in drive.rollouts(agent, state, source, 4):
-        state, _, metrics = learn(state, None, rollout, drive.dials(settings), drive.key())
+        state, _, metrics = learn(
+            state, None, rollout, drive.hyperparameters(settings), drive.key()
+        )
         made, lags = made + agent.policies(state), [*lags, metrics["policy/lag"]]
         drive.assert_trees_close(agent.snapshot(state), made[-3])
-        drive.assert_trees_close(agent.divided().orders(state), made[-1])
+        drive.assert_trees_close(agent.actor_learner_split().weights_for_actor(state), made[-1])
     assert lags == [0, 1, 2, 2]
     assert not np.array_equal(*(x.params["actor"]["output"]["bias"] for x in made[-2:]))
 
@@ -85,7 +89,7 @@ def test_the_critic_values_the_learners_policy_and_not_the_actors(kind, value):
     action = 1 * (np.arange(30) % 10 > 0)[:, None]
     rollout = jax.tree.map(lambda x: x[:30], rollout)._replace(action=action, reward=1.0 * action)
     rollout = rollout._replace(extras=Known(np.log(np.where(action, 0.9, 0.1))))
-    rows = drive.prepared(agent, state.model, rollout, drive.dials(settings))[1]
+    rows = drive.prepared(agent, state.model, rollout, drive.hyperparameters(settings))[1]
     assert rows.value_target.mean() == pytest.approx(value, abs=1e-5)
 
 

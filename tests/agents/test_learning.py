@@ -10,7 +10,7 @@ import upslope as up
 from benchmarks.tasks import TASKS
 from tests.support import drive, probes
 from upslope.envs.bsuite import memory_score
-from upslope.runs.presets import PRESETS
+from upslope.training.presets import PRESETS
 
 pytestmark = [pytest.mark.slow, pytest.mark.learning]
 

@@ -11,8 +11,8 @@ from scipy import special, stats
 
 import upslope as up
 from tests.support import drive
-from upslope.core.rollout import Outcome, Rollout, View
 from upslope.core.spaces import Spaces
+from upslope.core.transitions import Rollout, StepResult, TimeStep
 
 OBSERVATION, CHOICES, BOX = spaces.Box(-9, 9, (3,)), spaces.Discrete(4), spaces.Box(-1, 1, (2,))
 RAW = {"activation": "tanh", "normalize_observations": False, "scale_rewards": False}
@@ -36,11 +36,11 @@ def made_up(agent, action_space):
         action = np.int32((random.random((T, B, 4)) * mask[:-1]).argmax(-1))
     first, reward = np.vstack([np.ones(B, bool), ended[:-1, :, 0]]), np.float32(obs[1:, :, 0] * 2)
     later = np.where(ended, final[1:], obs[1:]), np.where(ended, final_mask[1:], mask[1:])
-    view, outcome = (
-        View(obs[:-1], mask[:-1], first, 0 * reward),
-        Outcome(reward, terminated, truncated, *later),
+    timestep, step_result = (
+        TimeStep(obs[:-1], mask[:-1], first, 0 * reward),
+        StepResult(reward, terminated, truncated, *later),
     )
-    return Rollout.of((view, action, None, outcome), agent.actor.init_carry(B))
+    return Rollout.of((timestep, action, None, step_result), agent.actor.init_carry(B))
 
 
 class Seen(NamedTuple):
@@ -58,18 +58,24 @@ def seen(kind, action_space, edit=None, **changes):
     """What an update would work out for every transition of a rollout, as flat rows."""
     settings = drive.small(kind, **RAW | changes)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, action_space))
-    rollout, dials, model = made_up(agent, action_space), drive.dials(settings), state.model
+    rollout, hyperparameters, model = (
+        made_up(agent, action_space),
+        drive.hyperparameters(settings),
+        state.model,
+    )
     if edit:
         edit(model.params, rollout)
 
     @jax.jit
     def look(model):
-        replay, anchors = drive.stored(agent, model, agent.init_replay(), rollout)
-        _, batch = drive.replayed(agent, model, replay, anchors.ravel(), dials, IMPORTANCE)
+        replay, indices = drive.stored(agent, model, agent.init_replay(), rollout)
+        _, batch = drive.replayed(
+            agent, model, replay, indices.ravel(), hyperparameters, IMPORTANCE
+        )
         losses = {}
-        for phase in agent.actor.phases(model.statistics, dials):
+        for phase in agent.actor.phases(model.statistics, hyperparameters):
             losses |= phase.losses(model.params, batch)[0]
-        results = batch.rows.target, losses, agent.actor.errors(model, batch, dials)
+        results = batch.rows.target, losses, agent.actor.errors(model, batch, hyperparameters)
         return jax.tree.map(lambda x: x[0] if x.ndim else x, results)
 
     rows = jax.tree.map(lambda x: x.reshape(T * B, *x.shape[2:]), rollout._replace(carry=None))
@@ -131,14 +137,18 @@ def test_recurrent_targets_follow_each_network_through_the_burn_in_and_the_windo
     changes = {"memory": "gru", "memory_size": 4, "memory_steps": 3, "burn_in_steps": 2 * T}
     settings = drive.small(up.DQN, **RAW | changes)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, CHOICES))
-    rows, dials, (params, scales) = made_up(agent, CHOICES), drive.dials(settings), state.model
+    rows, hyperparameters, (params, scales) = (
+        made_up(agent, CHOICES),
+        drive.hyperparameters(settings),
+        state.model,
+    )
     encoder = agent.actor.encoder
 
     @jax.jit
     def look(model):
-        replay, anchors = drive.stored(agent, model, agent.init_replay(), rows)
-        batch = drive.replayed(agent, model, replay, anchors.ravel(), dials)[1]
-        return anchors, batch.weight, batch.rows.target
+        replay, indices = drive.stored(agent, model, agent.init_replay(), rows)
+        batch = drive.replayed(agent, model, replay, indices.ravel(), hyperparameters)[1]
+        return indices, batch.weight, batch.rows.target
 
     @jax.jit
     def later_features(weights):
@@ -153,10 +163,10 @@ def test_recurrent_targets_follow_each_network_through_the_burn_in_and_the_windo
     )
     later = taken(slow, best(online, rows.next_mask.reshape(T * B, 4)))
     expected = rows.reward.ravel() + 0.9 * ~rows.terminated.ravel() * later
-    anchors, weights, targets = jax.device_get(look(state.model))
-    by_slot = dict(zip(anchors.ravel(), expected, strict=True))
+    indices, weights, targets = jax.device_get(look(state.model))
+    by_slot = dict(zip(indices.ravel(), expected, strict=True))
     for offset in range(3):
-        wanted = np.array([by_slot.get(x + offset * B, np.nan) for x in anchors.ravel()])
+        wanted = np.array([by_slot.get(x + offset * B, np.nan) for x in indices.ravel()])
         assert np.array_equal(weights[offset], np.isfinite(wanted))
         close(targets[offset][weights[offset] > 0], wanted[weights[offset] > 0])
     assert not weights.all()
@@ -167,7 +177,7 @@ def test_sac_clips_each_critic_alone_and_td3_both_together():
     for kind, expected in ((up.SAC, 2**0.5), (up.TD3, 1)):
         settings = drive.small(kind, **RAW, max_grad_norm=1e-3)
         agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, BOX))
-        arguments = made_up(agent, BOX), drive.dials(settings), drive.key()
+        arguments = made_up(agent, BOX), drive.hyperparameters(settings), drive.key()
         metrics = jax.jit(agent.learn)(state, agent.init_replay(), *arguments)[2]
         assert metrics["critic/clipped_grad_norm"][0] == pytest.approx(1e-3 * expected, rel=1e-4)
 
@@ -176,8 +186,10 @@ def test_pqn():
     raw = {name: x for name, x in RAW.items() if name != "return_steps"}
     settings = drive.small(up.PQN, **raw, q_lambda=0.7, layer_norm=False)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, CHOICES))
-    rows, dials = made_up(agent, CHOICES), drive.dials(settings)
-    targets = jax.jit(lambda x: drive.prepared(agent, x, rows, dials)[1].target)(state.model)
+    rows, hyperparameters = made_up(agent, CHOICES), drive.hyperparameters(settings)
+    targets = jax.jit(lambda x: drive.prepared(agent, x, rows, hyperparameters)[1].target)(
+        state.model
+    )
     later = q_table(state.model.params["q"], rows.next_obs)[..., 0]
     later = np.where(rows.next_mask, later, -1e9).max(-1)
     total = later[-1]
@@ -280,13 +292,13 @@ def moved(before, after):
 def test_each_phase_moves_only_its_own_groups(kind, action_space, expected):
     settings = drive.small(kind, memory="gru", memory_size=4, memory_steps=3)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, action_space))
-    rollout, dials = made_up(agent, action_space), drive.dials(settings)
+    rollout, hyperparameters = made_up(agent, action_space), drive.hyperparameters(settings)
 
     @jax.jit
     def steps(model):
-        replay, anchors = drive.stored(agent, model, agent.init_replay(), rollout)
-        _, batch = drive.replayed(agent, model, replay, anchors.ravel(), dials)
-        phases = agent.actor.phases(model.statistics, dials)
+        replay, indices = drive.stored(agent, model, agent.init_replay(), rollout)
+        _, batch = drive.replayed(agent, model, replay, indices.ravel(), hyperparameters)
+        phases = agent.actor.phases(model.statistics, hyperparameters)
         return [x.step(model.params, state.rules[x.name], batch, drive.key())[0] for x in phases]
 
     assert [moved(state.model.params, after) for after in steps(state.model)] == expected
@@ -299,7 +311,9 @@ def updates(kind, action_space, count, **changes):
     rollout, learn = made_up(agent, action_space), jax.jit(agent.learn)
     states, replay = [state], agent.init_replay()
     for _ in range(count):
-        state, replay, _ = learn(state, replay, rollout, drive.dials(settings), drive.key())
+        state, replay, _ = learn(
+            state, replay, rollout, drive.hyperparameters(settings), drive.key()
+        )
         states.append(jax.device_get(state))
     return states
 
@@ -340,11 +354,12 @@ def test_sacs_targets_move_at_every_update_and_each_group_has_its_own_rate():
 def test_exploration_noise(noise):
     settings = drive.small(up.TD3, **RAW, noise=noise, noise_scale=0.1)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, BOX), shaken=False)
-    view = drive.view_of(agent.spaces, np.zeros((20_000, 3), np.float32))
+    timestep = drive.timestep_of(agent.spaces, np.zeros((20_000, 3), np.float32))
     act = jax.jit(functools.partial(agent.actor.act, agent.snapshot(state), explore=True))
-    one, carry, _ = act(agent.actor.init_carry(20_000), view, drive.key(1))
+    one, carry, _ = act(agent.actor.init_carry(20_000), timestep, drive.key(1))
     two, anew = (
-        act(carry, view._replace(first=x), drive.key(2))[0] for x in (~view.first, view.first)
+        act(carry, timestep._replace(first=x), drive.key(2))[0]
+        for x in (~timestep.first, timestep.first)
     )
     spread, pull = (0.04, 0.85) if noise == "ou" else (0.1, 0)
     assert np.std(one) == pytest.approx(spread, rel=0.02)

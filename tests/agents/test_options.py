@@ -12,14 +12,14 @@ import pytest
 import upslope as up
 from tests.support import drive, probes
 from upslope.agents.options.acting import Running
-from upslope.core.rollout import Rollout
 from upslope.core.spaces import Spaces
+from upslope.core.transitions import Rollout
 from upslope.envs.gridworld import GridWorld
-from upslope.envs.source import resolve
+from upslope.envs.spec import resolve
+from upslope.inference.policy import parts_of
 from upslope.learning.batching import Split, cut_windows
 from upslope.maths.options import choose_option, state_value
 from upslope.options import LearnedOptions
-from upslope.runs.policy import parts_of
 
 slow = pytest.mark.slow
 GAMMA, EPSILON = 0.8, 0.3
@@ -78,7 +78,7 @@ def test_expected_updates_against_autodiff_through_the_linear_system(cost):
     settings = up.OptionCritic(**RAW, **extra, entropy_weight=0)
     agent, state = drive.fresh(settings, Spaces.of(*map(gym.spaces.Discrete, (3, 2))), shaken=False)
     values, step = solve(LOGITS, STOP_LOGITS, choice, cost)
-    params, dials = state.model.params, drive.dials(settings)
+    params, hyperparameters = state.model.params, drive.hyperparameters(settings)
     for group, table in (("critic", values), ("actor", LOGITS), ("termination", STOP_LOGITS)):
         params[group]["output"]["weight"] = jnp.reshape(table, (3, -1))
     visits = np.linalg.inv(np.eye(6) - GAMMA * step)[0]  # Discounted, from the first pair.
@@ -86,13 +86,15 @@ def test_expected_updates_against_autodiff_through_the_linear_system(cost):
 
     @jax.jit
     def slopes(params):
-        batch = drive.prepared(agent, state.model._replace(params=params), rollout, dials)[2]
+        batch = drive.prepared(
+            agent, state.model._replace(params=params), rollout, hyperparameters
+        )[2]
         weights = jnp.concatenate([visits[pair] * chance, 0 * chance])[None]
         return {
             x.name: jax.grad(lambda p, x=x: (weights * sum(x.losses(p, batch)[0].values())).sum())(
                 params
             )[x.name]["output"]["weight"]
-            for x in agent.actor.phases(state.model.statistics, dials)
+            for x in agent.actor.phases(state.model.statistics, hyperparameters)
         }
 
     found = slopes(params)
@@ -140,20 +142,22 @@ class Bench:
     """An eigenoption-critic with shaken weights, on a task with masks and both endings."""
 
     def __init__(self, settings=EIGEN, change=lambda params: None):
-        source, self.dials = (
+        source, self.hyperparameters = (
             resolve(probes.fitted(probes.JaxTrack, "choices"), None, None),
-            drive.dials(settings),
+            drive.hyperparameters(settings),
         )
         self.agent, self.state = drive.fresh(settings, source.spaces)
         self.model, self.params = self.state.model, self.state.model.params
         change(self.params)
         self.rollout = drive.rollouts(self.agent, self.state, source, 2)[1]
         self.prepared = jax.jit(
-            lambda: self.agent.actor.prepare(self.model, self.rollout, self.dials, Split(16, 1))[1]
+            lambda: self.agent.actor.prepare(
+                self.model, self.rollout, self.hyperparameters, Split(16, 1)
+            )[1]
         )()
         self.rows, self.steps = self.prepared.rows, self.prepared.rows.extra
         self.is_learned = self.rollout.extras.option < 4
-        self.phases = self.agent.actor.phases(self.model.statistics, self.dials)
+        self.phases = self.agent.actor.phases(self.model.statistics, self.hyperparameters)
 
     def reached(self, rows):
         """For each phase, the groups that get a gradient from these rows."""
@@ -286,10 +290,13 @@ def test_an_option_lasts_as_its_chance_of_stopping_says(explore, length):
     settings = up.OptionCritic(**RAW, num_envs=500)
     agent, state = drive.fresh(settings, drive.spaces_of(Small), shaken=False)
     state.model.params["termination"]["output"]["bias"] = jnp.log(jnp.full(2, 0.25))
-    view, snapshot = drive.view_of(agent.spaces, np.zeros(500, np.int32)), agent.snapshot(state)
+    timestep, snapshot = (
+        drive.timestep_of(agent.spaces, np.zeros(500, np.int32)),
+        agent.snapshot(state),
+    )
 
     def step(carry, t):
-        now = view._replace(first=view.first & (t == 0))
+        now = timestep._replace(first=timestep.first & (t == 0))
         return agent.actor.act(snapshot, carry, now, jax.random.key(t), explore=explore)[1:]
 
     running = jax.lax.scan(step, agent.actor.init_carry(500), jnp.arange(400))[1]
@@ -307,7 +314,7 @@ def test_directions_are_those_of_the_stored_states_successors_and_keep_their_slo
     replay, rollouts, found = agent.init_replay(), drive.rollouts(agent, state, source, 3), []
     for rollout in rollouts:
         state, replay, _ = jax.jit(agent.learn)(
-            state, replay, rollout, drive.dials(settings), drive.key()
+            state, replay, rollout, drive.hyperparameters(settings), drive.key()
         )
         found.append(state.model.params["directions"])
     assert np.array_equal(found[0], found[1])

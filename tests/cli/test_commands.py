@@ -6,7 +6,7 @@ import pytest
 import upslope as up
 from tests.support import drive, probes, processes
 from upslope.cli.main import main
-from upslope.runs.config import read_config
+from upslope.io.config_file import read_config
 
 SMALL = [
     "--num-envs",

@@ -15,50 +15,50 @@ import upslope as up
 from tests.support import drive, probes
 from upslope.agents.off_policy import Rows
 from upslope.agents.registry import AGENTS, build
-from upslope.envs.source import resolve
+from upslope.envs.spec import resolve
+from upslope.inference.policy import Policy, PolicyData, PolicyMetadata
 from upslope.learning.batching import Split, cut_windows
-from upslope.runs.policy import Origin, Policy, Trained
 
-ORIGIN = Origin(None, {}, 0, 0, False)
+ORIGIN = PolicyMetadata(None, {}, 0, 0, False)
 
 
 def critic_value(learned, obs):
     network, (params, scales) = learned.agent.actor.network, learned.state.model
-    view = drive.view_of(learned.agent.spaces, np.array([[obs]], np.float32))
+    timestep = drive.timestep_of(learned.agent.spaces, np.array([[obs]], np.float32))
     carry = network.init_carry(1)
-    senses = network.encoder.sense(view, carry)
-    outputs, _ = jax.jit(network.step)(params, scales.latest, senses, view.mask, carry.memory)
+    senses = network.encoder.sense(timestep, carry)
+    outputs, _ = jax.jit(network.step)(params, scales.latest, senses, timestep.mask, carry.memory)
     return float(scales.returns.mean + scales.returns.scale * outputs.value[0])
 
 
 def action_value(learned, obs):
     actor, model = learned.agent.actor, learned.state.model
-    view = drive.view_of(learned.agent.spaces, np.array([[obs]], np.float32))
+    timestep = drive.timestep_of(learned.agent.spaces, np.array([[obs]], np.float32))
 
     @jax.jit
-    def value(model, view):
+    def value(model, timestep):
         carry = actor.init_carry(1)
-        action, _, _ = actor.act(actor.snapshot(model), carry, view, drive.key(), explore=False)
-        senses = actor.encoder.sense(view, carry)
+        action, _, _ = actor.act(actor.snapshot(model), carry, timestep, drive.key(), explore=False)
+        senses = actor.encoder.sense(timestep, carry)
         encoder = model.params["encoder"], model.statistics.inputs
         features, _ = actor.encoder.step(*encoder, senses, carry.memory)
-        rows = Rows(senses, view.mask, action, None, None)
+        rows = Rows(senses, timestep.mask, action, None, None)
         return actor.exposed(model.params, features, rows, {}).value[0]
 
-    return float(value(model, view))
+    return float(value(model, timestep))
 
 
 def option_value(learned, obs):
     policy = Policy(
-        Trained(learned.settings, learned.agent, learned.agent.snapshot(learned.state), ORIGIN)
+        PolicyData(learned.settings, learned.agent, learned.agent.snapshot(learned.state), ORIGIN)
     )
     return float(up.options.LearnedOptions(policy).values(np.array([[obs]], np.float32)).max())
 
 
-def replayed_log_probs(agent, model, rollouts, dials):
+def replayed_log_probs(agent, model, rollouts, hyperparameters):
     """The learner's log-probabilities and the recorded ones, in the windows that it trains on."""
-    observed = agent.actor.observe(model, rollouts[-1], dials)
-    model, _, batch = drive.prepared(agent, observed, rollouts[-1], dials)
+    observed = agent.actor.observe(model, rollouts[-1], hyperparameters)
+    model, _, batch = drive.prepared(agent, observed, rollouts[-1], hyperparameters)
     policy = agent.actor.replay(model.statistics, model.params, batch).policy
     return batch.weights * policy.log_prob(batch.rows.action), batch.weights * batch.rows.log_prob
 
@@ -74,12 +74,12 @@ def acting_features(agent, model, rollout):
         return encoder.carry_on(senses, memory, row[1]), features
 
     return jax.lax.scan(
-        step, rollout.carry._replace(noise=None, option=None), (rollout.view, rollout.action)
+        step, rollout.carry._replace(noise=None, option=None), (rollout.timestep, rollout.action)
     )[1]
 
 
-def windowed_features(agent, model, rollouts, dials):
-    _, _, batch = drive.prepared(agent, model, rollouts[-1], dials)
+def windowed_features(agent, model, rollouts, hyperparameters):
+    _, _, batch = drive.prepared(agent, model, rollouts[-1], hyperparameters)
     split = Split.evenly(len(rollouts[-1].reward), agent.window_steps)
     memory = np.zeros((split.parts, agent.rollout_shape[1], 0))
     acted = cut_windows(acting_features(agent, model, rollouts[-1]), memory, split).rows
@@ -87,12 +87,12 @@ def windowed_features(agent, model, rollouts, dials):
     return batch.weights[..., None] * features, batch.weights[..., None] * acted
 
 
-def stored_features(agent, model, rollouts, dials):
+def stored_features(agent, model, rollouts, hyperparameters):
     """At the first row of the windows that start at each of the last transitions."""
     replay = agent.init_replay()
     for rollout in rollouts:
-        replay, anchors = drive.stored(agent, model, replay, rollout)
-    _, batch = drive.replayed(agent, model, replay, anchors.ravel(), dials)
+        replay, indices = drive.stored(agent, model, replay, rollout)
+    _, batch = drive.replayed(agent, model, replay, indices.ravel(), hyperparameters)
     features = agent.actor.features(model.statistics, model.params, batch)[0]
     return features, acting_features(agent, model, rollouts[-1]).reshape(features.shape)
 
@@ -315,11 +315,18 @@ def test_learning_sees_what_acting_saw(contract, changes):
     if contract.team:
         pytest.skip("A team has no memory, and test_dice.py checks its ratios.")
     settings = contract.settings(**changes)
-    source, dials = resolve(contract.env(probes.Track), None, None), drive.dials(settings)
+    source, hyperparameters = (
+        resolve(contract.env(probes.Track), None, None),
+        drive.hyperparameters(settings),
+    )
     agent, state = drive.fresh(settings, source.spaces)
     (warm_up,) = drive.rollouts(agent, state, source, 1)
-    state = state._replace(model=jax.jit(agent.actor.observe)(state.model, warm_up, dials))
-    replay = jax.jit(lambda rollouts: contract.replay(agent, state.model, rollouts, dials))
+    state = state._replace(
+        model=jax.jit(agent.actor.observe)(state.model, warm_up, hyperparameters)
+    )
+    replay = jax.jit(
+        lambda rollouts: contract.replay(agent, state.model, rollouts, hyperparameters)
+    )
     for before, rollout in pairwise(drive.rollouts(agent, state, source, 4)):
         assert rollout.first[1:].any()
         replayed, recorded = replay([before, rollout])
@@ -386,10 +393,10 @@ def test_a_learner_learns_and_goes_on_exactly_from_its_file(contract, tmp_path):
     def go_on(learner, steps):
         obs, _ = env.reset(seed=steps)
         for _ in range(steps):
-            obs, *outcome, _ = env.step(learner.act(obs))
-            learner.observe(obs, *outcome)
+            obs, *step_result, _ = env.step(learner.act(obs))
+            learner.observe(obs, *step_result)
             learner.update()
-            obs = env.reset()[0] if np.any(outcome[1:]) else obs
+            obs = env.reset()[0] if np.any(step_result[1:]) else obs
         return learner.policy
 
     policy = go_on(learner, 4_005)

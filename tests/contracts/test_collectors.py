@@ -12,7 +12,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from tests.support import drive, probes
-from upslope.envs.source import resolve
+from upslope.envs.spec import resolve
 from upslope.nets.reading import Span
 
 RICH = {"memory": "gru", "see_last_action": True, "see_last_reward": True}

@@ -5,7 +5,7 @@ import numpy as np
 from scipy import stats
 
 from tests.support import drive
-from upslope.core.threefry import threefry
+from upslope.backend.threefry import threefry
 
 
 def test_with_twenty_rounds_it_is_jaxs_threefry():

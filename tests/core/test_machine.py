@@ -38,7 +38,7 @@ def test_the_limits_of_any_enclosing_cgroup_hold(membership, tmp_path, monkeypat
 def test_a_network_too_large_for_memory_is_refused_before_anything_is_written(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("upslope.runs.room.usable_bytes", lambda: 2e9)
+    monkeypatch.setattr("upslope.training.memory_check.usable_bytes", lambda: 2e9)
     with pytest.raises(up.UpslopeError, match=r"these networks needs about .* Lower hidden"):
         drive.train(up.PPO(hidden=(8_192, 8_192)), probes.Constant, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()

@@ -10,7 +10,7 @@ from hypothesis import example, given
 import upslope as up
 from tests.support.strategies import EVERY_KIND, any_space
 from upslope.core.spaces import Space, Spaces
-from upslope.runs.records import recall_spaces, record_spaces
+from upslope.io.serialization import recall_spaces, record_spaces
 
 LONG_TUPLE = spaces.Tuple([spaces.Discrete(1, start=n) for n in range(101)])
 

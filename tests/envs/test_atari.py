@@ -9,8 +9,8 @@ import upslope as up
 from tests.support import drive
 from upslope.cli.main import main
 from upslope.envs import atari
-from upslope.envs.naming import factory_for
-from upslope.runs.plan import has_preset
+from upslope.envs.registry import factory_for
+from upslope.training.run_config import has_preset
 
 PONG = "ALE/Pong-v5"
 

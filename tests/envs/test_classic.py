@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from upslope.envs.classic import TWINS, State
-from upslope.envs.source import has_twin, resolve
+from upslope.envs.classic_control import TWINS, State
+from upslope.envs.spec import has_jax_port, resolve
 
 
 def pumping(env_id, env, obs):
@@ -85,7 +85,7 @@ def test_starts_have_the_same_distribution(env_id):
     ],
 )
 def test_a_twin_stands_in_only_for_gymnasiums_own_registration(change, monkeypatch):
-    assert has_twin("CartPole-v1")
+    assert has_jax_port("CartPole-v1")
     changed = dataclasses.replace(gym.spec("CartPole-v1"), **change)
     monkeypatch.setitem(gym.registry, "CartPole-v1", changed)
     assert resolve("CartPole-v1", None, None).compiled is None

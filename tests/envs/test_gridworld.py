@@ -7,9 +7,9 @@ from gymnasium.utils.env_checker import check_env
 import upslope as up
 from tests.support import drive, processes
 from upslope.envs.gridworld import FOUR_ROOMS, Grid, GridWorld, GymGridWorld
-from upslope.envs.source import resolve
-from upslope.runs.config import read_config, write_config
-from upslope.runs.plan import Plan
+from upslope.envs.spec import resolve
+from upslope.io.config_file import read_config, write_config
+from upslope.training.run_config import RunConfig
 
 ROOMS = Grid.parse(FOUR_ROOMS)
 DOORS = (3, 6), (6, 2), (7, 9), (10, 6)
@@ -113,9 +113,13 @@ def episodes(batch, count):
     found, length = [], 0
     while len(found) < count:
         stepped, length = batch.step(np.ones(2, int)), length + 1
-        if stepped.view.first[0]:
-            found.append((length, stepped.infos[0]["goal"], stepped.outcome.reward[0]))
-            assert stepped.outcome.terminated[0] == found[-1][2] != stepped.outcome.truncated[0]
+        if stepped.timestep.first[0]:
+            found.append((length, stepped.infos[0]["goal"], stepped.step_result.reward[0]))
+            assert (
+                stepped.step_result.terminated[0]
+                == found[-1][2]
+                != stepped.step_result.truncated[0]
+            )
             length = 0
     return found
 
@@ -221,9 +225,11 @@ def test_a_config_holds_the_map_itself(is_argument, tmp_path):
     given = (
         {"env": "FourRooms-v0", "env_kwargs": {"map": file}} if is_argument else {"env": str(file)}
     )
-    write_config(tmp_path / "config", Plan.from_values({"agent": "ppo", **given}).to_values(""))
+    write_config(
+        tmp_path / "config", RunConfig.from_values({"agent": "ppo", **given}).to_values("")
+    )
     file.write_text(CORRIDOR)
-    plan = Plan.from_values(read_config(tmp_path / "config"))
+    plan = RunConfig.from_values(read_config(tmp_path / "config"))
     assert resolve(plan.env, plan.env_kwargs, None).spaces.observation.gym.n == 104
     assert "  #S....#.....#\n" in (tmp_path / "config").read_text()
 

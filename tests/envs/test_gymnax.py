@@ -9,7 +9,7 @@ import pytest
 
 import upslope as up
 from tests.support import drive
-from upslope.envs.source import resolve
+from upslope.envs.spec import resolve
 
 pytestmark = pytest.mark.gymnax
 

@@ -5,7 +5,7 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.envs.source import resolve
+from upslope.envs.spec import resolve
 
 
 class Shop(probes.JaxConstant):
@@ -99,5 +99,5 @@ def test_it_can_be_stepped_from_python():
     batch = resolve(probes.JaxCounter(limit=2), None, None).open(3)
     batch.reset(0)
     steps = [batch.step(np.zeros(3, int)) for _ in range(3)]
-    assert [step.outcome.next_obs[0, 0] for step in steps] == [1, 2, 1]
+    assert [step.step_result.next_obs[0, 0] for step in steps] == [1, 2, 1]
     assert [list(step.infos) for step in steps] == [[], [0, 1, 2], []]

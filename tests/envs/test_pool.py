@@ -12,10 +12,10 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes, processes
-from upslope.envs.source import resolve
-from upslope.runs import setup
-from upslope.runs.options import Options
-from upslope.runs.plan import Plan
+from upslope.envs.spec import resolve
+from upslope.training import setup
+from upslope.training.run_config import RunConfig
+from upslope.training.run_options import RunOptions
 
 
 def troubled(folder, trouble):
@@ -123,7 +123,9 @@ def test_workers_start_unasked_only_where_they_pay_and_lose_nothing(
     steps, is_command, workers, note, monkeypatch
 ):
     monkeypatch.setattr(setup, "usable_cores", lambda: 2)
-    plan = Plan(agent=drive.small(), env=Slow, options=Options(steps=steps), is_command=is_command)
+    plan = RunConfig(
+        agent=drive.small(), env=Slow, options=RunOptions(steps=steps), is_command=is_command
+    )
     with contextlib.ExitStack() as stack:
         found = setup.set_up(plan, setup.probed(plan, stack), None, stack)
     assert (found.workers, bool(found.notes)) == (workers, bool(note))

@@ -13,9 +13,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 import upslope as up
 from tests.support import drive, probes
 from upslope.cli.main import main
+from upslope.envs.gymnasium_vector import autoreset_mode
 from upslope.envs.probing import probe
-from upslope.envs.source import resolve
-from upslope.envs.vector import autoreset_mode
+from upslope.envs.spec import resolve
 
 WORLD = {}
 

@@ -7,7 +7,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import upslope as up
 from tests.support import awkward_envs, drive, probes
-from upslope.envs.source import resolve
+from upslope.envs.spec import resolve
 
 
 class Watched(probes.Constant):

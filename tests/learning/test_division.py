@@ -10,13 +10,13 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.agents.registry import all_dials, build
-from upslope.envs.source import resolve
+from upslope.agents.registry import all_schedules, build
+from upslope.envs.spec import resolve
 from upslope.learning.storing import Sent, add_rollout
 from upslope.rules import trust_region
-from upslope.runners.ray.collecting import Brief, Collecting, Request
-from upslope.runners.ray.settings import Layout
-from upslope.runners.runner import Timetable
+from upslope.runners.base import Schedules
+from upslope.runners.ray.config import Layout
+from upslope.runners.ray.rollout_worker import Request, RolloutWorker, WorkerConfig
 
 SOURCE = resolve(probes.fitted(probes.JaxTrack, "choices"), None, None)
 
@@ -26,13 +26,13 @@ def columns(rollout, picks):
     return rows._replace(carry=jax.tree.map(lambda x: x[picks], rollout.carry))
 
 
-def one_worker(agent, dials, state, replay, held, rollout):
-    division, key = agent.divided(), drive.key()
-    orders = division.orders(state)
-    acting = division.acting(orders, held, 0)
-    held, rollout, push = division.report(orders, held, rollout, dials, key)
-    state, pushed = division.pushed(state, rollout, push, dials, key)
-    state, replay, metrics = division.learner.learn(state, replay, rollout, dials, key)
+def one_worker(agent, hyperparameters, state, replay, held, rollout):
+    split, key = agent.actor_learner_split(), drive.key()
+    weights_for_actor = split.weights_for_actor(state)
+    acting = split.acting(weights_for_actor, held, 0)
+    held, rollout, push = split.report(weights_for_actor, held, rollout, hyperparameters, key)
+    state, pushed = split.pushed(state, rollout, push, hyperparameters, key)
+    state, replay, metrics = split.learner.learn(state, replay, rollout, hyperparameters, key)
     return state, replay, held, pushed | metrics, acting
 
 
@@ -54,15 +54,18 @@ def test_one_worker_that_sends_gradients_is_the_plain_learner(name):
     kind, changes, addons = PUSHERS[name]
     settings = drive.small(kind, **changes).resolved(None)
     agent = build(settings, SOURCE.spaces, addons)
-    dials = Timetable.of(all_dials(settings, addons), 10).at(np.float32(1))
-    whole = cut = jax.jit(agent.init)(drive.key(), dials)
+    hyperparameters = Schedules.of(all_schedules(settings, addons), 10).at(np.float32(1))
+    whole = cut = jax.jit(agent.init)(drive.key(), hyperparameters)
     replays = [agent.init_replay()] * 2
-    held = agent.divided().init_worker(cut.model, jnp.arange(4))
-    learn, divided = jax.jit(agent.learn), jax.jit(functools.partial(one_worker, agent, dials))
+    held = agent.actor_learner_split().init_worker(cut.model, jnp.arange(4))
+    learn, actor_learner_split = (
+        jax.jit(agent.learn),
+        jax.jit(functools.partial(one_worker, agent, hyperparameters)),
+    )
     for rollout in drive.rollouts(agent, whole, SOURCE, 4):
         acted = agent.snapshot(whole)
-        whole, replays[0], metrics = learn(whole, replays[0], rollout, dials, drive.key())
-        cut, replays[1], held, pushed, acting = divided(cut, replays[1], held, rollout)
+        whole, replays[0], metrics = learn(whole, replays[0], rollout, hyperparameters, drive.key())
+        cut, replays[1], held, pushed, acting = actor_learner_split(cut, replays[1], held, rollout)
         drive.assert_trees_close((cut.model, acting), (whole.model, acted), 2e-4)
         drive.assert_trees_close(pushed, metrics, 2e-3)
 
@@ -70,23 +73,26 @@ def test_one_worker_that_sends_gradients_is_the_plain_learner(name):
 def test_a_stale_gradient_is_applied_where_the_shared_weights_have_got_to():
     settings = drive.small(up.A3C, gradient_workers=2, scale_rewards=False)
     plain, state = drive.fresh(settings, SOURCE.spaces)
-    agent, dials = plain.with_addons([up.UseRule("main", optax.sgd(0.1))]), drive.dials(settings)
-    state = jax.jit(agent.init)(drive.key(), dials)._replace(model=state.model)
+    agent, hyperparameters = (
+        plain.with_addons([up.UseRule("main", optax.sgd(0.1))]),
+        drive.hyperparameters(settings),
+    )
+    state = jax.jit(agent.init)(drive.key(), hyperparameters)._replace(model=state.model)
     rollout = columns(drive.rollouts(agent, state, SOURCE, 1)[0], slice(2))
-    division = agent.divided()
+    split = agent.actor_learner_split()
 
     @jax.jit
     def push_twice(state):
-        held = division.init_worker(state.model, jnp.arange(2))
-        _, sent, push = division.report(state.model, held, rollout, dials, drive.key())
+        held = split.init_worker(state.model, jnp.arange(2))
+        _, sent, push = split.report(state.model, held, rollout, hyperparameters, drive.key())
         for _ in range(2):
-            state = division.pushed(state, sent, push, dials, drive.key())[0]
+            state = split.pushed(state, sent, push, hyperparameters, drive.key())[0]
         return state.model.params
 
     @jax.jit
     def by_hand(model):
-        model, batch, _ = agent.prepared(model, rollout, dials)
-        losses = agent.actor.phases(model.statistics, dials)[0].losses
+        model, batch, _ = agent.prepared(model, rollout, hyperparameters)
+        losses = agent.actor.phases(model.statistics, hyperparameters)[0].losses
         slope = jax.grad(lambda x: sum(losses(x, batch)[0].values()).sum() / 2)(model.params)
         return jax.tree.map(lambda x, g: x - 0.2 * g, model.params, slope)
 
@@ -98,11 +104,11 @@ def test_many_workers_who_all_started_from_a_new_critic_set_its_level_once():
     source = resolve(probes.JaxConstant, None, None)
     agent, state = drive.fresh(settings, source.spaces, shaken=False)
     rollout = columns(drive.rollouts(agent, state, source, 1)[0], slice(1))
-    division, dials = agent.divided(), drive.dials(settings)
-    held = division.init_worker(state.model, jnp.arange(1))
-    _, sent, push = jax.jit(division.report)(state.model, held, rollout, dials, drive.key())
+    split, hyperparameters = agent.actor_learner_split(), drive.hyperparameters(settings)
+    held = split.init_worker(state.model, jnp.arange(1))
+    _, sent, push = jax.jit(split.report)(state.model, held, rollout, hyperparameters, drive.key())
     for _ in range(4):
-        state = jax.jit(division.pushed)(state, sent, push, dials, drive.key())[0]
+        state = jax.jit(split.pushed)(state, sent, push, hyperparameters, drive.key())[0]
     units, bias = state.model.statistics.returns, state.model.params["critic"]["output"]["bias"]
     assert units.mean + units.scale * bias[0] == pytest.approx(10, rel=1e-4)
 
@@ -117,14 +123,19 @@ SEARCHES = {
 def test_gradient_workers_refuse_a_rule_that_searches(name):
     settings = drive.small(up.A3C).resolved(None)
     agent = build(settings, SOURCE.spaces, [up.UseRule("main", SEARCHES[name])])
-    dials, (plain, state) = drive.dials(settings), drive.fresh(settings, SOURCE.spaces)
+    hyperparameters, (plain, state) = (
+        drive.hyperparameters(settings),
+        drive.fresh(settings, SOURCE.spaces),
+    )
     (rollout,) = drive.rollouts(plain, state, SOURCE, 1)
-    state = jax.eval_shape(agent.init, drive.key(), dials)
-    held = agent.divided().init_worker(state.model, jnp.arange(4))
+    state = jax.eval_shape(agent.init, drive.key(), hyperparameters)
+    held = agent.actor_learner_split().init_worker(state.model, jnp.arange(4))
     with pytest.raises(up.UpslopeError, match="send only their slopes"):
-        jax.eval_shape(functools.partial(one_worker, agent, dials), state, None, held, rollout)
+        jax.eval_shape(
+            functools.partial(one_worker, agent, hyperparameters), state, None, held, rollout
+        )
     with pytest.raises(up.UpslopeError, match="send only their slopes"):
-        jax.eval_shape(agent.learn, state, None, rollout, dials, drive.key())
+        jax.eval_shape(agent.learn, state, None, rollout, hyperparameters, drive.key())
 
 
 @pytest.mark.parametrize("workers", [1, 8])
@@ -132,12 +143,14 @@ def test_ape_xs_ladder(workers):
     settings = drive.small(up.DQN, num_envs=8).for_lagging_workers()
     source = resolve(probes.Constant, None, None)
     agent, state = drive.fresh(settings, source.spaces)
-    brief, division = (
-        Brief(lambda: agent, source, None, Layout("async", workers), 0, 0),
-        agent.divided(),
+    brief, split = (
+        WorkerConfig(lambda: agent, source, None, Layout("async", workers), 0, 0),
+        agent.actor_learner_split(),
     )
-    ranks = [Collecting(brief, worker, 0).rank for worker in range(workers)]
-    rates = [division.acting(division.orders(state), None, x).scales.exploration for x in ranks]
+    ranks = [RolloutWorker(brief, worker, 0).rank for worker in range(workers)]
+    rates = [
+        split.acting(split.weights_for_actor(state), None, x).scales.exploration for x in ranks
+    ]
     np.testing.assert_allclose(rates, 0.4 ** np.arange(1, workers + 1), rtol=1e-5)
     assert rates[-1] == pytest.approx(0.00065536 if workers == 8 else 0.4, rel=1e-5)
 
@@ -145,9 +158,9 @@ def test_ape_xs_ladder(workers):
 def test_a_replacement_plays_other_episodes():
     source = resolve(probes.Lottery, None, None)
     agent, state = drive.fresh(drive.small(), source.spaces)
-    brief = Brief(lambda: agent, source, Timetable.of({}, 1), Layout("sync", 1), 0, 0)
+    brief = WorkerConfig(lambda: agent, source, Schedules.of({}, 1), Layout("sync", 1), 0, 0)
     seen = [
-        Collecting(brief, 0, x).answer(agent.snapshot(state), Request(0, 0, 0)).rollout.obs
+        RolloutWorker(brief, 0, x).answer(agent.snapshot(state), Request(0, 0, 0)).rollout.obs
         for x in (0, 1)
     ]
     assert not np.intersect1d(*seen).size
@@ -158,16 +171,19 @@ def test_an_actors_errors_are_the_learners_but_where_a_sum_is_cut():
     changes = {"return_steps": 3, "frame_stack": 3, "scale_rewards": False, "prioritized": True}
     settings = drive.small(up.DQN, normalize_observations=False, **changes)
     agent, state = drive.fresh(settings, SOURCE.spaces)
-    rollouts, dials = drive.rollouts(agent, state, SOURCE, 4), drive.dials(settings)
-    division, replay, sent, places = agent.divided(), agent.init_replay(), [], []
-    orders = division.orders(state._replace(updates=1))
-    held, report = division.init_worker(orders, jnp.arange(4)), jax.jit(division.report)
+    rollouts, hyperparameters = (
+        drive.rollouts(agent, state, SOURCE, 4),
+        drive.hyperparameters(settings),
+    )
+    split, replay, sent, places = agent.actor_learner_split(), agent.init_replay(), [], []
+    weights_for_actor = split.weights_for_actor(state._replace(updates=1))
+    held, report = split.init_worker(weights_for_actor, jnp.arange(4)), jax.jit(split.report)
     for rollout in rollouts:
-        held, piece, _ = report(orders, held, rollout, dials, drive.key())
-        replay, anchors = drive.stored(agent, state.model, replay, rollout)
-        sent, places = [*sent, piece.extras.errors], [*places, anchors]
-    batch = agent.batch_at(state.model, replay, places[2], dials, drive.key())
-    errors = agent.window_errors(state.model, batch, dials).reshape(16, 4)
+        held, piece, _ = report(weights_for_actor, held, rollout, hyperparameters, drive.key())
+        replay, indices = drive.stored(agent, state.model, replay, rollout)
+        sent, places = [*sent, piece.extras.errors], [*places, indices]
+    batch = agent.batch_at(state.model, replay, places[2], hyperparameters, drive.key())
+    errors = agent.window_errors(state.model, batch, hyperparameters).reshape(16, 4)
     np.testing.assert_allclose(sent[2][:-2], errors[:-2], rtol=1e-4, atol=1e-5)
     assert not np.allclose(sent[2][-2:], errors[-2:], atol=1e-3)
 
@@ -178,14 +194,22 @@ def test_first_priorities_are_the_actors_errors():
         up.DQN, prioritized=True, return_steps=1, double=False, dueling=False, warmup_steps=999
     )
     agent, state = drive.fresh(settings, SOURCE.spaces)
-    (rollout,), dials = drive.rollouts(agent, state, SOURCE, 1), drive.dials(settings)
-    held = agent.divided().init_worker(agent.divided().orders(state), jnp.arange(4))
-    run = jax.jit(functools.partial(one_worker, agent, dials))
+    (rollout,), hyperparameters = (
+        drive.rollouts(agent, state, SOURCE, 1),
+        drive.hyperparameters(settings),
+    )
+    held = agent.actor_learner_split().init_worker(
+        agent.actor_learner_split().weights_for_actor(state), jnp.arange(4)
+    )
+    run = jax.jit(functools.partial(one_worker, agent, hyperparameters))
     unlearned = run(state, agent.init_replay(), held, rollout)[1]
     assert set(np.unique(unlearned.priorities.sums[0])) == {0, 1}
     replay = run(state._replace(updates=state.updates + 1), agent.init_replay(), held, rollout)[1]
 
-    actor, (params, scales) = agent.actor, agent.actor.observe(state.model, rollout, dials)
+    actor, (params, scales) = (
+        agent.actor,
+        agent.actor.observe(state.model, rollout, hyperparameters),
+    )
 
     def values(params, senses):
         features = actor.encoder.step(params["encoder"], scales.inputs, senses, None)[0]
@@ -198,9 +222,9 @@ def test_first_priorities_are_the_actors_errors():
     legal = actor.actions.legal(rollout.next_mask)
     best = np.where(legal, values(params["target"], later), -np.inf).max(-1)
     errors = taken[..., 0] - rollout.reward / scales.reward_size - 0.99 * ~rollout.terminated * best
-    anchors = drive.stored(agent, state.model, agent.init_replay(), rollout)[1]
+    indices = drive.stored(agent, state.model, agent.init_replay(), rollout)[1]
     masses = np.asarray(replay.priorities.sums[0]).ravel()
-    np.testing.assert_allclose(masses[anchors], (abs(errors) + 1e-6) ** 0.6, rtol=1e-3)
+    np.testing.assert_allclose(masses[indices], (abs(errors) + 1e-6) ** 0.6, rtol=1e-3)
     assert np.count_nonzero(masses) == 64
 
 

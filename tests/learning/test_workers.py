@@ -7,7 +7,7 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.envs.source import resolve
+from upslope.envs.spec import resolve
 from upslope.learning.epochs import EpochAgent, State
 
 GROUPS = "critic", "actor", "termination"
@@ -16,32 +16,40 @@ GROUPS = "critic", "actor", "termination"
 def setup(count=1, **changes):
     settings, source = drive.small(up.OptionCritic, **changes), resolve(probes.JaxTrack, None, None)
     agent, state = drive.fresh(settings, source.spaces)
-    return agent, state, drive.rollouts(agent, state, source, count), drive.dials(settings)
+    return (
+        agent,
+        state,
+        drive.rollouts(agent, state, source, count),
+        drive.hyperparameters(settings),
+    )
 
 
 @pytest.mark.slow
 def test_one_worker_that_always_pulls_is_the_plain_learner():
-    agent, state, (rollout,), dials = setup(memory="gru")
+    agent, state, (rollout,), hyperparameters = setup(memory="gru")
     plain = EpochAgent(agent.actor, agent.spaces, agent.rollout_shape, agent.window_steps)
     ours, theirs = (
-        jax.jit(feed.learn)(start, None, rollout, dials, drive.key())[0][:2]
+        jax.jit(feed.learn)(start, None, rollout, hyperparameters, drive.key())[0][:2]
         for feed, start in ((agent, state), (plain, State(*state[:2])))
     )
     drive.assert_trees_close(ours, tuple(theirs))
 
 
 def test_workers_gradients_are_taken_at_the_copy_and_applied_in_turn_to_one_optimizer():
-    agent, state, (rollout,), dials = setup(gradient_workers=2)
+    agent, state, (rollout,), hyperparameters = setup(gradient_workers=2)
     optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.5, momentum=0.9))
     agent = agent.with_addons([up.UseRule("critic", optimizer)])
-    state = jax.jit(agent.init)(drive.key(), dials)._replace(model=state.model)
+    state = jax.jit(agent.init)(drive.key(), hyperparameters)._replace(model=state.model)
 
     @jax.jit
     def by_hand(model):
-        model = agent.actor.observe(model, rollout, dials)
-        batch, critic = drive.prepared(agent, model, rollout, dials)[2], model.params["critic"]
+        model = agent.actor.observe(model, rollout, hyperparameters)
+        batch, critic = (
+            drive.prepared(agent, model, rollout, hyperparameters)[2],
+            model.params["critic"],
+        )
         losses, memory = (
-            agent.actor.phases(model.statistics, dials)[0].losses,
+            agent.actor.phases(model.statistics, hyperparameters)[0].losses,
             optimizer.init(critic),
         )
         for worker in range(2):
@@ -53,20 +61,22 @@ def test_workers_gradients_are_taken_at_the_copy_and_applied_in_turn_to_one_opti
             critic = optax.apply_updates(critic, step)
         return critic
 
-    after = jax.jit(agent.learn)(state, None, rollout, dials, drive.key())[0]
+    after = jax.jit(agent.learn)(state, None, rollout, hyperparameters, drive.key())[0]
     drive.assert_trees_close(after.model.params["critic"], by_hand(state.model), 1e-6)
 
 
 @pytest.mark.slow
 def test_each_group_is_pulled_whole_at_its_own_period_and_is_stale_in_between():
-    agent, start, (rollout,), dials = setup(normalize_observations=False, scale_rewards=False)
+    agent, start, (rollout,), hyperparameters = setup(
+        normalize_observations=False, scale_rewards=False
+    )
     agent = dataclasses.replace(
         agent, pull_periods=(("critic", 2), ("actor", 3), ("termination", 2))
     )
     state = start._replace(pulled={group: start.model.params[group] for group in GROUPS})
     learn, losses = jax.jit(agent.learn), []
     for count in range(1, 5):
-        state, _, metrics = learn(state, None, rollout, dials, drive.key())
+        state, _, metrics = learn(state, None, rollout, hyperparameters, drive.key())
         losses.append(float(metrics["loss/q"].value))
         held, (shared,) = agent.snapshot(state), agent.policies(state)
         for group, period in agent.pull_periods:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from upslope import remat
-from upslope.maths.product import product
+from upslope.backend.matmul import matmul
 
 
 @pytest.mark.parametrize("outputs", [1, 3, 7])
@@ -15,8 +15,8 @@ def test_values_and_both_kinds_of_derivative_are_those_of_a_matrix_product(outpu
     random = np.random.default_rng(0)
     rows, weight, d_rows, d_weight, pull = (random.normal(size=x).astype("f") for x in shapes)
 
-    value, change = jax.jvp(product, (rows, weight), (d_rows, d_weight))
-    by_rows, by_weight = jax.vjp(product, rows, weight)[1](pull)
+    value, change = jax.jvp(matmul, (rows, weight), (d_rows, d_weight))
+    by_rows, by_weight = jax.vjp(matmul, rows, weight)[1](pull)
 
     np.testing.assert_allclose(value, rows @ weight, atol=1e-5)
     np.testing.assert_allclose(change, d_rows @ weight + rows @ d_weight, atol=1e-5)
@@ -34,14 +34,14 @@ def test_second_derivatives_under_vmap_are_those_of_a_matrix_product():
 
         return jax.jvp(jax.grad(loss), (weight,), (change,))
 
-    np.testing.assert_allclose(curvature(product), curvature(jnp.matmul), atol=1e-5)
+    np.testing.assert_allclose(curvature(matmul), curvature(jnp.matmul), atol=1e-5)
 
 
 def test_rematerialisation_keeps_its_output_as_a_products():
     rows, weight = np.ones((5, 4), "f"), np.ones((4, 3), "f")
 
     def step(_, rows, weight):
-        return None, jnp.sin(product(rows, weight))
+        return None, jnp.sin(matmul(rows, weight))
 
     def kept(mode):
         def loss(weight):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from upslope.maths.returns import gae, standardise, td_errors
+from upslope.maths.returns import gae, standardize, td_errors
 from upslope.maths.surrogates import clipped_surrogate, value_error
 
 
@@ -44,8 +44,8 @@ def test_gae_equals_its_defining_sum(seed, lam):
 
 
 def test_standardising_divides_by_the_population_deviation():
-    np.testing.assert_allclose(standardise(jnp.array([-7.0, 13.0])), [-1, 1])
-    assert standardise(jnp.full(3, 5.0)).tolist() == [0, 0, 0]
+    np.testing.assert_allclose(standardize(jnp.array([-7.0, 13.0])), [-1, 1])
+    assert standardize(jnp.full(3, 5.0)).tolist() == [0, 0, 0]
 
 
 @pytest.mark.parametrize(

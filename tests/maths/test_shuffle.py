@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from tests.support import drive
-from upslope.maths.shuffle import permutations
+from upslope.backend.shuffle import permutations
 
 KEY = drive.key()
 shuffled = jax.jit(permutations, static_argnums=(1, 2))

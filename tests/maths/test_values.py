@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from tests.support import drive
-from upslope.maths import values
+from upslope.maths import td
 from upslope.maths.distributions import Gaussian, squash
 
 
@@ -27,7 +27,7 @@ def column(*entries, dtype=np.float32):
 )
 def test_n_step_returns(terminated, acted, expected):
     flags = column(*terminated, dtype=bool), column(*acted, dtype=bool)
-    assert np.ravel(values.n_step(column(1, 0, 2), *flags, 0.9, 3)) == pytest.approx(expected)
+    assert np.ravel(td.n_step(column(1, 0, 2), *flags, 0.9, 3)) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_n_step_returns(terminated, acted, expected):
 def test_q_lambda_equals_the_lambda_returns(lam, ending, expected):
     discounts = column(0.9, 0 if ending == "terminated" else 0.9, 0.9)
     later, ended = column(1, 3 if ending else 1.5, 2), column(0, bool(ending), 0, dtype=bool)
-    returns = values.q_lambda(column(1, 0, 2), discounts, later, ended, lam)
+    returns = td.q_lambda(column(1, 0, 2), discounts, later, ended, lam)
     assert np.ravel(returns) == pytest.approx(expected, abs=1e-5)
 
 
@@ -54,21 +54,21 @@ def test_projection_splits_each_mass_between_its_neighbours(positions):
     for mass, position in zip(masses, np.clip(positions, -2, 2) + 2, strict=True):
         expected[int(position)] += mass * (1 - position % 1)
         expected[int(position) + 1] += mass * (position % 1)
-    projected = values.project(masses, np.float32(positions), support)
+    projected = td.project(masses, np.float32(positions), support)
     np.testing.assert_allclose(projected, expected[:5], atol=1e-5)
 
 
 def test_the_loss_is_hubers():
     errors = np.linspace(-4, 4, 17)
-    np.testing.assert_allclose(values.td_loss(errors, 1.5), special.huber(1.5, errors))
-    np.testing.assert_allclose(values.td_loss(errors, None), errors**2 / 2)
-    slopes = jax.grad(lambda x: values.td_loss(x, 1.5).sum())(errors)
+    np.testing.assert_allclose(td.td_loss(errors, 1.5), special.huber(1.5, errors))
+    np.testing.assert_allclose(td.td_loss(errors, None), errors**2 / 2)
+    slopes = jax.grad(lambda x: td.td_loss(x, 1.5).sum())(errors)
     np.testing.assert_allclose(slopes, errors.clip(-1.5, 1.5))
 
 
 def test_exploration_is_uniform_over_the_legal_actions():
     table, legal = (np.tile(x, (40_000, 1)) for x in ([1.0, 9, 3, 2], [True, False, True, True]))
-    chosen = values.epsilon_greedy(drive.key(), table, legal, 0.3)
+    chosen = td.epsilon_greedy(drive.key(), table, legal, 0.3)
     assert np.bincount(chosen) / 40_000 == pytest.approx([0.1, 0, 0.8, 0.1], abs=0.006)
     assert not (chosen == 1).any()
 

@@ -3,8 +3,8 @@ import numpy as np
 from gymnasium.wrappers import FrameStackObservation
 
 from tests.support import drive, probes
-from upslope.envs.source import resolve
-from upslope.nets.frames import frames_along
+from upslope.envs.spec import resolve
+from upslope.nets.frame_stack import frames_along
 
 
 class Numbered(probes.Counter):

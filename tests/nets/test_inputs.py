@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 import upslope as up
 from upslope.core.spaces import Space
-from upslope.nets.inputs import Inputs, flat_features
+from upslope.nets.preprocessing import Inputs, flat_features
 
 
 def inputs_for(space, layout="auto", normalise=True):

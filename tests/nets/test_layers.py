@@ -10,11 +10,11 @@ from gymnasium import spaces
 from tests.support import drive
 from upslope.core.counter import Counter
 from upslope.core.spaces import Space
-from upslope.maths.moments import Moments
-from upslope.nets.convolution import ConvNet, convolve_by_product, convolve_natively
+from upslope.maths.running_stats import RunningMeanStd
+from upslope.nets.cnn import ConvNet, convolve_by_product, convolve_natively
 from upslope.nets.heads import PolicyHead, ValueHead, rescaled
 from upslope.nets.layers import Layers
-from upslope.nets.memory import Memory
+from upslope.nets.rnn import RNN
 
 KEY = drive.key()
 RANDOM = np.random.default_rng(0)
@@ -61,7 +61,7 @@ def test_layer_normalisation_matches_equinox():
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
 def test_cells_match_equinox(kind):
-    memory = Memory(kind, 3, 4)
+    memory = RNN(kind, 3, 4)
     params = shaken(jax.eval_shape(memory.init, KEY))
     fed_bias = params["state"]["bias"]
     bias = params["input"]["bias"] + np.repeat(np.arange(len(fed_bias) // 4) == 1, 4)
@@ -80,7 +80,7 @@ def test_cells_match_equinox(kind):
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
 def test_nothing_carries_across_an_episode_start(kind):
-    memory = Memory(kind, 3, 4)
+    memory = RNN(kind, 3, 4)
     params = shaken(jax.eval_shape(memory.init, KEY))
     inputs, firsts = noise(8, 1, 3), (np.arange(8) == 3)[:, None]
     changed = np.concatenate([noise(1, 1, 3), inputs[1:]])
@@ -109,7 +109,7 @@ def test_a_composite_actions_probabilities_sum_to_one():
 def test_new_units_change_the_critics_values_only_by_the_shift():
     head = ValueHead(Layers(3, (4,), "tanh"))
     params, features = shaken(jax.eval_shape(head.init, KEY)), noise(5, 3)
-    old = Moments(Counter.of(9), jnp.float32(-40), jnp.float32(9))
-    new = Moments(Counter.of(18), jnp.float32(7), jnp.float32(100))
+    old = RunningMeanStd(Counter.of(9), jnp.float32(-40), jnp.float32(9))
+    new = RunningMeanStd(Counter.of(18), jnp.float32(7), jnp.float32(100))
     after = 7 + 10 * head(rescaled(params, old, new, 0.5), features)
     np.testing.assert_allclose(after, -39.5 + 3 * head(params, features), rtol=1e-5)

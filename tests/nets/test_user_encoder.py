@@ -6,7 +6,7 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.runs.policy import parts_of
+from upslope.inference.policy import parts_of
 
 
 class TrackEncoder(eqx.Module):

@@ -9,7 +9,7 @@ import upslope as up
 from upslope import options
 from upslope.envs.gridworld import GridWorld
 from upslope.maths import spectra
-from upslope.maths.distinct import is_first_of_its_kind
+from upslope.maths.distinct import is_first_occurrence
 
 GRID = GridWorld().grid
 CHANCES = GRID.transitions()
@@ -140,7 +140,7 @@ def test_the_two_intrinsic_rewards():
 
 def test_repeats_are_found_among_one_hot_rows():
     states = np.random.default_rng(0).integers(0, 600, 2_000)
-    firsts = is_first_of_its_kind((np.eye(300, dtype=np.float32)[states % 300], states // 300))
+    firsts = is_first_occurrence((np.eye(300, dtype=np.float32)[states % 300], states // 300))
     assert np.flatnonzero(firsts).tolist() == sorted(np.unique(states, return_index=True)[1])
 
 

@@ -10,8 +10,8 @@ import upslope as up
 from tests.support import drive
 from upslope import options
 from upslope.envs.gridworld import GridWorld
+from upslope.inference.policy import parts_of
 from upslope.nets.successor import SuccessorNetwork
-from upslope.runs.policy import parts_of
 
 FREE = GridWorld(goals=(), start="random", time_limit=100)
 GRID, PSI = FREE.grid, options.successor_matrix(FREE.transitions())

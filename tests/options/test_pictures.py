@@ -9,7 +9,7 @@ from tests.support import drive
 from upslope import options
 from upslope.cli.main import main
 from upslope.envs.gridworld import GridWorld
-from upslope.options import pictures
+from upslope.options import plots
 
 MAP = "#####\r\n#S..#\r\n#.#G#\r\n#####\r\n"
 
@@ -19,8 +19,8 @@ def drawn(monkeypatch, tmp_path):
     """The panels of each figure, as they are drawn."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "maze.txt").write_text(MAP)
-    figures, figure = [], pictures._figure  # noqa: SLF001
-    monkeypatch.setattr(pictures, "_figure", lambda *x: figures.append(figure(*x)) or figures[-1])
+    figures, figure = [], plots._figure  # noqa: SLF001
+    monkeypatch.setattr(plots, "_figure", lambda *x: figures.append(figure(*x)) or figures[-1])
     return figures
 
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import upslope as up
 from tests.support import drive
-from upslope.core.rollout import Outcome, Rollout, View
 from upslope.core.spaces import Spaces
+from upslope.core.transitions import Rollout, StepResult, TimeStep
 from upslope.replay.packing import Packing
 
 STEPS, STREAMS, DEPTH, GAMMA = 3, 2, 11, 0.5
@@ -34,12 +34,12 @@ class Harness:
         )
         self.agent, state = drive.fresh(settings, SPACES, shaken=False)
         self.add = jax.jit(functools.partial(drive.stored, self.agent, state.model))
-        dials = drive.dials(settings)
+        hyperparameters = drive.hyperparameters(settings)
 
         @jax.jit
         def draw(replay):
-            anchors, _ = self.agent.store.draw(replay, drive.key(), (3_000,), dials)
-            return drive.replayed(self.agent, state.model, replay, anchors, dials)[0]
+            indices, _ = self.agent.store.draw(replay, drive.key(), (3_000,), hyperparameters)
+            return drive.replayed(self.agent, state.model, replay, indices, hyperparameters)[0]
 
         self.draw = draw
 
@@ -66,9 +66,9 @@ def rollout_of(agent, streams, start):
     obs, next_obs = field(lambda x: x["stack"][0]), field(lambda x: x["later"][0])
     masks = (np.stack([x % 3 > 0, x > 0], axis=-1) for x in (obs, next_obs))
     flags = (field(lambda x, name=name: name in x["ending"], bool) for name in ("term", "trunc"))
-    view = View(obs, next(masks), field(lambda x: x["first"], bool), 0 * obs)
-    outcome = Outcome(obs, *flags, next_obs, next(masks))
-    rows = view, np.int32(obs % 2), None, outcome
+    timestep = TimeStep(obs, next(masks), field(lambda x: x["first"], bool), 0 * obs)
+    step_result = StepResult(obs, *flags, next_obs, next(masks))
+    rows = timestep, np.int32(obs % 2), None, step_result
     return Rollout.of(rows, agent.actor.init_carry(STREAMS))
 
 

@@ -5,19 +5,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import drive
+from upslope.replay.buffer import ReplayBuffer
 from upslope.replay.packing import Packing
-from upslope.replay.priorities import Priorities
 from upslope.replay.ring import Ring
-from upslope.replay.store import Store
+from upslope.replay.sum_tree import SumTree
 
 DRAWS = 40_000
 draw = jax.jit(lambda tree, beta: tree.draw(drive.key(), DRAWS, beta))
-change = jax.jit(Priorities.set)
+change = jax.jit(SumTree.set)
 
 
 def test_chances_weights_and_the_priority_of_new_items():
-    store = Store(Ring(Packing(np.float32(0)), 1, 8, 0, 1), prioritized=True)
-    dials = {"priority_alpha": 0.5, "priority_beta": 1.0}
+    store = ReplayBuffer(Ring(Packing(np.float32(0)), 1, 8, 0, 1), prioritized=True)
+    hyperparameters = {"priority_alpha": 0.5, "priority_beta": 1.0}
 
     @jax.jit
     def add(replay):
@@ -25,13 +25,17 @@ def test_chances_weights_and_the_priority_of_new_items():
         return store.add(replay, np.ones((3, 1)), np.ones((3, 1)), never, never)
 
     replay, old = add(store.init())
-    replay = jax.jit(store.ranked)(replay, old, np.float32([[1], [-4], [16]]), dials)
+    replay = jax.jit(store.update_priorities)(
+        replay, old, np.float32([[1], [-4], [16]]), hyperparameters
+    )
     drawn, weights = draw(replay.priorities, 1.0)
     for anchor, chance, weight in zip(old.ravel(), (1, 2, 4), (1, 0.5, 0.25), strict=True):
         assert (drawn == anchor).mean() == pytest.approx(chance / 7, abs=0.01)
         np.testing.assert_allclose(weights[drawn == anchor], weight, rtol=1e-5)
 
-    replay = jax.jit(store.ranked)(replay, old, np.float32([[np.nan], [0], [np.inf]]), dials)
+    replay = jax.jit(store.update_priorities)(
+        replay, old, np.float32([[np.nan], [0], [np.inf]]), hyperparameters
+    )
     replay, new = add(replay)
     masses = np.ravel(replay.priorities.sums[0])[np.append(old, new)]
     assert masses == pytest.approx([1, 1e-3, 4, 4, 4, 4])
@@ -40,7 +44,7 @@ def test_chances_weights_and_the_priority_of_new_items():
 @given(st.integers(0, 1_000), st.floats(0, 1))
 def test_the_tree_draws_like_a_plain_array(seed, beta):
     random, size = np.random.default_rng(seed), 300  # Three levels, none of them full.
-    tree, plain = Priorities.empty(size), np.zeros(size)
+    tree, plain = SumTree.empty(size), np.zeros(size)
     for _ in range(random.integers(1, 12)):
         indices = random.choice(size, 40, replace=False).astype(np.int32)
         masses = np.float32(random.lognormal(0, 2, 40) * (random.random(40) < 0.6))
@@ -55,8 +59,8 @@ def test_the_tree_draws_like_a_plain_array(seed, beta):
 
 
 def test_a_tree_has_more_leaves_than_one_float32_could_choose_among():
-    empty = jax.eval_shape(lambda: Priorities.empty(16**6))
+    empty = jax.eval_shape(lambda: SumTree.empty(16**6))
     sums = [np.full(x.shape, 16.0**level, np.float32) for level, x in enumerate(empty.sums)]
-    drawn = np.asarray(draw(Priorities(sums, [np.ones(1)], 1.0), 1.0)[0])
+    drawn = np.asarray(draw(SumTree(sums, [np.ones(1)], 1.0), 1.0)[0])
     for digit in (drawn % 16, drawn // 16 % 16, drawn // 16**5):
         assert np.bincount(digit) / DRAWS == pytest.approx(np.full(16, 1 / 16), abs=0.006)

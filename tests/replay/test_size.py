@@ -12,29 +12,30 @@ import upslope as up
 from tests.support import drive, probes
 from upslope.agents.registry import build
 from upslope.core.spaces import Spaces
-from upslope.envs.source import resolve
+from upslope.envs.spec import resolve
+from upslope.io import container
+from upslope.runners.base import Schedules
 from upslope.runners.compiled import _programs
-from upslope.runners.runner import Timetable
-from upslope.runs import files, room
+from upslope.training import memory_check
 
 ATARI = Spaces.of(spaces.Box(0, 255, (84, 84), np.uint8), spaces.Discrete(18))
 
 
 def test_a_million_stacked_atari_frames_fit_in_eight_gigabytes():
     agent = build(up.DQN(replay_capacity=10**6, frame_stack=4).resolved(None), ATARI)
-    assert 84 * 84 * 10**6 < room.replay_bytes(agent) < 8e9
+    assert 84 * 84 * 10**6 < memory_check.replay_bytes(agent) < 8e9
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
 @pytest.mark.exact
 def test_a_compiled_run_never_copies_its_replay(prioritized):
     settings = drive.small(up.DQN, replay_capacity=10**6, prioritized=prioritized).resolved(None)
-    source, timetable = resolve("CartPole-v1", None, True), Timetable.of(settings.dials(), 1)
+    source, schedules = resolve("CartPole-v1", None, True), Schedules.of(settings.schedules(), 1)
     agent = build(settings, source.spaces)
     programs = _programs(agent, source.compiled)
-    state = jax.eval_shape(programs.start, drive.root(0), timetable, None)
-    memory = programs.chunk.lower(state, np.int32(1), timetable).compile().memory_analysis()
-    assert memory.alias_size_in_bytes == room.replay_bytes(agent) > 4e7
+    state = jax.eval_shape(programs.start, drive.root(0), schedules, None)
+    memory = programs.chunk.lower(state, np.int32(1), schedules).compile().memory_analysis()
+    assert memory.alias_size_in_bytes == memory_check.replay_bytes(agent) > 4e7
     assert memory.temp_size_in_bytes < 2e5  # A copy of the smallest large part would be 260,000.
 
 
@@ -45,8 +46,8 @@ def test_saving_and_loading_make_no_second_copy(used, tmp_path):
     path, blank = tmp_path / "checkpoint.safetensors", jax.tree.map(jnp.zeros_like, replay)
     address = blank["frames"].unsafe_buffer_pointer()
     tracemalloc.start()
-    files.save(path, "checkpoint", {}, {}, replay)
-    loaded = files.read(path, "checkpoint").pour(blank)
+    container.save(path, "checkpoint", {}, {}, replay)
+    loaded = container.read(path, "checkpoint").restore_into(blank)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < replay["frames"].nbytes / 4
@@ -64,6 +65,6 @@ def test_saving_and_loading_make_no_second_copy(used, tmp_path):
     ],
 )
 def test_a_replay_that_cannot_fit_is_refused_with_its_size(capacity, options, words, monkeypatch):
-    monkeypatch.setattr(room, "usable_bytes", lambda: 2e9)
+    monkeypatch.setattr(memory_check, "usable_bytes", lambda: 2e9)
     with pytest.raises(up.UpslopeError, match=words):
         drive.train(up.DQN(replay_capacity=capacity), probes.Constant, **options)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import upslope as up
 from upslope.rules import Objective, trust_region
-from upslope.rules.trust import conjugate_gradients
+from upslope.rules.trust_regions import conjugate_gradients
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ import upslope as up
 from tests.support import drive, probes, processes
 from upslope import rules
 from upslope.agents.registry import build
-from upslope.envs.source import resolve
+from upslope.envs.spec import resolve
+from upslope.inference.policy import parts_of
+from upslope.runners.base import Schedules
 from upslope.runners.compiled import CompiledRunner, _programs
 from upslope.runners.devices import Placement
-from upslope.runners.runner import Timetable
-from upslope.runs.policy import parts_of
 
 clipped = functools.partial(rules.descend, optax.sgd(1.0), max_norm=0.05)
 fused = functools.partial(clipped, against="sure", scope="actor")
@@ -72,13 +72,15 @@ def test_environments_and_minibatches_are_really_split():
         drive.small(num_envs=12, minibatch_size=96),
         resolve("CartPole-v1", None, True),
     )
-    agent, timetable = build(settings, source.spaces), Timetable.of(settings.dials(), 1)
+    agent, schedules = build(settings, source.spaces), Schedules.of(settings.schedules(), 1)
     placement = Placement(4)
-    with contextlib.closing(CompiledRunner(agent, source.compiled, timetable, placement)) as runner:
+    with contextlib.closing(CompiledRunner(agent, source.compiled, schedules, placement)) as runner:
         state = next(runner.advance([runner.start(0, None)], [1], lambda: False)).state
-    assert [shard.data.shape for shard in state.world.view.obs.addressable_shards] == [(3, 4)] * 4
+    assert [shard.data.shape for shard in state.env_state.timestep.obs.addressable_shards] == [
+        (3, 4)
+    ] * 4
     lower = _programs(agent, source.compiled).chunk.lower
-    program = placement.call(lower, state, np.asarray(1, np.int32), timetable).compile().as_text()
+    program = placement.call(lower, state, np.asarray(1, np.int32), schedules).compile().as_text()
     hidden_layers = set(re.findall(r"f32\[(?:1,)?(\d+),16\]\S* tanh", program))
     assert {"3", "24"} <= hidden_layers
     assert not {"12", "96"} & hidden_layers

@@ -15,11 +15,11 @@ from tests.support import drive, probes
 from upslope.agents.registry import build
 from upslope.core.counter import Counter
 from upslope.core.spaces import Spaces
-from upslope.envs.source import resolve
+from upslope.envs.spec import resolve
+from upslope.runners.base import Abandoned, Schedules
 from upslope.runners.compiled import CompiledRunner, _programs
 from upslope.runners.devices import Placement
 from upslope.runners.host import HostRunner
-from upslope.runners.runner import Abandoned, Timetable
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Counting:
     rollout_shape = (4, 3)
     actor = property(lambda self: self)
 
-    def init(self, key, dials, snapshot=None):
+    def init(self, key, hyperparameters, snapshot=None):
         return jnp.int32(0)
 
     def snapshot(self, state):
@@ -40,30 +40,30 @@ class Counting:
     def init_carry(self, num_envs):
         return np.zeros(num_envs, np.int32)
 
-    def act(self, snapshot, carry, view, key, *, explore):
+    def act(self, snapshot, carry, timestep, key, *, explore):
         return carry * 0, carry + 1, {"acted": carry, "version": carry * 0 + snapshot}
 
     def init_replay(self):
         return None
 
-    def learn(self, state, replay, rollout, dials, key, *, by_item):
+    def learn(self, state, replay, rollout, hyperparameters, key, *, by_item):
         metrics = {
             "carry": rollout.carry[0],
             "acted": rollout.extras["acted"][-1, 0],
             "version": rollout.extras["version"].min(),
-            "dial": dials["dial"],
+            "dial": hyperparameters["dial"],
         }
         return state + 1, replay, metrics
 
 
 def counting_runner(kind, iterations, agent=Counting):
-    timetable = Timetable.of({"dial": up.Linear(8, 0, 0.5)}, iterations)
+    schedules = Schedules.of({"dial": up.Linear(8, 0, 0.5)}, iterations)
     if kind == "host":
         return HostRunner(
-            agent(), lambda: resolve(probes.Constant, None, None).open(3), timetable, Placement()
+            agent(), lambda: resolve(probes.Constant, None, None).open(3), schedules, Placement()
         )
     env = resolve(probes.JaxConstant, None, None).compiled
-    return CompiledRunner(agent(), env, timetable, Placement(), vmap=kind == "vmap")
+    return CompiledRunner(agent(), env, schedules, Placement(), vmap=kind == "vmap")
 
 
 def advance(runner, states, iterations):
@@ -128,9 +128,9 @@ def test_a_seed_learns_while_the_next_collects_and_keeps_that_when_the_run_stops
 
 def cartpole_runner(settings, **options):
     source = resolve("CartPole-v1", None, True)
-    timetable = Timetable.of(settings.dials(), 20)
+    schedules = Schedules.of(settings.schedules(), 20)
     return CompiledRunner(
-        build(settings, source.spaces), source.compiled, timetable, Placement(), **options
+        build(settings, source.spaces), source.compiled, schedules, Placement(), **options
     )
 
 
@@ -161,7 +161,7 @@ def test_the_program_does_not_grow_with_loop_counts():
         settings = drive.small(epochs=epochs, rollout_steps=rollout_steps)
         source = resolve("CartPole-v1", None, True)
         programs = _programs(build(settings, source.spaces), source.compiled)
-        timetable = Timetable.of(settings.dials(), 1)
-        state = jax.eval_shape(programs.start, drive.root(0), timetable, None)
-        sizes.append(programs.chunk.lower(state, np.int32(1), timetable).as_text().count("\n"))
+        schedules = Schedules.of(settings.schedules(), 1)
+        state = jax.eval_shape(programs.start, drive.root(0), schedules, None)
+        sizes.append(programs.chunk.lower(state, np.int32(1), schedules).as_text().count("\n"))
     assert sizes[1] < 1.05 * sizes[0]

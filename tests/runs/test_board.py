@@ -14,10 +14,10 @@ from tests.support.drive import layers, quick_only, resume, same_weights, small,
 from tests.tools.test_exporting import tiny
 from upslope.agents.registry import AGENTS
 from upslope.cli.main import main
+from upslope.inference.policy import parts_of
 from upslope.learning.phases import Batch, Phase
+from upslope.logging import diagnostics
 from upslope.nets.layers import MLP, Layers
-from upslope.runs import examining
-from upslope.runs.policy import parts_of
 
 ALL = "weights", "gradients", "activations"
 IMAGES = {"observation": "image"}
@@ -75,11 +75,11 @@ def test_gradients_and_activations_are_those_of_the_phase():
         rule=None,
     )
     batch, hidden = Batch(x, np.zeros((6, 0))), params["net"]["hidden"]
-    seen = jax.jit(examining.activations, static_argnums=0)(phase, params, batch)
+    seen = jax.jit(diagnostics.activations, static_argnums=0)(phase, params, batch)
     assert sorted(seen) == [f"net/{name}/weight" for name in ("hidden/0", "hidden/1", "output")]
     for count, name in enumerate(sorted(seen)):
         np.testing.assert_allclose(seen[name], layers(hidden[:count], x[0]), atol=1e-5)
-    slope = examining.gradients(phase, params, batch)["main/net/output/weight"]
+    slope = diagnostics.gradients(phase, params, batch)["main/net/output/weight"]
     np.testing.assert_allclose(slope[:, 0], layers(hidden, x[0]).mean(axis=0), atol=1e-5)
 
 

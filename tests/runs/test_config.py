@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.cli.flags import parse_yaml
-from upslope.runs.config import read_config, write_config
-from upslope.runs.plan import Plan
-from upslope.runs.records import record
+from upslope.cli.parser import parse_yaml
+from upslope.io.config_file import read_config, write_config
+from upslope.io.serialization import record
+from upslope.training.run_config import RunConfig
 
 PLAIN = (
     "agent: ppo\nenv: CartPole-v1\nsteps: 1000000\nlearning_rate: 0.0003\nscale_rewards: false\n"
@@ -19,7 +19,7 @@ PLAIN = (
 def plan_of(content, tmp_path):
     path = tmp_path / "config.yaml"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Plan.from_values(read_config(path))
+    return RunConfig.from_values(read_config(path))
 
 
 @pytest.mark.parametrize(
@@ -112,5 +112,5 @@ def test_a_comma_that_groups_digits_is_not_taken_to_part_two_layers(text, tmp_pa
 
 def test_a_config_of_format_1_opens_with_its_text_and_its_unused_settings():
     values = read_config(drive.FIXTURES / "format-1-meters-sac" / "config.yaml")
-    plan = Plan.from_values({**values, "env": probes.Meters})
+    plan = RunConfig.from_values({**values, "env": probes.Meters})
     assert (plan.env_kwargs["site"], plan.agent.unused()) == ("no", [])

@@ -14,7 +14,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import upslope as up
 from tests.support import drive, probes, processes
-from upslope.runs.policy import parts_of
+from upslope.inference.policy import parts_of
 
 
 class Flaky(probes.Counter):
@@ -89,7 +89,7 @@ def test_the_best_policy_is_kept_with_or_without_a_folder_and_over_a_resume(tmp_
     for out in (None, tmp_path):
         scores = [1.0, 3.0, 2.0, 1.0, 0.0, 0.0]
         run = drive.train(drive.small(), Fading, eval_every=64, callback=fade, out=out)
-        assert (parts_of(run.best).origin.steps, run.steps) == (128, 256)
+        assert (parts_of(run.best).metadata.steps, run.steps) == (128, 256)
     assert drive.same_weights(drive.resume(tmp_path, env=Fading, steps=320).best, run.best)
     with pytest.raises(up.UpslopeError, match="no evaluation"):
         _ = drive.train(drive.small(), probes.Constant).best
@@ -173,7 +173,7 @@ def test_a_nan_in_a_run_with_replay_leaves_the_last_good_policy(tmp_path):
         drive.train(
             drive.small(up.DQN), Spoilt(-1), steps=640, out=tmp_path, checkpoint_every=10**6
         )
-    assert parts_of(up.load(tmp_path)).origin.steps == 256
+    assert parts_of(up.load(tmp_path)).metadata.steps == 256
     assert drive.same_weights(up.load(tmp_path), fault.value.run.policy)
     assert pickle.loads(pickle.dumps(fault.value.run.policy)).agent.name == "dqn"
 
@@ -220,7 +220,7 @@ def test_one_sigterm_saves_names_the_stuck_copy_and_ends_the_process(native, wor
     assert child.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM)
     assert ("copies 0 to 1 is stuck" if workers else "Environment copy 0 is stuck") in errors
     assert "Traceback" not in errors
-    assert parts_of(up.load(tmp_path / "run")).origin.steps == 128
+    assert parts_of(up.load(tmp_path / "run")).metadata.steps == 128
 
 
 def test_a_learner_goes_on_learning_past_a_rate_that_ends_at_zero():
@@ -228,8 +228,8 @@ def test_a_learner_goes_on_learning_past_a_rate_that_ends_at_zero():
     learner = up.Learner(agent, env.observation_space, env.action_space, steps=16)
     obs, weights = env.reset(seed=0)[0], []
     for _ in range(64):
-        obs, *outcome, _ = env.step(learner.act(obs))
-        learner.observe(obs, *outcome)
+        obs, *step_result, _ = env.step(learner.act(obs))
+        learner.observe(obs, *step_result)
         weights += [drive.weights(learner.policy)[0].tobytes()] if learner.update() else []
     assert len(set(weights[1:])) == 3
 

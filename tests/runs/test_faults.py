@@ -8,7 +8,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.runs import files
+from upslope.io import container
 
 SPACE = spaces.Dict(level=probes.UNIT, gear=spaces.Discrete(2, start=10))
 FLAWS = {
@@ -60,7 +60,7 @@ class JaxSpoiled(probes.JaxConstant):
 
 
 def assert_last_good_files(folder):
-    saved = files.read(folder / "seed-0" / "checkpoint.safetensors", "checkpoint")
+    saved = container.read(folder / "seed-0" / "checkpoint.safetensors", "checkpoint")
     arrays = {name: array.whole() for name, array in saved.arrays.items()}
     assert arrays["iteration/low"] == 2
     assert all(np.isfinite(x).all() for x in arrays.values())

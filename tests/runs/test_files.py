@@ -10,27 +10,27 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes, processes
-from upslope.runs import files
+from upslope.io import container
 
 
 def test_a_file_that_is_replaced_while_it_is_read_is_read_whole(tmp_path):
     old, new = ({"a": np.full(3, x, np.float32), "b": np.full(2, x, np.float32)} for x in (1, 2))
-    files.save(tmp_path / "f", "policy", {}, old)
-    saved = files.read(tmp_path / "f", "policy")
-    files.save(tmp_path / "f", "policy", {}, new)
+    container.save(tmp_path / "f", "policy", {}, old)
+    saved = container.read(tmp_path / "f", "policy")
+    container.save(tmp_path / "f", "policy", {}, new)
     drive.assert_trees_close(saved.fill(old), old)
 
 
 def test_no_flipped_bit_changes_what_is_read(tmp_path):
     tree = {"a": np.float32([[1, 2]]), "b": np.int32([3, 4])}
-    files.save(path := tmp_path / "f", "policy", {"high": 2.0}, tree)
+    container.save(path := tmp_path / "f", "policy", {"high": 2.0}, tree)
     content = path.read_bytes()
     for bit in range(8 * len(content)):
         flipped = bytearray(content)
         flipped[bit // 8] ^= 1 << bit % 8
         path.write_bytes(flipped)
         with pytest.raises(up.UpslopeError):
-            files.read(path, "policy")
+            container.read(path, "policy")
 
 
 def test_a_save_waits_for_a_reader_that_blocks_it(tmp_path, monkeypatch):
@@ -43,8 +43,8 @@ def test_a_save_waits_for_a_reader_that_blocks_it(tmp_path, monkeypatch):
         return replace(self, target)
 
     monkeypatch.setattr(Path, "replace", busy)
-    files.save(tmp_path / "f", "policy", {"saved": True}, {})
-    assert files.read(tmp_path / "f", "policy").header == {"saved": True}
+    container.save(tmp_path / "f", "policy", {"saved": True}, {})
+    assert container.read(tmp_path / "f", "policy").header == {"saved": True}
 
 
 def test_shared_files_hold_numbers_and_flags_and_only_the_config_holds_the_rest(tmp_path):
@@ -70,7 +70,7 @@ def test_shared_files_hold_numbers_and_flags_and_only_the_config_holds_the_rest(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cautious(up.PPO):
-    def clipped(self, rewards, dials):
+    def clipped(self, rewards, hyperparameters):
         return rewards.clip(max=0.5)
 
 

@@ -28,7 +28,7 @@ def test_a_learner_goes_on(tmp_path):
     assert on_meters(learner.policy) == pytest.approx(expected, abs=1e-5)
     obs, _ = env.reset(seed=0)
     for _ in range(2):  # Two more steps are waiting.
-        obs, *outcome, _ = env.step(learner.act(obs))
-        learner.observe(obs, *outcome)
+        obs, *step_result, _ = env.step(learner.act(obs))
+        learner.observe(obs, *step_result)
     assert learner.update()
     assert learner.steps == 20

@@ -32,12 +32,14 @@ class Loop:
         self.action = learner.act(self.obs, mask=self.mask)
 
     def observe(self, learner):
-        *outcome, self.info = self.env.step(self.action)
-        learner.observe(*outcome)
+        *step_result, self.info = self.env.step(self.action)
+        learner.observe(*step_result)
         names = ("obs", "action", "next_obs", "reward", "terminated", "truncated")
-        row = dict(zip(names, (self.obs, self.action, *outcome), strict=True))
+        row = dict(zip(names, (self.obs, self.action, *step_result), strict=True))
         self.rows.append({**row, "mask": None if self.mask is None else np.array(self.mask)})
-        self.obs, self.info = self.env.reset() if any(outcome[2:]) else (outcome[0], self.info)
+        self.obs, self.info = (
+            self.env.reset() if any(step_result[2:]) else (step_result[0], self.info)
+        )
 
     def run(self, learner, steps, update=True):
         for _ in range(steps):
@@ -202,8 +204,13 @@ def test_a_rollout_that_diverges_does_not_block_the_rest(changes):
 def stacks_in_replay(learner):
     """Each stored transition: its frames newest first, its successor, and its target's mask."""
     agent, state = learner._agent, learner._state  # noqa: SLF001
-    anchors, dials = np.flatnonzero(state.replay.slots.acted), drive.dials(learner.policy.agent)
-    cut = jax.jit(lambda replay: drive.replayed(agent, state.agent.model, replay, anchors, dials))
+    indices, hyperparameters = (
+        np.flatnonzero(state.replay.slots.acted),
+        drive.hyperparameters(learner.policy.agent),
+    )
+    cut = jax.jit(
+        lambda replay: drive.replayed(agent, state.agent.model, replay, indices, hyperparameters)
+    )
     sample = cut(state.replay)[0]
     frames = sample.rows.senses.obs, *sample.rows.senses.earlier, sample.sequence.obs
     return np.concatenate([*frames, sample.later_mask], axis=-1)[0].tolist()

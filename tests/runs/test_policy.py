@@ -12,7 +12,7 @@ import safetensors.numpy
 
 import upslope as up
 from tests.support import awkward_envs, drive, probes, processes
-from upslope.runs import files
+from upslope.io import container
 
 
 @pytest.fixture(scope="module")
@@ -160,5 +160,5 @@ def test_a_deeply_nested_header_is_refused(saved):
 
 def test_arrays_in_any_memory_order_and_awkward_names_survive(tmp_path):
     tree = {"a/b": np.arange(6.0, dtype=np.float32).reshape(2, 3).T, "a": {"b": np.float32(7)}}
-    files.save(tmp_path / "f", "policy", {}, tree)
-    drive.assert_trees_close(files.read(tmp_path / "f", "policy").fill(tree), tree)
+    container.save(tmp_path / "f", "policy", {}, tree)
+    drive.assert_trees_close(container.read(tmp_path / "f", "policy").fill(tree), tree)

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.core.compiling import jit, jit_lightly, jit_loops
+from upslope.backend.jit import jit, jit_lightly, jit_loops
 from upslope.envs.probing import probe
-from upslope.envs.source import resolve
-from upslope.nets.inputs import Inputs
-from upslope.runs.policy import parts_of
-from upslope.tools.converting import import_onnx
+from upslope.envs.spec import resolve
+from upslope.inference.policy import parts_of
+from upslope.nets.preprocessing import Inputs
+from upslope.tools.export.onnx import import_onnx
 
 ROWS = 2048
 
@@ -55,7 +55,7 @@ def network_inputs(table, rows):
     source = probe(resolve(lambda: Table(table), None, None)).source
     with contextlib.closing(source.open(1)) as batch:
         stored = [batch.reset(0).obs[0]]
-        stored += [batch.step(np.zeros(1, int)).view.obs[0] for _ in range(ROWS - 1)]
+        stored += [batch.step(np.zeros(1, int)).timestep.obs[0] for _ in range(ROWS - 1)]
     plain = source.spaces.observation.changed(lambda _: {"offset": None})
     return np.asarray(normalised(plain, rows)(np.array(stored)))
 
@@ -152,9 +152,9 @@ def test_a_learner_takes_the_offset_out_and_its_losses_see_raw_observations(tmp_
     learner = up.Learner(agent, env.observation_space, env.action_space, steps=640, addons=[level])
     obs, _ = env.reset(seed=0)
     for _ in range(640):
-        obs, *outcome, _ = env.step(learner.act(obs))
-        learner.observe(obs, *outcome)
-        obs, update = env.reset()[0] if outcome[2] else obs, learner.update()
+        obs, *step_result, _ = env.step(learner.act(obs))
+        learner.observe(obs, *step_result)
+        obs, update = env.reset()[0] if step_result[2] else obs, learner.update()
     assert update.losses["level"] == pytest.approx(1.7)
     learner.save(tmp_path / "l")
     policy = up.Learner.load(tmp_path / "l", addons=[level]).policy

@@ -8,7 +8,7 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes, processes
-from upslope.runs import files
+from upslope.io import container
 
 STEPS = 25_600
 OPTIONS = {"steps": STEPS, "seeds": 2, "checkpoint_every": 700, "eval_every": 5_000}
@@ -45,7 +45,7 @@ def rows_on_disk(folder, seed=0):
 
 
 def arrays(folder, seed, name, kind):
-    saved = files.read(folder / f"seed-{seed}" / f"{name}.safetensors", kind)
+    saved = container.read(folder / f"seed-{seed}" / f"{name}.safetensors", kind)
     return {name: array.whole() for name, array in saved.arrays.items()}
 
 

@@ -10,12 +10,12 @@ import pytest
 import upslope as up
 from tests.support import drive, probes
 from upslope.agents.registry import AGENTS
-from upslope.runs import files
-from upslope.runs.cadence import Cadence
-from upslope.runs.launch import launch
-from upslope.runs.plan import Plan
-from upslope.runs.presets import PRESETS
-from upslope.runs.verdicts import lack_of_progress
+from upslope.io import container
+from upslope.training.final_checks import lack_of_progress
+from upslope.training.intervals import Intervals
+from upslope.training.launch import launch
+from upslope.training.presets import PRESETS
+from upslope.training.run_config import RunConfig
 
 
 def test_the_main_job(tmp_path, monkeypatch):
@@ -86,21 +86,21 @@ def test_episode_metrics_are_raw_and_taken_at_the_end():
 @pytest.mark.parametrize("per_iteration", [1, 7, 32, 2_500])
 @pytest.mark.parametrize("start", [0, 2**31 - 3_000])
 def test_intervals_count_transitions_and_fire_on_crossing(per_iteration, start):
-    cadence = Cadence(per_iteration, start + 5_000, start + 5_000, 1_000, 1_000)
-    iterations = range(start // per_iteration + 1, cadence.last + 1)
+    intervals = Intervals(per_iteration, start + 5_000, start + 5_000, 1_000, 1_000)
+    iterations = range(start // per_iteration + 1, intervals.last + 1)
     crossing = [
         n for n in iterations if n * per_iteration // 1_000 > (n - 1) * per_iteration // 1_000
     ]
-    for due in (cadence.next_evaluation, cadence.next_checkpoint):
-        assert [n for n in iterations if due(n - 1) == n] == sorted({*crossing, cadence.last})
+    for due in (intervals.next_evaluation, intervals.next_checkpoint):
+        assert [n for n in iterations if due(n - 1) == n] == sorted({*crossing, intervals.last})
 
 
 def test_the_best_policy_is_kept(tmp_path):
     run = drive.train(drive.small(), "CartPole-v1", steps=3_000, eval_every=500, out=tmp_path)
     scores = {row["steps"]: row["eval/return"] for row in run.history if "eval/return" in row}
     assert list(scores) == [64 * math.ceil(n / 64) for n in range(500, 3_001, 500)]
-    origin = files.read(tmp_path / "seed-0" / "best.safetensors", "policy").header["origin"]
-    assert origin["eval_return"] == scores[origin["steps"]] == max(scores.values())
+    metadata = container.read(tmp_path / "seed-0" / "best.safetensors", "policy").header["origin"]
+    assert metadata["eval_return"] == scores[metadata["steps"]] == max(scores.values())
 
 
 def test_a_separate_eval_env_does_not_take_the_arguments():
@@ -168,7 +168,7 @@ def test_a_good_start_or_rising_evaluations_are_no_lack_of_progress():
 
 def test_a_run_says_whether_it_uses_a_preset(capsys):
     for name, words in (("CartPole-v1", "the preset for CartPole-v1"), ("Catch-v0", "No preset")):
-        plan = Plan.from_values(
+        plan = RunConfig.from_values(
             {"agent": "ppo", "env": name, "steps": 64, **drive.small().values()}
         )
         launch(plan, None)

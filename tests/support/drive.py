@@ -14,19 +14,19 @@ import pytest
 import upslope as up
 from upslope.agents.registry import build
 from upslope.core.counter import Counter
-from upslope.core.keys import Stream, as_key, key_data
 from upslope.core.masks import MaskLayout
-from upslope.core.rollout import opening_view
-from upslope.envs.source import resolve
+from upslope.core.prng import Stream, as_key, key_data
+from upslope.core.transitions import first_timestep
+from upslope.envs.spec import resolve
+from upslope.inference.policy import parts_of
 from upslope.learning.batching import Split, cut_windows
 from upslope.learning.team import Team
-from upslope.runners import scan
-from upslope.runners.loop import Collector
-from upslope.runners.runner import Keys, Timetable, start_state
-from upslope.runs.options import Options
-from upslope.runs.plan import Plan
-from upslope.runs.policy import parts_of
-from upslope.runs.trainer import Trainer
+from upslope.runners import collect_scan
+from upslope.runners.base import Keys, Schedules, start_state
+from upslope.runners.collect_loop import Collector
+from upslope.training.run_config import RunConfig
+from upslope.training.run_options import RunOptions
+from upslope.training.trainer import Trainer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -93,7 +93,9 @@ class Learned(NamedTuple):
 def learned(settings, env, steps, addons=(), **options):
     """Train, and keep the whole state."""
     source = resolve(env, None, None)
-    plan = Plan(agent=settings, env=env, options=Options(steps=steps, **options), addons=addons)
+    plan = RunConfig(
+        agent=settings, env=env, options=RunOptions(steps=steps, **options), addons=addons
+    )
     plan = plan.settled(source)
     agent = build(plan.agent, source.spaces, plan.addons)
     with contextlib.closing(Trainer(plan, agent, source, source, None)) as trainer:
@@ -106,15 +108,15 @@ def spaces_of(env):
     return resolve(env, None, None).spaces
 
 
-def dials(settings):
-    return Timetable.of(settings.dials(), 1).at(np.float32(0))
+def hyperparameters(settings):
+    return Schedules.of(settings.schedules(), 1).at(np.float32(0))
 
 
 def fresh(settings, spaces, *, shaken=True):
     """An agent and a state. Shaken weights make the policy depend on everything it is shown."""
     agent = build(settings.resolved(None), spaces)
-    timetable = Timetable.of(settings.dials(), 1)
-    state = jax.jit(lambda root: start_state(agent, root, timetable, None).agent)(root(0))
+    schedules = Schedules.of(settings.schedules(), 1)
+    state = jax.jit(lambda root: start_state(agent, root, schedules, None).agent)(root(0))
     if not shaken:
         return agent, state
     noise = np.random.default_rng(0)
@@ -124,10 +126,10 @@ def fresh(settings, spaces, *, shaken=True):
     return agent, state._replace(model=state.model._replace(params=params))
 
 
-def prepared(agent, model, rollout, dials):
+def prepared(agent, model, rollout, hyperparameters):
     """The model and the windows that the phases would be given."""
     split = Split.evenly(len(rollout.reward), agent.window_steps)
-    model, result = agent.actor.prepare(model, rollout, dials, split)
+    model, result = agent.actor.prepare(model, rollout, hyperparameters, split)
     return model, result.rows, cut_windows(result.rows, result.memory, split)
 
 
@@ -137,12 +139,12 @@ def stored(agent, model, replay, rollout):
     return agent.store.add(replay, *agent.actor.slots(model, rollout), rollout.first, ended)
 
 
-def replayed(agent, model, replay, anchors, dials, importance=1.0):
+def replayed(agent, model, replay, indices, hyperparameters, importance=1.0):
     """The sample and the batch that an update would make of these anchors [B]."""
-    windows = agent.store.ring.windows(replay.slots, anchors)
-    importance = jax.numpy.broadcast_to(importance, anchors.shape)
-    sample = agent.actor.cut(model.statistics, dials, windows, importance)
-    return sample, agent.actor.batch(model, sample, dials, key())
+    windows = agent.store.ring.windows(replay.slots, indices)
+    importance = jax.numpy.broadcast_to(importance, indices.shape)
+    sample = agent.actor.cut(model.statistics, hyperparameters, windows, importance)
+    return sample, agent.actor.batch(model, sample, hyperparameters, key())
 
 
 def layers(params, x):
@@ -167,16 +169,18 @@ def rollouts(agent, state, source, count, **opening):
     keys = [Keys.of(root(0), Counter.of(i)) for i in range(count)]
     made = []
     if source.compiled:
-        collect = jax.jit(functools.partial(scan.collect, agent, source.compiled, snapshot))
-        world = jax.jit(functools.partial(scan.start_world, agent, source.compiled))(keys[0].init)
+        collect = jax.jit(functools.partial(collect_scan.collect, agent, source.compiled, snapshot))
+        env_state = jax.jit(functools.partial(collect_scan.init_env_state, agent, source.compiled))(
+            keys[0].init
+        )
         for key in keys:
-            world, rollout, _ = collect(world, key)
+            env_state, rollout, _ = collect(env_state, key)
             made.append(jax.device_get(rollout))
         return made
 
     @jax.jit
-    def act(key, carry, view, t):
-        return agent.actor.act(snapshot, carry, view, jax.random.fold_in(key, t), explore=True)
+    def act(key, carry, timestep, t):
+        return agent.actor.act(snapshot, carry, timestep, jax.random.fold_in(key, t), explore=True)
 
     with contextlib.closing(source.open(agent.rollout_shape[1], **opening)) as batch:
         collector = Collector(agent, batch, seed=0)
@@ -186,10 +190,10 @@ def rollouts(agent, state, source, count, **opening):
     return made
 
 
-def view_of(spaces, obs):
+def timestep_of(spaces, obs):
     """A batch of observations as the start of episodes, with every action legal."""
     size = len(jax.tree.leaves(obs)[0])
-    return opening_view(obs, MaskLayout(spaces.action).read(None, (size,)), np)
+    return first_timestep(obs, MaskLayout(spaces.action).read(None, (size,)), np)
 
 
 def assert_trees_close(ours, theirs, tolerance=0.0):

@@ -19,13 +19,13 @@ from gymnasium import spaces
 
 import upslope as up
 from tests.support import drive
-from upslope.agents.registry import AGENTS, all_dials, build
-from upslope.core.rollout import Outcome, Rollout
+from upslope.agents.registry import AGENTS, all_schedules, build
 from upslope.core.sharding import AXIS
-from upslope.envs.source import resolve
+from upslope.core.transitions import Rollout, StepResult
+from upslope.envs.spec import resolve
+from upslope.runners.base import Schedules
 from upslope.runners.compiled import _Programs as CompiledPrograms
 from upslope.runners.host import _Programs as HostPrograms
-from upslope.runners.runner import Timetable
 
 PAGE = Path(__file__).parents[2] / "docs" / "support.md"
 VECTOR, CHOICE, NUMBERS = spaces.Box(-1, 1, (3,)), spaces.Discrete(3), spaces.Box(-2, 2, (2,))
@@ -156,23 +156,28 @@ class TracedOnce:
 
 def trace(case, agent):
     """Trace the runner's programs, whose state must come out as it went in."""
-    timetable = Timetable.of(all_dials(case.settings(), case.addons()), 1)
+    schedules = Schedules.of(all_schedules(case.settings(), case.addons()), 1)
     programs = CompiledPrograms(
         agent, resolve(JaxNoise(case.space, case.mask), None, None).compiled
     )
-    state = programs.start.eval_shape(drive.root(0), timetable, None)
+    state = programs.start.eval_shape(drive.root(0), schedules, None)
     if case.runner == "host":
-        view, carry = state.world.view, state.world.carry
-        programs, state = HostPrograms(agent), state._replace(world=None)
+        timestep, carry = state.env_state.timestep, state.env_state.carry
+        programs, state = HostPrograms(agent), state._replace(env_state=None)
         snapshot = agent.snapshot(state.agent)
-        action, _, extras = programs.act.eval_shape(snapshot, drive.root(0), carry, view, 0)
-        row = view, action, extras, Outcome(view.last_reward, view.first, view.first, *view[:2])
+        action, _, extras = programs.act.eval_shape(snapshot, drive.root(0), carry, timestep, 0)
+        row = (
+            timestep,
+            action,
+            extras,
+            StepResult(timestep.last_reward, timestep.first, timestep.first, *timestep[:2]),
+        )
         rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((16, *x.shape), x.dtype), row)
-        after = programs.learn.trace(state, Rollout.of(rows, carry), timetable).out_info.state
+        after = programs.learn.trace(state, Rollout.of(rows, carry), schedules).out_info.state
     else:
         mesh = jax.make_mesh((2,), (AXIS,), (jax.sharding.AxisType.Auto,))
         with jax.set_mesh(mesh) if case.runner == "devices" else contextlib.nullcontext():
-            after = programs.chunk.trace(state, np.int32(1), timetable).out_info.state
+            after = programs.chunk.trace(state, np.int32(1), schedules).out_info.state
     before, after = (jax.tree.map(lambda x: (x.shape, x.dtype), x) for x in (state, after))
     assert before == after, case
 

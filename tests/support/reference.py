@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 from unittest import mock
 
-from upslope.cli import flags, main
-from upslope.core.settings import Checked
+from upslope.cli import main, parser
+from upslope.config.fields import Config
 from upslope.envs.gridworld import FOUR_ROOMS
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -51,7 +51,7 @@ def signature(function):
 
 
 def is_settings(value):
-    return inspect.isclass(value) and issubclass(value, Checked)
+    return inspect.isclass(value) and issubclass(value, Config)
 
 
 def call_of(name, value):
@@ -132,7 +132,7 @@ def parser_of(command):
     def stop(parser, arguments):
         raise StopError(parser)
 
-    with mock.patch.object(flags.Parser, "read", stop):
+    with mock.patch.object(parser.Parser, "read", stop):
         try:
             main.main([command])
         except StopError as stopped:

@@ -14,8 +14,8 @@ import upslope as up
 from tests.support.drive import quick_only, same_weights, train
 from upslope.agents.registry import AGENTS
 from upslope.cli.main import main
-from upslope.runs.policy import Policy, parts_of
-from upslope.tools import converting, exporting
+from upslope.inference.policy import Policy, parts_of
+from upslope.tools.export import api, onnx
 
 FAR = Box(np.float32(990), np.float32(1010), (3,))
 LOPSIDED = Box(np.array([0, -5.0]), np.array([0.1, 100.0]), dtype=np.float64)
@@ -73,7 +73,7 @@ def named(root, value):
 def play_both(policy, env, path, steps=30):
     """Compare them at each step, each with its own memory. Returns the actions."""
     written = up.export(policy, path)
-    session = converting.import_onnx("onnxruntime").InferenceSession(path)
+    session = onnx.import_onnx("onnxruntime").InferenceSession(path)
     assert [x.name for x in session.get_inputs()] == [*written.inputs]
     actions, ended, seed = [], True, 0
     for _ in range(steps):
@@ -181,7 +181,7 @@ def test_a_mask_in_the_observation_needs_no_input_and_is_obeyed(tmp_path):
     policy = up.Learner(tiny("ppo"), sees, Discrete(3), steps=10).policy
     written = up.export(policy, tmp_path / "p.onnx")
     assert [*written.inputs] == ["obs.action_mask", "obs.x"]
-    session = converting.import_onnx("onnxruntime").InferenceSession(written.path)
+    session = onnx.import_onnx("onnxruntime").InferenceSession(written.path)
     feed = {"obs.action_mask": np.eye(3, dtype=np.int8), "obs.x": np.zeros((3, 3), np.float32)}
     assert session.run(None, feed)[0].tolist() == [0, 1, 2]
 
@@ -201,12 +201,12 @@ def test_the_command_and_what_it_leaves_behind(run, tmp_path, capsys):
 
 def test_a_model_that_acts_differently_is_not_written(run, tmp_path, monkeypatch):
     def with_a_sign_flipped(ports):
-        model, arrays = converting.to_onnx(ports), converting.import_onnx("onnx").numpy_helper
+        model, arrays = onnx.to_onnx(ports), onnx.import_onnx("onnx").numpy_helper
         last = next(x for x in model.graph.initializer if list(x.dims) == [8, 2])
         last.CopyFrom(arrays.from_array(-arrays.to_array(last), last.name))
         return model
 
-    monkeypatch.setattr(exporting, "to_onnx", with_a_sign_flipped)
+    monkeypatch.setattr(api, "to_onnx", with_a_sign_flipped)
     with pytest.raises(up.UpslopeError, match="action differs from the policy's on"):
         up.export(run.policy, tmp_path / "p.onnx")
     assert not any(tmp_path.iterdir())

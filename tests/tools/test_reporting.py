@@ -11,8 +11,8 @@ import pytest
 
 import upslope as up
 from upslope.cli.main import main
-from upslope.runs.config import write_config
-from upslope.tools.figures import _fonts_for
+from upslope.io.config_file import write_config
+from upslope.tools.report.figures import _fonts_for
 
 HOSTILE = "=<img src=x onerror=document.title='run'>$\\frac{$"
 

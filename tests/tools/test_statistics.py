@@ -2,7 +2,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from upslope.tools.statistics import bootstrap, chance_to_beat, interquartile_mean, mean_curve
+from upslope.tools.report.statistics import (
+    bootstrap,
+    interquartile_mean,
+    mean_curve,
+    probability_of_improvement,
+)
 
 NOISE = np.random.default_rng(0)
 
@@ -16,7 +21,7 @@ def test_the_interquartile_mean_is_scipys_trimmed_mean(size):
 def test_the_chance_to_beat_is_the_mean_of_mann_whitneys_statistic():
     ours, theirs = NOISE.integers(4, size=(3, 5)), NOISE.integers(5, size=(3, 8))
     expected = stats.mannwhitneyu(ours, theirs, axis=1).statistic.mean() / 40
-    assert chance_to_beat(list(ours), list(theirs)) == pytest.approx(expected)
+    assert probability_of_improvement(list(ours), list(theirs)) == pytest.approx(expected)
 
 
 def test_the_interval_is_scipys_stratified_one():

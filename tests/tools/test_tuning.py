@@ -8,10 +8,10 @@ import upslope as up
 from tests.support import drive, probes, processes
 from upslope.agents.registry import AGENTS
 from upslope.cli.main import main
-from upslope.core.keys import training_seed
-from upslope.runs.config import read_config
-from upslope.runs.plan import Plan
+from upslope.core.prng import training_seed
+from upslope.io.config_file import read_config
 from upslope.tools.search_space import SearchSpace
+from upslope.training.run_config import RunConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:On fresh seeds")
 ONLY_RATE = dict.fromkeys(("gamma", "gae_lambda", "entropy_weight", "clip_range"))
@@ -37,7 +37,7 @@ def test_the_winner_is_confirmed_on_fresh_seeds_and_written_as_a_config(tmp_path
     assert found.returns.min() > 4 > found.start_returns.max()
     confirming = Seen.seeds.index(training_seed(2, 0, 0))  # The trials had the seeds 0 and 1.
     assert set(Seen.seeds[confirming:]).isdisjoint(Seen.seeds[:confirming])
-    plan = Plan.from_values(read_config(found.config))
+    plan = RunConfig.from_values(read_config(found.config))
     assert (plan.agent, plan.options.steps, plan.options.seeds) == (found.agent, 640, 1)
 
 

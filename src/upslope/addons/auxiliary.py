@@ -10,13 +10,13 @@ import jax
 import optax
 from jax import Array
 
+from upslope.addons.auxiliary_losses import TERMS, Objectives, Steps
 from upslope.addons.named import NamedAddon
-from upslope.addons.objectives import TERMS, Objectives, Steps
-from upslope.core.convert import plain_name
+from upslope.config.convert import plain_name
+from upslope.config.fields import Requires, setting
+from upslope.config.schedules import Linear, as_schedule
 from upslope.core.errors import UpslopeError, one_of
-from upslope.core.protocols import Metrics, Params
-from upslope.core.schedules import Linear, as_schedule
-from upslope.core.settings import Switch, setting
+from upslope.core.interfaces import Metrics, Params
 from upslope.learning.algorithm import PROGRESS, Host
 from upslope.learning.phases import Batch, Phase, refuse_repeats
 from upslope.maths.normalizer import compressed
@@ -54,7 +54,9 @@ class Auxiliary(NamedAddon):
         "The share of the run that pretraining takes.",
         above=0,
         most=1,
-        needs=Switch("training='pretraining'", lambda values: values["training"] == "pretraining"),
+        needs=Requires(
+            "training='pretraining'", lambda values: values["training"] == "pretraining"
+        ),
     )
     fuse: Callable[..., Any] | None = setting(
         None, "Fuse their gradient with the task's: bisector, pcgrad, upgrad or a function."
@@ -80,7 +82,7 @@ class Auxiliary(NamedAddon):
         known = (name for name, fuse in FUSIONS.items() if fuse is self.fuse)
         return {**super().values(), "fuse": next(known, self.fuse)}
 
-    def dials(self) -> dict[str, Linear]:
+    def schedules(self) -> dict[str, Linear]:
         """The weights in use. A probe that was given none has 1."""
         used = [*self._shaping, *self.probes, "learning_rate"] + ["value"] * self._scales_value
         lines = {name: as_schedule(getattr(self, name)) for name in used}
@@ -121,7 +123,7 @@ class Auxiliary(NamedAddon):
             group = representation.part.group
             own = self._own_phase("auxiliary", self._shaping, home, host)
             if self.training == "pretraining":
-                when = host.dials["progress"] < self.pretraining_share
+                when = host.hyperparameters["progress"] < self.pretraining_share
                 changed = {name: dataclasses.replace(x, when=~when) for name, x in phases.items()}
                 copy = functools.partial(_with_target_copied, group)
                 own = dataclasses.replace(own, when=when, after=copy, after_epochs=copy)
@@ -169,7 +171,7 @@ class Auxiliary(NamedAddon):
 
     def _own_phase(self, name: str, terms: Sequence[str], home: Phase, host: Host) -> Phase:
         """On batches like those of `home`, with an optimizer and a clip of its own."""
-        adam = flat_if_small(optax.adam(host.dials["auxiliary/learning_rate"]))
+        adam = flat_if_small(optax.adam(host.hyperparameters["auxiliary/learning_rate"]))
         return Phase(
             name=name,
             groups=(name,),
@@ -209,7 +211,7 @@ def _terms(group: str, names: Sequence[str], host: Host) -> Terms:
         steps = _steps(host, params, batch)
         plain = {name: getattr(objectives, name)(params[group][name], steps) for name in names}
         measures = {**plain, "feature_variance": steps.features.var(axis=(0, 1)).mean()}
-        losses = {name: host.dials[f"auxiliary/{name}"] * x for name, x in plain.items()}
+        losses = {name: host.hyperparameters[f"auxiliary/{name}"] * x for name, x in plain.items()}
         return losses, {f"{group}/{name}": x for name, x in measures.items()}
 
     return terms
@@ -220,10 +222,10 @@ def _steps(host: Host, params: Params, batch: Batch) -> Steps:
     rows, statistics = batch.rows, representation.statistics(host.statistics)
     return Steps(
         *representation.read(
-            params, statistics, rows.senses, rows.action, rows.outcome, batch.memory
+            params, statistics, rows.senses, rows.action, rows.step_result, batch.memory
         ),
         rows.action,
-        compressed(statistics.rewards.normalise(rows.outcome.reward)),
+        compressed(statistics.rewards.normalise(rows.step_result.reward)),
         representation.encoder.inputs.targets(statistics.observations, rows.senses.obs),
         batch.weights,
         jax.random.fold_in(batch.key, 0),
@@ -255,6 +257,8 @@ def _with_value_scaled(phase: Phase, host: Host) -> Phase:
     def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
         terms, diagnostics = phase.losses(params, batch)
         own = terms.keys() & host.algorithm.representation.value_losses
-        return terms | {x: host.dials["auxiliary/value"] * terms[x] for x in own}, diagnostics
+        return terms | {
+            x: host.hyperparameters["auxiliary/value"] * terms[x] for x in own
+        }, diagnostics
 
     return dataclasses.replace(phase, losses=losses)

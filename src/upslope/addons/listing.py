@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from upslope.addons.auxiliary import Auxiliary
+from upslope.addons.custom import UseRule
 from upslope.addons.named import NamedAddon
-from upslope.addons.own import UseRule
 from upslope.addons.prune import Prune
-from upslope.core.convert import plain_name
+from upslope.config.convert import plain_name
 from upslope.core.errors import UpslopeError, brief
 from upslope.learning.algorithm import Addon
 

@@ -4,13 +4,13 @@ import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar
 
-from upslope.core.convert import Code
-from upslope.core.settings import Checked
+from upslope.config.convert import Code
+from upslope.config.fields import Config
 from upslope.learning.algorithm import Addon
 
 
 @dataclass(frozen=True, kw_only=True)
-class NamedAddon(Checked, Addon):
+class NamedAddon(Config, Addon):
     """An agent takes at most one of each kind."""
 
     name: ClassVar[str]

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from upslope.addons.named import NamedAddon
+from upslope.config.fields import Requires, setting
+from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError, one_of
-from upslope.core.protocols import Metrics, Params
-from upslope.core.schedules import Linear
-from upslope.core.settings import Switch, setting
+from upslope.core.interfaces import Metrics, Params
 from upslope.learning.algorithm import PROGRESS, Host
 from upslope.learning.phases import Batch, Phase
 from upslope.rules.pruning import Cuts, Pruned, by_name, first_cuts, masked, require_one_mode
 from upslope.rules.rule import Objective, Report
 from upslope.rules.surgery import Surgery
 
-_SPLICE = Switch("splice=True", lambda values: values["splice"])
-_SPARSITY = Switch("sparsity", lambda values: values["sparsity"] is not None)
+_SPLICE = Requires("splice=True", lambda values: values["splice"])
+_SPARSITY = Requires("sparsity", lambda values: values["sparsity"] is not None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ class Prune(NamedAddon):
         """When the ramp ends, or else the first mask is made."""
         return self.start_share + (1e-6 if self.sparsity is None else self.ramp_share)
 
-    def dials(self) -> dict[str, Linear]:
+    def schedules(self) -> dict[str, Linear]:
         """The run's clock."""
         return PROGRESS
 
@@ -89,7 +89,9 @@ class Prune(NamedAddon):
         groups = set(self._groups(host)) - {"temperature"}
         return [
             _MaskedPhase(
-                **vars(phase), pruned=Pruned(phase.rule, self._surgery), time=host.dials["progress"]
+                **vars(phase),
+                pruned=Pruned(phase.rule, self._surgery),
+                time=host.hyperparameters["progress"],
             )
             for phase in phases.values()
             if not groups.isdisjoint(phase.groups)
@@ -101,7 +103,7 @@ class Prune(NamedAddon):
         return Surgery(**{name: x for name, x in values.items() if name != "groups"})
 
     def _groups(self, host: Host) -> list[str]:
-        phases = host.algorithm.phases(host.statistics, host.dials)
+        phases = host.algorithm.phases(host.statistics, host.hyperparameters)
         trained = list(dict.fromkeys(group for phase in phases for group in phase.groups))
         if self.groups is None:
             return trained

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import optax
 
 from upslope.agents.actor_critic import ActorCritic, ActorCriticSettings, Rows, Scales
+from upslope.config.fields import setting
+from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError
-from upslope.core.protocols import Agent, Dials, Metrics, Params
-from upslope.core.schedules import Linear
-from upslope.core.settings import setting
+from upslope.core.interfaces import BuiltAgent, Hyperparameters, Metrics, Params
 from upslope.core.spaces import Spaces
 from upslope.learning.phases import Batch, Phase
 from upslope.rules import descend
@@ -44,7 +44,7 @@ class A2C(ActorCriticSettings):
                 f"{self.memory_size} must equal that layer's width, and hidden is {self.hidden}."
             )
 
-    def build(self, spaces: Spaces) -> Agent:
+    def build(self, spaces: Spaces) -> BuiltAgent:
         """A2C for these spaces."""
         return self.in_epochs(PolicyGradient(self, spaces), spaces)
 
@@ -55,7 +55,7 @@ class PolicyGradient(ActorCritic):
     def __init__(self, settings: A2C, spaces: Spaces) -> None:
         super().__init__(settings, spaces, sharing="layers" if settings.share_layers else "encoder")
 
-    def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
+    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> list[Phase]:
         """The phase "main"."""
 
         def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
@@ -64,18 +64,18 @@ class PolicyGradient(ActorCritic):
             entropy = policy.entropy()
             terms = {
                 "policy": -rows.advantage * policy.log_prob(rows.action),
-                "value": dials["value_weight"] * jnp.square(value - rows.value_target),
-                "entropy": -dials["entropy_weight"] * entropy,
+                "value": hyperparameters["value_weight"] * jnp.square(value - rows.value_target),
+                "entropy": -hyperparameters["entropy_weight"] * entropy,
             }
             return terms, {"policy/entropy": entropy}
 
-        adam = flat_if_small(optax.adam(dials["learning_rate"]))
+        adam = flat_if_small(optax.adam(hyperparameters["learning_rate"]))
         main = Phase(
             name="main",
             groups=("encoder", "actor", "critic"),
             losses=losses,
             policy=lambda params, batch: self.replay(statistics, params, batch).policy,
-            rule=descend(adam, max_norm=dials.get("max_grad_norm")),
+            rule=descend(adam, max_norm=hyperparameters.get("max_grad_norm")),
             sums_over_time=True,
         )
         return [main]

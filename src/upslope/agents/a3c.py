@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from upslope.agents.a2c import A2C, PolicyGradient
 from upslope.agents.settings import WorkerSettings
-from upslope.core.protocols import Agent
-from upslope.core.schedules import Linear
-from upslope.core.settings import redefault
+from upslope.config.fields import with_default
+from upslope.config.schedules import Linear
+from upslope.core.interfaces import BuiltAgent
 from upslope.core.spaces import Spaces
 from upslope.learning.workers import WorkerAgent
 
@@ -18,12 +18,12 @@ class A3C(WorkerSettings, A2C):
 
     name: ClassVar[str] = "a3c"
 
-    gradient_workers: int = redefault(WorkerSettings, "gradient_workers", 4)
-    gae_lambda: float | Linear = redefault(A2C, "gae_lambda", 0.95)
-    learning_rate: float | Linear = redefault(A2C, "learning_rate", Linear(1e-3, 1e-4))
-    max_grad_norm: float | Linear | None = redefault(A2C, "max_grad_norm", 40.0)
+    gradient_workers: int = with_default(WorkerSettings, "gradient_workers", 4)
+    gae_lambda: float | Linear = with_default(A2C, "gae_lambda", 0.95)
+    learning_rate: float | Linear = with_default(A2C, "learning_rate", Linear(1e-3, 1e-4))
+    max_grad_norm: float | Linear | None = with_default(A2C, "max_grad_norm", 40.0)
 
-    def build(self, spaces: Spaces) -> Agent:
+    def build(self, spaces: Spaces) -> BuiltAgent:
         """A2C's algorithm in the workers' feed."""
         algorithm, shape = PolicyGradient(self, spaces), self.rollout_shape
         return WorkerAgent(

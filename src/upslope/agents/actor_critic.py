@@ -12,20 +12,20 @@ from jax import Array
 
 from upslope.agents.exposed import Exposed, Minibatch, Net, expose
 from upslope.agents.holding import Hold, HoldSettings
-from upslope.core.protocols import Dials, Metrics, Params
-from upslope.core.rollout import Known, Rollout, View
-from upslope.core.schedules import Linear
-from upslope.core.settings import setting
+from upslope.config.fields import setting
+from upslope.config.schedules import Linear
+from upslope.core.interfaces import Hyperparameters, Metrics, Params
 from upslope.core.spaces import Spaces, Tree
+from upslope.core.transitions import Known, Rollout, TimeStep
 from upslope.learning.algorithm import Model, Prepared
 from upslope.learning.batching import Split
 from upslope.learning.epochs import EpochAgent
 from upslope.learning.phases import Batch, Phase
 from upslope.maths import returns
 from upslope.maths.distributions import Joint
-from upslope.maths.moments import Moments
+from upslope.maths.running_stats import RunningMeanStd
 from upslope.nets.actor_critic import Network, NetworkSettings, Outputs, Sharing
-from upslope.nets.encoder import Carry, Senses, Statistics
+from upslope.nets.encoder import Carry, EncoderInput, InputNormalizer
 from upslope.nets.heads import rescaled
 from upslope.nets.reading import Span, read_rollout
 from upslope.nets.representation import Part, Representation
@@ -54,31 +54,31 @@ class ActorCriticSettings(NetworkSettings, HoldSettings):
 class Scales(NamedTuple):
     """The running statistics."""
 
-    latest: Statistics
-    acted: Statistics
+    latest: InputNormalizer
+    acted: InputNormalizer
     """Those that collected the rollout in hand. Learning uses them, so ratios start at 1."""
-    returns: Moments
+    returns: RunningMeanStd
 
 
 class Snapshot(NamedTuple):
     """The policy."""
 
     params: Params
-    statistics: Statistics
-    returns: Moments
+    statistics: InputNormalizer
+    returns: RunningMeanStd
 
 
 class Rows(NamedTuple):
     """What the losses read. Values and their targets are in the critic's units."""
 
-    senses: Senses
+    senses: EncoderInput
     mask: Array
     action: Tree
     log_prob: Array
     advantage: Array
     value: Array
     value_target: Array
-    outcome: Any
+    step_result: Any
     """Only add-ons read it."""
     extra: Any = None
     """What an algorithm that extends this one adds."""
@@ -118,16 +118,18 @@ class ActorCritic(ABC):
         )
 
     @abstractmethod
-    def phases(self, statistics: Scales, dials: Dials) -> Sequence[Phase]:
+    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> Sequence[Phase]:
         """The phases, in the order in which they run."""
 
-    def init(self, key: Array, dials: Dials, snapshot: Snapshot | None) -> Model:
+    def init(
+        self, key: Array, hyperparameters: Hyperparameters, snapshot: Snapshot | None
+    ) -> Model:
         """A fresh model, which acts like `snapshot` if one is given."""
-        params = self.network.init(key, dials["initial_std"]) | (
+        params = self.network.init(key, hyperparameters["initial_std"]) | (
             snapshot.params if snapshot else {}
         )
         statistics = snapshot.statistics if snapshot else self.network.encoder.init_statistics()
-        return Model(params, Scales(statistics, statistics, Moments.empty()))
+        return Model(params, Scales(statistics, statistics, RunningMeanStd.empty()))
 
     def snapshot(self, model: Model) -> Snapshot:
         """All that acting needs."""
@@ -139,27 +141,27 @@ class ActorCritic(ABC):
         return self._hold.init(self.network.init_carry(num_envs))
 
     def act(
-        self, snapshot: Snapshot, carry: Carry, view: View, key: Array, *, explore: bool
+        self, snapshot: Snapshot, carry: Carry, timestep: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Tree, Carry, Known]:
         """A sampled or the likeliest action, the next carry, and the action's log-probability."""
-        senses = self.network.encoder.sense(view, carry)
+        senses = self.network.encoder.sense(timestep, carry)
         policy, memory = self.network.policy(
-            snapshot.params, snapshot.statistics, senses, view.mask, carry.memory
+            snapshot.params, snapshot.statistics, senses, timestep.mask, carry.memory
         )
         if explore:
-            action, held = self._hold.draw(Joint.sample, policy, carry.held, view.first, key)
+            action, held = self._hold.draw(Joint.sample, policy, carry.held, timestep.first, key)
         else:
-            action, held = policy.mode(), self._hold.idle(carry.held, view.first)
+            action, held = policy.mode(), self._hold.idle(carry.held, timestep.first)
         carry = self.network.encoder.carry_on(senses, memory, action)._replace(held=held)
         return action, carry, Known(policy.log_prob(action))
 
-    def observe(self, model: Model, rollout: Rollout, dials: Dials) -> Model:
+    def observe(self, model: Model, rollout: Rollout, hyperparameters: Hyperparameters) -> Model:
         """Add a rollout to the statistics.
 
         A new policy ignores its input, so the first rollout can be learned from with its own
         statistics and still start from ratios of 1. Raw units never reach a gradient.
         """
-        del dials
+        del hyperparameters
         before = model.statistics.latest
         latest = self.network.encoder.observe(before, rollout)
         acted = jax.tree.map(lambda new, old: jnp.where(before.is_empty, new, old), latest, before)
@@ -169,7 +171,7 @@ class ActorCritic(ABC):
         return model._replace(statistics=Scales(latest, acted, units))
 
     def prepare(
-        self, model: Model, rollout: Rollout, dials: Dials, windows: Split
+        self, model: Model, rollout: Rollout, hyperparameters: Hyperparameters, windows: Split
     ) -> tuple[Model, Prepared]:
         """Targets and advantages in raw units, then the move to the critic's new units."""
         known: Known = rollout.extras
@@ -182,12 +184,12 @@ class ActorCritic(ABC):
         rewards = rollout.reward
         if self._settings.scale_rewards:
             rewards = model.statistics.latest.reward_range.clipped(rewards)
-        rewards = self._settings.clipped(rewards, dials)
-        discounts = jnp.where(rollout.terminated, 0, dials["gamma"])
+        rewards = self._settings.clipped(rewards, hyperparameters)
+        discounts = jnp.where(rollout.terminated, 0, hyperparameters["gamma"])
         errors = returns.td_errors(rewards, discounts, values, next_values)
         ended = rollout.terminated | rollout.truncated
         acted = log_prob if known.log_prob is None else known.log_prob
-        estimator = self.estimator(log_prob - acted, discounts, ended, dials)
+        estimator = self.estimator(log_prob - acted, discounts, ended, hyperparameters)
         gaps, advantages = estimator.sums(errors)
         level = jnp.float32(0)
         if self._settings.scale_rewards:
@@ -206,7 +208,7 @@ class ActorCritic(ABC):
         units = model.statistics.returns
         advantages /= units.scale
         if self._settings.normalize_advantages:
-            advantages = returns.standardise(advantages, counted)
+            advantages = returns.standardize(advantages, counted)
         rows = Rows(
             senses,
             rollout.mask,
@@ -215,7 +217,7 @@ class ActorCritic(ABC):
             estimator.weights * advantages if known.advantage is None else known.advantage,
             units.normalise(values),
             units.normalise(targets),
-            rollout.outcome,
+            rollout.step_result,
         )
         explained = returns.explained_variance(rows.value, rows.value_target)
         weight = None if counted is None else counted.astype(jnp.float32)
@@ -223,13 +225,13 @@ class ActorCritic(ABC):
         return model, Prepared(rows, memory, metrics, weight, adjust)
 
     def estimator(
-        self, log_ratios: Array, discounts: Array, ended: Array, dials: Dials
+        self, log_ratios: Array, discounts: Array, ended: Array, hyperparameters: Hyperparameters
     ) -> Estimator:
         """GAE, which takes the policy that acted to be the one that learns."""
         del log_ratios
 
         def sums(errors: Array) -> tuple[Array, Array]:
-            advantages = returns.gae(errors, discounts, ended, dials["gae_lambda"])
+            advantages = returns.gae(errors, discounts, ended, hyperparameters["gae_lambda"])
             return advantages, advantages
 
         return Estimator(sums, 1.0, {})
@@ -245,10 +247,10 @@ class ActorCritic(ABC):
         return self.network.unroll(params, scales.acted, rows.senses, rows.mask, batch.memory)[0]
 
     def expose(
-        self, statistics: Scales, dials: Dials, params: Params, batch: Batch
+        self, statistics: Scales, hyperparameters: Hyperparameters, params: Params, batch: Batch
     ) -> tuple[Net, Minibatch]:
         """The networks and the minibatch, as a user's own loss sees them."""
-        del dials
+        del hyperparameters
         rows: Rows = batch.rows
         return expose(
             self.network.encoder.inputs.space,

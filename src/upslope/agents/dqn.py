@@ -11,15 +11,15 @@ from upslope.agents.exposed import Exposed
 from upslope.agents.off_policy import Rows, Scales, Snapshot
 from upslope.agents.replayed import Replayed, ReplaySettings, adam
 from upslope.agents.storage import Sample
-from upslope.core.protocols import Agent, Dials, Metrics, Params
-from upslope.core.rollout import View
-from upslope.core.schedules import Linear
-from upslope.core.settings import Switch, redefault, setting
+from upslope.config.fields import Requires, setting, with_default
+from upslope.config.schedules import Linear
+from upslope.core.interfaces import BuiltAgent, Hyperparameters, Metrics, Params
 from upslope.core.spaces import Spaces, Tree
+from upslope.core.transitions import TimeStep
 from upslope.learning.algorithm import Model
 from upslope.learning.phases import Batch, Phase
-from upslope.maths.values import greedy, project, select, td_loss
-from upslope.nets.actions import Choices
+from upslope.maths.td import greedy, project, select, td_loss
+from upslope.nets.action_spaces import DiscreteActions
 from upslope.nets.critics import QHead
 from upslope.rules.rule import Losses
 
@@ -34,13 +34,15 @@ class DQN(ReplaySettings):
     usual_rollout: ClassVar[int] = 64
     usual_capacity: ClassVar[int] = 100_000
 
-    hidden: tuple[int, ...] = redefault(ReplaySettings, "hidden", (128, 128))
-    learning_rate: float | Linear = redefault(ReplaySettings, "learning_rate", Linear(1e-3, 1e-4))
-    max_grad_norm: float | Linear | None = redefault(ReplaySettings, "max_grad_norm", 10.0)
-    huber_delta: float | None = redefault(ReplaySettings, "huber_delta", 1.0)
-    batch_size: int = redefault(ReplaySettings, "batch_size", 64)
-    updates_per_step: float = redefault(ReplaySettings, "updates_per_step", 0.25)
-    return_steps: int = redefault(ReplaySettings, "return_steps", 3)
+    hidden: tuple[int, ...] = with_default(ReplaySettings, "hidden", (128, 128))
+    learning_rate: float | Linear = with_default(
+        ReplaySettings, "learning_rate", Linear(1e-3, 1e-4)
+    )
+    max_grad_norm: float | Linear | None = with_default(ReplaySettings, "max_grad_norm", 10.0)
+    huber_delta: float | None = with_default(ReplaySettings, "huber_delta", 1.0)
+    batch_size: int = with_default(ReplaySettings, "batch_size", 64)
+    updates_per_step: float = with_default(ReplaySettings, "updates_per_step", 0.25)
+    return_steps: int = with_default(ReplaySettings, "return_steps", 3)
     prioritized: bool | None = setting(
         None, "Draw transitions by the size of their errors; none is only with lagging actors."
     )
@@ -59,7 +61,7 @@ class DQN(ReplaySettings):
         None,
         "Atoms span this either side of 0; none is 1 / (1 - gamma).",
         above=0,
-        needs=Switch("atoms above 1", lambda values: values["atoms"] > 1),
+        needs=Requires("atoms above 1", lambda values: values["atoms"] > 1),
     )
 
     def for_lagging_workers(self) -> Self:
@@ -69,7 +71,7 @@ class DQN(ReplaySettings):
             epsilon=_APE_X_EPSILON if self.epsilon == DQN.epsilon else self.epsilon,
         )
 
-    def build(self, spaces: Spaces) -> Agent:
+    def build(self, spaces: Spaces) -> BuiltAgent:
         """DQN for these spaces."""
         return self.with_replay(QLearning(self, spaces), spaces)
 
@@ -80,70 +82,87 @@ class QLearning(Replayed):
     exploration_dial = "epsilon"
 
     def __init__(self, settings: DQN, spaces: Spaces) -> None:
-        self.actions = Choices(spaces.action, "DQN")
+        self.actions = DiscreteActions(spaces.action, "DQN")
         super().__init__(settings, spaces, followed=["q"])
         self._dqn = settings
         self.head = QHead(self.layers, self.actions.size, settings.atoms, settings.dueling)
 
-    def init_heads(self, key: Array, dials: Dials) -> Params:
+    def init_heads(self, key: Array, hyperparameters: Hyperparameters) -> Params:
         """The group "q"."""
-        del dials
+        del hyperparameters
         return {"q": self.head.init(key)}
 
     def choose(
-        self, snapshot: Snapshot, features: Array, view: View, noise: Any, key: Array | None
+        self, snapshot: Snapshot, features: Array, timestep: TimeStep, noise: Any, key: Array | None
     ) -> tuple[Tree, Any]:
         """An epsilon-greedy legal action. The atoms' range does not change which is best."""
         values = self._means(self.head(snapshot.params["q"], features), {"max_value": jnp.ones(())})
         epsilon = jnp.where(snapshot.scales.at_random, 1, snapshot.scales.exploration)
-        return self.actions.choose(values, view.mask, key, epsilon), noise
+        return self.actions.choose(values, timestep.mask, key, epsilon), noise
 
     def varied(self, snapshot: Snapshot, rank: Array) -> Snapshot:
         """Ape-X's ladder, from epsilon for the first actor to its eighth power for the last."""
         epsilon = snapshot.scales.exploration ** (1 + _APE_X_POWER * rank)
         return snapshot._replace(scales=snapshot.scales._replace(exploration=epsilon))
 
-    def aimed(self, model: Model, sample: Sample, batch: Batch, dials: Dials, key: Array) -> Rows:
+    def aimed(
+        self,
+        model: Model,
+        sample: Sample,
+        batch: Batch,
+        hyperparameters: Hyperparameters,
+        key: Array,
+    ) -> Rows:
         """Targets: values, or with atoms their probabilities."""
         del batch, key
         online, target = (
             self.head(params["q"], self.later_features(model.statistics, params, sample))
             for params in (model.params, model.params["target"])
         )
-        values = self._means(online if self._dqn.double else target, dials)
+        values = self._means(online if self._dqn.double else target, hyperparameters)
         best = select(target, greedy(values, self.actions.legal(sample.later_mask)))
         if self._dqn.atoms == 1:
             return sample.rows._replace(target=sample.returns + sample.discounts * best[..., 0])
-        support = self._support(dials)
+        support = self._support(hyperparameters)
         moved = sample.returns[..., None] + sample.discounts[..., None] * support[None, None]
         return sample.rows._replace(target=project(jax.nn.softmax(best), moved, support))
 
-    def errors(self, model: Model, batch: Batch, dials: Dials) -> Array:
+    def errors(self, model: Model, batch: Batch, hyperparameters: Hyperparameters) -> Array:
         """Q minus its target, or with atoms the cross-entropy."""
-        del dials
+        del hyperparameters
         return self._errors(self._taken(model.statistics, model.params, batch), batch.rows.target)
 
-    def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
+    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> list[Phase]:
         """The phase "main"."""
 
         def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
             taken = self._taken(statistics, params, batch)
             loss = self._errors(taken, batch.rows.target)
             if self._dqn.atoms == 1:
-                loss = td_loss(loss, self.huber_delta(statistics, dials))
-            return {"q": batch.rows.importance * loss}, {"q/mean": self._means(taken, dials)}
+                loss = td_loss(loss, self.huber_delta(statistics, hyperparameters))
+            return {"q": batch.rows.importance * loss}, {
+                "q/mean": self._means(taken, hyperparameters)
+            }
 
         def copy_when_due(params: Params, updates: Array) -> Params:
             return self.follow(params, jnp.float32(updates % self._dqn.target_period_updates == 0))
 
         groups = "encoder", "q"
         return [
-            Phase(name="main", groups=groups, losses=losses, rule=adam(dials), after=copy_when_due)
+            Phase(
+                name="main",
+                groups=groups,
+                losses=losses,
+                rule=adam(hyperparameters),
+                after=copy_when_due,
+            )
         ]
 
-    def exposed(self, params: Params, features: Array, rows: Rows, dials: Dials) -> Exposed:
+    def exposed(
+        self, params: Params, features: Array, rows: Rows, hyperparameters: Hyperparameters
+    ) -> Exposed:
         """Every action's value, and the taken one's."""
-        values = self._means(self.head(params["q"], features), dials)
+        values = self._means(self.head(params["q"], features), hyperparameters)
         return Exposed(None, select(values, self.actions.flat(rows.action)), features, values)
 
     def _taken(self, scales: Scales, params: Params, batch: Batch) -> Array:
@@ -155,11 +174,15 @@ class QLearning(Replayed):
             return taken[..., 0] - target
         return -(target * jax.nn.log_softmax(taken)).sum(axis=-1)
 
-    def _means(self, outputs: Array, dials: Dials) -> Array:
+    def _means(self, outputs: Array, hyperparameters: Hyperparameters) -> Array:
         if self._dqn.atoms == 1:
             return outputs[..., 0]
-        return jax.nn.softmax(outputs) @ self._support(dials)
+        return jax.nn.softmax(outputs) @ self._support(hyperparameters)
 
-    def _support(self, dials: Dials) -> Array:
-        reach = dials["max_value"] if "max_value" in dials else 1 / (1 - dials["gamma"]).clip(1e-3)
+    def _support(self, hyperparameters: Hyperparameters) -> Array:
+        reach = (
+            hyperparameters["max_value"]
+            if "max_value" in hyperparameters
+            else 1 / (1 - hyperparameters["gamma"]).clip(1e-3)
+        )
         return reach * jnp.linspace(-1, 1, self._dqn.atoms, dtype=jnp.float32)

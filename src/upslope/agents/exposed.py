@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from upslope.core.errors import UpslopeError
-from upslope.core.protocols import Params
+from upslope.core.interfaces import Params
 from upslope.core.spaces import Space, Tree
 from upslope.learning.phases import Batch
 
@@ -119,7 +119,7 @@ def expose(
         action=rows.action,
         weight=batch.weights,
         key=batch.key,
-        **rows.outcome._replace(next_obs=shifted(rows.outcome.next_obs, 1))._asdict(),
+        **rows.step_result._replace(next_obs=shifted(rows.step_result.next_obs, 1))._asdict(),
         **targets,
     )
     return Net(params, outputs_at, minibatch), minibatch

@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array
 
 from upslope.agents.settings import AgentSettings
-from upslope.core.keys import as_key
-from upslope.core.settings import setting
+from upslope.config.fields import setting
+from upslope.core.prng import as_key
 from upslope.nets.encoder import Carry
 
 Drawn = TypeVar("Drawn")

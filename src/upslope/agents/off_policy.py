@@ -12,15 +12,15 @@ from jax import Array
 from upslope.agents.exposed import Exposed, Minibatch, Net, expose
 from upslope.agents.holding import Hold, HoldSettings
 from upslope.agents.settings import AgentSettings
+from upslope.config.fields import setting, with_default
 from upslope.core.errors import UpslopeError
-from upslope.core.protocols import Dials, Params
-from upslope.core.rollout import Known, Outcome, Rollout, View
-from upslope.core.settings import redefault, setting
+from upslope.core.interfaces import Hyperparameters, Params
 from upslope.core.spaces import Spaces, Tree
+from upslope.core.transitions import Known, Rollout, StepResult, TimeStep
 from upslope.learning.algorithm import Model
 from upslope.learning.phases import Batch, Phase
-from upslope.maths.moments import Moments
-from upslope.nets.encoder import Carry, Encoder, Senses, Statistics
+from upslope.maths.running_stats import RunningMeanStd
+from upslope.nets.encoder import Carry, Encoder, EncoderInput, InputNormalizer
 from upslope.nets.representation import Part, Representation
 
 
@@ -28,15 +28,15 @@ from upslope.nets.representation import Part, Representation
 class OffPolicySettings(AgentSettings):
     """Settings common to all of them, the agents with options included."""
 
-    activation: Literal["tanh", "relu"] = redefault(AgentSettings, "activation", "relu")
+    activation: Literal["tanh", "relu"] = with_default(AgentSettings, "activation", "relu")
     scale_rewards: bool = setting(True, "Learn values in units of the typical reward.")
 
 
 class Scales(NamedTuple):
     """All that acting and learning need besides weights."""
 
-    inputs: Statistics
-    rewards: Moments
+    inputs: InputNormalizer
+    rewards: RunningMeanStd
     """Of each reward, and of whether it was other than 0."""
     exploration: Array
     at_random: Array
@@ -60,10 +60,10 @@ class Snapshot(NamedTuple):
 class Rows(NamedTuple):
     """What the losses read, [T, B, ...]."""
 
-    senses: Senses
+    senses: EncoderInput
     mask: Array
     action: Tree
-    outcome: Outcome
+    step_result: StepResult
     """Of the row alone, whatever `return_steps` is."""
     importance: Array
     target: Any = None
@@ -99,25 +99,32 @@ class OffPolicy(ABC):
         )
 
     @abstractmethod
-    def init_heads(self, key: Array, dials: Dials) -> Params:
+    def init_heads(self, key: Array, hyperparameters: Hyperparameters) -> Params:
         """The weights of every group but the encoder."""
 
     @abstractmethod
-    def phases(self, statistics: Scales, dials: Dials) -> Sequence[Phase]:
+    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> Sequence[Phase]:
         """The phases, in the order in which they run."""
 
     @abstractmethod
-    def exposed(self, params: Params, features: Array, rows: Rows, dials: Dials) -> Exposed:
+    def exposed(
+        self, params: Params, features: Array, rows: Rows, hyperparameters: Hyperparameters
+    ) -> Exposed:
         """The heads' outputs, for a user's own loss."""
 
-    def init(self, key: Array, dials: Dials, snapshot: Snapshot | None) -> Model:
+    def init(
+        self, key: Array, hyperparameters: Hyperparameters, snapshot: Snapshot | None
+    ) -> Model:
         """A fresh model, which acts like `snapshot` if one is given."""
         encoder_key, heads_key = jax.random.split(key)
-        params = {"encoder": self.encoder.init(encoder_key), **self.init_heads(heads_key, dials)}
+        params = {
+            "encoder": self.encoder.init(encoder_key),
+            **self.init_heads(heads_key, hyperparameters),
+        }
         scales = Scales(
             snapshot.scales.inputs if snapshot else self.encoder.init_statistics(),
-            snapshot.scales.rewards if snapshot else Moments.empty((2,)),
-            self._exploration(dials),
+            snapshot.scales.rewards if snapshot else RunningMeanStd.empty((2,)),
+            self._exploration(hyperparameters),
             jnp.bool(False) if snapshot else jnp.bool(True),
         )
         return Model(params | (snapshot.params if snapshot else {}), scales)
@@ -131,7 +138,7 @@ class OffPolicy(ABC):
         """Empty memory."""
         return self.encoder.init_carry(num_envs)
 
-    def observe(self, model: Model, rollout: Rollout, dials: Dials) -> Model:
+    def observe(self, model: Model, rollout: Rollout, hyperparameters: Hyperparameters) -> Model:
         """Add a rollout to the statistics, and move the exploration clock."""
         if isinstance(known := rollout.extras, Known) and any(x is not None for x in known[1:]):
             raise UpslopeError(
@@ -141,28 +148,30 @@ class OffPolicy(ABC):
         scales: Scales = model.statistics
         inputs = self.encoder.observe(scales.inputs, rollout)
         shrinkage = inputs.reward_range.shrinkage(scales.inputs.reward_range)
-        rewards = self._settings.clipped(inputs.reward_range.clipped(rollout.reward), dials)
+        rewards = self._settings.clipped(
+            inputs.reward_range.clipped(rollout.reward), hyperparameters
+        )
         moments = scales.rewards.times(jnp.stack([shrinkage, jnp.ones_like(shrinkage)]))
         scales = scales._replace(
             inputs=inputs,
             rewards=moments.including(jnp.stack([rewards, rewards != 0], axis=-1)),
-            exploration=self._exploration(dials),
+            exploration=self._exploration(hyperparameters),
         )
         return model._replace(statistics=scales)
 
-    def rewards(self, scales: Scales, raw: Array, dials: Dials) -> Array:
+    def rewards(self, scales: Scales, raw: Array, hyperparameters: Hyperparameters) -> Array:
         """Raw rewards in the units in which values are learned."""
         if not self._settings.scale_rewards:
-            return self._settings.clipped(raw, dials)
-        rewards = self._settings.clipped(scales.inputs.reward_range.clipped(raw), dials)
+            return self._settings.clipped(raw, hyperparameters)
+        rewards = self._settings.clipped(scales.inputs.reward_range.clipped(raw), hyperparameters)
         return rewards / scales.reward_size
 
-    def huber_delta(self, scales: Scales, dials: Dials) -> Array | None:
+    def huber_delta(self, scales: Scales, hyperparameters: Hyperparameters) -> Array | None:
         """It grows with the largest reward that recurs, which would otherwise count for less."""
-        if "huber_delta" not in dials or not self._settings.scale_rewards:
-            return dials.get("huber_delta")
-        largest = self.rewards(scales, scales.inputs.reward_range.recurring, dials)
-        return dials["huber_delta"] * jnp.maximum(largest, 1)
+        if "huber_delta" not in hyperparameters or not self._settings.scale_rewards:
+            return hyperparameters.get("huber_delta")
+        largest = self.rewards(scales, scales.inputs.reward_range.recurring, hyperparameters)
+        return hyperparameters["huber_delta"] * jnp.maximum(largest, 1)
 
     def features(self, scales: Scales, params: Params, batch: Batch) -> Array:
         """The encoder's output at each row of a batch."""
@@ -170,20 +179,22 @@ class OffPolicy(ABC):
         return self.encoder.unroll(params["encoder"], scales.inputs, senses, batch.memory)[0]
 
     def expose(
-        self, statistics: Scales, dials: Dials, params: Params, batch: Batch
+        self, statistics: Scales, hyperparameters: Hyperparameters, params: Params, batch: Batch
     ) -> tuple[Net, Minibatch]:
         """The networks and the minibatch, as a user's own loss sees them."""
 
         def outputs(changed: Batch) -> Exposed:
             features = self.features(statistics, params, changed)
-            return self.exposed(params, features, changed.rows, dials)
+            return self.exposed(params, features, changed.rows, hyperparameters)
 
         return expose(
             self.encoder.inputs.space, params, batch, outputs, value_target=batch.rows.target
         )
 
-    def _exploration(self, dials: Dials) -> Array:
-        return jnp.array(dials[self.exploration_dial] if self.exploration_dial else 0, jnp.float32)
+    def _exploration(self, hyperparameters: Hyperparameters) -> Array:
+        return jnp.array(
+            hyperparameters[self.exploration_dial] if self.exploration_dial else 0, jnp.float32
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,26 +215,26 @@ class Stepwise(OffPolicy):
 
     @abstractmethod
     def choose(
-        self, snapshot: Snapshot, features: Array, view: View, noise: Any, key: Array | None
+        self, snapshot: Snapshot, features: Array, timestep: TimeStep, noise: Any, key: Array | None
     ) -> tuple[Tree, Any]:
         """An exploring action, or with no key the best, and the next state of its `noise`."""
 
     def act(
-        self, snapshot: Snapshot, carry: Carry, view: View, key: Array, *, explore: bool
+        self, snapshot: Snapshot, carry: Carry, timestep: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Tree, Carry, None]:
         """An exploring action or the best one, and the next carry."""
-        senses = self.encoder.sense(view, carry)
+        senses = self.encoder.sense(timestep, carry)
         features, memory = self.encoder.step(
             snapshot.params["encoder"], snapshot.scales.inputs, senses, carry.memory
         )
 
-        def choose(inputs: tuple[Array, View, Any], key: Array | None) -> tuple[Tree, Any]:
+        def choose(inputs: tuple[Array, TimeStep, Any], key: Array | None) -> tuple[Tree, Any]:
             return self.choose(snapshot, *inputs, key)
 
-        inputs, held = (features, view, carry.noise), carry.held
+        inputs, held = (features, timestep, carry.noise), carry.held
         if explore:
-            (action, noise), held = self._hold.draw(choose, inputs, held, view.first, key)
+            (action, noise), held = self._hold.draw(choose, inputs, held, timestep.first, key)
         else:
-            (action, noise), held = choose(inputs, None), self._hold.idle(held, view.first)
+            (action, noise), held = choose(inputs, None), self._hold.idle(held, timestep.first)
         carry = self.encoder.carry_on(senses, memory, action)._replace(noise=noise, held=held)
         return action, carry, None

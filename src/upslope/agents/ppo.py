@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from upslope.agents.actor_critic import ActorCritic, ActorCriticSettings, Rows, Scales
-from upslope.core.protocols import Agent, Dials, Metrics, Params
-from upslope.core.schedules import Linear
-from upslope.core.settings import setting
+from upslope.config.fields import setting
+from upslope.config.schedules import Linear
+from upslope.core.interfaces import BuiltAgent, Hyperparameters, Metrics, Params
 from upslope.core.spaces import Spaces
 from upslope.learning.phases import Batch, Phase
 from upslope.maths.surrogates import clipped_surrogate, value_error
@@ -39,7 +39,7 @@ class PPO(ActorCriticSettings):
         0.5, "Clip on the gradient's global norm; none turns it off.", above=0
     )
 
-    def build(self, spaces: Spaces) -> Agent:
+    def build(self, spaces: Spaces) -> BuiltAgent:
         """PPO for these spaces."""
         return self.in_epochs(ClippedPolicyGradient(self, spaces), spaces)
 
@@ -53,7 +53,7 @@ class ClippedPolicyGradient(ActorCritic):
         self.surrogate = clipped_surrogate
 
     def terms(
-        self, params: Params, outputs: Outputs, rows: Rows, dials: Dials
+        self, params: Params, outputs: Outputs, rows: Rows, hyperparameters: Hyperparameters
     ) -> tuple[Losses, Metrics]:
         """The losses and diagnostics of each row."""
         del params
@@ -61,32 +61,38 @@ class ClippedPolicyGradient(ActorCritic):
         log_ratio = policy.log_prob(rows.action) - rows.log_prob
         ratio = jnp.exp(log_ratio)
         entropy = policy.entropy()
-        error = value_error(value, rows.value_target, rows.value, dials.get("value_clip_range"))
+        error = value_error(
+            value, rows.value_target, rows.value, hyperparameters.get("value_clip_range")
+        )
         losses = {
-            "policy": -self.surrogate(ratio, rows.advantage, dials["clip_range"]),
-            "value": dials["value_weight"] * error,
-            "entropy": -dials["entropy_weight"] * entropy,
+            "policy": -self.surrogate(ratio, rows.advantage, hyperparameters["clip_range"]),
+            "value": hyperparameters["value_weight"] * error,
+            "entropy": -hyperparameters["entropy_weight"] * entropy,
         }
         diagnostics = {
             "policy/entropy": entropy,
             "policy/kl": ratio - 1 - log_ratio,
-            "policy/clipped_share": (abs(ratio - 1) > dials["clip_range"]).astype(jnp.float32),
+            "policy/clipped_share": (abs(ratio - 1) > hyperparameters["clip_range"]).astype(
+                jnp.float32
+            ),
         }
         return losses, diagnostics
 
-    def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
+    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> list[Phase]:
         """The phase "main"."""
 
         def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
-            return self.terms(params, self.replay(statistics, params, batch), batch.rows, dials)
+            return self.terms(
+                params, self.replay(statistics, params, batch), batch.rows, hyperparameters
+            )
 
-        adam = _slower_spread(flat_if_small(optax.adam(dials["learning_rate"], eps=1e-5)))
+        adam = _slower_spread(flat_if_small(optax.adam(hyperparameters["learning_rate"], eps=1e-5)))
         main = Phase(
             name="main",
             groups=("encoder", "actor", "critic"),
             losses=losses,
             policy=lambda params, batch: self.replay(statistics, params, batch).policy,
-            rule=descend(adam, max_norm=dials.get("max_grad_norm")),
+            rule=descend(adam, max_norm=hyperparameters.get("max_grad_norm")),
             epochs=self._epochs,
             minibatch_size=self._minibatch_size,
         )

@@ -9,17 +9,17 @@ from jax import Array
 
 from upslope.agents.exposed import Exposed
 from upslope.agents.off_policy import Rows, Scales, Snapshot, Stepwise, StepwiseSettings
-from upslope.core.protocols import Agent, Dials, Metrics, Params
-from upslope.core.rollout import Rollout, View
-from upslope.core.schedules import Linear
-from upslope.core.settings import redefault, setting
+from upslope.config.fields import setting, with_default
+from upslope.config.schedules import Linear
+from upslope.core.interfaces import BuiltAgent, Hyperparameters, Metrics, Params
 from upslope.core.spaces import Spaces, Tree
+from upslope.core.transitions import Rollout, TimeStep
 from upslope.learning.algorithm import Model, Prepared
 from upslope.learning.batching import Split
 from upslope.learning.epochs import EpochAgent
 from upslope.learning.phases import Batch, Phase
-from upslope.maths.values import greedy, q_lambda, select, td_loss
-from upslope.nets.actions import Choices
+from upslope.maths.td import greedy, q_lambda, select, td_loss
+from upslope.nets.action_spaces import DiscreteActions
 from upslope.nets.critics import QHead
 from upslope.nets.reading import Span, read_rollout
 from upslope.rules import descend
@@ -35,8 +35,8 @@ class PQN(StepwiseSettings):
     usual_envs: ClassVar[int] = 16
     usual_rollout: ClassVar[int] = 512
 
-    hidden: tuple[int, ...] = redefault(StepwiseSettings, "hidden", (128, 128))
-    layer_norm: bool = redefault(StepwiseSettings, "layer_norm", True)
+    hidden: tuple[int, ...] = with_default(StepwiseSettings, "hidden", (128, 128))
+    layer_norm: bool = with_default(StepwiseSettings, "layer_norm", True)
     epochs: int = setting(4, "Passes over each rollout.", least=1, most=100_000)
     minibatch_size: int = setting(128, "Most transitions in one gradient step.", least=1)
     learning_rate: float | Linear = setting(Linear(1e-3, 1e-5), "Adam's step size.", least=0)
@@ -48,7 +48,7 @@ class PQN(StepwiseSettings):
         Linear(1, 0.05, 0.2), "The chance of a random action.", least=0, most=1
     )
 
-    def build(self, spaces: Spaces) -> Agent:
+    def build(self, spaces: Spaces) -> BuiltAgent:
         """PQN for these spaces."""
         return EpochAgent(QLambda(self, spaces), spaces, self.rollout_shape, self.window_steps)
 
@@ -59,25 +59,25 @@ class QLambda(Stepwise):
     exploration_dial = "epsilon"
 
     def __init__(self, settings: PQN, spaces: Spaces) -> None:
-        self.actions = Choices(spaces.action, "PQN")
+        self.actions = DiscreteActions(spaces.action, "PQN")
         super().__init__(settings, spaces)
         self._pqn = settings
         self.head = QHead(self.layers, self.actions.size)
 
-    def init_heads(self, key: Array, dials: Dials) -> Params:
+    def init_heads(self, key: Array, hyperparameters: Hyperparameters) -> Params:
         """The group "q"."""
-        del dials
+        del hyperparameters
         return {"q": self.head.init(key)}
 
     def choose(
-        self, snapshot: Snapshot, features: Array, view: View, noise: Any, key: Array | None
+        self, snapshot: Snapshot, features: Array, timestep: TimeStep, noise: Any, key: Array | None
     ) -> tuple[Tree, Any]:
         """An epsilon-greedy legal action."""
         values, epsilon = self._values(snapshot.params, features), snapshot.scales.exploration
-        return self.actions.choose(values, view.mask, key, epsilon), noise
+        return self.actions.choose(values, timestep.mask, key, epsilon), noise
 
     def prepare(
-        self, model: Model, rollout: Rollout, dials: Dials, windows: Split
+        self, model: Model, rollout: Rollout, hyperparameters: Hyperparameters, windows: Split
     ) -> tuple[Model, Prepared]:
         """The Q(λ) returns."""
         params, scales = model
@@ -90,38 +90,40 @@ class QLambda(Stepwise):
 
         senses, later, memory = read_rollout(self.encoder, best_later, rollout, *windows)
         targets = q_lambda(
-            self.rewards(scales, rollout.reward, dials),
-            jnp.where(rollout.terminated, 0, dials["gamma"]),
+            self.rewards(scales, rollout.reward, hyperparameters),
+            jnp.where(rollout.terminated, 0, hyperparameters["gamma"]),
             later,
             rollout.terminated | rollout.truncated,
-            dials["q_lambda"],
+            hyperparameters["q_lambda"],
         )
         ones = jnp.ones_like(targets)
-        rows = Rows(senses, rollout.mask, rollout.action, rollout.outcome, ones, targets)
+        rows = Rows(senses, rollout.mask, rollout.action, rollout.step_result, ones, targets)
         return model, Prepared(rows, memory, {})
 
-    def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
+    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> list[Phase]:
         """The phase "main"."""
 
         def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
             features = self.features(statistics, params, batch)
-            value = self.exposed(params, features, batch.rows, dials).value
+            value = self.exposed(params, features, batch.rows, hyperparameters).value
             return {"q": td_loss(value - batch.rows.target, None)}, {"q/mean": value}
 
-        adam = flat_if_small(optax.adam(dials["learning_rate"]))
+        adam = flat_if_small(optax.adam(hyperparameters["learning_rate"]))
         main = Phase(
             name="main",
             groups=("encoder", "q"),
             losses=losses,
-            rule=descend(adam, max_norm=dials.get("max_grad_norm")),
+            rule=descend(adam, max_norm=hyperparameters.get("max_grad_norm")),
             epochs=self._pqn.epochs,
             minibatch_size=self._pqn.minibatch_size,
         )
         return [main]
 
-    def exposed(self, params: Params, features: Array, rows: Rows, dials: Dials) -> Exposed:
+    def exposed(
+        self, params: Params, features: Array, rows: Rows, hyperparameters: Hyperparameters
+    ) -> Exposed:
         """Every action's value, and the taken one's."""
-        del dials
+        del hyperparameters
         values = self._values(params, features)
         return Exposed(None, select(values, self.actions.flat(rows.action)), features, values)
 

@@ -19,22 +19,22 @@ from upslope.agents.pqn import PQN
 from upslope.agents.sac import SAC
 from upslope.agents.td3 import DDPG, TD3
 from upslope.agents.trpo import TRPO
-from upslope.core.convert import plain_name
-from upslope.core.errors import UpslopeError, unknown
-from upslope.core.keys import as_key
-from upslope.core.protocols import Agent
-from upslope.core.schedules import Linear
-from upslope.core.settings import Settings
+from upslope.config.convert import plain_name
+from upslope.config.fields import AgentConfig
+from upslope.config.schedules import Linear
+from upslope.core.errors import UpslopeError, unknown_name
+from upslope.core.interfaces import BuiltAgent
+from upslope.core.prng import as_key
 from upslope.core.spaces import Spaces
 from upslope.learning.algorithm import Addon
 
 _ALONE = PPO(), TRPO(), A2C(), IMPALA(), A3C(), DQN(), PQN(), DDPG(), TD3(), SAC()
 _TEAMS, _WITH_OPTIONS = (DiCE(PPO()), DiCE(SAC())), (OptionCritic(), EigenoptionCritic())
-AGENTS: dict[str, Settings] = {x.name: x for x in (*_ALONE, *_TEAMS, *_WITH_OPTIONS)}
+AGENTS: dict[str, AgentConfig] = {x.name: x for x in (*_ALONE, *_TEAMS, *_WITH_OPTIONS)}
 """Each agent's default settings."""
 
 
-def defaults_of(name: object) -> Settings:
+def defaults_of(name: object) -> AgentConfig:
     """The default settings of the agent with this name, in any letter case."""
     try:
         return AGENTS[plain_name(name).replace("_", "-")]
@@ -43,15 +43,17 @@ def defaults_of(name: object) -> Settings:
             raise UpslopeError("Ape-X is dqn on Ray: train dqn ENV --ray-workers N") from None
         if re.search(r":|-v\d+$", str(name)):
             raise UpslopeError(f"Name the agent first, and then the environment {name}.") from None
-        raise unknown("agent", name, AGENTS) from None
+        raise unknown_name("agent", name, AGENTS) from None
 
 
-def all_dials(settings: Settings, addons: Sequence[Addon]) -> dict[str, Linear]:
+def all_schedules(settings: AgentConfig, addons: Sequence[Addon]) -> dict[str, Linear]:
     """The schedules of an agent and its add-ons."""
-    return settings.dials() | {name: x for addon in addons for name, x in addon.dials().items()}
+    return settings.schedules() | {
+        name: x for addon in addons for name, x in addon.schedules().items()
+    }
 
 
-def build(settings: Settings, spaces: Spaces, addons: Sequence[Addon] = ()) -> Agent:
+def build(settings: AgentConfig, spaces: Spaces, addons: Sequence[Addon] = ()) -> BuiltAgent:
     """The agent for resolved settings.
 
     Equal structures give the same object, so runners reuse its programs. Users' code is built
@@ -63,11 +65,15 @@ def build(settings: Settings, spaces: Spaces, addons: Sequence[Addon] = ()) -> A
     agent = structure.build(spaces) if has_code else _build_once(structure, spaces)
     if addons:
         agent = agent.with_addons(addons)
-        dials = {name: np.float32(line.start) for name, line in all_dials(settings, addons).items()}
-        jax.eval_shape(agent.init, as_key(np.zeros(2, np.uint32)), dials)  # Refuses the unsound.
+        hyperparameters = {
+            name: np.float32(line.start) for name, line in all_schedules(settings, addons).items()
+        }
+        jax.eval_shape(
+            agent.init, as_key(np.zeros(2, np.uint32)), hyperparameters
+        )  # Refuses the unsound.
     return agent
 
 
 @functools.lru_cache(maxsize=16)
-def _build_once(structure: Settings, spaces: Spaces) -> Agent:
+def _build_once(structure: AgentConfig, spaces: Spaces) -> BuiltAgent:
     return structure.build(spaces)

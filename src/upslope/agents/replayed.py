@@ -13,23 +13,22 @@ from jax import Array
 
 from upslope.agents.off_policy import Rows, Scales, Snapshot, Stepwise, StepwiseSettings
 from upslope.agents.storage import Sample, Storage, at_times, capacity_for, rows_of
-from upslope.core.division import Mode
-from upslope.core.protocols import Dials, Params
-from upslope.core.schedules import Linear
-from upslope.core.settings import Switch, redefault, setting
+from upslope.config.fields import Requires, setting, with_default
+from upslope.config.schedules import Linear
+from upslope.core.interfaces import Hyperparameters, Mode, Params
 from upslope.core.spaces import Spaces
 from upslope.learning.algorithm import Model
 from upslope.learning.phases import Batch
 from upslope.learning.replaying import Pace, ReplayAgent
 from upslope.nets.encoder import MEMORY
-from upslope.replay.store import Store
+from upslope.replay.buffer import ReplayBuffer
 from upslope.rules import descend
 from upslope.rules.descent import flat_if_small
 from upslope.rules.rule import Rule
 
 _MOST_ROUND_UPDATES = 16
 _MOST_ROUND_NUMBERS = 2**22
-_PRIORITIZED = Switch("prioritized=True", lambda values: values["prioritized"])
+_PRIORITIZED = Requires("prioritized=True", lambda values: values["prioritized"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +41,7 @@ class ReplaySettings(StepwiseSettings):
     least_rollout_steps: ClassVar[int] = 1
     usual_capacity: ClassVar[int] = 1_000_000
 
-    hidden: tuple[int, ...] = redefault(StepwiseSettings, "hidden", (256, 256))
+    hidden: tuple[int, ...] = with_default(StepwiseSettings, "hidden", (256, 256))
     learning_rate: float | Linear = setting(1e-3, "Adam's step size.", least=0)
     max_grad_norm: float | Linear | None = setting(
         None, "Clip on each gradient's global norm; none turns it off.", above=0
@@ -54,7 +53,7 @@ class ReplaySettings(StepwiseSettings):
         256, "Transitions in an update; with memory, windows.", least=1, most=10_000_000
     )
     updates_per_step: float = setting(
-        1.0, "Updates per transition, such as 0.25.", above=0, most=10_000, dial=False
+        1.0, "Updates per transition, such as 0.25.", above=0, most=10_000, traced=False
     )
     replay_capacity: int | None = setting(
         None, "Observations that replay keeps; none is automatic.", least=1
@@ -89,10 +88,10 @@ class ReplaySettings(StepwiseSettings):
             settings, replay_capacity=capacity, prioritized=bool(self.prioritized)
         )
 
-    def dials(self) -> dict[str, Linear]:
+    def schedules(self) -> dict[str, Linear]:
         """Every dial that is in use."""
         unused = () if self.prioritized else ("priority_alpha", "priority_beta")
-        return {name: line for name, line in super().dials().items() if name not in unused}
+        return {name: line for name, line in super().schedules().items() if name not in unused}
 
     def with_replay(self, algorithm: "Replayed", spaces: Spaces) -> ReplayAgent:
         """Join an algorithm to the replay feed."""
@@ -108,7 +107,7 @@ class ReplaySettings(StepwiseSettings):
         )
         pace = Pace(self.warmup_steps, self.updates_per_step, self.batch_size, round_updates)
         return ReplayAgent(
-            algorithm, spaces, (steps, streams), Store(ring, bool(self.prioritized)), pace
+            algorithm, spaces, (steps, streams), ReplayBuffer(ring, bool(self.prioritized)), pace
         )
 
 
@@ -124,16 +123,25 @@ class Replayed(Stepwise):
         self.slots, self.cut = self.storage.slots, self.storage.cut
 
     @abstractmethod
-    def aimed(self, model: Model, sample: Sample, batch: Batch, dials: Dials, key: Array) -> Rows:
+    def aimed(
+        self,
+        model: Model,
+        sample: Sample,
+        batch: Batch,
+        hyperparameters: Hyperparameters,
+        key: Array,
+    ) -> Rows:
         """The batch's rows, with their targets."""
 
     @abstractmethod
-    def errors(self, model: Model, batch: Batch, dials: Dials) -> Array:
+    def errors(self, model: Model, batch: Batch, hyperparameters: Hyperparameters) -> Array:
         """What each row's priority is made from."""
 
-    def init(self, key: Array, dials: Dials, snapshot: Snapshot | None) -> Model:
+    def init(
+        self, key: Array, hyperparameters: Hyperparameters, snapshot: Snapshot | None
+    ) -> Model:
         """A fresh model, whose targets are copies."""
-        params, scales = super().init(key, dials, snapshot)
+        params, scales = super().init(key, hyperparameters, snapshot)
         return Model({**params, "target": {name: params[name] for name in self.followed}}, scales)
 
     def warmed(self, model: Model, is_warming: Array) -> Model:
@@ -146,7 +154,9 @@ class Replayed(Stepwise):
         del rank
         return snapshot
 
-    def batch(self, model: Model, sample: Sample, dials: Dials, key: Array) -> Batch:
+    def batch(
+        self, model: Model, sample: Sample, hyperparameters: Hyperparameters, key: Array
+    ) -> Batch:
         """Refresh the stored memory over the burn-in, and fix the targets."""
         memory = sample.memory
         if self._burn_in:
@@ -154,7 +164,7 @@ class Replayed(Stepwise):
             encoder, inputs = model.params["encoder"], model.statistics.inputs
             memory = self.encoder.unroll(encoder, inputs, burn_in, memory)[1][-1]
         batch = Batch(sample.rows, memory, sample.weight)
-        return batch._replace(rows=self.aimed(model, sample, batch, dials, key))
+        return batch._replace(rows=self.aimed(model, sample, batch, hyperparameters, key))
 
     def later_features(self, scales: Scales, params: Params, sample: Sample) -> Array:
         """The encoder's output at the state from which each row's target bootstraps."""
@@ -168,8 +178,12 @@ class Replayed(Stepwise):
         return {**params, "target": optax.incremental_update(live, params["target"], share)}
 
 
-def adam(dials: Dials, rate: str = "learning_rate", *, per_group: bool = False) -> Rule:
+def adam(
+    hyperparameters: Hyperparameters, rate: str = "learning_rate", *, per_group: bool = False
+) -> Rule:
     """A phase's own Adam and clip. A `rate` that is not set falls back to the common one."""
-    max_norm = dials.get("max_grad_norm")
-    optimizer = flat_if_small(optax.adam(dials[rate if rate in dials else "learning_rate"]))
+    max_norm = hyperparameters.get("max_grad_norm")
+    optimizer = flat_if_small(
+        optax.adam(hyperparameters[rate if rate in hyperparameters else "learning_rate"])
+    )
     return descend(optimizer, max_norm=max_norm, per_group=per_group and max_norm is not None)

@@ -14,15 +14,15 @@ from upslope.agents.off_policy import Rows, Scales, Snapshot
 from upslope.agents.replayed import adam
 from upslope.agents.storage import Sample
 from upslope.agents.twins import Twins, TwinSettings
+from upslope.config.fields import Requires, setting, with_default
+from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError
-from upslope.core.protocols import Agent, Dials, Metrics, Params
-from upslope.core.rollout import View
-from upslope.core.schedules import Linear
-from upslope.core.settings import Switch, redefault, setting
+from upslope.core.interfaces import BuiltAgent, Hyperparameters, Metrics, Params
 from upslope.core.spaces import Spaces, Tree
+from upslope.core.transitions import TimeStep
 from upslope.learning.algorithm import Model
 from upslope.learning.phases import Batch, Phase
-from upslope.nets.actions import Numbers
+from upslope.nets.action_spaces import BoxActions
 from upslope.nets.soft import Candidates, Continuous, Discrete
 from upslope.rules.rule import Losses
 
@@ -33,7 +33,7 @@ class SAC(TwinSettings):
 
     name: ClassVar[str] = "sac"
 
-    learning_rate: float | Linear = redefault(TwinSettings, "learning_rate", 5e-4)
+    learning_rate: float | Linear = with_default(TwinSettings, "learning_rate", 5e-4)
     initial_temperature: float = setting(0.1, "The first weight of the entropy.", above=0)
     temperature_learning_rate: float | Linear | None = setting(
         None, "Its logarithm's step size; none is learning_rate, and 0 holds it.", least=0
@@ -46,19 +46,19 @@ class SAC(TwinSettings):
         "For discrete actions, the automatic target's share of the most.",
         least=0,
         most=1,
-        needs=Switch("target_entropy=None", lambda values: values["target_entropy"] is None),
+        needs=Requires("target_entropy=None", lambda values: values["target_entropy"] is None),
     )
 
-    def build(self, spaces: Spaces) -> Agent:
+    def build(self, spaces: Spaces) -> BuiltAgent:
         """SAC for these spaces."""
         return self.with_replay(SoftActorCritic(self, spaces), spaces)
 
     def require_fit(self, spaces: Spaces) -> None:
         """An entropy that no policy has would drive the temperature to 0 or to infinity."""
-        goal, leaves = self.dials().get("target_entropy"), spaces.action.leaves
+        goal, leaves = self.schedules().get("target_entropy"), spaces.action.leaves
         least, most = 0.0, sum(np.log(x.counts).sum() for x in leaves if x.kind != "box")
         if any(leaf.kind == "box" for leaf in leaves):
-            least, most = -np.inf, np.log(2) * Numbers(spaces.action, "SAC").free_size
+            least, most = -np.inf, np.log(2) * BoxActions(spaces.action, "SAC").free_size
         if goal and not all(least <= x <= most for x in (goal.start, goal.end)):
             raise UpslopeError(
                 f"target_entropy={self.target_entropy} is out of reach: in this action space a "
@@ -81,20 +81,20 @@ class SoftActorCritic(Twins):
         is_continuous = any(leaf.kind == "box" for leaf in spaces.action.leaves)
         self.form: Any = (Continuous if is_continuous else Discrete)(spaces.action, self.layers)
 
-    def init_heads(self, key: Array, dials: Dials) -> Params:
+    def init_heads(self, key: Array, hyperparameters: Hyperparameters) -> Params:
         """The actor, the critics, and the temperature's logarithm."""
         keys = jax.random.split(key, 3)
         return {
             "actor": self.form.actor.init(keys[2]),
             **{name: self.form.critic.init(keys[i]) for i, name in enumerate(self.critics)},
-            "temperature": jnp.log(dials["initial_temperature"]),
+            "temperature": jnp.log(hyperparameters["initial_temperature"]),
         }
 
     def choose(
-        self, snapshot: Snapshot, features: Array, view: View, noise: Any, key: Array | None
+        self, snapshot: Snapshot, features: Array, timestep: TimeStep, noise: Any, key: Array | None
     ) -> tuple[Tree, Any]:
         """A drawn action, or the central one."""
-        policy = self.form.policy(snapshot.params["actor"], features, view.mask)
+        policy = self.form.policy(snapshot.params["actor"], features, timestep.mask)
         action = self.form.choose(policy, key, snapshot.scales.at_random)
         return self.form.actions.nest(action), noise
 
@@ -103,9 +103,16 @@ class SoftActorCritic(Twins):
         value: Array = self.form.value(critic, features, self.form.actions.flat(action))
         return value
 
-    def aimed(self, model: Model, sample: Sample, batch: Batch, dials: Dials, key: Array) -> Rows:
+    def aimed(
+        self,
+        model: Model,
+        sample: Sample,
+        batch: Batch,
+        hyperparameters: Hyperparameters,
+        key: Array,
+    ) -> Rows:
         """The target critics' soft value under the present actor."""
-        del dials
+        del hyperparameters
         (params, scales), now_key = model, jax.random.split(key)[1]
         soft = self._task_value(params, params["target"], *self.later(model, sample, key))
         now = self._candidates(
@@ -128,7 +135,7 @@ class SoftActorCritic(Twins):
         """The loss "policy"."""
         return {"policy": -self._task_value(params, params, features, candidates)}
 
-    def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
+    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> list[Phase]:
         """The phases "critic", "actor" and "temperature"."""
 
         def ascent(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
@@ -138,7 +145,9 @@ class SoftActorCritic(Twins):
 
         def steering(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
             entropy, log_temperature = batch.rows.drawn.entropy, params["temperature"]
-            goal = dials.get("target_entropy", self.form.usual_entropy(batch.rows.mask, dials))
+            goal = hyperparameters.get(
+                "target_entropy", self.form.usual_entropy(batch.rows.mask, hyperparameters)
+            )
             diagnostics = {
                 "policy/entropy": entropy,
                 "policy/temperature": jnp.exp(log_temperature),
@@ -148,9 +157,9 @@ class SoftActorCritic(Twins):
         critic = Phase(
             name="critic",
             groups=("encoder", *self.critics),
-            losses=functools.partial(self.critic_losses, statistics, dials),
-            rule=adam(dials, per_group=True),
-            after=lambda params, _: self.follow(params, dials["tau"]),
+            losses=functools.partial(self.critic_losses, statistics, hyperparameters),
+            rule=adam(hyperparameters, per_group=True),
+            after=lambda params, _: self.follow(params, hyperparameters["tau"]),
         )
         actor = Phase(
             name="actor",
@@ -159,18 +168,20 @@ class SoftActorCritic(Twins):
             policy=lambda params, batch: self.form.policy(
                 params["actor"], self.features(statistics, params, batch), batch.rows.mask
             ),
-            rule=adam(dials, "actor_learning_rate"),
+            rule=adam(hyperparameters, "actor_learning_rate"),
         )
-        rule = adam(dials, "temperature_learning_rate")
+        rule = adam(hyperparameters, "temperature_learning_rate")
         return [
             critic,
             actor,
             Phase(name="temperature", groups=("temperature",), losses=steering, rule=rule),
         ]
 
-    def exposed(self, params: Params, features: Array, rows: Rows, dials: Dials) -> Exposed:
+    def exposed(
+        self, params: Params, features: Array, rows: Rows, hyperparameters: Hyperparameters
+    ) -> Exposed:
         """The actor's actions, and the first critic's value of the stored one."""
-        del dials
+        del hyperparameters
         policy = self.form.policy(params["actor"], features, rows.mask)
         acts = Acts(lambda key: self.form.actions.nest(self.form.choose(policy, key, False)))
         return Exposed(acts, self.value(params["critic_1"], features, rows.action), features)

@@ -7,16 +7,15 @@ from typing import ClassVar, Self
 
 from jax import Array
 
-from upslope.core.division import Mode
+from upslope.config.fields import AgentConfig, setting
+from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError
-from upslope.core.protocols import Dials
-from upslope.core.schedules import Linear
-from upslope.core.settings import Settings, setting
-from upslope.nets.encoder import MEMORY, EncoderSettings
+from upslope.core.interfaces import Hyperparameters, Mode
+from upslope.nets.encoder import MEMORY, EncoderConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class AgentSettings(EncoderSettings, Settings):
+class AgentSettings(EncoderConfig, AgentConfig):
     """A network, a rollout and a discount."""
 
     usual_envs: ClassVar[int] = 8
@@ -62,9 +61,9 @@ class AgentSettings(EncoderSettings, Settings):
         """The most consecutive rows that a loss is taken over."""
         return self.memory_steps if self.memory else 1
 
-    def clipped(self, rewards: Array, dials: Dials) -> Array:
+    def clipped(self, rewards: Array, hyperparameters: Hyperparameters) -> Array:
         """Raw rewards under `reward_clip`."""
-        limit = dials.get("reward_clip")
+        limit = hyperparameters.get("reward_clip")
         return rewards if limit is None else rewards.clip(-limit, limit)
 
 

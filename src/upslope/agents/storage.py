@@ -10,14 +10,14 @@ from jax import Array
 
 from upslope.agents.off_policy import OffPolicy, Rows, Scales
 from upslope.core.errors import UpslopeError
+from upslope.core.interfaces import Hyperparameters
 from upslope.core.masks import MaskLayout
-from upslope.core.protocols import Dials
-from upslope.core.rollout import Outcome, Rollout
 from upslope.core.spaces import Spaces, Tree
+from upslope.core.transitions import Rollout, StepResult
 from upslope.learning.algorithm import Model
-from upslope.maths.values import n_step
-from upslope.nets.encoder import Senses
-from upslope.nets.frames import frames_along
+from upslope.maths.td import n_step
+from upslope.nets.encoder import EncoderInput
+from upslope.nets.frame_stack import frames_along
 from upslope.replay.packing import Packing
 from upslope.replay.ring import Ring, Window
 
@@ -36,7 +36,7 @@ def capacity_for(
 class Slot(NamedTuple):
     """One observation as replay keeps it, and what was done there."""
 
-    senses: Senses
+    senses: EncoderInput
     """Without the earlier frames, which have slots of their own."""
     mask: Any
     memory: Any
@@ -56,7 +56,7 @@ class Sample(NamedTuple):
     discounts: Array
     later_mask: Array
     """At the state from which each row's target bootstraps."""
-    sequence: Senses
+    sequence: EncoderInput
     """Without memory, those states. With it, the whole window from the start of the burn-in."""
     later: Array
     """Where each of those states is in the window."""
@@ -94,7 +94,7 @@ class Storage:
         action = spaces.action.map(
             lambda leaf: np.zeros(leaf.shape, np.float32 if leaf.kind == "box" else np.int32)
         )
-        senses = Senses(spaces.observation.blank(), flag, carry.last_action[0], number)
+        senses = EncoderInput(spaces.observation.blank(), flag, carry.last_action[0], number)
         mask = np.zeros(MaskLayout(spaces.action).size, bool)
         return Slot(senses, mask, carry.memory[0], action, number, flag, flag)
 
@@ -112,29 +112,33 @@ class Storage:
 
     def stacked(self, window: Window) -> Window:
         """A window with each slot's frames stacked, less the slots that were there for those."""
-        senses: Senses = window.slots.senses
+        senses: EncoderInput = window.slots.senses
         unknown = (rows_of(senses.obs, 0),) * self._frames  # They reach only rows that are dropped.
         senses = senses._replace(earlier=frames_along(unknown, senses.obs, senses.first))
         stacked = Window(window.slots._replace(senses=senses), window.acted)
         return Window(*rows_of(stacked, slice(self._frames, None)))
 
-    def cut(self, scales: Scales, dials: Dials, window: Window, importance: Array) -> Sample:
+    def cut(
+        self, scales: Scales, hyperparameters: Hyperparameters, window: Window, importance: Array
+    ) -> Sample:
         """Stack a window's frames, and sum its rewards."""
         slots, acted = self.stacked(window)
         start, stop = self._burn_in, self._burn_in + self._steps
         returns, discounts, taken = n_step(
-            self._algorithm.rewards(scales, slots.reward[start:-1], dials),
+            self._algorithm.rewards(scales, slots.reward[start:-1], hyperparameters),
             slots.terminated[start:-1],
             acted[start:-1],
-            dials["gamma"],
+            hyperparameters["gamma"],
             self._return_steps,
         )
         later = jnp.arange(start, stop)[:, None] + taken
         now, after = rows_of(slots, slice(start, stop)), rows_of(slots, slice(start + 1, stop + 1))
-        outcome = Outcome(now.reward, now.terminated, now.truncated, after.senses.obs, after.mask)
+        step_result = StepResult(
+            now.reward, now.terminated, now.truncated, after.senses.obs, after.mask
+        )
         importance = jnp.broadcast_to(importance, returns.shape)
         return Sample(
-            Rows(now.senses, now.mask, now.action, outcome, importance),
+            Rows(now.senses, now.mask, now.action, step_result, importance),
             acted[start:stop].astype(jnp.float32) if self._steps > 1 else None,
             returns,
             discounts,

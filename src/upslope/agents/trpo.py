@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from upslope.agents.actor_critic import ActorCritic, ActorCriticSettings, Rows, Scales
-from upslope.core.protocols import Agent, Dials, Metrics, Params
-from upslope.core.schedules import Linear
-from upslope.core.settings import setting
+from upslope.config.fields import setting
+from upslope.config.schedules import Linear
+from upslope.core.interfaces import BuiltAgent, Hyperparameters, Metrics, Params
 from upslope.core.spaces import Spaces
 from upslope.learning.phases import Batch, Phase
 from upslope.rules import descend, trust_region
@@ -36,7 +36,7 @@ class TRPO(ActorCriticSettings):
     minibatch_size: int = setting(128, "Most transitions in one step of the critic.", least=1)
     learning_rate: float | Linear = setting(1e-3, "Adam's step size, for the critic.", least=0)
 
-    def build(self, spaces: Spaces) -> Agent:
+    def build(self, spaces: Spaces) -> BuiltAgent:
         """TRPO for these spaces."""
         return self.in_epochs(TrustedPolicyGradient(self, spaces), spaces)
 
@@ -51,7 +51,7 @@ class TrustedPolicyGradient(ActorCritic):
         super().__init__(settings, spaces, sharing="nothing")
         self._trpo = settings
 
-    def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
+    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> list[Phase]:
         """The phases "actor" and "critic"."""
 
         def surrogate(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
@@ -70,10 +70,10 @@ class TrustedPolicyGradient(ActorCritic):
             losses=surrogate,
             policy=lambda params, batch: self.replay(statistics, params, batch).policy,
             rule=trust_region(
-                dials["max_kl"],
-                damping=dials["damping"],
+                hyperparameters["max_kl"],
+                damping=hyperparameters["damping"],
                 cg_steps=self._trpo.cg_steps,
-                shrink=dials["line_search_shrink"],
+                shrink=hyperparameters["line_search_shrink"],
                 tries=self._trpo.line_search_tries,
             ),
             subsample=self._trpo.subsample,
@@ -82,7 +82,7 @@ class TrustedPolicyGradient(ActorCritic):
             name="critic",
             groups=("critic_encoder", "critic"),
             losses=regression,
-            rule=descend(flat_if_small(optax.adam(dials["learning_rate"], eps=1e-5))),
+            rule=descend(flat_if_small(optax.adam(hyperparameters["learning_rate"], eps=1e-5))),
             epochs=self._trpo.epochs,
             minibatch_size=self._trpo.minibatch_size,
         )

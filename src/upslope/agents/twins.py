@@ -8,13 +8,13 @@ from jax import Array
 
 from upslope.agents.off_policy import Scales
 from upslope.agents.replayed import Replayed, ReplaySettings
-from upslope.core.protocols import Dials, Metrics, Params
-from upslope.core.schedules import Linear
-from upslope.core.settings import setting
+from upslope.config.fields import setting
+from upslope.config.schedules import Linear
+from upslope.core.interfaces import Hyperparameters, Metrics, Params
 from upslope.core.spaces import Spaces, Tree
 from upslope.learning.algorithm import Model
 from upslope.learning.phases import Batch
-from upslope.maths.values import td_loss
+from upslope.maths.td import td_loss
 from upslope.nets.representation import Part
 from upslope.rules.rule import Losses
 
@@ -45,18 +45,18 @@ class Twins(Replayed):
     def value(self, critic: Params, features: Array, action: Tree) -> Array:
         """One critic's value of a stored action."""
 
-    def errors(self, model: Model, batch: Batch, dials: Dials) -> Array:
+    def errors(self, model: Model, batch: Batch, hyperparameters: Hyperparameters) -> Array:
         """The mean absolute error of the critics, so that errors cannot cancel."""
-        del dials
+        del hyperparameters
         values = self._values(model.statistics, model.params, batch)
         return jnp.stack([abs(value - batch.rows.target) for value in values]).mean(axis=0)
 
     def critic_losses(
-        self, scales: Scales, dials: Dials, params: Params, batch: Batch
+        self, scales: Scales, hyperparameters: Hyperparameters, params: Params, batch: Batch
     ) -> tuple[Losses, Metrics]:
         """The losses "q1" and "q2"."""
         values, rows = self._values(scales, params, batch), batch.rows
-        delta = self.huber_delta(scales, dials)
+        delta = self.huber_delta(scales, hyperparameters)
         losses = {
             f"q{number}": rows.importance * td_loss(value - rows.target, delta)
             for number, value in enumerate(values, 1)

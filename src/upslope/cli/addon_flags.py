@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from upslope.addons.listing import NAMED, settings_of
-from upslope.cli.flags import Parser, parse_yaml
-from upslope.core.convert import plain_name
+from upslope.cli.parser import Parser, parse_yaml
+from upslope.config.convert import plain_name
 from upslope.core.errors import UpslopeError, brief
 
 _EXAMPLES = {"auxiliary": "inverse=0.1 forward=0.1", "prune": "sparsity=0.9"}

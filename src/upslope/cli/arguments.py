@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from upslope.agents.ppo import PPO
-from upslope.cli.flags import Parser, parse_yaml
-from upslope.core.settings import Checked
+from upslope.cli.parser import Parser, parse_yaml
+from upslope.config.fields import Config
 from upslope.envs import grid_task
-from upslope.envs.naming import load_object
+from upslope.envs.registry import load_object
+from upslope.inference.evaluate import arguments_for
+from upslope.inference.policy import Policy, load, parts_of
+from upslope.io import serialization
+from upslope.io.run_folder import BEST, POLICY, policy_files
 from upslope.runners.devices import Devices
-from upslope.runs import records
-from upslope.runs.evaluate import arguments_for
-from upslope.runs.folder import BEST, POLICY, policy_files
-from upslope.runs.plan import Plan, refuse_recorded_code
-from upslope.runs.policy import Policy, load, parts_of
+from upslope.training.run_config import RunConfig, refuse_recorded_code
 
 ENV = "A Gymnasium id, module:Id-v0, file.py:Name, gymnax/Name or a map in a .txt file."
 _ENV_KWARGS = "Arguments for the environment, as in '{size: 5}'."
@@ -44,17 +44,17 @@ def with_objects(given: dict[str, Any]) -> dict[str, Any]:
 
 def environment_of(policy: Policy, given: Mapping[str, Any]) -> tuple[Any, Any]:
     """The environment to evaluate on. The recorded arguments belong to the recorded one."""
-    origin = parts_of(policy).origin
-    recorded = records.recall(origin.env)
+    metadata = parts_of(policy).metadata
+    recorded = serialization.recall(metadata.env)
     if "env" not in given:
         refuse_recorded_code(recorded, "env", "--env FILE.py:NAME")
     env = grid_task.pinned(given.get("env", recorded))[0]
-    return env, arguments_for(origin, env, given.get("env_kwargs"))
+    return env, arguments_for(metadata, env, given.get("env_kwargs"))
 
 
-def new_folder(plan: Plan, prefix: str = "") -> Path:
+def new_folder(plan: RunConfig, prefix: str = "") -> Path:
     """A short name that is legal on every system. The config keeps the real id."""
-    name = "map" if grid_task.is_map(plan.env) else records.short_name(plan.env)
+    name = "map" if grid_task.is_map(plan.env) else serialization.short_name(plan.env)
     env = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40]
     stem = f"{prefix}{plan.agent.name}-{env}".rstrip("-")
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
@@ -78,6 +78,6 @@ def saved_policies(given: Mapping[str, Any]) -> Iterator[tuple[Path, Policy]]:
         yield file, load(file, agent=agent)
 
 
-def taken(given: dict[str, Any], kind: type[Checked]) -> dict[str, Any]:
+def taken(given: dict[str, Any], kind: type[Config]) -> dict[str, Any]:
     """Remove and return the values of a class's fields."""
     return {x.name: given.pop(x.name) for x in dataclasses.fields(kind) if x.name in given}

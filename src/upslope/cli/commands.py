@@ -20,18 +20,18 @@ from upslope.cli.arguments import (
     taken,
     with_objects,
 )
-from upslope.cli.flags import Parser
+from upslope.cli.parser import Parser
 from upslope.envs import bsuite, grid_task
-from upslope.envs.classic import TWINS
-from upslope.runs import config, records
-from upslope.runs.evaluate import EvalOptions, evaluate
-from upslope.runs.folder import RunFolder
-from upslope.runs.launch import Run, launch
-from upslope.runs.options import RAY_OPTIONS, Options
-from upslope.runs.plan import Plan, refuse_recorded_code
-from upslope.runs.policy import parts_of
-from upslope.runs.presets import PRESETS
-from upslope.runs.train import recorded_plan
+from upslope.envs.classic_control import TWINS
+from upslope.inference.evaluate import EvalOptions, evaluate
+from upslope.inference.policy import parts_of
+from upslope.io import config_file, serialization
+from upslope.io.run_folder import RunFolder
+from upslope.training.api import recorded_plan
+from upslope.training.launch import Run, launch
+from upslope.training.presets import PRESETS
+from upslope.training.run_config import RunConfig, refuse_recorded_code
+from upslope.training.run_options import RAY_OPTIONS, RunOptions
 
 _EVAL_ENV = "Another environment to evaluate on."
 _DERIVED = ("steps", "schedule_steps"), ("env", "compiled"), ("eval_every", "eval_share")
@@ -56,13 +56,15 @@ def run_train(arguments: Sequence[str]) -> None:
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     addon_flags.add(parser)
     parser.flag("quiet", QUIET, action="store_true")
-    parser.fields(Options(), "run options")
+    parser.fields(RunOptions(), "run options")
     parser.settings(arguments)
     given = with_objects(parser.read(arguments))
     if "env_flag" in given:
         given["env"] = given.pop("env_flag")
     out, quiet = given.pop("out", None), given.pop("quiet", False)
-    values = config.read_config(Path(given.pop("config")).expanduser()) if "config" in given else {}
+    values = (
+        config_file.read_config(Path(given.pop("config")).expanduser()) if "config" in given else {}
+    )
     given |= addon_flags.read(given, values)
     for name, value in values.items():
         if name not in given:
@@ -74,7 +76,7 @@ def run_train(arguments: Sequence[str]) -> None:
         values = {name: x for name, x in values.items() if name not in RAY_OPTIONS}
     values |= given
     plan = dataclasses.replace(
-        Plan.from_values(values), evaluates="eval_every" not in values, is_command=True
+        RunConfig.from_values(values), evaluates="eval_every" not in values, is_command=True
     )
     folder = RunFolder.at(out or new_folder(plan))
     folder.require_free()
@@ -93,7 +95,7 @@ def run_resume(arguments: Sequence[str]) -> None:
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     parser.flag("quiet", QUIET, action="store_true")
     parser.fields(
-        Options(),
+        RunOptions(),
         "run options",
         only=[
             "env_workers",
@@ -107,7 +109,7 @@ def run_resume(arguments: Sequence[str]) -> None:
     given = with_objects(parser.read(arguments))
     folder, quiet = RunFolder.at(given.pop("path")), given.pop("quiet", False)
     plan = recorded_plan(folder, given)
-    settings = records.with_code(plan.agent, None, "up.resume(path, agent={})")
+    settings = serialization.with_code(plan.agent, None, "up.resume(path, agent={})")
     plan = dataclasses.replace(plan, agent=settings, is_command=True)
     _summarise(launch(plan, folder, resuming=True, progress=not quiet))
 
@@ -159,7 +161,7 @@ def run_list(arguments: Sequence[str]) -> None:
 
 def _summarise(run: Run) -> None:
     for policy in run.policies:
-        seed = parts_of(policy).origin.seed
+        seed = parts_of(policy).metadata.seed
         rows = [row for row in run.history if row["seed"] == seed]
         scores = [
             f"{label} return {values[-1]:.6g}"

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 import upslope
-from upslope.core.errors import UpslopeError, UpslopeWarning, unknown
+from upslope.core.errors import UpslopeError, UpslopeWarning, unknown_name
 
 COMMANDS = {
     "check": "Look for what would spoil a run in an environment.",
@@ -27,7 +27,7 @@ COMMANDS = {
 }
 
 _MODULES = {
-    "options": "pictures",
+    "options": "options",
     **dict.fromkeys(("check", "tune", "report", "record", "export"), "tools"),
 }
 """Where a command is, if it is not in `commands`."""
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     try:
         if command not in COMMANDS:
-            raise unknown("command", command, COMMANDS)
+            raise unknown_name("command", command, COMMANDS)
         with warnings.catch_warnings():
             _show_warnings_plainly()
             getattr(_module(_MODULES.get(command, "commands")), f"run_{command}")(arguments)

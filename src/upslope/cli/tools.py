@@ -16,16 +16,16 @@ from upslope.cli.arguments import (
     taken,
     with_objects,
 )
-from upslope.cli.flags import Parser
+from upslope.cli.parser import Parser
 from upslope.core.errors import UpslopeError
-from upslope.runs.options import Options
-from upslope.runs.plan import Plan
-from upslope.tools.checking import CheckOptions, check
-from upslope.tools.exporting import export
-from upslope.tools.recording import RecordOptions, record
-from upslope.tools.reporting import report
+from upslope.tools.check import CheckOptions, check
+from upslope.tools.export.api import export
+from upslope.tools.record import RecordOptions, record
+from upslope.tools.report.api import report
 from upslope.tools.search_space import SearchSpace
-from upslope.tools.tuning import TuneOptions, search
+from upslope.tools.tune import TuneOptions, search
+from upslope.training.run_config import RunConfig
+from upslope.training.run_options import RunOptions
 
 
 def run_check(arguments: Sequence[str]) -> None:
@@ -53,7 +53,7 @@ def run_tune(arguments: Sequence[str]) -> None:
     parser.flag("eval_episodes", "Episodes in each evaluation. Default: 20.")
     parser.fields(TuneOptions(), "options")
     parser.fields(
-        Options(),
+        RunOptions(),
         "run options",
         only=[
             "steps",
@@ -69,7 +69,7 @@ def run_tune(arguments: Sequence[str]) -> None:
     given = {"seeds": 3, "eval_episodes": 20, **with_objects(parser.read(arguments))}
     options, quiet = TuneOptions(**taken(given, TuneOptions)), given.pop("quiet", False)
     out, ranges = given.pop("out", None), given.pop("space", None)
-    plan = dataclasses.replace(Plan.from_values(given), is_command=True)
+    plan = dataclasses.replace(RunConfig.from_values(given), is_command=True)
     space = SearchSpace.of(plan.agent, ranges, set(given))
     found = search(plan, space, options, out or new_folder(plan, "tune-"), not quiet)
     for name in space.ranges:

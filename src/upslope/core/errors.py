@@ -25,7 +25,9 @@ class UpslopeWarning(UserWarning):
     """The call went through, but its result may not be what was wanted."""
 
 
-def unknown(kind: str, name: object, known: Iterable[str], otherwise: str = "") -> UpslopeError:
+def unknown_name(
+    kind: str, name: object, known: Iterable[str], otherwise: str = ""
+) -> UpslopeError:
     """Refuse a name, with the nearest valid one or else `otherwise`, or else all of them."""
     names = sorted(known)
     by_lower = {valid.lower(): valid for valid in names}
@@ -42,7 +44,7 @@ def one_of(kind: str, name: Any, known: Iterable[str]) -> str:
     return str(name)
 
 
-def blame(who: str, error: Exception) -> UpslopeError:
+def wrap_user_error(who: str, error: Exception) -> UpslopeError:
     """Report what went wrong in users' code. An exception of theirs keeps its own traceback."""
     if isinstance(error, UpslopeError):
         return type(error)(f"{who.rstrip(',')}: {error}")

@@ -12,12 +12,12 @@ from jax.sharding import PartitionSpec
 AXIS = "upslope_batch"
 
 
-def spread(tree: Any, axis: int) -> Any:
+def shard(tree: Any, axis: int) -> Any:
     """Give each device an equal part of `axis`."""
     return _constrained(tree, PartitionSpec(*[None] * axis, AXIS))
 
 
-def everywhere(tree: Any) -> Any:
+def replicate(tree: Any) -> Any:
     """Give each device a whole copy."""
     return _constrained(tree, PartitionSpec())
 

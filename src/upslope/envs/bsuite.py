@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from jax import Array
 
-from upslope.core.convert import convert
+from upslope.config.convert import convert
 from upslope.core.errors import UpslopeError
 from upslope.envs.jax_env import JaxEnv
 

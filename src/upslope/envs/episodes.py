@@ -4,14 +4,14 @@ from typing import Any
 
 import jax
 
-from upslope.core.rollout import View
-from upslope.envs.compiled import SteppedFromPython
-from upslope.envs.copies import Copies
-from upslope.envs.host import unpack_reset, unpack_step
+from upslope.core.transitions import TimeStep
+from upslope.envs.gymnasium_vector import GymnasiumVectorEnv
+from upslope.envs.jax_vector import SteppedFromPython
+from upslope.envs.observed import ObservedEnv, Watch
 from upslope.envs.seeding import Seeding
-from upslope.envs.source import Source, made
-from upslope.envs.vector import Vector
-from upslope.envs.watched import Watch, Watched
+from upslope.envs.spec import EnvSpec, made
+from upslope.envs.sync_vector import SyncVectorEnv
+from upslope.envs.vector_env import unpack_reset, unpack_step
 from upslope.envs.wrappers import same_state, state_of
 
 _STANDARD_COPIES, _JAX_COPIES = 8, 256
@@ -24,7 +24,7 @@ class Episodes:
     walks through test cases. It is kept for the next evaluation unless its past shows.
     """
 
-    def __init__(self, source: Source, most_copies: int, watch: Watch | None = None) -> None:
+    def __init__(self, source: EnvSpec, most_copies: int, watch: Watch | None = None) -> None:
         if source.compiled:
             copies = 1 if source.compiled.has_history else _JAX_COPIES
         else:
@@ -34,23 +34,23 @@ class Episodes:
         self._envs: list[Any] = []
         self._singles: list[_OneEpisode] = []
         self._opening: tuple[bytes, dict[str, str]] | None = None
-        self.batch: Copies | Vector | SteppedFromPython
+        self.batch: SyncVectorEnv | GymnasiumVectorEnv | SteppedFromPython
 
-    def begin(self, seed: int, played: int, wanted: int) -> View:
+    def begin(self, seed: int, played: int, wanted: int) -> TimeStep:
         """Start the round after so many episodes of those that `seed` stands for."""
         if played:
             return self._reset(seed, played, wanted)
         if self._envs and self._opening:
-            view = self._reset(seed, 0, wanted)
+            timestep = self._reset(seed, 0, wanted)
             obs, state = self._opening
-            is_same = obs == _bytes_of(view) and same_state(state, state_of(self._envs[0]))
+            is_same = obs == _bytes_of(timestep) and same_state(state, state_of(self._envs[0]))
             if is_same or self._source.is_standard or self._source.is_borrowed:
-                return view
+                return timestep
         self.close()
         self._open()
-        view = self._reset(seed, 0, wanted)
-        self._opening = (_bytes_of(view), state_of(self._envs[0])) if self._envs else None
-        return view
+        timestep = self._reset(seed, 0, wanted)
+        self._opening = (_bytes_of(timestep), state_of(self._envs[0])) if self._envs else None
+        return timestep
 
     def replace(self) -> None:
         """Go on with new copies, after a crash."""
@@ -70,18 +70,18 @@ class Episodes:
         for _ in range(1 if source.is_vector else self.size):
             self._envs.append(made(source.take))
         if source.is_vector:
-            self.batch = Vector(self._envs[0], source.spaces)
+            self.batch = GymnasiumVectorEnv(self._envs[0], source.spaces)
             return
         self._singles = [_OneEpisode(env, self._watch, source.is_standard) for env in self._envs]
-        self.batch = Copies(self._singles, source.spaces)
+        self.batch = SyncVectorEnv(self._singles, source.spaces)
 
-    def _reset(self, seed: int, played: int, wanted: int) -> View:
+    def _reset(self, seed: int, played: int, wanted: int) -> TimeStep:
         for single in self._singles:
             single.seeds = range(seed, seed + wanted)
         return self.batch.reset(seed + played)
 
 
-class _OneEpisode(Watched):
+class _OneEpisode(ObservedEnv):
     """Starts an episode only for one of its `seeds`, and then stands still at its end."""
 
     def __init__(self, env: Any, watch: Watch | None, is_standard: bool) -> None:
@@ -107,5 +107,5 @@ class _OneEpisode(Watched):
         return result
 
 
-def _bytes_of(view: View) -> bytes:
-    return b"".join(x.tobytes() for x in jax.tree.leaves(view.obs))
+def _bytes_of(timestep: TimeStep) -> bytes:
+    return b"".join(x.tobytes() for x in jax.tree.leaves(timestep.obs))

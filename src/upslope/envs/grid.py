@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from upslope.core.convert import convert
+from upslope.config.convert import convert
 from upslope.core.errors import UpslopeError, brief
 
 FOUR_ROOMS = """

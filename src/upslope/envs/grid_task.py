@@ -9,8 +9,8 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from upslope.core.convert import convert
-from upslope.core.errors import UpslopeError, brief, one_of, unknown
+from upslope.config.convert import convert
+from upslope.core.errors import UpslopeError, brief, one_of, unknown_name
 from upslope.envs.grid import FOUR_ROOMS, Cell, Grid, Slip
 
 ID = "FourRooms-v0"
@@ -64,7 +64,7 @@ class GridTask:
         **others: Any,
     ) -> None:
         for name in others:
-            raise unknown(
+            raise unknown_name(
                 "gridworld argument", name, ["map", *(GridTask.__init__.__kwdefaults__ or ())]
             )
         self.grid = grid = _grid_of(map)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.core.compiling import jit
+from upslope.backend.jit import jit
 from upslope.core.errors import UpslopeError
 from upslope.envs.jax_env import JaxEnv
 

@@ -18,12 +18,12 @@ from numpy.typing import NDArray
 from upslope.core import offsets
 from upslope.core.errors import CrashError, UpslopeError
 from upslope.core.spaces import Spaces, Tree
-from upslope.envs.copies import Copies
-from upslope.envs.host import HostBatch
-from upslope.envs.pool import in_worker
+from upslope.envs.gymnasium_vector import GymnasiumVectorEnv
 from upslope.envs.random_play import random_steps
-from upslope.envs.source import Source, made
-from upslope.envs.vector import Vector
+from upslope.envs.spec import EnvSpec, made
+from upslope.envs.subproc_vector import in_worker
+from upslope.envs.sync_vector import SyncVectorEnv
+from upslope.envs.vector_env import VectorEnv
 from upslope.envs.wrappers import overlap, same_state, state_of
 
 _LEAST_STEPS, _MOST_STEPS, _MOST_SECONDS = 3, 12, 0.5
@@ -34,7 +34,7 @@ _TRIES, _CONFIRMATIONS = 3, 10
 class Probe(NamedTuple):
     """What was found."""
 
-    source: Source
+    source: EnvSpec
     """With any offsets in its spaces, and with the reason if there can be only one copy."""
     seconds_per_step: float = 0.0
     has_one_start: bool = False
@@ -50,7 +50,7 @@ class _Play:
     Each play has its own of those.
     """
 
-    def __init__(self, batch: HostBatch, spaces: Spaces, seed: int) -> None:
+    def __init__(self, batch: VectorEnv, spaces: Spaces, seed: int) -> None:
         self._spaces = [node for space in spaces for node in _nodes(space.gym)]
         self._generators = [
             random.Random(seed).getstate(),
@@ -58,17 +58,17 @@ class _Play:
             *(np.random.default_rng(seed) for _ in self._spaces),
         ]
         with self._own_generators():
-            view = batch.reset(seed)
-        self._steps = random_steps(spaces, batch, view, seed)
-        self.obs, self.seconds = [view.obs], list[float]()
-        self._results: list[Any] = [(view.obs, *np.zeros((3, batch.size)))]
+            timestep = batch.reset(seed)
+        self._steps = random_steps(spaces, batch, timestep, seed)
+        self.obs, self.seconds = [timestep.obs], list[float]()
+        self._results: list[Any] = [(timestep.obs, *np.zeros((3, batch.size)))]
 
     def step(self) -> None:
         with self._own_generators():
-            _, (outcome, *_), seconds = next(self._steps)
-        self.obs.append(outcome.next_obs)
+            _, (step_result, *_), seconds = next(self._steps)
+        self.obs.append(step_result.next_obs)
         self.seconds.append(seconds)
-        self._results.append((outcome.next_obs, *outcome[:3]))
+        self._results.append((step_result.next_obs, *step_result[:3]))
 
     def run(self, steps: int | None = None, between: Callable[[], None] = lambda: None) -> "_Play":
         """So many steps, or with `None` as many as are quick."""
@@ -110,7 +110,7 @@ def _nodes(space: Any) -> list[Any]:
     return [space, *(node for part in parts for node in _nodes(part))]
 
 
-def probe(source: Source, *, needs_several: bool = True, apart: bool = False) -> Probe:
+def probe(source: EnvSpec, *, needs_several: bool = True, apart: bool = False) -> Probe:
     """Copies whose past does not show after a reset are left for the run, as spares.
 
     One that the run will keep `apart`, in workers, is probed in a worker too: it might crash.
@@ -128,7 +128,7 @@ def probe(source: Source, *, needs_several: bool = True, apart: bool = False) ->
     return Probe(source, crash=crash)
 
 
-def _once(source: Source, needs_several: bool, apart: bool) -> Probe:
+def _once(source: EnvSpec, needs_several: bool, apart: bool) -> Probe:
     if source.compiled:
         return Probe(_with_compiled_offsets(source))
     if not source.factory:
@@ -142,7 +142,7 @@ def _once(source: Source, needs_several: bool, apart: bool) -> Probe:
     return Probe(dataclasses.replace(source, spaces=spaces, only_one=only_one), *rest)
 
 
-def _in_brief(source: Source, needs_several: bool) -> tuple[Any, ...]:
+def _in_brief(source: EnvSpec, needs_several: bool) -> tuple[Any, ...]:
     """What was found, without the user's code."""
     with contextlib.closing(source):
         first = made(source.take)  # Its spaces are the ones that this process's copies share.
@@ -152,32 +152,32 @@ def _in_brief(source: Source, needs_several: bool) -> tuple[Any, ...]:
     return found.spaces, found.only_one, *rest
 
 
-def interfere(source: Source, one: Any, other: Any) -> bool:
+def interfere(source: EnvSpec, one: Any, other: Any) -> bool:
     """Whether stepping one single environment changes what another returns."""
     spaces = _precise(source)
     with contextlib.suppress(UpslopeError):
-        ours, theirs = Copies([one], spaces), Copies([other], spaces)
+        ours, theirs = SyncVectorEnv([one], spaces), SyncVectorEnv([other], spaces)
         return _interfere(_Play(ours, spaces, 0).run(), ours, theirs, spaces)[0]
     return False
 
 
-def has_one_start(source: Source) -> bool:
+def has_one_start(source: EnvSpec) -> bool:
     """`Probe.has_one_start` for a compiled environment, which costs a compilation."""
     with contextlib.closing(source.open(1)) as batch, contextlib.suppress(UpslopeError):
         return _agree(*(_Play(batch, source.spaces, x).run(_MOST_STEPS) for x in range(2)))
     return False
 
 
-def _precise(source: Source) -> Spaces:
+def _precise(source: EnvSpec) -> Spaces:
     return source.spaces._replace(observation=offsets.precise(source.spaces.observation))
 
 
-def _with_offsets(source: Source, batches: list[Tree]) -> Source:
+def _with_offsets(source: EnvSpec, batches: list[Tree]) -> EnvSpec:
     space = offsets.with_offsets(source.spaces.observation, batches)
     return source.with_spaces(source.spaces._replace(observation=space))
 
 
-def _with_compiled_offsets(source: Source) -> Source:
+def _with_compiled_offsets(source: EnvSpec) -> EnvSpec:
     assert source.compiled
     space = _precise(source).observation
     boxes = [leaf.dtype for leaf in space.leaves if leaf.kind == "box"]
@@ -187,11 +187,15 @@ def _with_compiled_offsets(source: Source) -> Source:
     return _with_offsets(source, [space.map(lambda leaf, x: leaf.conform(x, (8,)), starts)])
 
 
-def _of_all(source: Source) -> Probe:
+def _of_all(source: EnvSpec) -> Probe:
     """An instance or a vector environment takes steps only if float32 might be too coarse."""
     env, spaces = made(source.take), _precise(source)
     source.spares.extend([env] if source.make else ())
-    play = _Play(Vector(env, spaces) if source.is_vector else Copies([env], spaces), spaces, 0)
+    play = _Play(
+        GymnasiumVectorEnv(env, spaces) if source.is_vector else SyncVectorEnv([env], spaces),
+        spaces,
+        0,
+    )
     leaves = spaces.observation.leaves
     starts = np.hstack([x.pick(play.obs[0]).reshape(source.count or 1, -1) for x in leaves])
     if any(offsets.is_wide(leaf, leaf.pick(play.obs[0])) for leaf in leaves):
@@ -199,10 +203,10 @@ def _of_all(source: Source) -> Probe:
     return Probe(source, has_one_start=len(starts) > 1 and bool((starts == starts[:1]).all()))
 
 
-def _of_copies(source: Source, needs_several: bool) -> Probe:
+def _of_copies(source: EnvSpec, needs_several: bool) -> Probe:
     spaces, envs, are_unspoilt = _precise(source), [made(source.take)], False
     try:
-        ours = Copies(envs, spaces)
+        ours = SyncVectorEnv(envs, spaces)
         first = _Play(ours, spaces, 0)
         state = state_of(envs[0])
         seconds = min(first.run().seconds)  # The first steps are slow for any code.
@@ -221,7 +225,7 @@ def _of_copies(source: Source, needs_several: bool) -> Probe:
         (source.spares.extend if are_unspoilt else source.release)(envs)
 
 
-def _beside(source: Source, envs: list[Any], first: _Play) -> tuple[str | None, _Play | None]:
+def _beside(source: EnvSpec, envs: list[Any], first: _Play) -> tuple[str | None, _Play | None]:
     """Add a second copy to `envs`. Gives the reason why two cannot be, or else its play."""
     spaces = _precise(source)
     for _ in range(2):  # It may have failed by chance.
@@ -229,7 +233,7 @@ def _beside(source: Source, envs: list[Any], first: _Play) -> tuple[str | None, 
             if overlap(envs[0], other := source.take()):
                 return None, None  # The run refuses this.
             envs.append(other)
-            theirs = Copies([other], spaces)
+            theirs = SyncVectorEnv([other], spaces)
             _Play(theirs, spaces, 1)
             break
         except Exception as error:
@@ -239,14 +243,14 @@ def _beside(source: Source, envs: list[Any], first: _Play) -> tuple[str | None, 
             reason = f"a second copy fails while one is open ({type(cause).__name__}: {cause})"
     else:
         return reason, None
-    are_shared, second = _interfere(first, Copies(envs[:1], spaces), theirs, spaces)
+    are_shared, second = _interfere(first, SyncVectorEnv(envs[:1], spaces), theirs, spaces)
     if are_shared:
         return "its copies share one simulator, so a step of one changes the others", None
     return None, second
 
 
 def _interfere(
-    alone: _Play, ours: Copies, theirs: Copies, spaces: Spaces
+    alone: _Play, ours: SyncVectorEnv, theirs: SyncVectorEnv, spaces: Spaces
 ) -> tuple[bool, _Play | None]:
     """Some number must always repeat when a copy plays alone, and never when another plays too.
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from upslope.core.flaws import Inspector, refuse_flaws
 from upslope.core.masks import MaskLayout
-from upslope.core.rollout import View
 from upslope.core.spaces import Leaf, Spaces
-from upslope.envs.host import HostBatch, Stepped
+from upslope.core.transitions import TimeStep
+from upslope.core.validation import Validator, check_values
+from upslope.envs.vector_env import VectorEnv, VectorStep
 
 
 def random_steps(
-    spaces: Spaces, batch: HostBatch, view: View, seed: int
-) -> Iterator[tuple[Any, Stepped, float]]:
-    """The observation before each step on from `view`, the step, and its seconds."""
-    noise, inspector = np.random.default_rng(seed), Inspector(spaces)
+    spaces: Spaces, batch: VectorEnv, timestep: TimeStep, seed: int
+) -> Iterator[tuple[Any, VectorStep, float]]:
+    """The observation before each step on from `timestep`, the step, and its seconds."""
+    noise, validator = np.random.default_rng(seed), Validator(spaces)
     layout, space = MaskLayout(spaces.action), spaces.action
 
     def draw(leaf: Leaf, mask: Any) -> Any:
@@ -29,12 +29,12 @@ def random_steps(
 
     made = np.zeros(batch.size, np.int64)
     while True:
-        refuse_flaws(inspector.in_view(view), made)
-        action = space.to_env(space.map(lambda leaf, mask=view.mask: draw(leaf, mask)))
+        check_values(validator.in_timestep(timestep), made)
+        action = space.to_env(space.map(lambda leaf, mask=timestep.mask: draw(leaf, mask)))
         started = time.perf_counter()
         stepped = batch.step(action)
         seconds = time.perf_counter() - started
         made += stepped.real
-        refuse_flaws(inspector.in_outcome(stepped.outcome), made)
-        yield view.obs, stepped, seconds
-        view = stepped.view
+        check_values(validator.in_step_result(stepped.step_result), made)
+        yield timestep.obs, stepped, seconds
+        timestep = stepped.timestep

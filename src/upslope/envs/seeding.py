@@ -12,7 +12,7 @@ import gymnasium as gym
 import jax
 import numpy as np
 
-from upslope.envs.host import unpack_reset
+from upslope.envs.vector_env import unpack_reset
 from upslope.envs.wrappers import innermost, state_of
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random, gym.Env

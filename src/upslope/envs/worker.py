@@ -9,9 +9,9 @@ import threading
 import time
 from typing import Any
 
-from upslope.core.errors import UpslopeError, blame
+from upslope.core.errors import UpslopeError, wrap_user_error
 from upslope.core.pickling import ModuleState, pickled, restore_module_state
-from upslope.envs.copies import Copies
+from upslope.envs.sync_vector import SyncVectorEnv
 
 _AWAKE_SECONDS = 0.002 if os.name == "posix" else 0.0  # Elsewhere a pipe cannot be polled.
 
@@ -36,9 +36,9 @@ def serve() -> None:
                 if method == "run":
                     reply = _unpacked(*argument)()
                 elif method == "make":
-                    *packed, restarts, count, first_copy = argument
+                    *packed, restarts, count, first_index = argument
                     factory, spaces = _unpacked(*packed)
-                    copies = Copies.make(factory, spaces, count, first_copy, restarts)
+                    copies = SyncVectorEnv.make(factory, spaces, count, first_index, restarts)
                 else:
                     reply = getattr(copies, method)(argument)
             except UpslopeError as error:
@@ -65,7 +65,7 @@ def _unpacked(search_path: list[str], content: bytes, state: ModuleState) -> Any
         loaded = pickle.loads(content)
         restore_module_state(state)
     except Exception as error:
-        raise blame("Loading the environment in a worker", error) from error
+        raise wrap_user_error("Loading the environment in a worker", error) from error
     return loaded
 
 

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import jax
 from jax import Array
 
-from upslope.core.protocols import Actor, Dials, Mean, Params
-from upslope.core.rollout import Rollout
-from upslope.core.schedules import Linear
+from upslope.config.schedules import Linear
+from upslope.core.interfaces import Actor, Hyperparameters, Mean, Params
+from upslope.core.transitions import Rollout
 from upslope.learning.batching import Split
 from upslope.learning.phases import Batch, Phase
 from upslope.replay.ring import Window
@@ -55,20 +55,20 @@ class Algorithm(Actor, Protocol):
     def rewritten(self) -> tuple[str, ...]:
         """The paths of layers that it also sets outside any phase, which a mask would undo."""
 
-    def init(self, key: Array, dials: Dials, snapshot: Any | None) -> Model:
+    def init(self, key: Array, hyperparameters: Hyperparameters, snapshot: Any | None) -> Model:
         """A fresh model, which acts like `snapshot` if one is given."""
 
     def snapshot(self, model: Model) -> Any:
         """All that acting needs."""
 
-    def observe(self, model: Model, rollout: Rollout, dials: Dials) -> Model:
+    def observe(self, model: Model, rollout: Rollout, hyperparameters: Hyperparameters) -> Model:
         """Update running statistics, once per fresh rollout."""
 
-    def phases(self, statistics: Any, dials: Dials) -> Sequence[Phase]:
+    def phases(self, statistics: Any, hyperparameters: Hyperparameters) -> Sequence[Phase]:
         """The phases, in the order in which they run. Listing them reads no statistics."""
 
     def expose(
-        self, statistics: Any, dials: Dials, params: Params, batch: Batch
+        self, statistics: Any, hyperparameters: Hyperparameters, params: Params, batch: Batch
     ) -> tuple[Any, Any]:
         """The networks and the minibatch, as a user's own loss sees them."""
 
@@ -77,7 +77,7 @@ class EpochAlgorithm(Algorithm, Protocol):
     """One that learns from each rollout while it is fresh."""
 
     def prepare(
-        self, model: Model, rollout: Rollout, dials: Dials, windows: Split
+        self, model: Model, rollout: Rollout, hyperparameters: Hyperparameters, windows: Split
     ) -> tuple[Model, Prepared]:
         """Work out the targets that stay fixed while the phases run."""
 
@@ -88,7 +88,7 @@ class RecallAlgorithm(EpochAlgorithm, Protocol):
     def slots(self, model: Model, rollout: Rollout) -> tuple[Any, Any]:
         """What to store of each row, and of its successor."""
 
-    def recalled(self, statistics: Any, dials: Dials, window: Window) -> Batch:
+    def recalled(self, statistics: Any, hyperparameters: Hyperparameters, window: Window) -> Batch:
         """Stored windows, as those phases read them."""
 
     def reviewed(self, model: Model, states: Window) -> Model:
@@ -107,13 +107,22 @@ class ReplayAlgorithm(Algorithm, Protocol):
     def slots(self, model: Model, rollout: Rollout) -> tuple[Any, Any]:
         """What to store of each row, and of its successor."""
 
-    def cut(self, statistics: Any, dials: Dials, window: Window, importance: Array, /) -> Any:
+    def cut(
+        self,
+        statistics: Any,
+        hyperparameters: Hyperparameters,
+        window: Window,
+        importance: Array,
+        /,
+    ) -> Any:
         """A sample: all that can be worked out from windows without weights."""
 
-    def batch(self, model: Model, sample: Any, dials: Dials, key: Array) -> Batch:
+    def batch(
+        self, model: Model, sample: Any, hyperparameters: Hyperparameters, key: Array
+    ) -> Batch:
         """A sample with the targets that stay fixed while the phases run."""
 
-    def errors(self, model: Model, batch: Batch, dials: Dials) -> Array:
+    def errors(self, model: Model, batch: Batch, hyperparameters: Hyperparameters) -> Array:
         """What each row's priority is made from."""
 
 
@@ -122,7 +131,7 @@ class Host(NamedTuple):
 
     algorithm: Algorithm
     statistics: Any
-    dials: Dials
+    hyperparameters: Hyperparameters
 
 
 class Addon(ABC):
@@ -136,7 +145,7 @@ class Addon(ABC):
     def label(self) -> str:
         """How messages and saved files name it."""
 
-    def dials(self) -> dict[str, Linear]:
+    def schedules(self) -> dict[str, Linear]:
         """Its numbers, which reach `apply` among the dials."""
         return {}
 
@@ -164,22 +173,26 @@ PROGRESS = {"progress": Linear(0, 1)}
 
 
 def model_with(
-    addons: Sequence[Addon], algorithm: Algorithm, key: Array, dials: Dials, snapshot: Any | None
+    addons: Sequence[Addon],
+    algorithm: Algorithm,
+    key: Array,
+    hyperparameters: Hyperparameters,
+    snapshot: Any | None,
 ) -> Model:
     """A fresh model, which is the algorithm's own, with each add-on's groups beside it."""
-    params, statistics = algorithm.init(key, dials, snapshot)
-    host = Host(algorithm, statistics, dials)
+    params, statistics = algorithm.init(key, hyperparameters, snapshot)
+    host = Host(algorithm, statistics, hyperparameters)
     for addon in addons:
         params = params | addon.init(params, host, jax.random.fold_in(key, 2**30 + addon.stage))
     return Model(params, statistics)
 
 
 def phases_with(
-    addons: Sequence[Addon], algorithm: Algorithm, statistics: Any, dials: Dials
+    addons: Sequence[Addon], algorithm: Algorithm, statistics: Any, hyperparameters: Hyperparameters
 ) -> list[Phase]:
     """An algorithm's phases, changed by each add-on in turn."""
-    phases = {phase.name: phase for phase in algorithm.phases(statistics, dials)}
+    phases = {phase.name: phase for phase in algorithm.phases(statistics, hyperparameters)}
     for addon in addons:
-        changed = addon.apply(phases, Host(algorithm, statistics, dials))
+        changed = addon.apply(phases, Host(algorithm, statistics, hyperparameters))
         phases = phases | {phase.name: phase for phase in changed}
     return list(phases.values())

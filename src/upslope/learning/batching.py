@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.core.keys import standard_keys
-from upslope.core.protocols import Metrics, Params
-from upslope.core.sharding import everywhere, spread
+from upslope.backend.shuffle import permutations
+from upslope.core.interfaces import Metrics, Params
+from upslope.core.prng import standard_keys
+from upslope.core.sharding import replicate, shard
 from upslope.learning.phases import Batch, Phase
-from upslope.maths.shuffle import permutations
 
 
 class Split(NamedTuple):
@@ -99,24 +99,24 @@ def run_epochs(
             if phase.workers > 1
             else permutations(shuffle_key, phase.epochs, total)[:, np.minimum(slots, used - 1)]
         )
-        windows = everywhere(windows)
+        windows = replicate(windows)
     # Values leave the loop as arrays, which compiles faster than dicts. These are their names.
     metric_names: list[str] = []
     loss_names: list[str] = []
 
     def step(carry: tuple[Params, Any], turn: tuple[Array, Array]) -> tuple[Any, Any]:
         number, picks = turn
-        batch = windows if size == total else _select(windows, spread(picks, 0))
+        batch = windows if size == total else _select(windows, shard(picks, 0))
         if size * count > used:
             real = jnp.arange(size) * count + number % count < used
             batch = batch._replace(weight=batch.weights * real[None])
         rule_key, loss_key = standard_keys(jax.random.fold_in(step_key, number), 2)
-        batch = Batch(spread(batch.rows, 1), spread(batch.memory, 0), batch.weight, loss_key)
+        batch = Batch(shard(batch.rows, 1), shard(batch.memory, 0), batch.weight, loss_key)
         params, rule_state, metrics = phase.step(*carry, batch, rule_key)
         losses = phase.losses(carry[0], batch)[0] if by_item else {}
         metric_names[:], loss_names[:] = metrics, losses
         items = batch.table({**losses, "": jnp.ones(())}) * batch.weights[None] if by_item else None
-        return everywhere((params, rule_state)), (
+        return replicate((params, rule_state)), (
             jnp.array([*metrics.values()], jnp.float32),
             items,
         )

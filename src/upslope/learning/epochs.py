@@ -10,10 +10,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.core.division import Division
-from upslope.core.protocols import ITEMS, Dials, Look, Mean, Metrics, Params, Reported
-from upslope.core.rollout import Rollout
+from upslope.core.interfaces import (
+    ITEMS,
+    ActorLearnerSplit,
+    Hyperparameters,
+    Inspect,
+    Mean,
+    MetricMeans,
+    Metrics,
+    Params,
+)
 from upslope.core.spaces import Spaces
+from upslope.core.transitions import Rollout
 from upslope.learning.algorithm import (
     Addon,
     EpochAlgorithm,
@@ -60,24 +68,26 @@ class EpochAgent:
         """The same agent, with its phases changed by each add-on in turn."""
         return dataclasses.replace(self, addons=(*self.addons, *addons))
 
-    def batch_sizes(self, dials: Dials) -> dict[str, int]:
+    def batch_sizes(self, hyperparameters: Hyperparameters) -> dict[str, int]:
         """The sizes that devices would have to share equally."""
         steps, num_envs = self.rollout_shape
         count, length = Split.evenly(steps, self.window_steps)
         sizes = {"environments": num_envs}
-        for phase in (x for x in self.phases(None, dials) if not x.recalls):
+        for phase in (x for x in self.phases(None, hyperparameters) if not x.recalls):
             what = f"{'windows' if length > 1 else 'rows'} per minibatch of phase {phase.name}"
             sizes[what] = minibatches(phase, length, count * num_envs)[1].size
         return sizes
 
-    def divided(self) -> Division:
+    def actor_learner_split(self) -> ActorLearnerSplit:
         """Workers only act."""
-        return Division(self)
+        return ActorLearnerSplit(self)
 
-    def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> Any:
+    def init(
+        self, key: Array, hyperparameters: Hyperparameters, snapshot: Any | None = None
+    ) -> Any:
         """A fresh state, which acts like `snapshot` if one is given."""
-        model = model_with(self.addons, self.actor, key, dials, snapshot)
-        phases = self.phases(model.statistics, dials)
+        model = model_with(self.addons, self.actor, key, hyperparameters, snapshot)
+        phases = self.phases(model.statistics, hyperparameters)
         return State(model, {phase.name: phase.init(model.params) for phase in phases})
 
     def init_replay(self) -> Any:
@@ -99,51 +109,64 @@ class EpochAgent:
         state: Any,
         replay: Any,
         rollout: Rollout,
-        dials: Dials,
+        hyperparameters: Hyperparameters,
         key: Array,
         *,
         by_item: bool = False,
-    ) -> tuple[Any, Any, Reported]:
+    ) -> tuple[Any, Any, MetricMeans]:
         """Run every phase on one rollout of any shape."""
-        model, windows, prepared = self.prepared(state.model, rollout, dials)
-        turns = self.turns(model, windows, replay, dials, key)
+        model, windows, prepared = self.prepared(state.model, rollout, hyperparameters)
+        turns = self.turns(model, windows, replay, hyperparameters, key)
         params, rules, metrics = run_phases(
             turns, model.params, state.rules, prepared.metrics, rollout, key, by_item=by_item
         )
         return State(model._replace(params=params), rules), replay, metrics
 
     def examine(
-        self, state: Any, replay: Any, rollout: Rollout | None, dials: Dials, key: Array, look: Look
+        self,
+        state: Any,
+        replay: Any,
+        rollout: Rollout | None,
+        hyperparameters: Hyperparameters,
+        key: Array,
+        look: Inspect,
     ) -> Any:
         """What `look` makes of the parameters, and given a rollout, of each phase's minibatch."""
         if rollout is None:
             return look(state.model.params, [])
-        model, windows, _ = self.prepared(state.model, rollout, dials)
+        model, windows, _ = self.prepared(state.model, rollout, hyperparameters)
         turns = [
             (phase.for_rollout(len(rollout.reward)), one_minibatch(phase, whole, key))
-            for phase, whole in self.turns(model, windows, replay, dials, key)
+            for phase, whole in self.turns(model, windows, replay, hyperparameters, key)
         ]
         return look(model.params, turns)
 
     def turns(
-        self, model: Model, windows: Batch | None, replay: Any, dials: Dials, key: Array
+        self,
+        model: Model,
+        windows: Batch | None,
+        replay: Any,
+        hyperparameters: Hyperparameters,
+        key: Array,
     ) -> list[tuple[Phase, Batch]]:
         """Each phase that has something to learn from, with that. `windows` are the rollout's."""
         del replay, key
-        return [(phase, windows) for phase in self.phases(model.statistics, dials) if windows]
+        return [
+            (phase, windows) for phase in self.phases(model.statistics, hyperparameters) if windows
+        ]
 
     def prepared(
-        self, model: Model, rollout: Rollout, dials: Dials
+        self, model: Model, rollout: Rollout, hyperparameters: Hyperparameters
     ) -> tuple[Model, Batch, Prepared]:
         """The model that the phases start from, their windows, and what those were cut from."""
         split = Split.evenly(len(rollout.reward), self.window_steps)
-        model = self.actor.observe(model, rollout, dials)
-        model, prepared = self.actor.prepare(model, rollout, dials, split)
+        model = self.actor.observe(model, rollout, hyperparameters)
+        model, prepared = self.actor.prepare(model, rollout, hyperparameters, split)
         return model, cut_windows(prepared.rows, prepared.memory, split, prepared.weight), prepared
 
-    def phases(self, statistics: Any, dials: Dials) -> list[Phase]:
+    def phases(self, statistics: Any, hyperparameters: Hyperparameters) -> list[Phase]:
         """The algorithm's, as the add-ons leave them."""
-        return phases_with(self.addons, self.actor, statistics, dials)
+        return phases_with(self.addons, self.actor, statistics, hyperparameters)
 
 
 def run_phases(
@@ -156,7 +179,7 @@ def run_phases(
     *,
     by_item: bool,
     adapt: Callable[[Phase, Params], Phase] = lambda phase, _: phase,
-) -> tuple[Params, dict[str, Any], Reported]:
+) -> tuple[Params, dict[str, Any], MetricMeans]:
     """Each phase on its windows. `adapt` may change it, given the parameters it starts from."""
     (steps, num_envs), rules, metrics = rollout.reward.shape, dict(rules), dict(metrics)
     for index, (phase, windows) in enumerate(turns):

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.core.division import LAG, Division
-from upslope.core.protocols import Dials, Reported
-from upslope.core.rollout import Rollout
+from upslope.core.interfaces import LAG, ActorLearnerSplit, Hyperparameters, MetricMeans
+from upslope.core.transitions import Rollout
 from upslope.learning.algorithm import Model
 from upslope.learning.epochs import EpochAgent
 
@@ -32,9 +31,11 @@ class LaggingAgent(EpochAgent):
 
     lag: int
 
-    def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> State:
+    def init(
+        self, key: Array, hyperparameters: Hyperparameters, snapshot: Any | None = None
+    ) -> State:
         """A fresh state, which acts like `snapshot` if one is given."""
-        model, rules = super().init(key, dials, snapshot)
+        model, rules = super().init(key, hyperparameters, snapshot)
         acting = self.actor.snapshot(model)
         sent = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.lag, *jnp.shape(x))), acting)
         return State(model, rules, acting, sent, jnp.int32(0))
@@ -47,7 +48,7 @@ class LaggingAgent(EpochAgent):
         """The learner's."""
         return [self.actor.snapshot(state.model)]
 
-    def divided(self) -> Division:
+    def actor_learner_split(self) -> ActorLearnerSplit:
         """Real actors bring their own lag, so they are sent the newest weights."""
         return _Actors(self)
 
@@ -56,14 +57,14 @@ class LaggingAgent(EpochAgent):
         state: State,
         replay: Any,
         rollout: Rollout,
-        dials: Dials,
+        hyperparameters: Hyperparameters,
         key: Array,
         *,
         by_item: bool = False,
-    ) -> tuple[State, Any, Reported]:
+    ) -> tuple[State, Any, MetricMeans]:
         """Run every phase, and send the new weights after those before."""
         (model, rules), _, metrics = super().learn(
-            state, replay, rollout, dials, key, by_item=by_item
+            state, replay, rollout, hyperparameters, key, by_item=by_item
         )
         sent = jax.tree.map(
             lambda old, new: jnp.concatenate([old, new[None]]),
@@ -75,6 +76,6 @@ class LaggingAgent(EpochAgent):
         return after, replay, {**metrics, LAG: state.lag}
 
 
-class _Actors(Division):
-    def orders(self, state: State) -> Any:
+class _Actors(ActorLearnerSplit):
+    def weights_for_actor(self, state: State) -> Any:
         return self.learner.policies(state)[0]

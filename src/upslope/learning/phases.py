@@ -10,10 +10,10 @@ import optax
 from jax import Array
 
 from upslope.core.errors import UpslopeError
-from upslope.core.protocols import Metrics, Params
+from upslope.core.interfaces import Metrics, Params
 from upslope.rules.descent import Descent
 from upslope.rules.rule import Losses, Objective, Rule
-from upslope.rules.trust import TrustRegion
+from upslope.rules.trust_regions import TrustRegion
 
 
 class Batch(NamedTuple):

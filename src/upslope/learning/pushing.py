@@ -11,10 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.core.division import Division, Report
-from upslope.core.keys import standard_keys
-from upslope.core.protocols import Dials, Metrics, Params, Reported
-from upslope.core.rollout import Rollout
+from upslope.core.interfaces import (
+    ActorLearnerSplit,
+    ActorOutput,
+    Hyperparameters,
+    MetricMeans,
+    Metrics,
+    Params,
+)
+from upslope.core.prng import standard_keys
+from upslope.core.transitions import Rollout
 from upslope.learning.algorithm import Model
 from upslope.learning.epochs import run_phases
 from upslope.learning.phases import Batch, Phase, by_slopes_alone
@@ -40,11 +46,11 @@ class _Plane(NamedTuple):
 
 class _Push(NamedTuple):
     planes: dict[str, _Plane]
-    metrics: Reported
+    metrics: MetricMeans
     adjust: Any
 
 
-class GradientWorkers(Division):
+class GradientWorkers(ActorLearnerSplit):
     """Phases that recall stay with the learner, who keeps the one replay."""
 
     def __init__(self, agent: "WorkerAgent") -> None:
@@ -52,26 +58,31 @@ class GradientWorkers(Division):
         self._agent = agent
         self._periods = {group: period for group, period in agent.pull_periods if period > 1}
 
-    def orders(self, state: "State") -> Model:
+    def weights_for_actor(self, state: "State") -> Model:
         """The shared model."""
         return state.model
 
-    def init_worker(self, orders: Model, copies: Array) -> _Held:
+    def init_worker(self, weights_for_actor: Model, copies: Array) -> _Held:
         """A first copy of the groups that are not always pulled."""
-        return _Held(copies, {x: orders.params[x] for x in self._periods}, jnp.uint32(0))
+        return _Held(copies, {x: weights_for_actor.params[x] for x in self._periods}, jnp.uint32(0))
 
-    def acting(self, orders: Model, held: _Held, rank: Array) -> Any:
+    def acting(self, weights_for_actor: Model, held: _Held, rank: Array) -> Any:
         """The worker's own copy."""
         del rank
-        return self._agent.actor.snapshot(self._local(orders, held))
+        return self._agent.actor.snapshot(self._local(weights_for_actor, held))
 
     def report(
-        self, orders: Model, held: _Held, rollout: Rollout, dials: Dials, key: Array
-    ) -> Report:
+        self,
+        weights_for_actor: Model,
+        held: _Held,
+        rollout: Rollout,
+        hyperparameters: Hyperparameters,
+        key: Array,
+    ) -> ActorOutput:
         """Every phase's gradient at the worker's copy."""
-        local = self._local(orders, held)
-        model, windows, prepared = self._agent.prepared(local, rollout, dials)
-        phases = self._fresh_phases(model, dials)
+        local = self._local(weights_for_actor, held)
+        model, windows, prepared = self._agent.prepared(local, rollout, hyperparameters)
+        phases = self._fresh_phases(model, hyperparameters)
         planes = {
             phase.name: _plane(
                 phase.for_rollout(len(rollout.reward)), model.params, windows._replace(key=own)
@@ -80,17 +91,25 @@ class GradientWorkers(Division):
         }
         held = _Held(held.copies, {x: local.params[x] for x in self._periods}, held.rollouts + 1)
         push = _Push(planes, {**prepared.metrics}, prepared.adjust)
-        return Report(held, Sent.on(rollout, held.copies), push)
+        return ActorOutput(held, Sent.on(rollout, held.copies), push)
 
     def pushed(
-        self, state: "State", rollout: Rollout, push: _Push, dials: Dials, key: Array
-    ) -> tuple["State", Reported]:
+        self,
+        state: "State",
+        rollout: Rollout,
+        push: _Push,
+        hyperparameters: Hyperparameters,
+        key: Array,
+    ) -> tuple["State", MetricMeans]:
         """Add the rollout to the shared statistics, and take one step of each phase."""
-        model = self._agent.actor.observe(state.model, rollout, dials)
+        model = self._agent.actor.observe(state.model, rollout, hyperparameters)
         if push.adjust:
             model, _ = push.adjust(model, rollout.reward.shape[1] / self._agent.rollout_shape[1])
         no_rows = Batch(jnp.zeros((1, 1)), jnp.zeros((1, 0)))
-        turns = [(_on(push.planes[x.name], x), no_rows) for x in self._fresh_phases(model, dials)]
+        turns = [
+            (_on(push.planes[x.name], x), no_rows)
+            for x in self._fresh_phases(model, hyperparameters)
+        ]
         params, rules, metrics = run_phases(
             turns, model.params, state.rules, push.metrics, rollout, key, by_item=False
         )
@@ -100,8 +119,8 @@ class GradientWorkers(Division):
         pulled = pull_if_due(held.pulled, shared.params, self._periods, held.rollouts)
         return shared._replace(params=shared.params | pulled)
 
-    def _fresh_phases(self, model: Model, dials: Dials) -> list[Phase]:
-        phases = self._agent.phases(model.statistics, dials)
+    def _fresh_phases(self, model: Model, hyperparameters: Hyperparameters) -> list[Phase]:
+        phases = self._agent.phases(model.statistics, hyperparameters)
         return [by_slopes_alone(x) for x in phases if not x.recalls]
 
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from upslope.core.errors import UpslopeError
-from upslope.core.protocols import Dials
-from upslope.core.rollout import Rollout
-from upslope.core.sharding import everywhere
-from upslope.replay.store import Replay, Store
+from upslope.core.interfaces import Hyperparameters
+from upslope.core.sharding import replicate
+from upslope.core.transitions import Rollout
+from upslope.replay.buffer import ReplayBuffer, ReplayState
 
 
 class Sent(NamedTuple):
@@ -29,11 +29,15 @@ class Sent(NamedTuple):
 
 
 def add_rollout(
-    store: Store, slots: Callable[[Rollout], Any], replay: Replay, rollout: Rollout, dials: Dials
-) -> tuple[Replay, Array]:
+    store: ReplayBuffer,
+    slots: Callable[[Rollout], Any],
+    replay: ReplayState,
+    rollout: Rollout,
+    hyperparameters: Hyperparameters,
+) -> tuple[ReplayState, Array]:
     """The replay, and where each row went. Extra streams are laid end to end in the ring's."""
     if isinstance(rollout.extras, Sent):
-        return _add_sent(store, slots, replay, rollout, dials)
+        return _add_sent(store, slots, replay, rollout, hyperparameters)
     steps, given = rollout.reward.shape
     streams = store.ring.streams
     if given % streams:
@@ -47,9 +51,9 @@ def add_rollout(
         return x.reshape(steps * given // streams, *x.shape[2:])
 
     rows = _rows(slots, rollout, jnp.tile(replay.slots.is_open, given // streams))
-    replay, anchors = store.add(replay, *jax.tree.map(in_streams, everywhere(rows)))
-    anchors = anchors.reshape(-1, steps, streams).swapaxes(0, 1).reshape(steps, given)
-    return everywhere(replay), anchors
+    replay, indices = store.add(replay, *jax.tree.map(in_streams, replicate(rows)))
+    indices = indices.reshape(-1, steps, streams).swapaxes(0, 1).reshape(steps, given)
+    return replicate(replay), indices
 
 
 def _rows(slots: Callable[[Rollout], Any], rollout: Rollout, is_open: Array) -> tuple[Any, ...]:
@@ -59,21 +63,27 @@ def _rows(slots: Callable[[Rollout], Any], rollout: Rollout, is_open: Array) -> 
 
 
 def _add_sent(
-    store: Store, slots: Callable[[Rollout], Any], replay: Replay, rollout: Rollout, dials: Dials
-) -> tuple[Replay, Array]:
+    store: ReplayBuffer,
+    slots: Callable[[Rollout], Any],
+    replay: ReplayState,
+    rollout: Rollout,
+    hyperparameters: Hyperparameters,
+) -> tuple[ReplayState, Array]:
     """Column by column, since a quick worker's copy may be there twice."""
 
     def follow(is_open: Array, column: tuple[Array, Array]) -> tuple[Array, Array]:
         copy, ended = column
         return is_open.at[copy].set(~ended), is_open[copy]
 
-    def add(replay: Replay, column: tuple[Any, Sent]) -> tuple[Replay, Array]:
+    def add(replay: ReplayState, column: tuple[Any, Sent]) -> tuple[ReplayState, Array]:
         (now, following, first, ended), (copy, errors) = column
-        replay, anchors = store.add(replay, now, following, first, ended, copy[0])
-        return replay if errors is None else store.ranked(replay, anchors, errors, dials), anchors
+        replay, indices = store.add(replay, now, following, first, ended, copy[0])
+        return replay if errors is None else store.update_priorities(
+            replay, indices, errors, hyperparameters
+        ), indices
 
     last = rollout.extras.copy[-1], (rollout.terminated | rollout.truncated)[-1]
     rows = _rows(slots, rollout, jax.lax.scan(follow, replay.slots.is_open, last)[1])
     columns = jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], (rows, rollout.extras))
-    replay, anchors = jax.lax.scan(add, replay, columns)
-    return replay, anchors[..., 0].T
+    replay, indices = jax.lax.scan(add, replay, columns)
+    return replay, indices[..., 0].T

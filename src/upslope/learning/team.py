@@ -12,11 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.core.division import Division
 from upslope.core.errors import UpslopeError
-from upslope.core.protocols import Actor, Dials, Look, Params, Reported
-from upslope.core.rollout import Rollout, View
+from upslope.core.interfaces import (
+    Actor,
+    ActorLearnerSplit,
+    Hyperparameters,
+    Inspect,
+    MetricMeans,
+    Params,
+)
 from upslope.core.spaces import Spaces, Tree
+from upslope.core.transitions import Rollout, TimeStep
 from upslope.learning.algorithm import Addon
 
 AXIS = "upslope_member"
@@ -64,7 +70,7 @@ def all_columns(tree: Any) -> Any:
 class Member(Actor, Protocol):
     """What a team asks of its algorithm, beyond what the feed does."""
 
-    def intent(self, snapshot: Any, carry: Any, view: View) -> Array:
+    def intent(self, snapshot: Any, carry: Any, timestep: TimeStep) -> Array:
         """Numbers [B, n] that say what the policy would do."""
 
 
@@ -79,15 +85,17 @@ class _Actors:
         return self.member.init_carry(num_envs)
 
     def act(
-        self, snapshot: Any, carry: Any, view: View, key: Array, *, explore: bool
+        self, snapshot: Any, carry: Any, timestep: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Tree, Any, Any]:
-        def act(params: Params, carry: Any, view: View) -> tuple[Tree, Any, Any]:
+        def act(params: Params, carry: Any, timestep: TimeStep) -> tuple[Tree, Any, Any]:
             own = snapshot._replace(params=params)
-            return self.member.act(own, carry, view, member_key(key), explore=explore)
+            return self.member.act(own, carry, timestep, member_key(key), explore=explore)
 
-        shape = self.size, len(view.first) // self.size
-        divided = jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), (carry, view))
-        results = jax.vmap(act, axis_name=AXIS)(snapshot.params, *divided)
+        shape = self.size, len(timestep.first) // self.size
+        actor_learner_split = jax.tree.map(
+            lambda x: x.reshape(shape + x.shape[1:]), (carry, timestep)
+        )
+        results = jax.vmap(act, axis_name=AXIS)(snapshot.params, *actor_learner_split)
         joined: tuple[Tree, Any, Any] = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), results)
         return joined
 
@@ -101,7 +109,7 @@ class Team:
         self.spaces: Spaces = feed.spaces
         self.rollout_shape: tuple[int, int] = feed.rollout_shape
         self.notes: tuple[str, ...] = feed.notes
-        self.batch_sizes: Callable[[Dials], dict[str, int]] = feed.batch_sizes
+        self.batch_sizes: Callable[[Hyperparameters], dict[str, int]] = feed.batch_sizes
         self.init_replay: Callable[[], Any] = feed.init_replay
         self.forget: Callable[[Any, int], Any] = feed.forget
         self.snapshot: Callable[[Any], Any] = feed.snapshot
@@ -110,15 +118,17 @@ class Team:
         """The same team, with the add-ons on every member."""
         return Team(self.feed.with_addons(addons), self.size)
 
-    def divided(self) -> Division:
+    def actor_learner_split(self) -> ActorLearnerSplit:
         """Workers only act."""
-        return Division(self)
+        return ActorLearnerSplit(self)
 
-    def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> Any:
+    def init(
+        self, key: Array, hyperparameters: Hyperparameters, snapshot: Any | None = None
+    ) -> Any:
         """Independent weights for each member, or those of one `snapshot` for all."""
 
         def init() -> tuple[Any, Any]:
-            return _apart(self.feed.init(member_key(key), dials, snapshot))
+            return _apart(self.feed.init(member_key(key), hyperparameters, snapshot))
 
         return _together(*jax.vmap(init, 0, (0, None), AXIS, self.size)())
 
@@ -135,11 +145,11 @@ class Team:
         state: Any,
         replay: Any,
         rollout: Rollout,
-        dials: Dials,
+        hyperparameters: Hyperparameters,
         key: Array,
         *,
         by_item: bool = False,
-    ) -> tuple[Any, Any, Reported]:
+    ) -> tuple[Any, Any, MetricMeans]:
         """Every member learns from the team's rollout. Metrics are means over the members."""
         if (streams := rollout.reward.shape[1]) % self.size:
             raise UpslopeError(
@@ -155,7 +165,7 @@ class Team:
 
         def learn(own: Any) -> tuple[Any, Any]:
             after, stored, metrics = self.feed.learn(
-                _together(own, common), replay, rollout, dials, key, by_item=by_item
+                _together(own, common), replay, rollout, hyperparameters, key, by_item=by_item
             )
             metrics = {**metrics, "team/distance": self._distance(after, rollout)}
             own, shared = _apart(after)
@@ -165,20 +175,28 @@ class Team:
         return _together(own, common), replay, jax.tree.map(lambda x: x.mean(axis=0), metrics)
 
     def examine(
-        self, state: Any, replay: Any, rollout: Rollout | None, dials: Dials, key: Array, look: Look
+        self,
+        state: Any,
+        replay: Any,
+        rollout: Rollout | None,
+        hyperparameters: Hyperparameters,
+        key: Array,
+        look: Inspect,
     ) -> Any:
         """What `look` makes of the first member."""
         own, common = _apart(state)
 
         def examine(own: Any) -> Any:
-            return self.feed.examine(_together(own, common), replay, rollout, dials, key, look)
+            return self.feed.examine(
+                _together(own, common), replay, rollout, hyperparameters, key, look
+            )
 
         return jax.tree.map(lambda x: x[0], jax.vmap(examine, axis_name=AXIS)(own))
 
     def _distance(self, state: Any, rollout: Rollout) -> Array:
         """The mean squared gap to each teammate's intent, where the rollout began."""
-        view = jax.tree.map(lambda x: x[0], rollout.view)
-        intent = self.actor.member.intent(self.snapshot(state), rollout.carry, view)
+        timestep = jax.tree.map(lambda x: x[0], rollout.timestep)
+        intent = self.actor.member.intent(self.snapshot(state), rollout.carry, timestep)
         gaps = jnp.square(from_all(intent) - intent[None]).mean(axis=(1, 2))
         return gaps.sum() / max(1, self.size - 1)
 

@@ -15,9 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.core.division import Division
-from upslope.core.protocols import Dials, Metrics, Params, Reported
-from upslope.core.rollout import Rollout
+from upslope.core.interfaces import ActorLearnerSplit, Hyperparameters, MetricMeans, Metrics, Params
+from upslope.core.transitions import Rollout
 from upslope.learning.algorithm import Model
 from upslope.learning.epochs import EpochAgent, run_phases
 from upslope.learning.phases import Batch, Phase, by_slopes_alone
@@ -46,13 +45,15 @@ class WorkerAgent(EpochAgent):
     is_remote: bool = False
     """Whether real workers have pushed their gradients, so that only recalling is left to do."""
 
-    def divided(self) -> Division:
+    def actor_learner_split(self) -> ActorLearnerSplit:
         """Workers send gradients."""
         return GradientWorkers(self)
 
-    def init(self, key: Array, dials: Dials, snapshot: Any | None = None) -> State:
+    def init(
+        self, key: Array, hyperparameters: Hyperparameters, snapshot: Any | None = None
+    ) -> State:
         """A fresh state, which acts like `snapshot` if one is given."""
-        model, rules = super().init(key, dials, snapshot)
+        model, rules = super().init(key, hyperparameters, snapshot)
         pulled = {group: model.params[group] for group, period in self.pull_periods if period > 1}
         return State(model, rules, pulled, jnp.uint32(0))
 
@@ -69,17 +70,17 @@ class WorkerAgent(EpochAgent):
         state: State,
         replay: Any,
         rollout: Rollout,
-        dials: Dials,
+        hyperparameters: Hyperparameters,
         key: Array,
         *,
         by_item: bool = False,
-    ) -> tuple[State, Any, Reported]:
+    ) -> tuple[State, Any, MetricMeans]:
         """Push every worker's gradients, then pull the groups that are due."""
         local, windows, metrics = _local(state), None, {}
         if not self.is_remote:
-            local, windows, prepared = self.prepared(local, rollout, dials)
+            local, windows, prepared = self.prepared(local, rollout, hyperparameters)
             metrics = {**prepared.metrics}
-        turns = self.turns(local, windows, replay, dials, key)
+        turns = self.turns(local, windows, replay, hyperparameters, key)
         shared = local.params | {group: state.model.params[group] for group in state.pulled}
         stale = functools.partial(_at_copy, state.pulled)
         params, rules, metrics = run_phases(
@@ -89,9 +90,9 @@ class WorkerAgent(EpochAgent):
         pulled = pull_if_due(state.pulled, params, dict(self.pull_periods), count)
         return State(local._replace(params=params), rules, pulled, count), replay, metrics
 
-    def phases(self, statistics: Any, dials: Dials) -> list[Phase]:
+    def phases(self, statistics: Any, hyperparameters: Hyperparameters) -> list[Phase]:
         """Each with a minibatch for every worker."""
-        phases = super().phases(statistics, dials)
+        phases = super().phases(statistics, hyperparameters)
         return [x if x.recalls else dataclasses.replace(x, workers=self.workers) for x in phases]
 
 

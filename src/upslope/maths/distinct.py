@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 
-def is_first_of_its_kind(tree: Any) -> Array:
+def is_first_occurrence(tree: Any) -> Array:
     """For rows [N, ...], whether no earlier one is equal. They are compared by a 32-bit hash."""
     rows = [x.reshape(len(x), -1).astype(jnp.float32) for x in jax.tree.leaves(tree)]
     words = jnp.concatenate(rows, axis=1).view(jnp.uint32)

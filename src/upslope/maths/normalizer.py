@@ -36,11 +36,11 @@ class Group(NamedTuple):
         share = weights.sum(axis=0)
         weights = weights / jnp.maximum(share, 1e-30)[None]
         # Sums about one of the values are accurate far from 0, and exact for a constant.
-        origin = jnp.where(share > 0, jnp.where(weights > 0, values, -jnp.inf).max(axis=0), 0)
-        gaps = jnp.where(weights > 0, values - origin[None], 0)
+        metadata = jnp.where(share > 0, jnp.where(weights > 0, values, -jnp.inf).max(axis=0), 0)
+        gaps = jnp.where(weights > 0, values - metadata[None], 0)
         shift = (weights * gaps).sum(axis=0)
         gaps = abs(gaps - shift[None])
-        return cls(share, origin + shift, (weights * gaps * gaps).sum(0), (weights * gaps).sum(0))
+        return cls(share, metadata + shift, (weights * gaps * gaps).sum(0), (weights * gaps).sum(0))
 
     def merged(self, other: "Group") -> "Group":
         """Both together (Chan et al. 1979)."""

@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from upslope.maths import returns
-from upslope.maths.values import greedy
+from upslope.maths.td import greedy
 
 
 def choose_option(key: Array, values: Array, legal: Array, epsilon: ArrayLike) -> Array:

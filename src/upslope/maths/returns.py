@@ -45,7 +45,7 @@ def vtrace(
     return gaps, td_errors + jnp.where(ended, 0, discounts * lam) * later
 
 
-def standardise(advantages: Array, counted: Array | None = None) -> Array:
+def standardize(advantages: Array, counted: Array | None = None) -> Array:
     """Shift and scale to mean 0 and population standard deviation 1, over the `counted` ones."""
     return (advantages - advantages.mean(where=counted)) / (advantages.std(where=counted) + 1e-8)
 

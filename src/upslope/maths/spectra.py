@@ -8,7 +8,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from upslope.maths.values import q_lambda
+from upslope.maths.td import q_lambda
 
 _TINY = 1e-8
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from upslope import remat
-from upslope.core.protocols import Params
-from upslope.core.settings import setting
+from upslope.config.fields import setting
+from upslope.core.interfaces import Params
 from upslope.core.spaces import Spaces
 from upslope.maths.distributions import Joint
-from upslope.nets.encoder import Carry, Encoder, EncoderSettings, Senses, Statistics
+from upslope.nets.encoder import Carry, Encoder, EncoderConfig, EncoderInput, InputNormalizer
 from upslope.nets.heads import PolicyHead, ValueHead
 
 Sharing = Literal["nothing", "encoder", "layers"]
@@ -21,7 +21,7 @@ Sharing = Literal["nothing", "encoder", "layers"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class NetworkSettings(EncoderSettings):
+class NetworkSettings(EncoderConfig):
     """The shape of an actor and a critic."""
 
     initial_std: float = setting(
@@ -68,21 +68,36 @@ class Network:
         return self.encoder.init_carry(num_envs, len(self._encoders))
 
     def policy(
-        self, params: Params, statistics: Statistics, senses: Senses, mask: Array, memory: Array
+        self,
+        params: Params,
+        statistics: InputNormalizer,
+        senses: EncoderInput,
+        mask: Array,
+        memory: Array,
     ) -> tuple[Joint, Array]:
         """One step with the acting groups alone: the policy, and the memory afterwards."""
         features, memory = self._encode(self.encoder.step, params, statistics, senses, memory)
         return self.actor(params["actor"], features[0], mask), memory
 
     def step(
-        self, params: Params, statistics: Statistics, senses: Senses, mask: Array, memory: Array
+        self,
+        params: Params,
+        statistics: InputNormalizer,
+        senses: EncoderInput,
+        mask: Array,
+        memory: Array,
     ) -> tuple[Outputs, Array]:
         """One step on from each `memory`, and the memory afterwards."""
         features, memory = self._encode(self.encoder.step, params, statistics, senses, memory)
         return self._heads(params, features, mask), memory
 
     def unroll(
-        self, params: Params, statistics: Statistics, senses: Senses, mask: Array, memory: Array
+        self,
+        params: Params,
+        statistics: InputNormalizer,
+        senses: EncoderInput,
+        mask: Array,
+        memory: Array,
     ) -> tuple[Outputs, Array]:
         """Steps [T, B] on from `memory` [B, ...], and the memory after each."""
         if not self._remat:
@@ -90,7 +105,7 @@ class Network:
             return self._heads(params, features, mask), memory
 
         # The heads go inside the loop too, or their activations would still grow with T.
-        def step(memory: Array, row: tuple[Senses, Array]) -> tuple[Array, Any]:
+        def step(memory: Array, row: tuple[EncoderInput, Array]) -> tuple[Array, Any]:
             outputs, memory = self.step(params, statistics, *row, memory)
             return memory, (outputs, memory)
 
@@ -101,8 +116,8 @@ class Network:
         self,
         run: Callable[..., tuple[Array, Array]],
         params: Params,
-        statistics: Statistics,
-        senses: Senses,
+        statistics: InputNormalizer,
+        senses: EncoderInput,
         memory: Array,
     ) -> tuple[list[Array], Array]:
         """The features of each encoder that `params` holds, and their joined memories."""

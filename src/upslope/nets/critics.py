@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.core.protocols import Params
+from upslope.core.interfaces import Params
 from upslope.nets.layers import MLP, Layers
 
 

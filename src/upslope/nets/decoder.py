@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.core.protocols import Params
-from upslope.nets.convolution import convolve
+from upslope.core.interfaces import Params
+from upslope.nets.cnn import convolve
 from upslope.nets.layers import dense, init_dense
 
 _CHANNELS = 8

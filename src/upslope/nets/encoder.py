@@ -10,26 +10,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from upslope.config.fields import Config, Requires, setting
 from upslope.core.errors import UpslopeError
-from upslope.core.protocols import Params
-from upslope.core.rollout import Outcome, Rollout, View
-from upslope.core.settings import Checked, Switch, setting
+from upslope.core.interfaces import Params
 from upslope.core.spaces import Spaces, Tree
-from upslope.maths.moments import Moments
+from upslope.core.transitions import Rollout, StepResult, TimeStep
 from upslope.maths.normalizer import Normalizer
 from upslope.maths.reward_range import RewardRange
-from upslope.nets.frames import Frames, frames_after, frames_along, frames_at
-from upslope.nets.inputs import ImageLayout, Inputs, InputStatistics, flat_features, flat_size
+from upslope.maths.running_stats import RunningMeanStd
+from upslope.nets.extractors import CustomExtractor, FeatureExtractor
+from upslope.nets.frame_stack import Frames, frames_after, frames_along, frames_at
 from upslope.nets.layers import Layers
-from upslope.nets.memory import Memory
-from upslope.nets.perception import Perception, UserPerception
+from upslope.nets.preprocessing import (
+    ImageLayout,
+    Inputs,
+    InputStatistics,
+    flat_features,
+    flat_size,
+)
+from upslope.nets.rnn import RNN
 from upslope.remat import Mode, mark
 
-MEMORY = Switch("memory='gru' or 'lstm'", lambda values: values["memory"])
+MEMORY = Requires("memory='gru' or 'lstm'", lambda values: values["memory"])
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderSettings(Checked):
+class EncoderConfig(Config):
     """How an agent reads its observations, and the layers that follow."""
 
     hidden: tuple[int, ...] = setting(
@@ -70,13 +76,13 @@ class EncoderSettings(Checked):
         return Layers(inputs, self.hidden, self.activation, self.remat, self.layer_norm)
 
 
-class Statistics(NamedTuple):
+class InputNormalizer(NamedTuple):
     """What normalisation has measured. It belongs to the policy."""
 
     observations: InputStatistics
     last_reward: Normalizer | None
     """Only if the policy sees it."""
-    rewards: Moments
+    rewards: RunningMeanStd
     """Of rewards within the range."""
     reward_range: RewardRange
 
@@ -86,10 +92,10 @@ class Statistics(NamedTuple):
         return self.rewards.is_empty
 
 
-def statistics_in(snapshot: Any) -> Statistics:
+def statistics_in(snapshot: Any) -> InputNormalizer:
     """Those that a policy acts with."""
-    parts = jax.tree.leaves(snapshot, is_leaf=lambda x: isinstance(x, Statistics))
-    return next(x for x in parts if isinstance(x, Statistics))
+    parts = jax.tree.leaves(snapshot, is_leaf=lambda x: isinstance(x, InputNormalizer))
+    return next(x for x in parts if isinstance(x, InputNormalizer))
 
 
 class Carry(NamedTuple):
@@ -106,7 +112,7 @@ class Carry(NamedTuple):
     """The key that exploration draws from, if it lasts for several steps."""
 
 
-class Senses(NamedTuple):
+class EncoderInput(NamedTuple):
     """The encoder's input for a step."""
 
     obs: Tree
@@ -124,7 +130,7 @@ class Encoder:
 
     def __init__(
         self,
-        settings: EncoderSettings,
+        settings: EncoderConfig,
         spaces: Spaces,
         trunk: Callable[[int], Layers] | None = None,
     ) -> None:
@@ -137,9 +143,9 @@ class Encoder:
             self.frame_stack,
         )
         self._perception = (
-            UserPerception(self.inputs, settings.encoder, settings.remat)
+            CustomExtractor(self.inputs, settings.encoder, settings.remat)
             if settings.encoder
-            else Perception(self.inputs, settings.remat, settings.layer_norm)
+            else FeatureExtractor(self.inputs, settings.remat, settings.layer_norm)
         )
         self._action_leaves = spaces.action.leaves if settings.see_last_action else ()
         self._action_size = sum(map(flat_size, self._action_leaves))
@@ -150,7 +156,7 @@ class Encoder:
                 f"An observation would become {seen:,} inputs, past the limit of 10,000,000. "
                 "Use a Box for wide ranges of integers, or bring your own encoder."
             )
-        self._memory = settings.memory and Memory(settings.memory, seen, settings.memory_size)
+        self._memory = settings.memory and RNN(settings.memory, seen, settings.memory_size)
         self._trunk = trunk(seen) if trunk else None
         remembered = self._memory.size if self._memory else 0
         self.size = self._trunk.size if self._trunk else seen + remembered
@@ -170,17 +176,19 @@ class Encoder:
         """Whether there is anything in it to train."""
         return bool(jax.tree.leaves(jax.eval_shape(lambda: self.init(jax.random.key(0)))))
 
-    def init_statistics(self) -> Statistics:
+    def init_statistics(self) -> InputNormalizer:
         """Statistics before any data."""
         last_reward = Normalizer.empty() if self._see_reward else None
-        return Statistics(self.inputs.init(), last_reward, Moments.empty(), RewardRange.empty())
+        return InputNormalizer(
+            self.inputs.init(), last_reward, RunningMeanStd.empty(), RewardRange.empty()
+        )
 
-    def observe(self, statistics: Statistics, rollout: Rollout) -> Statistics:
+    def observe(self, statistics: InputNormalizer, rollout: Rollout) -> InputNormalizer:
         """The statistics with a rollout added."""
         observations, last_reward, rewards, earlier = statistics
         before, reward_range = rewards.samples.as_float(), earlier.including(rollout.reward)
         rewards = rewards.times(reward_range.shrinkage(earlier))
-        return Statistics(
+        return InputNormalizer(
             self.inputs.observe(observations, rollout.obs, before),
             last_reward and last_reward.including(rollout.reward, before),
             rewards.including(reward_range.clipped(rollout.reward)),
@@ -195,7 +203,7 @@ class Encoder:
             tuple(self.inputs.space.blank(num_envs) for _ in range(self.frame_stack - 1)),
         )
 
-    def carry_on(self, senses: Senses, memory: Array, action: Tree) -> Carry:
+    def carry_on(self, senses: EncoderInput, memory: Array, action: Tree) -> Carry:
         """What to keep after acting on `senses`."""
         last_action = self._action_features(action, senses.first.shape)
         return Carry(memory, last_action, frames_after(senses.earlier, senses.obs))
@@ -205,47 +213,51 @@ class Encoder:
         parts = [flat_features(leaf, leaf.pick(action)) for leaf in self._action_leaves]
         return jnp.concatenate([jnp.zeros((*lead, 0), jnp.float32), *parts], axis=-1)
 
-    def senses(self, rollout: Rollout) -> tuple[Senses, Senses]:
+    def senses(self, rollout: Rollout) -> tuple[EncoderInput, EncoderInput]:
         """The input at each row of a rollout, and at each row's true successor."""
         actions = self._action_features(rollout.action, rollout.reward.shape)
         before = jnp.concatenate([rollout.carry.last_action[None], actions[:-1]])
         frames = frames_along(rollout.carry.frames, rollout.obs, rollout.first)
-        now = Senses(rollout.obs, rollout.first, before, rollout.last_reward, frames)
-        return now, self.successor(now, rollout.action, rollout.outcome)
+        now = EncoderInput(rollout.obs, rollout.first, before, rollout.last_reward, frames)
+        return now, self.successor(now, rollout.action, rollout.step_result)
 
-    def successor(self, senses: Senses, action: Tree, outcome: Outcome) -> Senses:
+    def successor(
+        self, senses: EncoderInput, action: Tree, step_result: StepResult
+    ) -> EncoderInput:
         """The input at the true successor of each row."""
-        return Senses(
-            outcome.next_obs,
+        return EncoderInput(
+            step_result.next_obs,
             jnp.zeros_like(senses.first),
             self._action_features(action, senses.first.shape),
-            outcome.reward,
+            step_result.reward,
             frames_after(senses.earlier, senses.obs),
         )
 
-    def sense(self, view: View, carry: Carry) -> Senses:
+    def sense(self, timestep: TimeStep, carry: Carry) -> EncoderInput:
         """The input while acting."""
-        frames = frames_at(carry.frames, view.obs, view.first)
-        return Senses(view.obs, view.first, carry.last_action, view.last_reward, frames)
+        frames = frames_at(carry.frames, timestep.obs, timestep.first)
+        return EncoderInput(
+            timestep.obs, timestep.first, carry.last_action, timestep.last_reward, frames
+        )
 
     def step(
-        self, params: Params, statistics: Statistics, senses: Senses, memory: Array
+        self, params: Params, statistics: InputNormalizer, senses: EncoderInput, memory: Array
     ) -> tuple[Array, Array]:
         """Features [..., size] and the memory afterwards, one step on from each `memory`."""
-        return self._encode(Memory.step, params, statistics, senses, memory)
+        return self._encode(RNN.step, params, statistics, senses, memory)
 
     def unroll(
-        self, params: Params, statistics: Statistics, senses: Senses, memory: Array
+        self, params: Params, statistics: InputNormalizer, senses: EncoderInput, memory: Array
     ) -> tuple[Array, Array]:
         """Features [T, B, size] and the memory after each step, starting from `memory` [B, ...]."""
-        return self._encode(Memory.unroll, params, statistics, senses, memory)
+        return self._encode(RNN.unroll, params, statistics, senses, memory)
 
     def _encode(
         self,
-        recur: Callable[[Memory, Params, Array, Array, Array], Array],
+        recur: Callable[[RNN, Params, Array, Array, Array], Array],
         params: Params,
-        statistics: Statistics,
-        senses: Senses,
+        statistics: InputNormalizer,
+        senses: EncoderInput,
         memory: Array,
     ) -> tuple[Array, Array]:
         leaves = self.inputs(statistics.observations, senses.obs, senses.earlier)

@@ -5,12 +5,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from upslope.core.interfaces import Params
 from upslope.core.masks import MaskLayout
-from upslope.core.protocols import Params
 from upslope.core.spaces import Leaf, Space
 from upslope.maths.distributions import Categorical, Gaussian, Joint
-from upslope.maths.moments import Moments
-from upslope.maths.values import select
+from upslope.maths.running_stats import RunningMeanStd
+from upslope.maths.td import select
 from upslope.nets.layers import MLP, Layers
 
 
@@ -90,7 +90,7 @@ class ValueHead:
         return self._mlp(params, features)[..., 0]
 
 
-def rescaled(params: Params, old: Moments, new: Moments, shift: Array) -> Params:
+def rescaled(params: Params, old: RunningMeanStd, new: RunningMeanStd, shift: Array) -> Params:
     """A value head's weights that give the old raw values, plus `shift`, in new units.
 
     With no shift this is PopArt (van Hasselt et al. 2016).

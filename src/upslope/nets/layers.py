@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from upslope import remat
-from upslope.core.protocols import Params
-from upslope.maths.product import product
+from upslope.backend.matmul import matmul
+from upslope.core.interfaces import Params
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
@@ -38,16 +38,16 @@ def init_dense(key: Array, inputs: int, outputs: int, gain: float = math.sqrt(2)
 def dense(params: Params, x: Array) -> Array:
     """An affine map of the last axis."""
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    y: Array = product(rows, params["weight"]) + params["bias"][None]
+    y: Array = matmul(rows, params["weight"]) + params["bias"][None]
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
 def with_norm(layer: Params) -> Params:
-    """A layer's weights, and those with which `normalised` follows it."""
+    """A layer's weights, and those with which `layer_norm_of` follows it."""
     return {**layer, "gain": jnp.ones_like(layer["bias"]), "offset": jnp.zeros_like(layer["bias"])}
 
 
-def normalised(layer: Params, x: Array) -> Array:
+def layer_norm_of(layer: Params, x: Array) -> Array:
     """Layer normalisation of the last axis (Ba et al. 2016), if the layer has weights for it."""
     if "gain" not in layer:
         return x
@@ -82,7 +82,7 @@ class Layers:
         """Outputs [..., size]."""
         activation = ACTIVATIONS[self.activation]
         blocks = [
-            lambda x, layer=layer: activation(normalised(layer, dense(layer, x)))
+            lambda x, layer=layer: activation(layer_norm_of(layer, dense(layer, x)))
             for layer in params
         ]
         return jnp.asarray(remat.chain(blocks, x, self.recompute))

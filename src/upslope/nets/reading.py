@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.core.protocols import Params
-from upslope.core.rollout import Rollout
+from upslope.core.interfaces import Params
 from upslope.core.spaces import Tree
-from upslope.nets.encoder import Encoder, Senses, Statistics
+from upslope.core.transitions import Rollout
+from upslope.nets.encoder import Encoder, EncoderInput, InputNormalizer
 
 _NUMBERS_AT_ONCE = 2**22
 _ACTIVATIONS_PER_UNIT = 16
@@ -19,8 +19,8 @@ _ACTIVATIONS_PER_UNIT = 16
 class Span(NamedTuple):
     """Consecutive rows [T, B] of a rollout."""
 
-    now: Senses
-    following: Senses
+    now: EncoderInput
+    following: EncoderInput
     """Each row's true successor, which is read with the memory from before any reset."""
     mask: Array
     next_mask: Array
@@ -33,7 +33,7 @@ def read_rollout(
     rollout: Rollout,
     window_count: int,
     window_steps: int,
-) -> tuple[Senses, Any, Array]:
+) -> tuple[EncoderInput, Any, Array]:
     """The senses, what `read` makes of each row, and the memory before each window [count, B].
 
     `read` takes a span and the memory before it, and gives results and the memory after each row.
@@ -65,11 +65,11 @@ def read_rollout(
 def read_features(
     encoder: Encoder,
     params: Params,
-    statistics: Statistics,
+    statistics: InputNormalizer,
     rollout: Rollout,
     window_count: int,
     window_steps: int,
-) -> tuple[Senses, Array, Array]:
+) -> tuple[EncoderInput, Array, Array]:
     """`read_rollout` for the encoder's output [2, T, B, n]: at each row, and at its successor."""
 
     def read(span: Span, memory: Array) -> tuple[Any, Array]:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from upslope.core.protocols import Params
-from upslope.core.rollout import Outcome
+from upslope.core.interfaces import Params
 from upslope.core.spaces import Tree
-from upslope.nets.encoder import Encoder, Senses, Statistics
+from upslope.core.transitions import StepResult
+from upslope.nets.encoder import Encoder, EncoderInput, InputNormalizer
 from upslope.nets.layers import Layers
 
 
@@ -48,7 +48,7 @@ class Representation:
     in_head: Part
     value_losses: tuple[str, ...]
     """The names of the agent's own."""
-    statistics: Callable[[Any], Statistics]
+    statistics: Callable[[Any], InputNormalizer]
     """From the algorithm's statistics to those that the encoder learns with."""
 
     @property
@@ -64,17 +64,17 @@ class Representation:
     def read(
         self,
         params: Params,
-        statistics: Statistics,
-        senses: Senses,
+        statistics: InputNormalizer,
+        senses: EncoderInput,
         action: Tree,
-        outcome: Outcome,
+        step_result: StepResult,
         memory: Array,
     ) -> tuple[Array, Array]:
         """The features [T, B, size] of each row, and of its true successor."""
         encoder = params[self.in_encoder.group], statistics
         start = memory.shape[-1] - self.encoder.memory_size  # A critic's own memory comes last.
         now, after = self.encoder.unroll(*encoder, senses, memory[..., start:])
-        following = self.encoder.successor(senses, action, outcome)
+        following = self.encoder.successor(senses, action, step_result)
         later = self.encoder.step(*encoder, following, after)[0]
         if self.encoder.has_weights:
             return now, later

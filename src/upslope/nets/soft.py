@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.core.protocols import Dials, Params
+from upslope.core.interfaces import Hyperparameters, Params
 from upslope.core.spaces import Space
 from upslope.maths.distributions import Categorical, Gaussian, squash
-from upslope.maths.values import select
-from upslope.nets.actions import Choices, Numbers
+from upslope.maths.td import select
+from upslope.nets.action_spaces import BoxActions, DiscreteActions
 from upslope.nets.critics import Critic, QHead
 from upslope.nets.layers import MLP, Layers
 
@@ -31,7 +31,7 @@ class Continuous:
     """A Gaussian squashed by tanh. An expectation is one reparameterised draw."""
 
     def __init__(self, space: Space, layers: Layers) -> None:
-        self.actions = Numbers(space, "SAC")
+        self.actions = BoxActions(space, "SAC")
         self.actor = MLP(layers, 2 * self.actions.size)
         self.critic = Critic(layers, self.actions.size)
 
@@ -65,9 +65,9 @@ class Continuous:
         """A critic's value [...] of a flat action."""
         return self.critic(params, features, action)
 
-    def usual_entropy(self, mask: Array, dials: Dials) -> Array:
+    def usual_entropy(self, mask: Array, hyperparameters: Hyperparameters) -> Array:
         """Minus one nat for each entry that can move."""
-        del mask, dials
+        del mask, hyperparameters
         return jnp.array(-self.actions.free_size, jnp.float32)
 
 
@@ -75,7 +75,7 @@ class Discrete:
     """A softmax over the legal actions. An expectation is exact (Christodoulou 2019)."""
 
     def __init__(self, space: Space, layers: Layers) -> None:
-        self.actions = Choices(space, "SAC")
+        self.actions = DiscreteActions(space, "SAC")
         self.actor = MLP(layers, self.actions.size)
         self.critic = QHead(layers, self.actions.size)
 
@@ -110,6 +110,6 @@ class Discrete:
         """A critic's value [...] of a flat action."""
         return select(self.values(params, features, None), action)
 
-    def usual_entropy(self, mask: Array, dials: Dials) -> Array:
+    def usual_entropy(self, mask: Array, hyperparameters: Hyperparameters) -> Array:
         """A share of the most that the legal actions allow."""
-        return dials["entropy_share"] * jnp.log(self.actions.legal(mask).sum(axis=-1))
+        return hyperparameters["entropy_share"] * jnp.log(self.actions.legal(mask).sum(axis=-1))

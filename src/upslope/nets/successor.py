@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.core.protocols import Params
+from upslope.core.interfaces import Params
 from upslope.core.spaces import Tree
-from upslope.nets.encoder import Encoder, Statistics
-from upslope.nets.inputs import flat_features, flat_size
+from upslope.nets.encoder import Encoder, InputNormalizer
 from upslope.nets.layers import MLP, Layers, dense, init_dense
+from upslope.nets.preprocessing import flat_features, flat_size
 
 
 class SuccessorNetwork:
@@ -67,7 +67,7 @@ class SuccessorNetwork:
         ends = np.cumsum([flat_size(leaf) for leaf in inputs.space.leaves])[:-1]
         return inputs.pictures(*(jnp.split(x, ends, axis=-1) for x in (real, predicted)))
 
-    def frame(self, statistics: Statistics, obs: Tree, lead: tuple[int, ...]) -> Array:
+    def frame(self, statistics: InputNormalizer, obs: Tree, lead: tuple[int, ...]) -> Array:
         """Observations as vectors [*lead, n]."""
         leaves = self._encoder.inputs.targets(statistics.observations, obs)
         return jnp.concatenate([x.reshape(*lead, x.size // math.prod(lead)) for x in leaves], -1)

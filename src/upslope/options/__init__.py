@@ -9,8 +9,8 @@ from upslope.options.exact import (
     successor_matrix,
 )
 from upslope.options.learned import LearnedFeatures, LearnedOptions
-from upslope.options.pictures import draw
-from upslope.options.walking import successor_features, successor_representation
+from upslope.options.plots import draw
+from upslope.options.random_walk import successor_features, successor_representation
 
 __all__ = [
     "Eigenoptions",

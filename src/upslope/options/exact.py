@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from upslope.core.convert import convert
+from upslope.config.convert import convert
 from upslope.core.errors import UpslopeError
 from upslope.maths import spectra
 

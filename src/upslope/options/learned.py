@@ -14,22 +14,22 @@ from numpy.typing import NDArray
 
 from upslope.agents.options.critic import OptionLearning
 from upslope.agents.options.eigen import EigenoptionLearning
-from upslope.core.compiling import jit
+from upslope.backend.jit import jit
 from upslope.core.errors import UpslopeError
 from upslope.core.masks import MaskLayout, mask_in
-from upslope.core.rollout import View, opening_view
-from upslope.runs.policy import Policy, Trained, parts_of
+from upslope.core.transitions import TimeStep, first_timestep
+from upslope.inference.policy import Policy, PolicyData, parts_of
 
 Table = NDArray[Any]
 
 
 class _Inside:
-    def __init__(self, trained: Trained) -> None:
+    def __init__(self, trained: PolicyData) -> None:
         self._trained, self._spaces = trained, trained.agent.spaces
         self._actor: Any = trained.agent.actor
         self._params, self._statistics = trained.snapshot.params, trained.snapshot.scales.inputs
 
-    def _view(self, obs: Any) -> View:
+    def _timestep(self, obs: Any) -> TimeStep:
         space, obs = self._spaces.observation, self._trained.prepared(obs, 1, np)
         first = space.leaves[0]
         if len(shape := np.shape(first.pick(obs))) <= len(first.shape):
@@ -38,17 +38,19 @@ class _Inside:
                 "axis in front."
             )
         mask = MaskLayout(self._spaces.action).read(mask_in(obs), shape[:1])
-        return opening_view(space.map(lambda leaf, x: leaf.conform(x, shape[:1]), obs), mask, np)
+        return first_timestep(space.map(lambda leaf, x: leaf.conform(x, shape[:1]), obs), mask, np)
 
-    def _at(self, obs: Any, function: Callable[[Array, View], Any]) -> Any:
+    def _at(self, obs: Any, function: Callable[[Array, TimeStep], Any]) -> Any:
         """A function of the encoder's output and the view."""
 
-        def read(view: View) -> Any:
-            carry, encoder = self._actor.init_carry(len(view.first)), self._actor.encoder
-            senses, weights = encoder.sense(view, carry), self._params["encoder"]
-            return function(encoder.step(weights, self._statistics, senses, carry.memory)[0], view)
+        def read(timestep: TimeStep) -> Any:
+            carry, encoder = self._actor.init_carry(len(timestep.first)), self._actor.encoder
+            senses, weights = encoder.sense(timestep, carry), self._params["encoder"]
+            return function(
+                encoder.step(weights, self._statistics, senses, carry.memory)[0], timestep
+            )
 
-        return jax.tree.map(np.asarray, jit(read)(self._view(obs)))
+        return jax.tree.map(np.asarray, jit(read)(self._timestep(obs)))
 
 
 class LearnedFeatures(_Inside):
@@ -64,14 +66,16 @@ class LearnedFeatures(_Inside):
 
     def predict(self, obs: Any, action: Any) -> Table:
         """The observation that should follow each action, in the form that `frame` gives."""
-        lead = self._view(obs).first.shape
+        lead = self._timestep(obs).first.shape
         taken = self._spaces.action.map(lambda leaf, x: leaf.from_env(x, lead), action)
         return self._of_features(obs, lambda x: self._actor.network.predict(self._params, x, taken))
 
     def frame(self, obs: Any) -> Table:
         """Observations as the decoder should give them: flat, and on its scale [batch, n]."""
-        view = self._view(obs)
-        return np.asarray(self._actor.network.frame(self._statistics, view.obs, view.first.shape))
+        timestep = self._timestep(obs)
+        return np.asarray(
+            self._actor.network.frame(self._statistics, timestep.obs, timestep.first.shape)
+        )
 
     def _of_features(self, obs: Any, function: Callable[[Array], Array]) -> Table:
         network = self._actor.network
@@ -108,21 +112,21 @@ class LearnedOptions(_Inside):
     def actions(self, obs: Any) -> Any:
         """Each option's likeliest action [batch, options, ...], as the environment takes it."""
 
-        def likeliest(inputs: Array, view: View, option: Array) -> Any:
-            return self._actor.actor(self._params["actor"], inputs, view.mask, option).mode()
+        def likeliest(inputs: Array, timestep: TimeStep, option: Array) -> Any:
+            return self._actor.actor(self._params["actor"], inputs, timestep.mask, option).mode()
 
         return self._spaces.action.to_env(self._each(obs, likeliest))
 
-    def _heads(self, obs: Any, function: Callable[[Array, View], Any]) -> Any:
+    def _heads(self, obs: Any, function: Callable[[Array, TimeStep], Any]) -> Any:
         return self._at(
-            obs, lambda x, view: function(self._actor.head_inputs(self._params, x), view)
+            obs, lambda x, timestep: function(self._actor.head_inputs(self._params, x), timestep)
         )
 
-    def _each(self, obs: Any, function: Callable[[Array, View, Array], Any]) -> Any:
-        def for_all(inputs: Array, view: View) -> Any:
+    def _each(self, obs: Any, function: Callable[[Array, TimeStep, Array], Any]) -> Any:
+        def for_all(inputs: Array, timestep: TimeStep) -> Any:
             options = jnp.broadcast_to(
                 jnp.arange(self._actor.count), (len(inputs), self._actor.count)
             )
-            return jax.vmap(function, (None, None, 1), 1)(inputs, view, options)
+            return jax.vmap(function, (None, None, 1), 1)(inputs, timestep, options)
 
         return self._heads(obs, for_all)

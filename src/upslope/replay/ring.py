@@ -138,17 +138,17 @@ class Ring:
         width = self.streams // parts
 
         def redraw(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            turn, anchors, found = loop
+            turn, indices, found = loop
             fresh = jax.random.randint(
                 jax.random.fold_in(key, turn), shape, 0, slots.used_rows * self.streams, jnp.int32
             )
             if parts > 1:
                 fresh += ((part - fresh % self.streams // width) * width).astype(jnp.int32)
-            return turn + 1, jnp.where(found, anchors, fresh), found | slots.acted[fresh]
+            return turn + 1, jnp.where(found, indices, fresh), found | slots.acted[fresh]
 
         start = jnp.int32(0), jnp.zeros(shape, jnp.int32), jnp.zeros(shape, bool)
-        anchors: Array = jax.lax.while_loop(lambda loop: ~loop[2].all(), redraw, start)[1]
-        return anchors
+        indices: Array = jax.lax.while_loop(lambda loop: ~loop[2].all(), redraw, start)[1]
+        return indices
 
     def newest(self, slots: Slots, count: int) -> Array:
         """About so many of the latest slots, evenly from the streams. Some start no transition."""
@@ -156,12 +156,12 @@ class Ring:
         rows = (slots.heads[None] - 1 - back[:, None]) % self.rows
         return (rows * self.streams + jnp.arange(self.streams)[None]).ravel()
 
-    def windows(self, slots: Slots, anchors: Array, after: int | None = None) -> Window:
+    def windows(self, slots: Slots, indices: Array, after: int | None = None) -> Window:
         """The windows [..., time, B] around anchors [..., B], or only up to `after` slots on."""
         after = self.after if after is None else after
         offsets = self.streams * jnp.arange(-self.before, after + 1)[:, None]
-        offsets = jax.lax.broadcast_to_rank(offsets, anchors.ndim + 1)
-        indices = (anchors[..., None, :] + offsets) % self.size
+        offsets = jax.lax.broadcast_to_rank(offsets, indices.ndim + 1)
+        indices = (indices[..., None, :] + offsets) % self.size
         packed, acted = jax.tree.map(
             lambda x: x.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False),
             (slots.packed, slots.acted),

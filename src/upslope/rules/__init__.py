@@ -4,7 +4,7 @@ from upslope.rules.descent import descend
 from upslope.rules.fusion import bisector, pcgrad, upgrad
 from upslope.rules.pruning import pruned
 from upslope.rules.rule import Objective, Report, Rule
-from upslope.rules.trust import trust_region
+from upslope.rules.trust_regions import trust_region
 
 __all__ = [
     "Objective",

@@ -10,7 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from upslope.core.errors import UpslopeError, brief, one_of
-from upslope.core.protocols import Metrics
+from upslope.core.interfaces import Metrics
 from upslope.rules.fusion import Fuse, unit
 from upslope.rules.rule import Objective, Report, Rule, require_objective, require_range
 from upslope.rules.scope import Names, Scope, leaves_in_scope, listed

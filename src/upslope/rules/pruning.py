@@ -14,7 +14,7 @@ from upslope.rules.descent import as_rule
 from upslope.rules.rule import Objective, Report, Rule, require_objective, require_range
 from upslope.rules.scope import Scope, leaves_in_scope
 from upslope.rules.surgery import Cut, Surgery
-from upslope.rules.trust import TrustRegion
+from upslope.rules.trust_regions import TrustRegion
 
 Cuts = dict[str, Cut]
 """By the name of each layer's weights."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from upslope.core.errors import UpslopeError, brief
-from upslope.core.protocols import Metrics
+from upslope.core.interfaces import Metrics
 
 Losses = dict[str, Array]
 

@@ -42,8 +42,8 @@ class Columns:
 
     def add(self, row: Row, real: Any) -> None:
         """Take in a step. A copy that made no transition in mid-episode has crashed."""
-        outcome = row[3]
-        ended = outcome.terminated | outcome.truncated
+        step_result = row[3]
+        ended = step_result.terminated | step_result.truncated
         for copy, is_real in enumerate(np.broadcast_to(real, ended.shape)):
             episode = self._open[copy]
             if is_real:

@@ -11,62 +11,64 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.core.compiling import jit
-from upslope.core.keys import Stream, key_data
-from upslope.core.labelled import Labelled
+from upslope.backend.jit import jit
+from upslope.core.interfaces import BuiltAgent
 from upslope.core.machine import usable_cores
-from upslope.core.protocols import Agent
-from upslope.envs.compiled import CompiledEnv, no_objects
-from upslope.envs.host import EnvCall
-from upslope.runners import runner, scan
+from upslope.core.named_array import NamedArray
+from upslope.core.prng import Stream, key_data
+from upslope.envs.jax_vector import JaxVectorEnv, no_objects
+from upslope.envs.vector_env import EnvCall
+from upslope.runners import base, collect_scan
+from upslope.runners.base import Chunk, Keys, RunState, Schedules
 from upslope.runners.devices import Placement
-from upslope.runners.runner import Chunk, Keys, RunState, Timetable
-from upslope.runners.shares import Stopwatch
+from upslope.runners.profiling import Profiler
 
 _LONGEST_CHUNK = 256
 
 
 class _Result(NamedTuple):
     state: RunState
-    measures: Labelled
+    measures: NamedArray
     """[quantity, 3] for one iteration; a chunk stacks them."""
-    flaws: Labelled
+    flaws: NamedArray
     finite: Array
 
 
 class _Programs:
     """The jitted functions for one agent and environment, kept so that each is traced once."""
 
-    def __init__(self, agent: Agent, env: CompiledEnv) -> None:
+    def __init__(self, agent: BuiltAgent, env: JaxVectorEnv) -> None:
         self._agent, self._env = agent, env
         self.iterate = jax.jit(self._iteration)
         self.start = jit(self._start)
-        self.chunk = runner.InPlace(self._chunk)
-        self.chunks = runner.InPlace(jax.vmap(self._chunk, in_axes=(0, 0, None)))
-        self.stopwatch = Stopwatch(agent, env)
+        self.chunk = base.DonatingJit(self._chunk)
+        self.chunks = base.DonatingJit(jax.vmap(self._chunk, in_axes=(0, 0, None)))
+        self.profiler = Profiler(agent, env)
 
-    def _start(self, root: Array, timetable: Timetable, snapshot: Any) -> RunState:
-        state = runner.start_state(self._agent, root, timetable, snapshot)
-        key = jax.random.fold_in(Keys.of(root, state.iteration).init, 1 << 31)
-        return state._replace(world=scan.start_world(self._agent, self._env, key))
+    def _start(self, root_key: Array, schedules: Schedules, snapshot: Any) -> RunState:
+        state = base.start_state(self._agent, root_key, schedules, snapshot)
+        key = jax.random.fold_in(Keys.of(root_key, state.iteration).init, 1 << 31)
+        return state._replace(env_state=collect_scan.init_env_state(self._agent, self._env, key))
 
-    def _iteration(self, state: RunState, timetable: Timetable) -> _Result:
-        keys = Keys.of(state.root, state.iteration)
+    def _iteration(self, state: RunState, schedules: Schedules) -> _Result:
+        keys = Keys.of(state.root_key, state.iteration)
         snapshot = self._agent.snapshot(state.agent)
-        world, rollout, episodes = scan.collect(self._agent, self._env, snapshot, state.world, keys)
-        state, metrics, _, finite = runner.learn(self._agent, state, rollout, timetable)
-        ended, flaws = (
-            scan.measures_of(episodes, rollout),
-            scan.flaws_in(self._agent.spaces, rollout),
+        env_state, rollout, episodes = collect_scan.collect(
+            self._agent, self._env, snapshot, state.env_state, keys
         )
-        measures = Labelled(
+        state, metrics, _, finite = base.learn(self._agent, state, rollout, schedules)
+        ended, flaws = (
+            collect_scan.measures_of(episodes, rollout),
+            collect_scan.find_invalid(self._agent.spaces, rollout),
+        )
+        measures = NamedArray(
             (*ended.labels, *metrics.labels), jnp.concatenate([ended.values, metrics.values])
         )
-        return _Result(state._replace(world=world), measures, flaws, finite)
+        return _Result(state._replace(env_state=env_state), measures, flaws, finite)
 
-    def _chunk(self, state: RunState, count: Array, timetable: Timetable) -> _Result:
+    def _chunk(self, state: RunState, count: Array, schedules: Schedules) -> _Result:
         """Up to `count` iterations, stopping at a fault. The count is traced, so any will do."""
-        shapes = self.iterate.eval_shape(state, timetable)
+        shapes = self.iterate.eval_shape(state, schedules)
         rows = int(np.prod(self._agent.rollout_shape))
 
         def going(loop: tuple[Array, _Result]) -> Array:
@@ -75,16 +77,16 @@ class _Programs:
 
         def iterate(loop: tuple[Array, _Result]) -> tuple[Array, _Result]:
             made, before = loop
-            result = self.iterate(before.state, timetable)
+            result = self.iterate(before.state, schedules)
             table = before.measures.values.at[made].set(result.measures.values)
-            return made + 1, result._replace(measures=Labelled(result.measures.labels, table))
+            return made + 1, result._replace(measures=NamedArray(result.measures.labels, table))
 
         table = jnp.zeros((_LONGEST_CHUNK, *shapes.measures.values.shape), jnp.float32)
         clean = jnp.full(shapes.flaws.values.shape, rows, shapes.flaws.values.dtype)
         start = _Result(
             state,
-            Labelled(shapes.measures.labels, table),
-            Labelled(shapes.flaws.labels, clean),
+            NamedArray(shapes.measures.labels, table),
+            NamedArray(shapes.flaws.labels, clean),
             jnp.bool(True),
         )
         result: _Result = jax.lax.while_loop(going, iterate, (jnp.int32(0), start))[1]
@@ -101,20 +103,20 @@ class CompiledRunner:
     Seeds with replay are not, since stacking their states would copy it.
     """
 
-    longest_chunk, chunk_seconds = _LONGEST_CHUNK, runner.CHUNK_SECONDS
+    longest_chunk, chunk_seconds = _LONGEST_CHUNK, base.CHUNK_SECONDS
 
     def __init__(
         self,
-        agent: Agent,
-        env: CompiledEnv,
-        timetable: Timetable,
+        agent: BuiltAgent,
+        env: JaxVectorEnv,
+        schedules: Schedules,
         placement: Placement,
         *,
         vmap: bool | None = None,
     ) -> None:
         self._agent = agent
         self._programs = _programs(agent, env)
-        self._timetable = timetable
+        self._schedules = schedules
         self._placement = placement
         on_accelerator = jax.default_backend() != "cpu" and not placement.is_sharded
         has_replay = jax.eval_shape(agent.init_replay) is not None
@@ -124,11 +126,11 @@ class CompiledRunner:
 
     def start(self, seed: int, snapshot: Any | None) -> RunState:
         """The state of a new seed."""
-        arguments = key_data(seed, Stream.TRAINING), self._timetable, snapshot
+        arguments = key_data(seed, Stream.TRAINING), self._schedules, snapshot
         start = self._programs.start.lower(*arguments)
         compiling = self._threads.submit(start.compile)
         if not self._placement.is_sharded:  # Tracing needs only shapes, so it need not wait.
-            self._programs.iterate.eval_shape(start.out_info, self._timetable)
+            self._programs.iterate.eval_shape(start.out_info, self._schedules)
         compiling.result()
         state: RunState = self._programs.start(*arguments)
         return state
@@ -136,15 +138,15 @@ class CompiledRunner:
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
         """Compile."""
         del seeds, resumes
-        stopwatch, light = self._programs.stopwatch, states[0]._replace(replay=None)
-        compiling = self._threads.submit(stopwatch.compile, light)  # On one device.
+        profiler, light = self._programs.profiler, states[0]._replace(replay=None)
+        compiling = self._threads.submit(profiler.compile, light)  # On one device.
         if self._vmap and len(states) > 1:
             self._run(states, [0] * len(states))
         else:
             program, count = self._programs.chunk, np.zeros((), np.int32)
-            self._placement.call(program.lower, states[0], count, self._timetable).compile()
+            self._placement.call(program.lower, states[0], count, self._schedules).compile()
         compiling.result()
-        stopwatch.measure(light)
+        profiler.measure(light)
 
     def advance(
         self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
@@ -155,7 +157,7 @@ class CompiledRunner:
             self._refuse_faults(result)
             table = np.asarray(result.measures.values)[:count].astype(np.float64)
             measures = dict(zip(result.measures.labels, table.swapaxes(0, 1), strict=True))
-            shares = self._programs.stopwatch.split(seconds, count / self._placement.count)
+            shares = self._programs.profiler.split(seconds, count / self._placement.count)
             yield Chunk(result.state, measures, shares)
 
     def call(self, index: int, request: EnvCall) -> list[Any]:
@@ -181,13 +183,13 @@ class CompiledRunner:
 
     def _timed(self, program: Callable[..., Any], state: Any, count: Any) -> tuple[_Result, float]:
         started = time.perf_counter()
-        result = self._placement.call(program, state, np.asarray(count, np.int32), self._timetable)
+        result = self._placement.call(program, state, np.asarray(count, np.int32), self._schedules)
         result.finite.block_until_ready()
         return result, time.perf_counter() - started
 
     def _refuse_faults(self, result: _Result) -> None:
         steps, num_envs = self._agent.rollout_shape
         steps_before = (int(result.state.iteration) - 1) * steps
-        scan.refuse_flaws(result.flaws, (steps, num_envs), steps_before)
+        collect_scan.check_values(result.flaws, (steps, num_envs), steps_before)
         if not result.finite:
-            raise runner.divergence_error(int(result.state.iteration) * steps * num_envs)
+            raise base.divergence_error(int(result.state.iteration) * steps * num_envs)

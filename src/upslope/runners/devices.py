@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from upslope.core.convert import convert
+from upslope.config.convert import convert
 from upslope.core.errors import UpslopeError
 from upslope.core.sharding import AXIS
-from upslope.runners.runner import RunState
+from upslope.runners.base import RunState
 
 MOST_DEVICES = 256
 _SMALL_POLICY = 250_000  # With fewer weights, a trip to an accelerator costs more than acting does.
@@ -68,8 +68,10 @@ class Placement:
         if not self.is_sharded:
             return program(state, *arguments)
         whole, split = (NamedSharding(self._mesh, PartitionSpec(*x)) for x in ((), (AXIS,)))
-        world = jax.tree.map(lambda x: jax.device_put(x, split if x.size else whole), state.world)
-        state = jax.device_put(state._replace(world=None), whole)._replace(world=world)
+        env_state = jax.tree.map(
+            lambda x: jax.device_put(x, split if x.size else whole), state.env_state
+        )
+        state = jax.device_put(state._replace(env_state=None), whole)._replace(env_state=env_state)
         with jax.set_mesh(self._mesh):
             return program(state, *arguments)
 

@@ -9,25 +9,25 @@ from typing import Any
 
 import jax
 
-from upslope.core.compiling import jit
-from upslope.core.keys import Stream, key_data, training_seed
+from upslope.backend.jit import jit
+from upslope.core.interfaces import BuiltAgent
 from upslope.core.machine import usable_cores
-from upslope.core.protocols import Agent
-from upslope.core.rollout import Outcome, Rollout
-from upslope.envs.host import EnvCall, HostBatch
-from upslope.runners import loop, runner
+from upslope.core.prng import Stream, key_data, training_seed
+from upslope.core.transitions import Rollout, StepResult
+from upslope.envs.vector_env import EnvCall, VectorEnv
+from upslope.runners import base, collect_loop
+from upslope.runners.base import Chunk, Keys, RunState, Schedules
+from upslope.runners.collect_loop import Act, Collected, Collector
 from upslope.runners.devices import Placement
-from upslope.runners.loop import Act, Collected, Collector
-from upslope.runners.runner import Chunk, Keys, RunState, Timetable
 
 
 class _Programs:
     """The jitted functions for one agent, kept so that each is traced once."""
 
-    def __init__(self, agent: Agent) -> None:
-        self.start = jit(functools.partial(runner.start_state, agent))
-        self.learn = runner.InPlace(functools.partial(runner.learn, agent))
-        self.act = loop.jit_act(agent.actor)
+    def __init__(self, agent: BuiltAgent) -> None:
+        self.start = jit(functools.partial(base.start_state, agent))
+        self.learn = base.DonatingJit(functools.partial(base.learn, agent))
+        self.act = collect_loop.jit_act(agent.actor)
         self.act_key = jit(lambda *count: jax.random.key_data(Keys.of(*count).act))
 
 
@@ -37,28 +37,28 @@ _programs = functools.lru_cache(maxsize=16)(_Programs)
 class HostRunner:
     """Seeds take turns at their own environments, and learn on other threads meanwhile."""
 
-    longest_chunk, chunk_seconds = 1, runner.CHUNK_SECONDS
+    longest_chunk, chunk_seconds = 1, base.CHUNK_SECONDS
 
     def __init__(
         self,
-        agent: Agent,
-        open_batch: Callable[[], HostBatch],
-        timetable: Timetable,
+        agent: BuiltAgent,
+        open_batch: Callable[[], VectorEnv],
+        schedules: Schedules,
         placement: Placement,
     ) -> None:
         self._placement = placement
         self._agent = agent
         self._programs = _programs(agent)
         self._open_batch = open_batch
-        self._timetable = timetable
+        self._schedules = schedules
         self._collectors: list[Collector] = []
         self._batches = contextlib.ExitStack()
         self._threads = self._batches.enter_context(ThreadPoolExecutor(usable_cores(), "upslope"))
 
     def start(self, seed: int, snapshot: Any | None) -> RunState:
         """The state of a new seed."""
-        root = key_data(seed, Stream.TRAINING)
-        state: RunState = self._programs.start(root, self._timetable, snapshot)
+        root_key = key_data(seed, Stream.TRAINING)
+        state: RunState = self._programs.start(root_key, self._schedules, snapshot)
         return state
 
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
@@ -106,25 +106,29 @@ class HostRunner:
 
     def _acting(self, state: RunState) -> Act:
         snapshot, *count = self._placement.for_acting(
-            (self._agent.snapshot(state.agent), state.root, state.iteration)
+            (self._agent.snapshot(state.agent), state.root_key, state.iteration)
         )
-        return loop.bound(self._programs.act, snapshot, self._programs.act_key(*count))
+        return collect_loop.bound(self._programs.act, snapshot, self._programs.act_key(*count))
 
     def _compile(self, state: RunState, collector: Collector) -> None:
-        view, carry = collector.view, collector.carry
+        timestep, carry = collector.timestep, collector.carry
         act = self._acting(state)
         snapshot = self._agent.snapshot(state.agent)
-        action, _, extras = self._programs.act.eval_shape(snapshot, state.root, carry, view, 0)
-        outcome = Outcome(view.last_reward, view.first, view.first, view.obs, view.mask)
+        action, _, extras = self._programs.act.eval_shape(
+            snapshot, state.root_key, carry, timestep, 0
+        )
+        step_result = StepResult(
+            timestep.last_reward, timestep.first, timestep.first, timestep.obs, timestep.mask
+        )
         rows = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((self._agent.rollout_shape[0], *x.shape), x.dtype),
-            (view, action, extras, outcome),
+            (timestep, action, extras, step_result),
         )
         with ThreadPoolExecutor(1) as thread:
-            acting = thread.submit(act, carry, view, 0)
+            acting = thread.submit(act, carry, timestep, 0)
             rollout = Rollout.of(rows, carry)
             self._placement.call(
-                self._programs.learn.lower, state, rollout, self._timetable
+                self._programs.learn.lower, state, rollout, self._schedules
             ).compile()
             acting.result()
 
@@ -139,11 +143,11 @@ class HostRunner:
     def _learn(self, state: RunState, collected: Collected, collecting_seconds: float) -> Chunk:
         (rollout, _, act_seconds, _), started = collected, time.perf_counter()
         state, metrics, _, finite = self._placement.call(
-            self._programs.learn, state, rollout, self._timetable
+            self._programs.learn, state, rollout, self._schedules
         )
         if not finite:
-            raise runner.divergence_error(int(state.iteration) * rollout.reward.size)
-        measures = collected.measures | runner.measures_in(metrics)
+            raise base.divergence_error(int(state.iteration) * rollout.reward.size)
+        measures = collected.measures | base.measures_in(metrics)
         seconds = {
             "env": collecting_seconds - act_seconds,
             "act": act_seconds,

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from upslope.core.convert import convert, plain_name
+from upslope.config.convert import convert, plain_name
+from upslope.config.fields import AgentConfig, unknown_setting
+from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError, brief
-from upslope.core.schedules import Linear
-from upslope.core.settings import Settings, unknown_setting
 
 _RANGES: dict[str, Any] = {
     "learning_rate": {"low": 1e-4, "high": 1e-2, "log": True},
@@ -30,17 +30,21 @@ _EXPLORATION = [f"Linear(1, {end}, {share})" for end in (0.01, 0.1) for share in
 class SearchSpace:
     """For each setting, a list of choices, or a range with "low", "high" and perhaps "log"."""
 
-    start: Settings
+    start: AgentConfig
     ranges: dict[str, Any]
 
     @classmethod
-    def of(cls, start: Settings, given: Mapping[str, Any] | None, fixed: set[str]) -> "SearchSpace":
+    def of(
+        cls, start: AgentConfig, given: Mapping[str, Any] | None, fixed: set[str]
+    ) -> "SearchSpace":
         """The agent's usual space less the `fixed` settings, and then changed by `given`."""
         if not isinstance(given, Mapping | None):
             raise UpslopeError(f"space must map settings to lists or ranges, not {brief(given)}.")
-        dials = start.dials()
+        hyperparameters = start.schedules()
         usual = _RANGES | ({"epsilon": _EXPLORATION} if start.name in ("dqn", "pqn") else {})
-        ranges = {name: x for name, x in usual.items() if name in dials and name not in fixed}
+        ranges = {
+            name: x for name, x in usual.items() if name in hyperparameters and name not in fixed
+        }
         for key, entry in (given or {}).items():
             if (name := plain_name(key)) not in start.values():
                 raise unknown_setting(f"{start.name} setting", name, start.values())
@@ -64,7 +68,7 @@ class SearchSpace:
         return changes
 
 
-def _checked(start: Settings, name: str, entry: Any) -> Any:
+def _checked(start: AgentConfig, name: str, entry: Any) -> Any:
     if isinstance(entry, list) and entry:
         return entry
     if not (

@@ -9,8 +9,8 @@ import upslope as up
 from tests.runners.ray import envs
 from tests.runs.test_crashes import Flaky
 from tests.support import drive, probes
-from upslope.core.keys import Stream, env_seed
-from upslope.runs.policy import parts_of
+from upslope.core.prng import Stream, env_seed
+from upslope.inference.policy import parts_of
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("local_ray")]
 
@@ -44,8 +44,8 @@ def test_an_environment_that_always_kills_its_worker_stops_the_run():
 
 @pytest.mark.slow
 def test_workers_whose_cores_were_taken_start_without_them(monkeypatch):
-    monkeypatch.setattr("upslope.runners.ray.crew._PLACING_SECONDS", 1.0)
-    monkeypatch.setattr("upslope.runners.ray.learning.cores_for", lambda _: 1_000)
+    monkeypatch.setattr("upslope.runners.ray.actor_pool._PLACING_SECONDS", 1.0)
+    monkeypatch.setattr("upslope.runners.ray.runner.cores_for", lambda _: 1_000)
     assert drive.train(drive.small(), "CartPole-v1", runner=up.Ray(2)).steps == 256
 
 

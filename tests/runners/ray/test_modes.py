@@ -14,11 +14,11 @@ from tests.contracts.test_agents import CONTRACTS
 from tests.runners.ray import envs
 from tests.runners.test_runners import Counting, advance
 from tests.support import drive, probes
-from upslope.envs.source import resolve
-from upslope.runners.ray.settings import Layout
-from upslope.runners.runner import Timetable
-from upslope.runs.config import read_config
-from upslope.runs.policy import parts_of
+from upslope.envs.spec import resolve
+from upslope.inference.policy import parts_of
+from upslope.io.config_file import read_config
+from upslope.runners.base import Schedules
+from upslope.runners.ray.config import Layout
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("local_ray")]
 
@@ -62,11 +62,11 @@ def test_workers_run_a_jax_environment_compiled():
 
 @pytest.mark.slow
 def test_a_fake_agent_goes_through():
-    from upslope.runners.ray.learning import RayRunner
+    from upslope.runners.ray.runner import RayRunner
 
     source = resolve(probes.Constant, None, None)
-    timetable = Timetable.of({"dial": up.Linear(8, 0, 0.5)}, 8)
-    runner = RayRunner(Counting, Counting(), source, timetable, up.Ray(2), Layout("sync", 2), 8)
+    schedules = Schedules.of({"dial": up.Linear(8, 0, 0.5)}, 8)
+    runner = RayRunner(Counting, Counting(), source, schedules, up.Ray(2), Layout("sync", 2), 8)
     with contextlib.closing(runner):
         _, results = advance(runner, [runner.start(0, None)], 3)
     seen = [[x[name][0, 1] for x in results] for name in ("carry", "version", "dial")]
@@ -156,4 +156,4 @@ def test_the_users_encoder_loss_and_pruning_reach_gradient_workers():
     run = drive.train(agent, probes.Lottery, steps=4_000, addons=addons, runner=up.Ray(2))
     assert run.history[-1]["loss/own"] > 0
     assert run.policy.sparsity == pytest.approx(0.5, abs=0.05)
-    assert parts_of(run.policy).origin.steps == run.steps
+    assert parts_of(run.policy).metadata.steps == run.steps

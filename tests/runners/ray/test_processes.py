@@ -12,7 +12,7 @@ import pytest
 
 import upslope as up
 from tests.support import drive, processes
-from upslope.runs.folder import RunFolder
+from upslope.io.run_folder import RunFolder
 
 pytestmark = pytest.mark.ray
 
@@ -74,7 +74,7 @@ def test_a_local_ray_stays_on_loopback_and_dies_with_a_killed_driver_which_resum
 
     assert RunFolder(tmp_path / "run").resume_hint().endswith("--ray-workers 2")
     saved = up.load(tmp_path / "run")
-    steps = drive.parts_of(saved).origin.steps
+    steps = drive.parts_of(saved).metadata.steps
     run = drive.resume(tmp_path / "run", steps=steps + 2_048)
     assert run.steps == steps + 2_048 > 2_048
     assert not drive.same_weights(saved, run.policy)

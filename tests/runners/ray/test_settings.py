@@ -12,10 +12,10 @@ from tests.support import drive, probes
 from upslope.agents.registry import AGENTS
 from upslope.cli import commands
 from upslope.cli.main import main
-from upslope.envs.source import resolve
-from upslope.runners.ray.parcel import Parcel
-from upslope.runs.options import Options
-from upslope.runs.plan import Plan
+from upslope.envs.spec import resolve
+from upslope.runners.ray.serialization import SerializedCode
+from upslope.training.run_config import RunConfig
+from upslope.training.run_options import RunOptions
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def _without_ray(monkeypatch):
 
 
 def settled(agent, is_new=True, **options):
-    plan = Plan(agent=agent, env="CartPole-v1", options=Options(steps=1, **options))
+    plan = RunConfig(agent=agent, env="CartPole-v1", options=RunOptions(steps=1, **options))
     return plan.settled(resolve(plan.env, None, None), is_new=is_new).agent
 
 
@@ -120,12 +120,12 @@ def test_a_parcel_holds_the_users_modules_for_a_machine_that_lacks_them(tmp_path
     monkeypatch.syspath_prepend(tmp_path)
     import own_rewards
 
-    parcel = Parcel.of(own_rewards.pay)
-    assert parcel.open() is own_rewards.pay
+    serialized = SerializedCode.of(own_rewards.pay)
+    assert serialized.open() is own_rewards.pay
     monkeypatch.setitem(sys.modules, "own_rewards", None)
-    assert parcel.open()() == 7
-    assert parcel.open().__code__.co_filename == str(tmp_path / "own_rewards.py")
+    assert serialized.open()() == 7
+    assert serialized.open().__code__.co_filename == str(tmp_path / "own_rewards.py")
     with pytest.raises(up.UpslopeError, match="Install the same version"):
-        parcel._replace(version="0.0").open()
+        serialized._replace(version="0.0").open()
     with pytest.raises(up.UpslopeError, match="cannot be sent to a Ray worker"):
-        Parcel.of(threading.Lock())
+        SerializedCode.of(threading.Lock())

@@ -11,9 +11,9 @@ from jax import Array
 from upslope.agents.actor_critic import Rows, Scales, Snapshot
 from upslope.agents.dice.switches import Switches
 from upslope.agents.ppo import PPO, ClippedPolicyGradient
-from upslope.core.protocols import Dials, Metrics, Params
-from upslope.core.rollout import Rollout, View
+from upslope.core.interfaces import Hyperparameters, Metrics, Params
 from upslope.core.spaces import Spaces
+from upslope.core.transitions import Rollout, TimeStep
 from upslope.learning.algorithm import Model, Prepared
 from upslope.learning.batching import Split
 from upslope.learning.epochs import EpochAgent
@@ -54,21 +54,23 @@ class TeamedPolicyGradient(ClippedPolicyGradient):
         self._has_critic = team.diversity and bool(team.diversity_critics)
         self.surrogate = two_side_surrogate if team.two_side_clip else clipped_surrogate
 
-    def init(self, key: Array, dials: Dials, snapshot: Snapshot | None) -> Model:
+    def init(
+        self, key: Array, hyperparameters: Hyperparameters, snapshot: Snapshot | None
+    ) -> Model:
         """PPO's groups, the KL's weight, and any slow copy and diversity critic."""
-        params, scales = super().init(key, dials, snapshot)
-        params["kl_weight"] = jnp.asarray(dials["kl_weight"])
+        params, scales = super().init(key, hyperparameters, snapshot)
+        params["kl_weight"] = jnp.asarray(hyperparameters["kl_weight"])
         if self._team.diversity and self._team.delay:
             params["target"] = {group: params[group] for group in _ACTING}
         if self._has_critic:
             params["diversity_critic"] = self.network.critic.init(jax.random.fold_in(key, 0))
         return Model(params, scales)
 
-    def intent(self, snapshot: Snapshot, carry: Any, view: View) -> Array:
+    def intent(self, snapshot: Snapshot, carry: Any, timestep: TimeStep) -> Array:
         """The means and the probabilities."""
-        senses = self.network.encoder.sense(view, carry)
+        senses = self.network.encoder.sense(timestep, carry)
         weights = snapshot.params, snapshot.statistics
-        return self.network.policy(*weights, senses, view.mask, carry.memory)[0].summary()
+        return self.network.policy(*weights, senses, timestep.mask, carry.memory)[0].summary()
 
     def read(self, model: Model, span: Span, memory: Array) -> tuple[Any, Array]:
         """Each row's log-probability and both of its values are its collector's."""
@@ -76,25 +78,25 @@ class TeamedPolicyGradient(ClippedPolicyGradient):
         return all_columns(own), jnp.zeros((len(span.mask), *memory.shape), memory.dtype)
 
     def prepare(
-        self, model: Model, rollout: Rollout, dials: Dials, windows: Split
+        self, model: Model, rollout: Rollout, hyperparameters: Hyperparameters, windows: Split
     ) -> tuple[Model, Prepared]:
         """PPO's rows, with the collector's distribution and this member's diversity advantage."""
-        model, prepared = super().prepare(model, rollout, dials, windows)
+        model, prepared = super().prepare(model, rollout, hyperparameters, windows)
         read = lambda span, memory: self._read_team(model, span, memory)  # noqa: E731
         _, (collector, *found), _ = read_rollout(self.network.encoder, read, rollout, *windows)
         shared, metrics = Shared(collector), prepared.metrics
         if self._team.diversity:
             rewards, values, next_values = found
-            discounts = jnp.where(rollout.terminated, 0, dials["gamma"])
+            discounts = jnp.where(rollout.terminated, 0, hyperparameters["gamma"])
             advantages = returns.gae(
                 returns.td_errors(rewards, discounts, values, next_values),
                 discounts,
                 rollout.terminated | rollout.truncated,
-                dials["gae_lambda"] if self._has_critic else 1,
+                hyperparameters["gae_lambda"] if self._has_critic else 1,
             )
             targets = advantages + values
             if self._settings.normalize_advantages:
-                advantages = returns.standardise(advantages, self.counted(rollout))
+                advantages = returns.standardize(advantages, self.counted(rollout))
             shared = Shared(collector, advantages, values, targets)
             metrics = {**metrics, "team/diversity_reward": rewards.mean()}
         rows = prepared.rows._replace(extra=shared)
@@ -109,45 +111,47 @@ class TeamedPolicyGradient(ClippedPolicyGradient):
         return jnp.broadcast_to(is_own == (self._team.share == "none"), shape)
 
     def terms(
-        self, params: Params, outputs: Outputs, rows: Rows, dials: Dials
+        self, params: Params, outputs: Outputs, rows: Rows, hyperparameters: Hyperparameters
     ) -> tuple[Losses, Metrics]:
         """With a critic of its own, diversity has all four terms that the task has."""
-        losses, diagnostics = super().terms(params, outputs, rows, dials)
+        losses, diagnostics = super().terms(params, outputs, rows, hyperparameters)
         shared: Shared = rows.extra
         kl = shared.collector.kl(outputs.policy)
         losses["kl"] = params["kl_weight"] * kl
         if shared.advantage is not None:
             ratio = jnp.exp(outputs.policy.log_prob(rows.action) - rows.log_prob)
             losses["diversity_policy"] = -self.surrogate(
-                ratio, shared.advantage, dials["clip_range"]
+                ratio, shared.advantage, hyperparameters["clip_range"]
             )
         if self._has_critic:
             assert shared.value is not None
             assert shared.value_target is not None
             value = self.network.critic(params["diversity_critic"], outputs.features)
             error = value_error(
-                value, shared.value_target, shared.value, dials.get("value_clip_range")
+                value, shared.value_target, shared.value, hyperparameters.get("value_clip_range")
             )
-            losses["diversity_value"] = dials["value_weight"] * error
+            losses["diversity_value"] = hyperparameters["value_weight"] * error
             losses |= {f"diversity_{name}": losses[name] for name in ("kl", "entropy")}
         return losses, {**diagnostics, "team/kl": kl, "team/kl_weight": params["kl_weight"]}
 
-    def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
+    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> list[Phase]:
         """The phase "main"."""
 
         def adapt(params: Params, metrics: Metrics) -> Params:
             params = dict(params)
-            if (goal := dials.get("target_kl")) is not None:
-                kl, first = metrics["team/kl"], dials["kl_weight"]
+            if (goal := hyperparameters.get("target_kl")) is not None:
+                kl, first = metrics["team/kl"], hyperparameters["kl_weight"]
                 factor = jnp.select([kl > 2 * goal, kl < goal / 2], [1.5, 0.5], 1)
                 limits = first / _KL_WEIGHT_REACH, first * _KL_WEIGHT_REACH
                 params["kl_weight"] = (factor * params["kl_weight"]).clip(*limits)
             if "target" in params:
                 live = {group: params[group] for group in _ACTING}
-                params["target"] = optax.incremental_update(live, params["target"], dials["tau"])
+                params["target"] = optax.incremental_update(
+                    live, params["target"], hyperparameters["tau"]
+                )
             return params
 
-        (main,) = super().phases(statistics, dials)
+        (main,) = super().phases(statistics, hyperparameters)
         main = dataclasses.replace(main, after_epochs=adapt)
         if not self._team.diversity:
             return [main]

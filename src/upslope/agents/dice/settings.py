@@ -10,16 +10,16 @@ from upslope.agents.dice.on_policy import ppo_member
 from upslope.agents.dice.switches import ONLY_FOR, Switches
 from upslope.agents.ppo import PPO
 from upslope.agents.sac import SAC
+from upslope.config.fields import AgentConfig, setting, unknown_setting
+from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError, brief
-from upslope.core.protocols import Agent
-from upslope.core.schedules import Linear
-from upslope.core.settings import Settings, setting, unknown_setting
+from upslope.core.interfaces import BuiltAgent
 from upslope.core.spaces import Spaces
 from upslope.learning.team import Team
 
 
 @dataclass(frozen=True)
-class DiCE(Switches, Settings):
+class DiCE(Switches, AgentConfig):
     """A team of PPO or SAC agents that pool their experience and are rewarded for differing.
 
     Steps, `num_envs` and batch sizes count the whole team's.
@@ -42,7 +42,7 @@ class DiCE(Switches, Settings):
     def __post_init__(self) -> None:
         if not isinstance(self.base, PPO | SAC):
             given = (
-                type(self.base).__name__ if isinstance(self.base, Settings) else brief(self.base)
+                type(self.base).__name__ if isinstance(self.base, AgentConfig) else brief(self.base)
             )
             raise UpslopeError(f"DiCE takes up.PPO(...) or up.SAC(...) first, not {given}.")
         super().__post_init__()
@@ -60,7 +60,7 @@ class DiCE(Switches, Settings):
         return f"dice-{self.base.name}"
 
     @property
-    def member(self) -> Settings:
+    def member(self) -> AgentConfig:
         """The base agent's settings."""
         return self.base
 
@@ -82,11 +82,11 @@ class DiCE(Switches, Settings):
         inherited = {x: changes.pop(x) for x in self.base.values() if x in changes}
         return dataclasses.replace(self, base=self.base.changed(**inherited), **changes)
 
-    def dials(self) -> dict[str, Linear]:
+    def schedules(self) -> dict[str, Linear]:
         """Its own dials and the base's."""
         inherited = self.base.values()
-        own = {name: line for name, line in super().dials().items() if name not in inherited}
-        return self.base.dials() | own
+        own = {name: line for name, line in super().schedules().items() if name not in inherited}
+        return self.base.schedules() | own
 
     def structure(self) -> Self:
         """With the dials blanked, the base's too."""
@@ -108,7 +108,7 @@ class DiCE(Switches, Settings):
         """As for the base."""
         self.base.require_fit(spaces)
 
-    def build(self, spaces: Spaces) -> Agent:
+    def build(self, spaces: Spaces) -> BuiltAgent:
         """The team for these spaces."""
         if isinstance(self.base, PPO):
             return Team(ppo_member(self.base, self, spaces), self.size)

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import jax
 from jax import Array
 
-from upslope.core.protocols import Params
-from upslope.core.schedules import Linear
-from upslope.core.settings import Checked, Switch, setting
+from upslope.config.fields import Config, Requires, setting
+from upslope.config.schedules import Linear
+from upslope.core.interfaces import Params
 from upslope.learning.team import from_all, member_index
 from upslope.maths.diversity import diversity_reward
 from upslope.rules.descent import Descent
@@ -22,12 +22,12 @@ ONLY_FOR = {
     "ppo": ("two_side_clip", "kl_weight", "target_kl", "tau"),
     "sac": ("same_batch", "diversity_entropy", "random_members"),
 }
-_DIVERSITY = Switch("diversity=True", lambda values: values["diversity"])
-_DELAY = Switch("diversity and delay", lambda values: values["diversity"] and values["delay"])
+_DIVERSITY = Requires("diversity=True", lambda values: values["diversity"])
+_DELAY = Requires("diversity and delay", lambda values: values["diversity"] and values["delay"])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Switches(Checked):
+class Switches(Config):
     """The published ablations among them."""
 
     share: Literal["all", "others", "none"] = setting(

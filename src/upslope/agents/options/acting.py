@@ -11,15 +11,15 @@ from jax import Array
 
 from upslope.agents.off_policy import OffPolicy, OffPolicySettings, Snapshot
 from upslope.agents.settings import WorkerSettings
-from upslope.core.protocols import Dials, Mean, Params, Reported
-from upslope.core.rollout import Rollout, View
-from upslope.core.schedules import Linear
-from upslope.core.settings import redefault, setting
+from upslope.config.fields import setting, with_default
+from upslope.config.schedules import Linear
+from upslope.core.interfaces import Hyperparameters, Mean, MetricMeans, Params
 from upslope.core.spaces import Spaces, Tree
+from upslope.core.transitions import Rollout, TimeStep
 from upslope.learning.algorithm import Model
 from upslope.maths.options import choose_option
-from upslope.maths.values import greedy, select
-from upslope.nets.actions import Choices
+from upslope.maths.td import greedy, select
+from upslope.nets.action_spaces import DiscreteActions
 from upslope.nets.actor_critic import NetworkSettings
 from upslope.nets.encoder import Carry
 from upslope.nets.heads import PolicyHead
@@ -33,7 +33,7 @@ class OptionSettings(WorkerSettings, NetworkSettings, OffPolicySettings):
     usual_rollout: ClassVar[int] = 128
     least_rollout_steps: ClassVar[int] = 16
 
-    activation: Literal["tanh", "relu"] = redefault(OffPolicySettings, "activation", "relu")
+    activation: Literal["tanh", "relu"] = with_default(OffPolicySettings, "activation", "relu")
     options: int = setting(4, "Options that are learned.", least=1, most=256, network=True)
     primitives: bool = setting(False, "Offer each action as a one-step option.", network=True)
     epsilon: float | Linear = setting(0.1, "The chance of a random option.", least=0, most=1)
@@ -63,7 +63,9 @@ class OptionActor(OffPolicy, ABC):
         super().__init__(settings, spaces)
         self.count = settings.options
         purpose, way_out = "Offering primitive actions as options", "Set primitives=False."
-        self.primitives = Choices(spaces.action, purpose, way_out) if settings.primitives else None
+        self.primitives = (
+            DiscreteActions(spaces.action, purpose, way_out) if settings.primitives else None
+        )
         self.head_layers = layers = settings.layers(inputs or self.encoder.size)
         self.critic = MLP(layers, self.count + (self.primitives.size if self.primitives else 0))
         self.actor = PolicyHead(spaces.action, layers, self.count)
@@ -74,12 +76,12 @@ class OptionActor(OffPolicy, ABC):
         del params
         return encoded
 
-    def init_heads(self, key: Array, dials: Dials) -> Params:
+    def init_heads(self, key: Array, hyperparameters: Hyperparameters) -> Params:
         """Values of 0, uniform policies, and an even chance of stopping."""
         keys = jax.random.split(key, 3)
         return {
             "critic": self.critic.init(keys[0]),
-            "actor": self.actor.init(keys[1], dials["initial_std"]),
+            "actor": self.actor.init(keys[1], hyperparameters["initial_std"]),
             "termination": self.termination.init(keys[2]),
         }
 
@@ -94,29 +96,29 @@ class OptionActor(OffPolicy, ABC):
         return super().init_carry(num_envs)._replace(option=running)
 
     def act(
-        self, snapshot: Snapshot, carry: Carry, view: View, key: Array, *, explore: bool
+        self, snapshot: Snapshot, carry: Carry, timestep: TimeStep, key: Array, *, explore: bool
     ) -> tuple[Tree, Carry, Running]:
         """Without exploring, an option stops once it is likelier than not to have stopped."""
-        params, senses, before = snapshot.params, self.encoder.sense(view, carry), carry.option
+        params, senses, before = snapshot.params, self.encoder.sense(timestep, carry), carry.option
         encoded, memory = self.encoder.step(
             params["encoder"], snapshot.scales.inputs, senses, carry.memory
         )
         inputs = self.head_inputs(params, encoded)
-        values, legal = self.critic(params["critic"], inputs), self.legal(view.mask)
+        values, legal = self.critic(params["critic"], inputs), self.legal(timestep.mask)
         stop = self.stop_chance(params, inputs, before.option)
         survival = before.survival * (1 - stop)
         stop_key, option_key, action_key = jax.random.split(key, 3)
         if explore:
-            stops = view.first | (jax.random.uniform(stop_key, stop.shape, jnp.float32) < stop)
+            stops = timestep.first | (jax.random.uniform(stop_key, stop.shape, jnp.float32) < stop)
             fresh = choose_option(option_key, values, legal, snapshot.scales.exploration)
         else:
-            stops, fresh = view.first | (survival <= 0.5), greedy(values, legal)
+            stops, fresh = timestep.first | (survival <= 0.5), greedy(values, legal)
         running = jax.tree.map(
             lambda new, old: jnp.where(stops, new, old),
             Running(fresh, 1, 1),
             Running(before.option, before.age + 1, survival),
         )
-        policy = self.actor(params["actor"], inputs, view.mask, running.option)
+        policy = self.actor(params["actor"], inputs, timestep.mask, running.option)
         action = policy.sample(action_key) if explore else policy.mode()
         action = self._or_primitive(action, running.option)
         carry = self.encoder.carry_on(senses, memory, action)._replace(option=running)
@@ -134,7 +136,7 @@ class OptionActor(OffPolicy, ABC):
         logit = select(self.termination(params["termination"], inputs), option)
         return jnp.where(option < self.count, jax.nn.sigmoid(logit), 1)
 
-    def usage(self, rollout: Rollout, stop: Array) -> Reported:
+    def usage(self, rollout: Rollout, stop: Array) -> MetricMeans:
         """How much each option ran, for how long, and its chance to `stop` after each step."""
         running: Running = rollout.extras
         before = jax.tree.map(
@@ -147,7 +149,7 @@ class OptionActor(OffPolicy, ABC):
         runs, ends = running.option[None] == options, ended[None] & (before.option[None] == options)
         sums = jnp.stack([runs, runs * stop[None], ends, ends * before.age[None]]).sum(axis=(2, 3))
         names = ["options", *(f"option_{i}" for i in range(self.count))]
-        metrics: Reported = {}
+        metrics: MetricMeans = {}
         for name, (steps, stops, count, ages) in zip(names, [sums.sum(1), *sums.T], strict=True):
             metrics[f"{name}/usage"] = steps / stop.size
             metrics[f"{name}/termination_rate"] = Mean(stops / jnp.maximum(steps, 1), steps)

@@ -12,18 +12,18 @@ from upslope.agents.exposed import Exposed
 from upslope.agents.off_policy import Rows, Scales
 from upslope.agents.options.acting import OptionActor, OptionSettings, Running
 from upslope.agents.replayed import adam
+from upslope.config.fields import setting
+from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError
-from upslope.core.protocols import Agent, Dials, Metrics, Params
-from upslope.core.rollout import Rollout
-from upslope.core.schedules import Linear
-from upslope.core.settings import setting
+from upslope.core.interfaces import BuiltAgent, Hyperparameters, Metrics, Params
 from upslope.core.spaces import Spaces
+from upslope.core.transitions import Rollout
 from upslope.learning.algorithm import Model, Prepared
 from upslope.learning.batching import Split
 from upslope.learning.phases import Batch, Phase
 from upslope.learning.workers import WorkerAgent
 from upslope.maths.options import option_returns, state_value, value_on_arrival
-from upslope.maths.values import select, td_loss
+from upslope.maths.td import select, td_loss
 from upslope.nets.reading import read_features
 from upslope.nets.representation import Part
 from upslope.rules.rule import Losses
@@ -50,7 +50,7 @@ class OptionCritic(OptionSettings):
     margin: float | Linear = setting(0.01, "How far behind an option may be and still go on.")
     deliberation_cost: float | Linear = setting(0.0, "What each choice of an option costs.")
 
-    def build(self, spaces: Spaces) -> Agent:
+    def build(self, spaces: Spaces) -> BuiltAgent:
         """The option-critic for these spaces."""
         algorithm = OptionLearning(self, spaces)
         shape = self.rollout_shape
@@ -100,7 +100,7 @@ class OptionLearning(OptionActor):
     """The groups that the critic's loss and the policies' train too."""
 
     def prepare(
-        self, model: Model, rollout: Rollout, dials: Dials, windows: Split
+        self, model: Model, rollout: Rollout, hyperparameters: Hyperparameters, windows: Split
     ) -> tuple[Model, Prepared]:
         """Returns within each option, and what going on is worth at each successor."""
         if not isinstance(running := rollout.extras, Running):
@@ -115,34 +115,46 @@ class OptionLearning(OptionActor):
         now, later = self.head_inputs(params, encoded)
         ended = rollout.terminated | rollout.truncated
         arrival = Arrival(
-            self.rewards(scales, rollout.reward, dials),
-            jnp.where(rollout.terminated, 0, dials["gamma"]),
+            self.rewards(scales, rollout.reward, hyperparameters),
+            jnp.where(rollout.terminated, 0, hyperparameters["gamma"]),
             self.critic(params["critic"], later),
             self.legal(rollout.next_mask),
             self.stop_chance(params, later, option),
             ended | (jnp.roll(running.age, -1, axis=0) == 1),
         )
         values = select(self.critic(params["critic"], now), option)
-        targets, lead = self.returns(arrival, option, values, dials["deliberation_cost"], dials)
+        targets, lead = self.returns(
+            arrival, option, values, hyperparameters["deliberation_cost"], hyperparameters
+        )
         steps = Steps(option, targets - values, later, lead, ~ended & (option < self.count))
-        steps = self.extended(params, steps, arrival, encoded, rollout, dials)
+        steps = self.extended(params, steps, arrival, encoded, rollout, hyperparameters)
         ones = jnp.ones_like(targets)
-        rows = Rows(senses, rollout.mask, rollout.action, rollout.outcome, ones, targets)
+        rows = Rows(senses, rollout.mask, rollout.action, rollout.step_result, ones, targets)
         metrics = self.usage(rollout, arrival.stop) | {
-            "options/epsilon": dials["epsilon"],
+            "options/epsilon": hyperparameters["epsilon"],
             "options/parameter_norm": optax.tree.norm(self.snapshot(model).params),
         }
         return model, Prepared(rows._replace(extra=steps), memory, metrics)
 
     def returns(
-        self, arrival: Arrival, option: Array, values: Array, cost: Array, dials: Dials
+        self,
+        arrival: Arrival,
+        option: Array,
+        values: Array,
+        cost: Array,
+        hyperparameters: Hyperparameters,
     ) -> tuple[Array, Array]:
         """Targets for the running option's `values`, and its lead over choosing again."""
         going_on = select(arrival.values, option)
-        choosing = state_value(arrival.values, arrival.legal, dials["epsilon"]) - cost
+        choosing = state_value(arrival.values, arrival.legal, hyperparameters["epsilon"]) - cost
         worth = value_on_arrival(going_on, choosing, arrival.stop)
         targets = option_returns(
-            arrival.rewards, arrival.discounts, values, worth, arrival.cut, dials["gae_lambda"]
+            arrival.rewards,
+            arrival.discounts,
+            values,
+            worth,
+            arrival.cut,
+            hyperparameters["gae_lambda"],
         )
         return targets, going_on - choosing
 
@@ -153,10 +165,10 @@ class OptionLearning(OptionActor):
         arrival: Arrival,
         encoded: Array,
         rollout: Rollout,
-        dials: Dials,
+        hyperparameters: Hyperparameters,
     ) -> Steps:
         """The steps, with whatever an algorithm that extends this one changes."""
-        del params, arrival, encoded, rollout, dials
+        del params, arrival, encoded, rollout, hyperparameters
         return steps
 
     def inputs(self, scales: Scales, params: Params, batch: Batch) -> Array:
@@ -164,18 +176,18 @@ class OptionLearning(OptionActor):
         return self.features(scales, params, batch)
 
     def actor_losses(
-        self, params: Params, inputs: Array, rows: Rows, dials: Dials
+        self, params: Params, inputs: Array, rows: Rows, hyperparameters: Hyperparameters
     ) -> tuple[Losses, Metrics]:
         """The intra-option policy gradient."""
         policy = self.actor(params["actor"], inputs, rows.mask, rows.extra.option)
         entropy = policy.entropy()
         losses = {
             "policy": -rows.extra.advantage * policy.log_prob(rows.action),
-            "entropy": -dials["entropy_weight"] * entropy,
+            "entropy": -hyperparameters["entropy_weight"] * entropy,
         }
         return losses, {"policy/entropy": entropy}
 
-    def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
+    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> list[Phase]:
         """The phases "critic", "actor" and "termination". Primitive steps feed only the first."""
 
         def critic(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
@@ -185,21 +197,24 @@ class OptionLearning(OptionActor):
 
         def actor(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
             inputs = self.inputs(statistics, params, batch)
-            losses, diagnostics = self.actor_losses(params, inputs, batch.rows, dials)
+            losses, diagnostics = self.actor_losses(params, inputs, batch.rows, hyperparameters)
             is_learned = batch.rows.extra.option < self.count
             kept = jax.tree.map(lambda x: jnp.where(is_learned, x, 0), (losses, diagnostics))
             return kept[0], kept[1]
 
         def termination(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
             steps: Steps = batch.rows.extra
-            error = jnp.where(steps.may_stop, steps.lead + dials["margin"], 0)
+            error = jnp.where(steps.may_stop, steps.lead + hyperparameters["margin"], 0)
             stop = self.stop_chance(params, steps.later, steps.option)
             return {"termination": stop * error}, {"termination/error": error}
 
         policies = tuple(x for x in ("actor", "eigen_critic") if x in self.heads)
         return [
             Phase(
-                name=name, groups=groups, losses=losses, rule=adam(dials, f"{name}_learning_rate")
+                name=name,
+                groups=groups,
+                losses=losses,
+                rule=adam(hyperparameters, f"{name}_learning_rate"),
             )
             for name, groups, losses in (
                 ("critic", (*self.below_heads, "critic"), critic),
@@ -208,9 +223,11 @@ class OptionLearning(OptionActor):
             )
         ]
 
-    def exposed(self, params: Params, features: Array, rows: Rows, dials: Dials) -> Exposed:
+    def exposed(
+        self, params: Params, features: Array, rows: Rows, hyperparameters: Hyperparameters
+    ) -> Exposed:
         """The running option's policy and value, and every option's value."""
-        del dials
+        del hyperparameters
         inputs = self.head_inputs(params, features)
         values = self.critic(params["critic"], inputs)
         # Replay does not record the option, so there the best one stands in.

@@ -12,18 +12,18 @@ from jax import Array
 from upslope.agents.off_policy import Rows, Scales
 from upslope.agents.options.critic import Arrival, OptionCritic, OptionLearning, Steps
 from upslope.agents.options.features import GROUPS, FeatureSettings, Successors
+from upslope.config.fields import setting, with_default
+from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError
-from upslope.core.protocols import Agent, Dials, Metrics, Params
-from upslope.core.rollout import Rollout
-from upslope.core.schedules import Linear
-from upslope.core.settings import redefault, setting
+from upslope.core.interfaces import BuiltAgent, Hyperparameters, Metrics, Params
 from upslope.core.spaces import Spaces
+from upslope.core.transitions import Rollout
 from upslope.learning.algorithm import Model
 from upslope.learning.phases import Batch, Phase
 from upslope.learning.recalling import RecallAgent, Review
 from upslope.maths import spectra
-from upslope.maths.distinct import is_first_of_its_kind
-from upslope.maths.values import select, td_loss
+from upslope.maths.distinct import is_first_occurrence
+from upslope.maths.td import select, td_loss
 from upslope.nets.layers import MLP
 from upslope.nets.representation import Part
 from upslope.replay.ring import Window
@@ -39,18 +39,18 @@ class EigenoptionCritic(FeatureSettings, OptionCritic):
 
     name: ClassVar[str] = "eigenoption-critic"
 
-    options: int = redefault(OptionCritic, "options", 8)
-    primitives: bool = redefault(OptionCritic, "primitives", True)
-    hidden: tuple[int, ...] = redefault(OptionCritic, "hidden", ())
-    learning_rate: float | Linear = redefault(OptionCritic, "learning_rate", 3e-4)
-    actor_learning_rate: float | Linear | None = redefault(
+    options: int = with_default(OptionCritic, "options", 8)
+    primitives: bool = with_default(OptionCritic, "primitives", True)
+    hidden: tuple[int, ...] = with_default(OptionCritic, "hidden", ())
+    learning_rate: float | Linear = with_default(OptionCritic, "learning_rate", 3e-4)
+    actor_learning_rate: float | Linear | None = with_default(
         OptionCritic, "actor_learning_rate", 1e-3
     )
-    termination_learning_rate: float | Linear | None = redefault(
+    termination_learning_rate: float | Linear | None = with_default(
         OptionCritic, "termination_learning_rate", 1e-4
     )
-    epsilon: float | Linear = redefault(OptionCritic, "epsilon", 0.2)
-    margin: float | Linear = redefault(OptionCritic, "margin", 0.005)
+    epsilon: float | Linear = with_default(OptionCritic, "epsilon", 0.2)
+    margin: float | Linear = with_default(OptionCritic, "margin", 0.005)
     intrinsic_share: float | Linear = setting(
         0.75, "The directions' share of the options' reward.", least=0, most=1
     )
@@ -79,7 +79,7 @@ class EigenoptionCritic(FeatureSettings, OptionCritic):
                 f"{self.feature_size}. Raise it, or use fewer options."
             )
 
-    def build(self, spaces: Spaces) -> Agent:
+    def build(self, spaces: Spaces) -> BuiltAgent:
         """The eigenoption-critic for these spaces."""
         algorithm, shape = EigenoptionLearning(self, spaces), self.rollout_shape
         period = math.ceil(self.direction_period_steps / math.prod(shape))
@@ -115,11 +115,11 @@ class EigenoptionLearning(OptionLearning):
         self.slots, self.recalled = self.successors.storage.slots, self.successors.recalled
         self.representation = dataclasses.replace(self.representation, layers=self.network.layers)
 
-    def init_heads(self, key: Array, dials: Dials) -> Params:
+    def init_heads(self, key: Array, hyperparameters: Hyperparameters) -> Params:
         """Until the first rollout has been seen, the directions are 0."""
         heads_key, critic_key, features_key = jax.random.split(key, 3)
         return {
-            **super().init_heads(heads_key, dials),
+            **super().init_heads(heads_key, hyperparameters),
             **self.network.init(features_key),
             "eigen_critic": self.eigen_critic.init(critic_key),
             "directions": jnp.zeros((self.count, self.network.size), jnp.float32),
@@ -141,10 +141,10 @@ class EigenoptionLearning(OptionLearning):
         arrival: Arrival,
         encoded: Array,
         rollout: Rollout,
-        dials: Dials,
+        hyperparameters: Hyperparameters,
     ) -> Steps:
         """Advantages by the mixed reward, and targets for its critic and for the successors."""
-        features, share = self.network.features(params, encoded), dials["intrinsic_share"]
+        features, share = self.network.features(params, encoded), hyperparameters["intrinsic_share"]
         directions = jax.nn.one_hot(steps.option, self.count) @ params["directions"][None]
         intrinsic = _REWARDS[self._eigen.intrinsic_reward](features[1] - features[0], directions)
         now, later = self.eigen_critic(params["eigen_critic"], self.network.held(features))
@@ -152,33 +152,35 @@ class EigenoptionLearning(OptionLearning):
             rewards=share * intrinsic + (1 - share) * arrival.rewards,
             values=jnp.concatenate([later, arrival.values[..., self.count :]], axis=-1),
         )
-        values, cost = select(now, steps.option), (1 - share) * dials["deliberation_cost"]
-        targets, _ = self.returns(arrival, steps.option, values, cost, dials)
-        aims = self.successors.targets(params, features, rollout, dials)
+        values, cost = select(now, steps.option), (1 - share) * hyperparameters["deliberation_cost"]
+        targets, _ = self.returns(arrival, steps.option, values, cost, hyperparameters)
+        aims = self.successors.targets(params, features, rollout, hyperparameters)
         mixed = Mixed(features[0], aims, intrinsic, targets)
         return steps._replace(advantage=targets - values, extra=mixed)
 
     def actor_losses(
-        self, params: Params, inputs: Array, rows: Rows, dials: Dials
+        self, params: Params, inputs: Array, rows: Rows, hyperparameters: Hyperparameters
     ) -> tuple[Losses, Metrics]:
         """With the eigen-critic's regression."""
-        losses, diagnostics = super().actor_losses(params, inputs, rows, dials)
+        losses, diagnostics = super().actor_losses(params, inputs, rows, hyperparameters)
         mixed: Mixed = rows.extra.extra
         value = select(self.eigen_critic(params["eigen_critic"], inputs), rows.extra.option)
         losses["eigen_q"] = td_loss(value - mixed.target, None)
         return losses, {**diagnostics, "options/intrinsic_reward": mixed.intrinsic}
 
-    def phases(self, statistics: Scales, dials: Dials) -> list[Phase]:
+    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> list[Phase]:
         """The option-critic's three, then "successor" and "prediction"."""
-        learning = self.successors.phases(statistics, dials, lambda rows: rows.extra.extra[:2])
-        return super().phases(statistics, dials) + learning
+        learning = self.successors.phases(
+            statistics, hyperparameters, lambda rows: rows.extra.extra[:2]
+        )
+        return super().phases(statistics, hyperparameters) + learning
 
     def reviewed(self, model: Model, states: Window) -> Model:
         """With the directions of these states' successor features, each in its old slot."""
         params, scales = model
         slots, counted = jax.tree.map(lambda x: x[0], self.successors.storage.stacked(states))
         if self._eigen.directions_over == "all":
-            counted &= is_first_of_its_kind((slots.senses.obs, slots.senses.earlier))
+            counted &= is_first_occurrence((slots.senses.obs, slots.senses.earlier))
 
         def successors(state: Any) -> Array:
             encoded, _ = self.encoder.step(params["encoder"], scales.inputs, *state)

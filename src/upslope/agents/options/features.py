@@ -11,17 +11,17 @@ from jax import Array
 from upslope.agents.off_policy import OffPolicy, OffPolicySettings, Rows, Scales
 from upslope.agents.replayed import adam
 from upslope.agents.storage import Storage, capacity_for
-from upslope.core.protocols import Dials, Metrics, Params
-from upslope.core.rollout import Rollout
-from upslope.core.schedules import Linear
-from upslope.core.settings import redefault, setting
+from upslope.config.fields import setting, with_default
+from upslope.config.schedules import Linear
+from upslope.core.interfaces import Hyperparameters, Metrics, Params
 from upslope.core.spaces import Spaces
+from upslope.core.transitions import Rollout
 from upslope.learning.phases import Batch, Phase
 from upslope.maths.spectra import successor_targets
-from upslope.maths.values import td_loss
+from upslope.maths.td import td_loss
 from upslope.nets.successor import SuccessorNetwork
+from upslope.replay.buffer import ReplayBuffer
 from upslope.replay.ring import Window
-from upslope.replay.store import Store
 from upslope.rules.rule import Losses
 
 GROUPS = "features", "successor", "decoder"
@@ -31,7 +31,7 @@ GROUPS = "features", "successor", "decoder"
 class FeatureSettings(OffPolicySettings):
     """The features, and the two losses that concern them."""
 
-    memory_steps: int = redefault(OffPolicySettings, "memory_steps", 16)
+    memory_steps: int = with_default(OffPolicySettings, "memory_steps", 16)
     feature_size: int = setting(128, "Features.", least=2, most=65_536, network=True)
     feature_hidden: tuple[int, ...] = setting(
         (), "Hidden widths of the features' three networks.", least=1, most=65_536, network=True
@@ -47,7 +47,7 @@ class FeatureSettings(OffPolicySettings):
         64, "Transitions in an update of the prediction.", least=1, most=10_000_000
     )
     updates_per_step: float = setting(
-        0.03125, "Such updates per transition.", above=0, most=100, dial=False
+        0.03125, "Such updates per transition.", above=0, most=100, traced=False
     )
     replay_capacity: int | None = setting(
         None, "Observations that replay keeps; none is automatic.", least=1
@@ -79,24 +79,34 @@ class Successors:
         assert settings.replay_capacity
         ring = self.storage.ring(spaces, settings.rollout_shape[1], settings.replay_capacity)
         pace = {"batch_size": settings.batch_size, "updates_per_step": settings.updates_per_step}
-        return {"store": Store(ring, prioritized=False), **pace}
+        return {"store": ReplayBuffer(ring, prioritized=False), **pace}
 
-    def recalled(self, statistics: Scales, dials: Dials, window: Window) -> Batch:
+    def recalled(
+        self, statistics: Scales, hyperparameters: Hyperparameters, window: Window
+    ) -> Batch:
         """Stored windows, as the prediction reads them."""
-        sample = self.storage.cut(statistics, dials, window, jnp.ones(()))
+        sample = self.storage.cut(statistics, hyperparameters, window, jnp.ones(()))
         return Batch(sample.rows._replace(target=sample.returns), sample.memory, sample.weight)
 
-    def targets(self, params: Params, features: Array, rollout: Rollout, dials: Dials) -> Array:
+    def targets(
+        self, params: Params, features: Array, rollout: Rollout, hyperparameters: Hyperparameters
+    ) -> Array:
         """For ψ, from φ [2, T, B, n] at each row and at its successor."""
         return goal_free_targets(
-            features[0], self.network.successors(params, features), rollout, dials["gamma"]
+            features[0],
+            self.network.successors(params, features),
+            rollout,
+            hyperparameters["gamma"],
         )
 
     def phases(
-        self, statistics: Scales, dials: Dials, aims: Callable[[Rows], tuple[Array, Array]]
+        self,
+        statistics: Scales,
+        hyperparameters: Hyperparameters,
+        aims: Callable[[Rows], tuple[Array, Array]],
     ) -> list[Phase]:
         """The phases "successor" and "prediction". `aims` finds φ and ψ's target in the rows."""
-        network, delta = self.network, dials.get("huber_delta")
+        network, delta = self.network, hyperparameters.get("huber_delta")
 
         def successor(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
             features, targets = aims(batch.rows)
@@ -105,26 +115,26 @@ class Successors:
 
         def frames(params: Params, batch: Batch) -> tuple[Array, Array]:
             features = network.features(params, self._algorithm.features(statistics, params, batch))
-            frame = network.frame(statistics.inputs, batch.rows.outcome.next_obs, batch.shape)
+            frame = network.frame(statistics.inputs, batch.rows.step_result.next_obs, batch.shape)
             return frame, network.predict(params, features, batch.rows.action)
 
         def prediction(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
             frame, predicted = frames(params, batch)
             errors = td_loss(predicted - frame, delta)
-            return {"prediction": dials["prediction_weight"] * errors.mean(axis=-1)}, {}
+            return {"prediction": hyperparameters["prediction_weight"] * errors.mean(axis=-1)}, {}
 
         return [
             Phase(
                 name="successor",
                 groups=("successor",),
                 losses=successor,
-                rule=adam(dials, "successor_learning_rate"),
+                rule=adam(hyperparameters, "successor_learning_rate"),
             ),
             Phase(
                 name="prediction",
                 groups=("encoder", "features", "decoder"),
                 losses=prediction,
-                rule=adam(dials, "feature_learning_rate"),
+                rule=adam(hyperparameters, "feature_learning_rate"),
                 recalls=True,
                 frames=lambda params, batch: network.pictures(*frames(params, batch)),
             ),

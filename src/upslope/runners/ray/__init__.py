@@ -1,1 +1,1 @@
-"""Running on Ray. Only `session` and `crew` import it, and only once a run needs it."""
+"""Running on Ray. Only `session` and `actor_pool` import it, and only once a run needs it."""

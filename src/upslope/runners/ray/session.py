@@ -18,8 +18,8 @@ from typing import Any
 
 from upslope.core.errors import UpslopeError, UpslopeWarning
 from upslope.core.extras import import_extra
-from upslope.runners.ray.janitor import descendants, swept_afterwards
-from upslope.runners.ray.settings import LOCAL
+from upslope.runners.ray.cleanup import descendants, swept_afterwards
+from upslope.runners.ray.config import LOCAL
 
 _CONNECT_SECONDS, _ANSWER_SECONDS = 5, 20
 _HOMES = "HOME", "USERPROFILE"  # Python reads the second on Windows.

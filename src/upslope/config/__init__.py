@@ -1,0 +1,1 @@
+"""Hyperparameters as typed, validated fields."""

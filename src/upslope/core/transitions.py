@@ -1,0 +1,87 @@
+"""What passes between environments and agents."""
+
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from upslope.core.spaces import Tree
+
+
+class TimeStep(NamedTuple):
+    """What a batch of environments shows before an action."""
+
+    obs: Tree
+    mask: Any
+    first: Any
+    last_reward: Any
+    """The reward that came with `obs`; 0 at the start of an episode."""
+
+
+class StepResult(NamedTuple):
+    """What an action led to. `next_obs` is the true successor, never a reset observation."""
+
+    reward: Any
+    terminated: Any
+    truncated: Any
+    next_obs: Tree
+    next_mask: Any
+
+
+class Known(NamedTuple):
+    """The extras of an on-policy rollout, each [T, B]. The learner works out any that is `None`."""
+
+    log_prob: Any = None
+    """Of the action, under the policy that chose it."""
+    advantage: Any = None
+    value_target: Any = None
+
+
+class Rollout(NamedTuple):
+    """Real transitions, time-major [T, B, ...], with raw observations and rewards.
+
+    Bootstrapping stops on `terminated`; traces stop on either flag.
+    """
+
+    obs: Tree
+    mask: Any
+    first: Any
+    last_reward: Any
+    action: Tree
+    """On the internal scale and unclipped, as the agent drew it."""
+    extras: Any
+    """Whatever the actor recorded for its learner, such as the log-probability."""
+    reward: Any
+    terminated: Any
+    truncated: Any
+    next_obs: Tree
+    next_mask: Any
+    carry: Any
+    """The actor's memory before row 0, [B, ...]."""
+
+    @classmethod
+    def of(cls, rows: tuple[TimeStep, Tree, Any, StepResult], carry: Any) -> "Rollout":
+        """Join the stacked views, actions, extras and outcomes of a rollout."""
+        timestep, action, extras, step_result = rows
+        return cls(*timestep, action, extras, *step_result, carry)
+
+    @property
+    def timestep(self) -> TimeStep:
+        """What the actor saw at each row."""
+        return TimeStep(self.obs, self.mask, self.first, self.last_reward)
+
+    @property
+    def step_result(self) -> StepResult:
+        """What each row's action led to."""
+        return StepResult(
+            self.reward, self.terminated, self.truncated, self.next_obs, self.next_mask
+        )
+
+
+def first_timestep(obs: Tree, mask: Any, xp: ModuleType) -> TimeStep:
+    """The view of environments that have all just been reset."""
+    return TimeStep(obs, mask, xp.ones(len(mask), bool), xp.zeros(len(mask), "float32"))
+
+
+def next_timestep(step_result: StepResult, obs: Tree, mask: Any, xp: ModuleType) -> TimeStep:
+    """The view after `step_result`, where `obs` and `mask` already show any new episodes."""
+    first = step_result.terminated | step_result.truncated
+    return TimeStep(obs, mask, first, xp.where(first, 0, step_result.reward))

@@ -1,0 +1,244 @@
+"""A JAX environment as a checked batch that resets itself."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from upslope.backend.jit import jit, jit_lightly
+from upslope.core.errors import UpslopeError, wrap_user_error
+from upslope.core.masks import MaskLayout, mask_in
+from upslope.core.prng import Stream, as_key, key_data, standard_keys
+from upslope.core.spaces import Leaf, Spaces, Tree
+from upslope.core.transitions import StepResult, TimeStep, first_timestep, next_timestep
+from upslope.envs.jax_env import JaxEnv
+from upslope.envs.vector_env import EnvCall, VectorStep, describe_count, info_entries, numbers_in
+
+
+class JaxVectorEnv:
+    """Pure `reset` and `step` over a batch. `split` makes the keys that the copies receive."""
+
+    def __init__(
+        self,
+        env: JaxEnv,
+        split: Callable[[Array, int], Array] = standard_keys,
+        spaces: Spaces | None = None,
+    ) -> None:
+        self.spaces = spaces or Spaces.of(env.observation_space, env.action_space)
+        self._env = env
+        self._split = split
+        self.masks = MaskLayout(self.spaces.action)
+
+    def with_spaces(self, spaces: Spaces) -> "JaxVectorEnv":
+        """The same environment, with its observations stored as in these spaces."""
+        return self if spaces == self.spaces else JaxVectorEnv(self._env, self._split, spaces)
+
+    @property
+    def has_history(self) -> bool:
+        """Whether an episode may depend on the one before."""
+        is_own = getattr(type(self._env), "restart", JaxEnv.restart) is not JaxEnv.restart
+        return is_own and getattr(self._env, "has_history", True)
+
+    def raw_starts(self, count: int) -> Tree:
+        """First observations in the environment's own precision."""
+        keys = standard_keys(as_key(np.zeros(2, np.uint32)), count)
+        try:
+            return jax.device_get(jit(jax.vmap(lambda key: self._env.reset(key)[1]))(keys))
+        except Exception as error:
+            raise wrap_user_error("The JAX environment's reset", error) from error
+
+    def reset(self, key: Array, size: int) -> tuple[Any, TimeStep]:
+        """The states and the view of `size` new episodes."""
+        state, obs, mask = jax.vmap(self._reset_copy)(self._split(key, size))
+        return self._settle(state), first_timestep(obs, mask, jnp)
+
+    def step(
+        self, key: Array, state: Any, actions: Tree, reset_key: Array | None = None
+    ) -> tuple[Any, StepResult, TimeStep, dict[str, Array]]:
+        """The next states, the outcome, the next view, and the numbers in each info."""
+        size = len(jax.tree.leaves(actions)[0])
+        step_key, own_key = jax.random.split(key)
+        reset_key = own_key if reset_key is None else reset_key
+        state, step_result, numbers = jax.vmap(self._step_copy)(
+            self._split(step_key, size), state, actions
+        )
+        fresh_state, *fresh = jax.vmap(self._reset_copy)(self._split(reset_key, size), state)
+        ended = step_result.terminated | step_result.truncated
+        state, obs, mask = jax.tree.map(
+            lambda new, old: jnp.where(ended.reshape(-1, *[1] * (new.ndim - 1)), new, old),
+            (self._settle(fresh_state), *fresh),
+            (self._settle(state), step_result.next_obs, step_result.next_mask),
+        )
+        return state, step_result, next_timestep(step_result, obs, mask, jnp), numbers
+
+    @cached_property
+    def jitted(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """`reset` and `step` for calls from Python, taking a key's raw form and counts."""
+
+        def reset(data: Any, count: Any, size: int) -> Any:
+            return self.reset(jax.random.fold_in(as_key(data), count), size)
+
+        def step(data: Any, counts: Any, state: Any, actions: Tree) -> Any:
+            key, later = (jax.random.fold_in(as_key(data), count) for count in counts)
+            return self.step(key, state, actions, jax.random.fold_in(later, 1 << 31))
+
+        return jit_lightly(reset, static_argnums=2), jit_lightly(step)
+
+    def _settle(self, state: Any) -> Any:
+        return jax.tree.map(lambda x, dtype: x.astype(dtype), state, self._state_dtypes)
+
+    @cached_property
+    def _state_dtypes(self) -> Any:
+        """Dtypes that hold both reset's state and step's: reset may well return a Python 0."""
+
+        def states() -> tuple[Any, Any]:
+            key = jax.random.key(0)
+            action = self.spaces.action.map(
+                lambda leaf: leaf.to_env(jnp.zeros(leaf.shape, int), jnp)
+            )
+            before = self._reset_copy(key)[0]
+            return before, self._step_copy(key, before, action)[0]
+
+        before, after = jax.eval_shape(states)
+        shapes = [jax.tree.map(lambda x: f"{x.shape}", state) for state in (before, after)]
+        if jax.tree.flatten(shapes[0]) != jax.tree.flatten(shapes[1]):
+            raise UpslopeError(
+                f"The JAX environment's state has the shapes {shapes[0]} after reset but "
+                f"{shapes[1]} after step. They must be the same."
+            )
+        return jax.tree.map(
+            lambda a, b: a.dtype if a.dtype == b.dtype else jnp.result_type(a.dtype, b.dtype),
+            before,
+            after,
+        )
+
+    def _reset_copy(self, key: Array, ended: Any = None) -> tuple[Any, Tree, Array]:
+        is_later = ended is not None and hasattr(self._env, "restart")
+        try:
+            result = self._env.restart(key, ended) if is_later else self._env.reset(key)
+            state, seen, info = _expect(result, "state", "observation", "info")
+            return jax.tree.map(jnp.asarray, state), *self._read(state, seen, info)
+        except Exception as error:
+            raise wrap_user_error("The JAX environment's reset", error) from error
+
+    def _step_copy(
+        self, key: Array, state: Any, action: Tree
+    ) -> tuple[Any, StepResult, dict[str, Array]]:
+        try:
+            state, seen, reward, terminated, truncated, info = _expect(
+                self._env.step(key, state, action),
+                *("state", "observation", "reward", "terminated", "truncated", "info"),
+            )
+            step_result = StepResult(
+                _scalar(reward, jnp.float32, "the reward"),
+                _scalar(terminated, bool, "terminated"),
+                _scalar(truncated, bool, "truncated"),
+                *self._read(state, seen, info),
+            )
+            numbers = {
+                name: jnp.asarray(value, jnp.float32).reshape(())
+                for name, value in info_entries(info)
+                if _is_number(value)
+            }
+            return jax.tree.map(jnp.asarray, state), step_result, numbers
+        except Exception as error:
+            raise wrap_user_error("The JAX environment's step", error) from error
+
+    def _read(self, state: Any, seen: Any, info: Any) -> tuple[Tree, Array]:
+        method = getattr(self._env, "action_masks", None)
+        mask = self.masks.read(method(state) if method else mask_in(info, seen), xp=jnp)
+        return self.spaces.observation.map(conform_traced, seen), mask
+
+
+def conform_traced(leaf: Leaf, value: Any, lead: tuple[int, ...] = ()) -> Array:
+    """`Leaf.conform` for JAX arrays, whose values cannot be checked here."""
+    if leaf.offset is not None and not any(isinstance(x, Array) for x in jax.tree.leaves(value)):
+        return jnp.asarray(leaf.conform(value, lead))  # JAX would round it first.
+    value = jnp.asarray(value)
+    leaf.check_shape(value.shape, lead)
+    value = leaf.shifted(jnp.reshape(value, lead + leaf.shape), -1)
+    if leaf.stored.kind != "f" and jnp.issubdtype(value.dtype, jnp.floating):
+        if leaf.kind == "box":
+            raise UpslopeError(f"{leaf.name} is {value.dtype}, but its space declares uint8.")
+        value = jnp.where(value == jnp.round(value), value, -(2.0**31))  # Found later, as outside.
+    return jnp.asarray(value, leaf.stored)
+
+
+def _expect(result: Any, *names: str) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != len(names):
+        raise UpslopeError(
+            f"it must return {len(names)} values ({', '.join(names)}), but returned "
+            f"{describe_count(result)}."
+        )
+    return result
+
+
+def _scalar(value: Any, dtype: Any, name: str) -> Array:
+    if not _is_number(value):
+        raise UpslopeError(f"{name} must be one number, but is {value}.")
+    return jnp.asarray(value).reshape(()).astype(dtype)
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, Array | np.ndarray | np.generic):
+        return value.size == 1 and (jnp.issubdtype(value.dtype, np.number) or value.dtype == bool)
+    return isinstance(value, int | float)
+
+
+class SteppedFromPython:
+    """A JAX environment as a host batch.
+
+    With `one_by_one`, a seed is given for each episode, and the start of the next depends on that
+    and not on how many steps were taken.
+    """
+
+    def __init__(self, env: JaxVectorEnv, size: int, *, one_by_one: bool = False) -> None:
+        self.size, self.masks = size, env.masks
+        self._reset, self._step = env.jitted
+        self._one_by_one, self._goes_on = one_by_one, one_by_one and env.has_history
+        self._key = key_data(0, Stream.EVALUATION)
+        self._calls = 0
+        self._state: Any = None
+        self._timestep: TimeStep | None = None
+
+    def reset(self, seed: int | None) -> TimeStep:
+        """Start new episodes everywhere."""
+        if seed is not None:
+            self._key, self._calls = key_data(seed, Stream.EVALUATION), 0
+        self._calls += 1
+        if self._goes_on and self._timestep and self._timestep.first.all():
+            return self._timestep  # `restart` has made it.
+        self._state, timestep = self._reset(self._key, np.uint32(self._calls), self.size)
+        return TimeStep(*jax.device_get(timestep))
+
+    def step(self, actions: Tree) -> VectorStep:
+        """Step every copy."""
+        self._calls += 1
+        counts = np.array([self._calls, 0 if self._one_by_one else self._calls], np.uint32)
+        self._state, *results = self._step(self._key, counts, self._state, actions)
+        step_result, self._timestep, numbers = jax.tree.map(np.asarray, results)
+        assert self._timestep
+        infos = {
+            int(i): numbers_in({name: values[i] for name, values in numbers.items()})
+            for i in np.flatnonzero(self._timestep.first)
+        }
+        return VectorStep(step_result, self._timestep, infos)
+
+    def call(self, request: EnvCall) -> list[Any]:
+        """There is nothing to call."""
+        raise no_objects(request)
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+
+def no_objects(request: EnvCall) -> UpslopeError:
+    """The refusal to reach into a compiled environment."""
+    return UpslopeError(
+        f"A compiled environment has no Python copies on which to reach {request.name!r}. For a "
+        "Gymnasium id, set compiled=False. A JaxEnv can keep a level in its state, with restart."
+    )

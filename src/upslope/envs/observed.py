@@ -1,0 +1,28 @@
+"""A Python environment, with someone looking at what it really returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+from upslope.envs.wrappers import innermost
+
+Watch = Callable[[Any, Any, bool], None]
+"""Is given the environment, the result of its reset or step, and whether that was a reset."""
+
+
+class ObservedEnv:
+    """Unlike Gymnasium's wrappers, it takes any object with `reset` and `step`."""
+
+    def __init__(self, env: Any, watch: Watch) -> None:
+        self._env, self._watch = env, watch
+        self.unwrapped = innermost(env)
+        self.get_wrapper_attr = getattr(env, "get_wrapper_attr", env.__getattribute__)
+
+    def reset(self, **options: Any) -> Any:
+        """The environment's own result."""
+        self._watch(self._env, result := self._env.reset(**options), True)
+        return result
+
+    def step(self, action: Any) -> Any:
+        """The environment's own result."""
+        self._watch(self._env, result := self._env.step(action), False)
+        return result

@@ -1,0 +1,244 @@
+"""Everything that `env` may be, behind one type."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import jax
+
+from upslope.core.errors import UpslopeError, brief, wrap_user_error
+from upslope.core.spaces import Spaces
+from upslope.envs import atari
+from upslope.envs.classic_control import TWINS
+from upslope.envs.gymnasium_vector import GymnasiumVectorEnv, autoreset_mode
+from upslope.envs.gymnax import Gymnax, is_gymnax
+from upslope.envs.jax_env import JaxEnv
+from upslope.envs.jax_vector import JaxVectorEnv, SteppedFromPython
+from upslope.envs.registry import factory_for, package_of
+from upslope.envs.subproc_vector import SubprocVectorEnv
+from upslope.envs.sync_vector import SyncVectorEnv
+from upslope.envs.vector_env import VectorEnv
+from upslope.envs.wrappers import close_all, refuse_normalisers, time_limit
+
+_STANDARD = "gymnasium.envs.", "ale_py."
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """An environment's spaces, and the way to get a batch of it."""
+
+    spaces: Spaces
+    compiled: JaxVectorEnv | None = None
+    is_jax_port: bool = False
+    make: Callable[[], Any] | None = None
+    """Makes one Python environment, single or vector."""
+    instance: Any = None
+    """Or else the user's own object, which is never cloned or closed."""
+    is_vector: bool = False
+    spares: list[Any] = field(default_factory=list)
+    """Environments that have been made and are as good as new. They are used first."""
+    count: int | None = None
+    """The number of copies, if the environment fixes it."""
+    only_one: str | None = None
+    """Why a process can hold only one copy, if that has been found."""
+    time_limit: int | None = None
+    """The most steps in an episode, where the environment states it."""
+    preprocessing: str | None = None
+    """What upslope does to the observations."""
+    screen: tuple[int, ...] | None = None
+    """Their shape before that."""
+    package: str | None = None
+    """The module of an installed package's own id, if no script can have set anything in it."""
+
+    @property
+    def factory(self) -> Callable[[], Any] | None:
+        """Makes one copy. Only with this can copies go to workers."""
+        return None if self.is_vector else self.make
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether this is the user's own object."""
+        return self.instance is not None
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether it is one of Gymnasium's or ale-py's, whose episodes depend on the seed alone."""
+        return bool(self.package and self.package.startswith(_STANDARD))
+
+    @property
+    def frame_stack(self) -> int:
+        """How many observations are usually seen at once."""
+        return atari.FRAME_STACK if self.preprocessing == atari.NAME else 1
+
+    def with_spaces(self, spaces: Spaces) -> "EnvSpec":
+        """The same environment, with its observations stored as in these spaces."""
+        compiled = self.compiled and self.compiled.with_spaces(spaces)
+        return dataclasses.replace(self, spaces=spaces, compiled=compiled)
+
+    def take(self) -> Any:
+        """A Python environment, for `release` once it has been used."""
+        if self.make is None:
+            return self.instance
+        return self.spares.pop(0) if self.spares else self.make()
+
+    def release(self, envs: Sequence[Any]) -> None:
+        """Close environments, unless they are the user's own."""
+        close_all(envs if self.make else ())
+
+    def open(
+        self, count: int, *, workers: int = 0, first_index: int = 0, restarts: int = 0
+    ) -> VectorEnv:
+        """So many of a run's copies, or all those of an environment that fixes their number."""
+        if self.compiled:
+            return SteppedFromPython(self.compiled, count)
+        if self.is_vector:
+            return GymnasiumVectorEnv(made(self.take), self.spaces, self.make, restarts)
+        if not self.make:
+            return SyncVectorEnv([self.instance], self.spaces)
+        if workers:
+            self.close()
+            return SubprocVectorEnv(self.make, self.spaces, count, workers, restarts)
+        return SyncVectorEnv.make(self.take, self.spaces, count, first_index, restarts)
+
+    def close(self) -> None:
+        """Close what has been made and not used. More can still be opened."""
+        close_all(self.spares)
+        self.spares.clear()
+
+
+def resolve(env: Any, kwargs: Mapping[str, Any] | None, compiled: bool | None) -> EnvSpec:
+    """Read the `env`, `env_kwargs` and `compiled` arguments."""
+    if isinstance(env, str) and compiled is not False and not kwargs and has_jax_port(env):
+        return _twin(env)
+    named = factory_for(env, in_python=compiled is False) if isinstance(env, str) else env
+    if _is_environment(named):
+        if kwargs:
+            raise UpslopeError(
+                "env_kwargs cannot apply to an environment that is already made. Pass its class "
+                "or a factory, or leave env_kwargs out."
+            )
+        source = _of_object(named, None)
+    elif callable(named):
+        _refuse_misfit(named, kwargs or {})
+        factory = functools.partial(named, **(kwargs or {}))
+        source = _of_object(made(factory), factory)
+        if isinstance(env, str):
+            source = dataclasses.replace(source, package=package_of(env, kwargs or {}))
+    else:
+        raise _not_an_environment(named)
+    if compiled and not source.compiled:
+        source.close()
+        raise UpslopeError(
+            "compiled=True needs a JAX environment, or one of these ids as Gymnasium registers "
+            f"it and with no env_kwargs: {', '.join(TWINS)}. Leave compiled out to step the "
+            "environment in Python."
+        )
+    return source
+
+
+def takes_arguments(env: Any) -> bool:
+    """Whether `env_kwargs` could apply. An instance or a partial has its own already."""
+    return not (_is_environment(env) or isinstance(env, functools.partial))
+
+
+def has_jax_port(env_id: str) -> bool:
+    """Whether an id is still Gymnasium's own registration of a task that has a twin."""
+    twin, spec = TWINS.get(env_id), gym.registry.get(env_id)
+    if not (twin and spec) or spec.kwargs or spec.additional_wrappers:
+        return False
+    return (spec.entry_point, spec.max_episode_steps) == (twin.entry_point, twin.time_limit)
+
+
+@functools.cache
+def _twin(env_id: str) -> EnvSpec:
+    return _of_compiled(JaxVectorEnv(TWINS[env_id], jax.random.split), is_jax_port=True)
+
+
+def _of_compiled(env: JaxVectorEnv, *, is_jax_port: bool = False) -> EnvSpec:
+    return EnvSpec(env.spaces, env, is_jax_port)
+
+
+def _refuse_misfit(make: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
+    """A constructor that takes all its settings as one dict, as RLlib's do, needs that dict."""
+    with contextlib.suppress(ValueError):  # It has no signature.
+        parameters = inspect.signature(make).parameters
+        if len(parameters) == 1:
+            ((name, only),) = parameters.items()
+            is_unmet = kwargs.keys() != {name} and (kwargs or only.default is only.empty)
+            if is_unmet and only.kind == only.POSITIONAL_OR_KEYWORD:
+                raise UpslopeError(
+                    f"The environment takes the one argument {name}, and env_kwargs gives "
+                    f"{', '.join(kwargs) or 'none'}. Pass it by that name. If it is a dict of "
+                    f'settings, nest them: env_kwargs={{"{name}": {{...}}}}.'
+                )
+
+
+def made(factory: Callable[[], Any]) -> Any:
+    """What a factory makes, if that is an environment."""
+    try:
+        env = factory()
+    except Exception as error:
+        raise wrap_user_error("Making the environment", error) from error
+    if not _is_environment(env):
+        raise _not_an_environment(env)
+    return env
+
+
+def _of_object(env: Any, factory: Callable[[], Any] | None) -> EnvSpec:
+    """The source for `env`, which is the user's own or else a sample that `factory` made."""
+    if is_gymnax(env):
+        return _of_compiled(JaxVectorEnv(Gymnax(env)))
+    if isinstance(env, JaxEnv) or "key" in inspect.signature(env.reset).parameters:
+        _spaces(env, "")
+        return _of_compiled(JaxVectorEnv(env))
+    is_vector = hasattr(env, "single_action_space") or isinstance(env, gym.vector.VectorEnv)
+    is_atari = isinstance(env, atari.Atari)
+    try:
+        spaces = _spaces(env, "single_" * is_vector)
+        refuse_normalisers(env)
+        if is_vector:
+            autoreset_mode(env)
+    except UpslopeError:
+        close_all([env] if factory else ())
+        raise
+    return EnvSpec(
+        spaces,
+        make=factory,
+        instance=None if factory else env,
+        is_vector=is_vector,
+        spares=[env] if factory else [],
+        count=env.num_envs if is_vector else None if factory else 1,
+        time_limit=time_limit(env),
+        preprocessing=atari.NAME if is_atari else None,
+        screen=env.screen if is_atari else None,
+    )
+
+
+def _spaces(env: Any, prefix: str) -> Spaces:
+    if hasattr(env, "step_async") and hasattr(env, "env_method"):
+        raise UpslopeError(
+            "This is a Stable-Baselines3 VecEnv. Pass the environment's class or a factory, or "
+            "a Gymnasium vector environment."
+        )
+    names = [f"{prefix}observation_space", f"{prefix}action_space"]
+    for name in names:
+        if getattr(env, name, None) is None:
+            raise UpslopeError(f"{type(env).__name__} has no {name}. Set it in __init__.")
+    return Spaces.of(*(getattr(env, name) for name in names))
+
+
+def _is_environment(env: Any) -> bool:
+    has_methods = hasattr(env, "reset") and hasattr(env, "step")
+    return is_gymnax(env) or (has_methods and not isinstance(env, type))
+
+
+def _not_an_environment(value: Any) -> UpslopeError:
+    return UpslopeError(
+        f"{brief(value)} is not an environment. Give a Gymnasium id, file.py:Name, a class or a "
+        "factory, an instance, a vector environment or a JAX environment."
+    )

@@ -1,0 +1,260 @@
+"""Gymnasium environments stepped in turn, in this process."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from upslope.core.errors import UpslopeError, brief, wrap_user_error
+from upslope.core.masks import MaskLayout, mask_in
+from upslope.core.spaces import Spaces, Tree
+from upslope.core.transitions import StepResult, TimeStep, first_timestep, next_timestep
+from upslope.envs.vector_env import (
+    EnvCall,
+    Restarts,
+    VectorStep,
+    numbers_in,
+    restart_seed,
+    unpack_reset,
+    unpack_step,
+    wrap_env_error,
+)
+from upslope.envs.wrappers import close_all, innermost
+
+
+class SyncVectorEnv:
+    """A plain loop, which is faster than Gymnasium's `SyncVectorEnv` and checks what it is given.
+
+    Every observation is copied before the next call into an environment, which may reuse its array.
+    `first_index` is the number of `envs[0]` among all the copies of a run. Copies that come with
+    their `factory` are closed with the batch, and may be built again after so many `restarts`.
+    """
+
+    def __init__(
+        self,
+        envs: Sequence[Any],
+        spaces: Spaces,
+        *,
+        factory: Callable[[], Any] | None = None,
+        first_index: int = 0,
+        restarts: int = 0,
+    ) -> None:
+        self.size = len(envs)
+        self.masks = MaskLayout(spaces.action)
+        self._envs = list(envs)
+        self._spaces = spaces
+        self._leaves = spaces.observation.leaves
+        self._mask_methods: list[Callable[[], Any] | None] = [None] * self.size
+        self._all_legal = np.ones((self.size, self.masks.size), bool)
+        self._factory, self._restarts = factory, Restarts(restarts)
+        self._seeds, self._rebuilt = [0] * self.size, [0] * self.size
+        self._requests: list[EnvCall] = []
+        self._first_index = first_index
+        self._steps = self._busy = 0
+
+    @classmethod
+    def make(
+        cls,
+        factory: Callable[[], Any],
+        spaces: Spaces,
+        count: int,
+        first_index: int = 0,
+        restarts: int = 0,
+    ) -> "SyncVectorEnv":
+        """New copies, which `close` will close."""
+        envs: list[Any] = []
+        try:
+            for _ in range(count):
+                envs.append(factory())  # noqa: PERF401  (those made so far must be closed)
+        except Exception as error:
+            close_all(envs)
+            made = first_index + len(envs)
+            who = f"Making copy {made} (if only {made} can be open at once, set num_envs={made})"
+            raise wrap_user_error(who if made else "Making the environment", error) from error
+        if len({id(innermost(env)) for env in envs}) < count:
+            close_all(envs)
+            raise UpslopeError(
+                "The factory returned the same environment twice. Make a new one on each call, "
+                "or pass the instance itself."
+            )
+        return cls(envs, spaces, factory=factory, first_index=first_index, restarts=restarts)
+
+    def reset(self, seed: int | None) -> TimeStep:
+        """Start new episodes everywhere."""
+        obs, mask = self._blank()
+        for i in range(self.size):
+            own = None if seed is None else seed + self._first_index + i
+            self._seeds[i] = self._seeds[i] if own is None else own
+            self._begin(i, own, obs, mask)
+        return first_timestep(self._spaces.observation.nest(obs), mask, np)
+
+    def step(self, actions: Tree) -> VectorStep:
+        """Step every copy, and reset those whose episode ended."""
+        self._steps += 1
+        next_obs, next_mask = self._blank()
+        rewards = [0.0] * self.size
+        terminated, truncated = np.zeros((2, self.size), bool)
+        infos, crashed = {}, []
+        # The commonest case, one array and no mask, is handled without a call.
+        only, leaf = next_obs[0], self._leaves[0]
+        shape, dtype = None if leaf.path else leaf.plain_shape, leaf.stored
+        for i, action in enumerate(self._spaces.action.unbatch(actions)):
+            try:
+                self._busy = i
+                result = self._envs[i].step(action)
+                is_usual = type(result) is tuple and len(result) == 5
+                seen, reward, is_terminal, is_cut, info = (
+                    result if is_usual else unpack_step(result)
+                )
+                if (
+                    type(seen) is np.ndarray
+                    and seen.shape == shape
+                    and seen.dtype is dtype
+                    and type(info) is dict
+                    and not (info or self._mask_methods[i])
+                ):
+                    only[i] = seen
+                else:
+                    self._write(i, seen, info, next_obs, next_mask)
+                rewards[i] = reward if isinstance(reward, float) else _as_reward(reward)
+                if is_terminal or is_cut:
+                    terminated[i], truncated[i] = _as_flag(is_terminal), _as_flag(is_cut)
+                    infos[i] = numbers_in(info)
+            except Exception as error:
+                self._restarts.spend(
+                    wrap_env_error(self._who(i, f"at its step {self._steps}"), error)
+                )
+                self._begin(i, None, next_obs, next_mask, is_broken=True)
+                crashed.append(i)
+        nest = self._spaces.observation.nest
+        step_result = StepResult(
+            np.array(rewards), terminated, truncated, nest(next_obs), next_mask
+        )
+        if not (infos or crashed):
+            timestep = TimeStep(step_result.next_obs, next_mask, terminated, step_result.reward)
+            return VectorStep(step_result, timestep, infos, True, self._restarts.report())
+        obs, mask = [leaf.copy() for leaf in next_obs], next_mask.copy()
+        for i in infos:
+            self._begin(i, None, obs, mask)
+        timestep = next_timestep(step_result, nest(obs), mask, np)
+        timestep.first[crashed] = True
+        real = ~np.isin(np.arange(self.size), crashed) if crashed else True
+        return VectorStep(step_result, timestep, infos, real, self._restarts.report())
+
+    def call(self, request: EnvCall) -> list[Any]:
+        """Each copy's answer."""
+        answers = []
+        for self._busy, env in enumerate(self._envs):  # noqa: B020
+            try:
+                answers.append(request.on(env))
+            except Exception as error:
+                raise wrap_user_error(self._who(self._busy, f"in {request.name}"), error) from error
+        self._requests += [request] * bool(self._restarts.allowed)
+        return answers
+
+    def close(self) -> None:
+        """Close the copies, unless they are someone else's."""
+        close_all(self._envs if self._factory else ())
+
+    def waiting_for(self) -> str:
+        """What a call that does not return is stuck in."""
+        return f"Environment copy {self._first_index + self._busy}"
+
+    def _blank(self) -> tuple[list[NDArray[Any]], NDArray[np.bool_]]:
+        obs = [np.empty((self.size, *leaf.shape), leaf.stored) for leaf in self._leaves]
+        return obs, self._all_legal.copy()
+
+    def _begin(
+        self,
+        i: int,
+        seed: int | None,
+        obs: list[NDArray[Any]],
+        mask: NDArray[np.bool_],
+        *,
+        is_broken: bool = False,
+    ) -> None:
+        """Start a copy's episode. One that is broken, or breaks now, is built again."""
+        self._busy = i
+        while True:
+            try:
+                seed = self._rebuild(i) if is_broken else seed
+                env = self._envs[i]
+                if seed is not None:
+                    _require_seed_argument(env)
+                seen, info = unpack_reset(env.reset() if seed is None else env.reset(seed=seed))
+                mask[i], self._mask_methods[i] = True, self._mask_methods[i] or _mask_method(env)
+                return self._write(i, seen, info, obs, mask)
+            except Exception as error:
+                self._restarts.spend(wrap_env_error(self._who(i, "in reset"), error))
+                is_broken = True
+
+    def _rebuild(self, i: int) -> int:
+        """Gives the new copy's seed."""
+        assert self._factory
+        close_all([self._envs[i]])
+        self._rebuilt[i] += 1
+        self._envs[i], self._mask_methods[i] = self._factory(), None
+        for request in self._requests:
+            request.on(self._envs[i])
+        return restart_seed(self._seeds[i], self._rebuilt[i])
+
+    def _write(
+        self, i: int, seen: Any, info: Any, obs: list[NDArray[Any]], mask: NDArray[np.bool_]
+    ) -> None:
+        for leaf, batch in zip(self._leaves, obs, strict=True):
+            value = leaf.pick(seen) if leaf.path else seen
+            if (
+                type(value) is np.ndarray
+                and value.shape == leaf.plain_shape
+                and value.dtype == leaf.stored
+            ):
+                batch[i] = value
+            else:
+                batch[i] = leaf.conform(value)
+        if self.masks.size:
+            method = self._mask_methods[i]
+            legal = method() if method else mask_in(info, seen)
+            if legal is not None:
+                mask[i] = self.masks.read(legal)
+
+    def _who(self, i: int, when: str) -> str:
+        return f"Environment copy {self._first_index + i}, {when},"
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    """`action_masks` of the outermost wrapper that has it; wrappers do not forward attributes."""
+    find = getattr(env, "get_wrapper_attr", env.__getattribute__)
+    try:
+        if callable(method := find("action_masks")):
+            return method  # type: ignore[no-any-return]
+    except AttributeError:
+        return None
+    return lambda: find("action_masks")  # A property or a plain attribute.
+
+
+def _require_seed_argument(env: Any) -> None:
+    try:
+        inspect.signature(innermost(env).reset).bind(seed=0)
+    except TypeError:
+        raise UpslopeError(
+            "reset takes no seed, as in the old Gym API. Declare it as "
+            "reset(self, *, seed=None, options=None) and call super().reset(seed=seed)."
+        ) from None
+
+
+def _as_flag(flag: Any) -> bool:
+    if flag and flag != 1:
+        raise UpslopeError(
+            f"terminated and truncated must be true or false, not {brief(flag)}. The order is "
+            "observation, reward, terminated, truncated, info."
+        )
+    return bool(flag)
+
+
+def _as_reward(reward: Any) -> float:
+    try:
+        return float(np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise UpslopeError(f"the reward must be one number, but is {brief(reward)}.") from None

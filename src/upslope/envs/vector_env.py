@@ -1,0 +1,208 @@
+"""What every batch of environments stepped from Python looks like, whatever is behind it."""
+
+import math
+import traceback
+from collections.abc import Iterator, Mapping
+from numbers import Real
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from upslope.core.errors import CrashError, UpslopeError, brief, unknown_name, wrap_user_error
+from upslope.core.masks import MASK_KEYS
+from upslope.core.spaces import Tree
+from upslope.core.transitions import StepResult, TimeStep
+
+_MAX_INFO_DEPTH = 3
+
+
+class VectorStep(NamedTuple):
+    """One step of every copy. Copies whose episode ended have been reset."""
+
+    step_result: StepResult
+    timestep: TimeStep
+    infos: dict[int, dict[str, float]]
+    """The numbers in the last info of each copy whose episode ended."""
+    real: NDArray[np.bool_] | bool = True
+    """False for a copy that made no transition: it spent this step on its reset, or crashed."""
+    crashes: tuple[str, ...] = ()
+    """The message of each crash after which a copy was built again."""
+
+    @classmethod
+    def crashed(cls, timestep: TimeStep, crashes: tuple[str, ...]) -> "VectorStep":
+        """A step in which every copy was built again, and now shows `timestep`."""
+        no = np.zeros(len(timestep.first), bool)
+        return cls(
+            StepResult(np.zeros(len(no)), no, no, timestep.obs, timestep.mask),
+            timestep,
+            {},
+            no,
+            crashes,
+        )
+
+
+class EnvCall(NamedTuple):
+    """A method to call on each copy, or with no `kwargs`, an attribute to set to `args[0]`."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] | None
+
+    def on(self, env: Any) -> Any:
+        """Make it through any wrappers. As in Gymnasium, what is not callable is only read."""
+        try:
+            found = getattr(env, "get_wrapper_attr", env.__getattribute__)(self.name)
+        except AttributeError:
+            raise unknown_name(
+                "attribute", self.name, dir(getattr(env, "unwrapped", env)), " "
+            ) from None
+        if self.kwargs is None:
+            return getattr(env, "set_wrapper_attr", env.__setattr__)(self.name, *self.args)
+        return found(*self.args, **self.kwargs) if callable(found) else found
+
+
+class Restarts:
+    """How often crashed copies may still be built again, and the crashes not yet reported."""
+
+    def __init__(self, allowed: int) -> None:
+        self.allowed, self.made, self._crashes = allowed, 0, list[str]()
+
+    def spend(self, error: UpslopeError) -> None:
+        """Raise the error, unless it is a crash and a restart is left."""
+        if not (isinstance(error, CrashError) and self.allowed):
+            raise error
+        if self.made == self.allowed:
+            raise CrashError(f"All env_restarts={self.allowed} have been used. {error}")
+        self.made += 1
+        self._crashes.append(str(error))
+
+    def report(self) -> tuple[str, ...]:
+        """The crashes since the last report."""
+        crashes, self._crashes = tuple(self._crashes), []
+        return crashes
+
+
+def restart_seed(seed: int, restarts: int) -> int:
+    """A seed for a copy that is built again, so that it does not replay its way to the crash."""
+    return int(np.random.SeedSequence([seed, restarts]).generate_state(1)[0]) >> 2
+
+
+class VectorEnv(Protocol):
+    """Copies of one environment, stepped together."""
+
+    @property
+    def size(self) -> int:
+        """The number of copies."""
+
+    def reset(self, seed: int | None) -> TimeStep:
+        """Start new episodes everywhere. Copy i is seeded with `seed + i`."""
+
+    def step(self, actions: Tree) -> VectorStep:
+        """Apply a batch of environment-ready actions."""
+
+    def call(self, request: EnvCall) -> list[Any]:
+        """Each copy's answer. A copy that is built again is given the same requests."""
+
+    def close(self) -> None:
+        """Release whatever the batch itself opened."""
+
+
+class Episode(NamedTuple):
+    """A finished episode."""
+
+    copy: int
+    total_reward: float
+    length: int
+    info: dict[str, float]
+
+
+class EpisodeStatistics:
+    """Keeps each copy's return and length until its episode ends."""
+
+    def __init__(self, size: int) -> None:
+        self.returns = np.zeros(size)
+        self.lengths = np.zeros(size, np.int64)
+
+    def record(self, stepped: VectorStep) -> list[Episode]:
+        """Count a step and return the episodes that it ended."""
+        self.returns += stepped.step_result.reward
+        self.lengths += stepped.real
+        if stepped.crashes:  # The open episodes of those copies are dropped.
+            self.returns *= stepped.real
+            self.lengths *= stepped.real
+        return [self.close(copy, info) for copy, info in stepped.infos.items()]
+
+    def close(self, copy: int, info: dict[str, float]) -> Episode:
+        """End a copy's episode."""
+        episode = Episode(copy, float(self.returns[copy]), int(self.lengths[copy]), info)
+        self.returns[copy] = self.lengths[copy] = 0
+        return episode
+
+
+def info_entries(info: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of an info, with the keys of nested dicts joined by slashes."""
+    if isinstance(info, Mapping) and prefix.count("/") < _MAX_INFO_DEPTH:
+        for key, value in info.items():
+            if isinstance(value, Mapping):
+                yield from info_entries(value, f"{prefix}{key}/")
+            elif key not in MASK_KEYS:
+                yield f"{prefix}{key}", value
+
+
+def numbers_in(info: Any) -> dict[str, float]:
+    """The finite numbers and flags of an info."""
+    numbers = {}
+    for name, value in info_entries(info):
+        if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+            value = value.item()  # noqa: PLW2901
+        if isinstance(value, Real) and math.isfinite(value):
+            numbers[name] = float(value)
+    return numbers
+
+
+def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:
+    """Refuse anything but Gymnasium's five values."""
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise _wrong_step(describe_count(result))
+    return result[0], result[1], result[2], result[3], result[4]
+
+
+def wrap_env_error(who: str, error: Exception) -> UpslopeError:
+    """`wrap_user_error`, naming the old Gym API where a Gymnasium wrapper tripped over it."""
+    frames = traceback.walk_tb(error.__traceback__)
+    in_gymnasium = [frame.f_globals.get("__name__", "") for frame, _ in frames][-1:]
+    is_theirs = any(name.startswith("gymnasium.") for name in in_gymnasium)
+    is_short = is_theirs and "(expected 5, got 4)" in str(error)
+    blamed = wrap_user_error(who, _wrong_step("4 values") if is_short else error)
+    blamed.__cause__ = error
+    return blamed
+
+
+def _wrong_step(returned: str) -> UpslopeError:
+    return UpslopeError(
+        "step must return 5 values (observation, reward, terminated, truncated, info), but "
+        f"returned {returned}. The old Gym API's `done` cannot tell a time limit from a true "
+        "ending: split it into terminated and truncated."
+    )
+
+
+def unpack_reset(result: Any) -> tuple[Any, Any]:
+    """Refuse anything but Gymnasium's observation and info."""
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise UpslopeError(
+            f"reset must return (observation, info), but returned {describe_count(result)}. "
+            "Returning the observation alone is the old Gym API."
+        )
+    if not isinstance(result[1], Mapping | None):
+        raise UpslopeError(
+            f"reset must return (observation, info), with a dict as info, not {brief(result[1])}."
+        )
+    return result[0], result[1]
+
+
+def describe_count(result: Any) -> str:
+    """How many values a call returned, for a message."""
+    if isinstance(result, tuple | list):
+        return f"{len(result)} values"
+    return f"one {type(result).__name__}"

@@ -1,0 +1,1 @@
+"""Using a trained policy: `load`, `Policy` and `evaluate`."""

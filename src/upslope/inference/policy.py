@@ -1,0 +1,396 @@
+"""A trained policy: raw observation in, action for the environment out."""
+
+import contextlib
+import functools
+import math
+import os
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from upslope.agents.registry import build
+from upslope.backend.jit import jit
+from upslope.config.fields import AgentConfig, checked_seed
+from upslope.core.errors import UpslopeError
+from upslope.core.interfaces import Actor, BuiltAgent
+from upslope.core.masks import MaskLayout, mask_in
+from upslope.core.prng import Stream, as_key, key_data
+from upslope.core.spaces import Leaf, Spaces, Tree
+from upslope.core.transitions import TimeStep
+from upslope.core.validation import Validator
+from upslope.envs import atari
+from upslope.envs.jax_vector import conform_traced
+from upslope.io import container, serialization
+from upslope.io.config_file import read_config
+from upslope.io.run_folder import CONFIG, policy_files
+from upslope.maths.normalizer import Normalizer
+from upslope.nets.encoder import statistics_in
+from upslope.rules.pruning import by_name
+from upslope.runners.base import Schedules, start_state
+
+
+class PolicyMetadata(NamedTuple):
+    """Where a policy came from."""
+
+    env: Any
+    env_kwargs: Any
+    """As given. In a policy from a file, the private ones are `serialization.WITHHELD`."""
+    seed: int
+    steps: int
+    saw_masks: bool
+    eval_return: float | None = None
+    preprocessing: str | None = None
+    """What was done to the environment's observations before the agent saw them."""
+    pruned: Sequence[str] = ()
+    """The names of the weights that were open to pruning."""
+    screen: Sequence[int] | None = None
+    """The shape of the observations before the preprocessing."""
+    episode_steps: float = 0
+    """About the length of the longest episodes in training."""
+    training_returns: Sequence[float] | None = None
+    """The mean and the standard deviation of the last ones."""
+
+
+class PolicyData(NamedTuple):
+    """All that a policy is."""
+
+    settings: AgentConfig
+    agent: BuiltAgent
+    snapshot: Any
+    metadata: PolicyMetadata
+
+    def prepared(self, obs: Any, batch_axes: int, xp: ModuleType) -> Any:
+        """Observations as the agent reads them, which they may be already."""
+        if self.metadata.preprocessing == atari.NAME and atari.is_screen(
+            np.shape(obs)[batch_axes:]
+        ):
+            in_colour = len(self.agent.spaces.observation.leaves[0].shape) == 3
+            return atari.shrink(xp.asarray(obs), xp, in_colour=in_colour)
+        return obs
+
+    @property
+    def normalizers(self) -> dict[Leaf, Normalizer]:
+        """What training measured of each Box that is read as a vector, if it kept count."""
+        boxes = [leaf for leaf in self.agent.spaces.observation.leaves if leaf.kind == "box"]
+        pairs = zip(boxes, statistics_in(self.snapshot).observations.boxes, strict=False)
+        return {leaf: x for leaf, x in pairs if x.mean.shape == leaf.shape}
+
+
+class BatchedPolicy:
+    """A policy acting in a batch of environments, with its memory and its random stream."""
+
+    def __init__(self, trained: PolicyData, size: int, seed: int) -> None:
+        self._snapshot, self._prepared = trained.snapshot, trained.prepared
+        self._act = _jitted_act(trained.agent.actor)
+        self._carry = trained.agent.actor.init_carry(size)
+        self.seed(seed)
+
+    def seed(self, seed: int) -> None:
+        """Restart the random stream."""
+        self._key, self._calls = key_data(seed, Stream.SAMPLING), 0
+
+    def act(self, timestep: TimeStep, *, sample: bool) -> Tree:
+        """Internal actions for the batch."""
+        action, self._carry = self.act_from(self._carry, timestep, sample=sample)
+        return action
+
+    def act_from(self, carry: Any, timestep: TimeStep, *, sample: bool) -> tuple[Tree, Any]:
+        """The same with the caller's memory, and that memory afterwards."""
+        timestep = timestep._replace(obs=self._prepared(timestep.obs, 1, np))
+        self._calls = (self._calls + sample) % 2**32
+        action, carry = self._act(
+            self._snapshot, carry, timestep, self._key, np.uint32(self._calls), sample
+        )
+        return jax.tree.map(np.asarray, action), carry
+
+
+@functools.lru_cache(maxsize=16)
+def _jitted_act(actor: Actor) -> Any:
+    def act(
+        snapshot: Any, carry: Any, timestep: TimeStep, data: Any, count: Any, sample: bool
+    ) -> Any:
+        key = jax.random.fold_in(as_key(data), count)
+        return actor.act(snapshot, carry, timestep, key, explore=sample)[:2]
+
+    return jit(act, static_argnums=5)
+
+
+class Policy:
+    """Weights and normalisation statistics, from `train` or `load`. It needs no environment."""
+
+    def __init__(self, trained: PolicyData) -> None:
+        self._trained = trained
+        self._spaces = trained.agent.spaces
+        self._masks = MaskLayout(self._spaces.action)
+        self._validator = Validator(self._spaces)
+        self._first = True
+
+    @property
+    def agent(self) -> AgentConfig:
+        """The settings it was trained with."""
+        return self._trained.settings
+
+    @property
+    def observation_space(self) -> gym.Space[Any]:
+        """The space it reads."""
+        return self._spaces.observation.gym
+
+    @property
+    def action_space(self) -> gym.Space[Any]:
+        """The space it acts in."""
+        return self._spaces.action.gym
+
+    @property
+    def sparsity(self) -> float:
+        """The share of zeros among the weights that were open to pruning, or 0 if none were."""
+        arrays = self._pruned()
+        return sum(int((x == 0).sum()) for x in arrays) / max(1, sum(x.size for x in arrays))
+
+    def reset(self, seed: int | None = None) -> None:
+        """Clear the memory, at the start of each episode. A seed makes sampling repeatable."""
+        self._first = True
+        if seed is not None:
+            self._play.seed(checked_seed(seed))
+
+    def act(
+        self, obs: Any, *, mask: Any = None, sample: bool = False, reward: float | None = None
+    ) -> Any:
+        """The likeliest action for one observation, or a sampled one.
+
+        A policy trained with masks needs `mask`, unless the observation holds it; `True` says
+        that every action is legal. `reward` is the one that came with `obs`; only a policy trained
+        with `see_last_reward` needs it.
+        """
+        if reward is None and not self._first:
+            self._require_no_reward()
+        timestep = self._timestep(obs, mask, self._first, 0 if reward is None else reward, ())
+        action = self._play.act(timestep, sample=bool(sample))
+        self._first = False
+        return self._spaces.action.unbatch(self._spaces.action.to_env(action))[0]
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
+        """Stable-Baselines3's call: actions for one observation or a batch, and the next `state`.
+
+        Memory lives in `state`, which starts empty if it is `None`, and in which `episode_start`
+        clears it. As there, actions are sampled unless `deterministic` is true.
+        """
+        self._require_no_reward()
+        leaf = self._spaces.observation.leaves[0]
+        shape = np.shape(leaf.pick(observation))
+        axes = (
+            3
+            if self._trained.metadata.preprocessing and atari.is_screen(shape[-3:])
+            else len(leaf.shape)
+        )
+        lead = shape[:1] if len(shape) > axes else ()
+        starts = state is None or (episode_start is not None and np.asarray(episode_start, bool))
+        timestep = self._timestep(observation, action_masks, starts, 0, lead)
+        carry = self.init_carry(len(timestep.first)) if state is None else state
+        action, carry = self._play.act_from(carry, timestep, sample=not deterministic)
+        action = self._spaces.action.to_env(action)
+        return action if lead else self._spaces.action.unbatch(action)[0], carry
+
+    def init_carry(self, batch_size: int) -> Any:
+        """Empty memory for `step`."""
+        return self._trained.agent.actor.init_carry(batch_size)
+
+    def step(
+        self,
+        carry: Any,
+        obs: Any,
+        first: Any,
+        *,
+        mask: Any = None,
+        reward: Any = None,
+        key: Array | None = None,
+    ) -> tuple[Any, Any]:
+        """Actions for a batch, and the next carry. It is pure, so it works under `jax.jit`.
+
+        `first` [B] marks the starts of episodes. With a `key`, actions are sampled.
+        """
+        first = jnp.asarray(first, bool)
+        if first.ndim != 1:
+            raise UpslopeError(
+                f"first must hold one flag per observation, not shape {first.shape}."
+            )
+        if reward is None:
+            self._require_no_reward()
+        obs = self._trained.prepared(obs, 1, jnp)
+        self._require_precision(obs)
+        timestep = TimeStep(
+            self._spaces.observation.map(lambda leaf, x: conform_traced(leaf, x, first.shape), obs),
+            self._masks.read(self._mask_of(obs, mask), first.shape, jnp),
+            first,
+            jnp.broadcast_to(
+                jnp.asarray(0 if reward is None else reward, jnp.float32), first.shape
+            ),
+        )
+        action, carry, _ = self._trained.agent.actor.act(
+            self._trained.snapshot,
+            carry,
+            timestep,
+            as_key(np.zeros(2, np.uint32)) if key is None else key,
+            explore=key is not None,
+        )
+        return self._spaces.action.to_env(action, jnp), carry
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, which `load` reads without running any stored code."""
+        if container.path_at(path).suffix.lower() == ".onnx":
+            raise UpslopeError("save writes safetensors. For ONNX, call up.export(policy, path).")
+        settings, agent, snapshot, metadata = self._trained
+        metadata = metadata._replace(
+            env_kwargs=serialization.record(serialization.public(metadata.env_kwargs))
+        )
+        header = {
+            **serialization.record_agent(settings, agent.spaces),
+            "origin": metadata._asdict(),
+        }
+        container.save(container.path_at(path), "policy", header, snapshot, sparse=self._pruned())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `copy` and for sending to another process. The copy starts with empty memory."""
+        settings, agent, snapshot, metadata = self._trained
+        metadata = metadata._replace(
+            env_kwargs=serialization.recall(serialization.record(metadata.env_kwargs))
+        )
+        return _rebuilt, (settings, agent.spaces, jax.device_get(snapshot), metadata)
+
+    def __repr__(self) -> str:
+        return f"Policy({self.agent.name}, {self._trained.metadata.steps:,} steps)"
+
+    @functools.cached_property
+    def _play(self) -> BatchedPolicy:
+        return BatchedPolicy(self._trained, 1, secrets.randbits(63))
+
+    def _pruned(self) -> list[Array]:
+        arrays = by_name(self._trained.snapshot.params).items()
+        return [x for name, x in arrays if name in self._trained.metadata.pruned]
+
+    def _mask_of(self, obs: Any, mask: Any) -> Any:
+        return required_mask(obs, mask, self._trained.metadata.saw_masks)
+
+    def _require_precision(self, obs: Any) -> None:
+        """Under `jax.jit`, an argument is rounded to 32 bits before its offset can be taken off."""
+        for leaf, normalizer in self._trained.normalizers.items():
+            if leaf.offset is None or not isinstance(value := leaf.pick(obs), Array):
+                continue
+            level = abs(leaf.offset)
+            if value.dtype.kind == "f":
+                step = np.spacing(level.astype(value.dtype))
+                is_lost = (step > 0.1 * np.asarray(normalizer.scale)) & np.asarray(
+                    normalizer.limit
+                ).astype(bool)
+            else:
+                is_lost = level > np.iinfo(value.dtype).max
+            if is_lost.any():
+                raise UpslopeError(
+                    f"{leaf.name} lies near {level.max():.6g}, where {value.dtype} erases its "
+                    "changes. Pass a NumPy array outside jax.jit, or set JAX_ENABLE_X64=1."
+                )
+
+    def _timestep(
+        self, obs: Any, mask: Any, first: Any, reward: float, lead: tuple[int, ...]
+    ) -> TimeStep:
+        """A checked batch, from values with no batch axis or with the one in `lead`."""
+        size, obs = math.prod(lead), self._trained.prepared(obs, len(lead), np)
+        timestep = TimeStep(
+            self._spaces.observation.map(
+                lambda leaf, x: leaf.conform(x, lead).reshape(size, *leaf.shape), obs
+            ),
+            self._masks.read(self._mask_of(obs, mask), lead).reshape(size, self._masks.size),
+            np.full(size, first),
+            np.full(size, reward, np.float32),
+        )
+        for flaw, flags in self._validator.in_timestep(timestep).items():
+            if np.count_nonzero(flags):
+                raise UpslopeError(f"The policy was given {flaw}.")
+        return timestep
+
+    def _require_no_reward(self) -> None:
+        if getattr(self.agent, "see_last_reward", False):
+            raise UpslopeError(
+                "This policy was trained with see_last_reward. Pass the reward that came with "
+                "the observation as reward=, to act or step."
+            )
+
+
+def required_mask(obs: Any, mask: Any, saw_masks: bool) -> Any:
+    """The mask given, or the observation's. An illegal action's score was never trained."""
+    mask = mask_in(obs) if mask is None else mask
+    if mask is None and saw_masks:
+        raise UpslopeError(
+            "This policy was trained with action masks, and would choose illegal actions without "
+            "one. Pass the mask, or mask=True if every action is legal."
+        )
+    return mask
+
+
+def _rebuilt(
+    settings: AgentConfig, spaces: Spaces, snapshot: Any, metadata: PolicyMetadata
+) -> Policy:
+    return Policy(PolicyData(settings, build(settings, spaces), jax.device_put(snapshot), metadata))
+
+
+def parts_of(policy: Any, role: str = "policy") -> PolicyData:
+    """What is inside a policy, for the rest of the package."""
+    if not isinstance(policy, Policy):
+        raise UpslopeError(
+            f"{role} must be a Policy, such as run.policy or up.load(path), not a "
+            f"{type(policy).__name__}."
+        )
+    return policy._trained  # noqa: SLF001
+
+
+def snapshot_template(settings: AgentConfig, agent: BuiltAgent) -> Any:
+    """The shapes of an agent's snapshot. Nothing is allocated."""
+    schedules = Schedules.of(settings.schedules(), 1)
+    root = key_data(0, Stream.TRAINING)
+    return jax.eval_shape(lambda: agent.snapshot(start_state(agent, root, schedules, None).agent))
+
+
+def load(path: str | os.PathLike[str], *, agent: AgentConfig | None = None) -> Policy:
+    """Read a policy file, or the first seed's policy in a run folder.
+
+    A policy trained with your own encoder needs it again: `agent=up.PPO(encoder=MyEncoder)`. So
+    does one trained by your own subclass of an agent.
+    """
+    saved = container.read(policy_files(container.path_at(path))[0], "policy")
+    with container.header_errors(saved.path):
+        settings, spaces = serialization.recall_agent(
+            saved.header, agent, "up.load(path, agent={})"
+        )
+        metadata, built = PolicyMetadata(**saved.header["origin"]), build(settings, spaces)
+        metadata = metadata._replace(env_kwargs=_env_kwargs(metadata, saved.path))
+    return Policy(
+        PolicyData(settings, built, saved.fill(snapshot_template(settings, built)), metadata)
+    )
+
+
+def _env_kwargs(metadata: PolicyMetadata, path: Path) -> Any:
+    """A policy that is still in its run's folder finds its private arguments in the config."""
+    recorded = serialization.recall(metadata.env_kwargs)
+    if (
+        serialization.WITHHELD in recorded.values()
+        and path.absolute().parent.name == f"seed-{metadata.seed}"
+    ):
+        with contextlib.suppress(UpslopeError):
+            whole = read_config(path.absolute().parents[1] / CONFIG).get("env_kwargs")
+            if isinstance(whole, dict) and serialization.public(whole) == recorded:
+                return whole
+    return recorded

@@ -1,0 +1,1 @@
+"""Saved files: policies, checkpoints, configs and run folders."""

@@ -1,0 +1,1 @@
+"""Metrics, the progress bar and TensorBoard."""

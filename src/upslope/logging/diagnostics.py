@@ -1,0 +1,138 @@
+"""A look inside a run, on experience that is gathered for it alone and never learned from."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import JaxprEqn
+
+from upslope.agents.registry import build
+from upslope.backend.jaxpr import bind, retraced
+from upslope.backend.jit import jit
+from upslope.core.interfaces import BuiltAgent, Hyperparameters, Params
+from upslope.core.prng import Stream, as_key, env_seed, key_data
+from upslope.core.transitions import Rollout
+from upslope.envs.spec import EnvSpec
+from upslope.io.checkpoint import SeedState
+from upslope.learning.phases import Batch, Phase
+from upslope.rules.pruning import by_name
+from upslope.runners import collect_loop
+from upslope.training.run_config import RunConfig
+
+_PURPOSE = 3  # Among the streams of evaluation.
+_MOST_VALUES = 2**16
+_LAYERS = {"dot_general", "conv_general_dilated"}
+_REARRANGEMENTS = {"reshape", "transpose", "broadcast_in_dim", "convert_element_type"}
+
+DiagnosticArrays = dict[str, dict[str, Any]]
+"""For each kind of thing that was asked for, arrays by name."""
+
+
+class Diagnostics:
+    """Weights, gradients, activations and predicted frames. Of a team, the first member's."""
+
+    def __init__(self, plan: RunConfig, source: EnvSpec, kinds: Collection[str]) -> None:
+        # Rematerialisation changes no value, and would hide layers inside loops.
+        self._agent = build(plan.agent.changed(remat=None), source.spaces, plan.addons)
+        self._source, self._acts = source, set(kinds) != {"weights"}
+        self._act = collect_loop.jit_act(self._agent.actor)
+        self._examine = jit(functools.partial(_examine, self._agent, frozenset(kinds)))
+        self._collectors: dict[int, collect_loop.Collector] = {}
+        self._batches = contextlib.ExitStack()
+
+    def __call__(
+        self, position: SeedState, hyperparameters: Hyperparameters, stopping: Callable[[], bool]
+    ) -> DiagnosticArrays:
+        """What there is to see of a seed as it stands."""
+        seed, state = position.seed, position.state
+        key = key_data(seed, Stream.EVALUATION, _PURPOSE, position.iteration)
+        rollout = None
+        if self._acts:
+            act = collect_loop.bound(self._act, self._agent.snapshot(state.agent), key)  # type: ignore[arg-type]
+            rollout = self._collector(seed).collect(act, stopping).rollout
+        sights: DiagnosticArrays = jax.device_get(
+            self._examine(state.agent, state.replay, rollout, hyperparameters, key)
+        )
+        return sights
+
+    def close(self) -> None:
+        """Release the environments."""
+        self._batches.close()
+
+    def _collector(self, seed: int) -> collect_loop.Collector:
+        """Its episodes go on from one look to the next, or only their starts would be seen."""
+        if seed not in self._collectors:
+            batch = self._source.open(self._agent.rollout_shape[1])
+            self._batches.callback(batch.close)
+            start = env_seed(seed, Stream.EVALUATION, _PURPOSE)
+            self._collectors[seed] = collect_loop.Collector(self._agent, batch, start)
+        return self._collectors[seed]
+
+
+def _examine(
+    agent: BuiltAgent,
+    kinds: Collection[str],
+    state: Any,
+    replay: Any,
+    rollout: Rollout | None,
+    hyperparameters: Hyperparameters,
+    key: Any,
+) -> DiagnosticArrays:
+    def look(params: Params, turns: list[tuple[Phase, Batch]]) -> DiagnosticArrays:
+        sights: DiagnosticArrays = {kind: {} for kind in _LOOKS.keys() & kinds}
+        for (phase, batch), kind in itertools.product(turns, sights):
+            sights[kind] = _LOOKS[kind](phase, params, batch) | sights[kind]
+        return sights
+
+    examine = functools.partial(agent.examine, state, replay)
+    sights: DiagnosticArrays = examine(rollout, hyperparameters, as_key(key), look)
+    if "weights" in kinds:  # With no rollout, as preparing one rescales a critic.
+        sights["weights"] = examine(
+            None, hyperparameters, as_key(key), lambda params, _: by_name(params)
+        )
+    return sights
+
+
+def gradients(phase: Phase, params: Params, batch: Batch) -> dict[str, Array]:
+    """Of the sum of a phase's losses, before any fusion or clip."""
+    slopes = jax.grad(phase.objective(params, batch).total, has_aux=True)(phase.trained(params))[0]
+    return {f"{phase.name}/{name}": x for name, x in by_name(slopes).items()}
+
+
+def activations(phase: Phase, params: Params, batch: Batch) -> dict[str, Array]:
+    """What each weight matrix or kernel is first applied to, found by following the weights."""
+    names = {id(x): (name, x) for name, x in by_name(params).items()}  # Holding x keeps ids unique.
+    found: dict[str, Array] = {}
+
+    def watch(equation: JaxprEqn, operands: list[Any]) -> Any:
+        results, kind = bind(equation, operands), equation.primitive.name
+        weights = [names[id(x)][0] for x in operands if id(x) in names]
+        if weights and kind in _REARRANGEMENTS:
+            names[id(results[0])] = weights[0], results[0]
+        elif len(weights) == 1 and kind in _LAYERS:
+            (values,) = (x for x in operands if id(x) not in names)
+            found.setdefault(weights[0], _thinned(values))
+        return results
+
+    retraced(phase.losses, watch, params, batch)(params, batch)
+    return found
+
+
+def frames(phase: Phase, params: Params, batch: Batch) -> dict[str, Any]:
+    """The first few of what a phase's decoder should give, each beside what it does give."""
+    pairs = phase.frames(params, batch) if phase.frames else {}
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:8], pairs)  # type: ignore[no-any-return]
+
+
+def _thinned(values: Array) -> Array:
+    """Whole rows are dropped: a stride through all entries could keep meeting one unit."""
+    rows = values.reshape(-1, values.shape[-1]) if values.size else values.ravel()
+    return rows[:: int(np.ceil(max(1, values.size / _MOST_VALUES))) | 1]
+
+
+_LOOKS = {"gradients": gradients, "activations": activations, "frames": frames}

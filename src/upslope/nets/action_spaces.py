@@ -1,0 +1,120 @@
+"""An action space as one index or one vector, which is how a Q-function reads it."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from upslope.core.errors import UpslopeError
+from upslope.core.spaces import Space, Tree
+from upslope.maths.td import epsilon_greedy, greedy
+
+MOST_CHOICES = 4_096
+"""For a space with several entries, whose combinations are listed."""
+
+
+class DiscreteActions:
+    """Every combination of a space's discrete entries, numbered from 0."""
+
+    def __init__(self, space: Space, agent: str, way_out: str = "") -> None:
+        for leaf in space.leaves:
+            if leaf.kind == "box":
+                able = "SAC, TD3 or PPO" if all(x.kind == "box" for x in space.leaves) else "PPO"
+                raise UpslopeError(
+                    f"{agent} needs discrete actions, but {leaf.name} is a Box. "
+                    + (way_out or f"Use {able}.")
+                )
+        counts = np.concatenate([leaf.counts.ravel() for leaf in space.leaves])
+        self.size: int = math.prod(counts.tolist())
+        if self.size > max(MOST_CHOICES, int(counts.max())):
+            names = ", ".join(leaf.name for leaf in space.leaves)
+            raise UpslopeError(
+                f"{agent} values every combination of the choices in {names}, and there are more "
+                f"than {MOST_CHOICES:,}. {way_out or 'Use PPO, which learns each choice apart.'}"
+            )
+        self._space = space
+        self._strides = (self.size // counts.cumprod()).astype(np.int32)
+        self._table = (np.arange(self.size)[:, None] // self._strides % counts).astype(np.int32)
+        self._flags = self._table + counts.cumsum() - counts
+
+    def legal(self, mask: Array) -> Array:
+        """Flags [..., size]. An episode may end with nothing legal, which then allows all."""
+        legal = mask if len(self._strides) == 1 else mask[..., self._flags].all(axis=-1)
+        return legal | ~legal.any(axis=-1, keepdims=True)
+
+    def choose(self, values: Array, mask: Array, key: Array | None, epsilon: Array) -> Tree:
+        """An epsilon-greedy legal action, or with no key the best one."""
+        legal = self.legal(mask)
+        if key is None:
+            return self.nest(greedy(values, legal))
+        return self.nest(epsilon_greedy(key, values, legal, epsilon))
+
+    def flat(self, action: Tree) -> Array:
+        """Indices [...]."""
+        entries = _joined(self._space, action)
+        return (entries * jax.lax.broadcast_to_rank(self._strides, entries.ndim)).sum(axis=-1)
+
+    def nest(self, index: Array) -> Tree:
+        """The inverse of `flat`."""
+        entries = index[..., None] if len(self._strides) == 1 else jnp.asarray(self._table)[index]
+        return _nested(self._space, entries)
+
+
+class BoxActions:
+    """The entries of bounded Box leaves in one vector, on the scale of -1 to 1."""
+
+    def __init__(self, space: Space, agent: str) -> None:
+        for leaf in space.leaves:
+            if leaf.kind != "box":
+                is_mixed = any(x.kind == "box" for x in space.leaves)
+                raise UpslopeError(
+                    f"{agent} cannot take discrete and continuous actions together, and "
+                    f"{leaf.name} is discrete. Use PPO."
+                    if is_mixed
+                    else f"{agent} needs continuous (Box) actions, but {leaf.name} is discrete. "
+                    "Use DQN, SAC or PPO."
+                )
+            if not leaf.bounded.all():
+                low, high = (bound[~leaf.bounded].flat[0] for bound in (leaf.low, leaf.high))
+                raise UpslopeError(
+                    f"{agent} needs finite action bounds, but {leaf.name} has low={low:g} and "
+                    f"high={high:g}. Bound it in the Box, or use PPO."
+                )
+        self._space = space
+        self._free = np.concatenate([leaf.unit[1].ravel() > 0 for leaf in space.leaves])
+        self.size, self.free_size = len(self._free), int(self._free.sum())
+
+    def free(self, like: Array) -> Array:
+        """Flags shaped like a batch of vectors: false where the two bounds are equal."""
+        return jnp.broadcast_to(self._free, like.shape)
+
+    def inside(self, vector: Array) -> Array:
+        """A vector cut to the bounds, with 0 for entries that cannot move."""
+        return jnp.where(self.free(vector), vector.clip(-1, 1), 0)
+
+    def flat(self, action: Tree) -> Array:
+        """Vectors [..., size]."""
+        return self.inside(_joined(self._space, action))
+
+    def nest(self, vector: Array) -> Tree:
+        """The inverse of `flat`."""
+        return _nested(self._space, vector)
+
+
+def _joined(space: Space, action: Tree) -> Array:
+    parts = [(leaf, leaf.pick(action)) for leaf in space.leaves]
+    return jnp.concatenate(
+        [x.reshape(*x.shape[: x.ndim - len(leaf.shape)], leaf.size) for leaf, x in parts], axis=-1
+    )
+
+
+def _nested(space: Space, entries: Array) -> Tree:
+    ends = np.cumsum([leaf.size for leaf in space.leaves])
+    return space.nest(
+        [
+            entries[..., end - leaf.size : end].reshape(entries.shape[:-1] + leaf.shape)
+            for leaf, end in zip(space.leaves, ends, strict=True)
+        ]
+    )

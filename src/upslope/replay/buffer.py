@@ -1,0 +1,87 @@
+"""A ring, with or without priorities, behind one set of operations."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.core.interfaces import Hyperparameters
+from upslope.replay.ring import Ring, Slots
+from upslope.replay.sum_tree import NOWHERE, SumTree
+
+_LEAST_PRIORITY = 1e-6
+
+
+class ReplayState(NamedTuple):
+    """All that is stored. Programs must be given it as a donated argument, or they copy it."""
+
+    slots: Slots
+    priorities: SumTree | None
+
+
+@dataclass(frozen=True)
+class ReplayBuffer:
+    """Add and then draw: in the other order, the compiler copies the ring."""
+
+    ring: Ring
+    prioritized: bool
+
+    def init(self) -> ReplayState:
+        """An empty replay."""
+        priorities = SumTree.empty(self.ring.size) if self.prioritized else None
+        return ReplayState(self.ring.init(), priorities)
+
+    def add(
+        self,
+        replay: ReplayState,
+        now: Any,
+        following: Any,
+        first: Array,
+        ended: Array,
+        streams: Array | None = None,
+    ) -> tuple[ReplayState, Array]:
+        """As `Ring.add`, with the anchors [T, B] of the new transitions."""
+        slots, written = self.ring.add(replay.slots, now, following, first, ended, streams)
+        priorities = replay.priorities
+        if priorities:
+            changed = jnp.concatenate([written.idle, written.acted.ravel()])
+            priorities = priorities.set(changed, jnp.where(slots.acted[changed], priorities.top, 0))
+        return ReplayState(slots, priorities), written.acted
+
+    def without_newest(self, replay: ReplayState, transitions: int) -> ReplayState:
+        """Less its last transitions, and with all priorities equal, since those shaped them."""
+        slots = self.ring.without_newest(replay.slots, transitions // self.ring.streams)
+        if not replay.priorities:
+            return ReplayState(slots, None)
+        masses, size = slots.acted.astype(jnp.float32), self.ring.size
+        return ReplayState(slots, SumTree.empty(size).set(jnp.arange(size), masses))
+
+    def draw(
+        self,
+        replay: ReplayState,
+        key: Array,
+        shape: tuple[int, ...],
+        hyperparameters: Hyperparameters,
+    ) -> tuple[Array, Array]:
+        """Anchors, and their importance weights."""
+        if not replay.priorities:
+            return self.ring.draw(replay.slots, key, shape), jnp.ones(shape, jnp.float32)
+        indices, weights = replay.priorities.draw(
+            key, math.prod(shape), hyperparameters["priority_beta"]
+        )
+        return indices.reshape(shape), weights.reshape(shape)
+
+    def update_priorities(
+        self, replay: ReplayState, indices: Array, errors: Array, hyperparameters: Hyperparameters
+    ) -> ReplayState:
+        """With new priorities. An error that is not finite leaves the old one."""
+        if not replay.priorities:
+            return replay
+        known = jnp.isfinite(errors)
+        masses = jnp.where(
+            known, (abs(errors) + _LEAST_PRIORITY) ** hyperparameters["priority_alpha"], 0
+        )
+        indices = jnp.where(known, indices, NOWHERE)
+        return replay._replace(priorities=replay.priorities.set(indices.ravel(), masses.ravel()))

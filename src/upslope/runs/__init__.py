@@ -1,1 +1,0 @@
-"""The front door: training, resuming, evaluating, and the files they leave."""

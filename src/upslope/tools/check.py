@@ -1,0 +1,331 @@
+"""Playing an environment at random, to find what would spoil a run before it starts."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from upslope.agents.registry import AGENTS
+from upslope.backend.cache import configure_jax
+from upslope.config.fields import Config, setting
+from upslope.core.errors import UpslopeError
+from upslope.core.masks import MaskLayout
+from upslope.core.spaces import Leaf, Space, Spaces, Tree
+from upslope.envs.observed import ObservedEnv, Watch
+from upslope.envs.probing import Probe, has_one_start, probe
+from upslope.envs.random_play import random_steps
+from upslope.envs.spec import EnvSpec, made, resolve
+from upslope.envs.sync_vector import SyncVectorEnv
+from upslope.envs.vector_env import Episode, EpisodeStatistics, VectorEnv
+
+_MOST_SECONDS, _REPEATED_STEPS = 20, 200
+_HUGE, _TINY = 1e6, 1e-6
+_SLIGHT, _LONG_EPISODE = 0.01, 2_000
+_HIGH_LEVEL = 100
+"""Below this, a number that hardly moves is taken for a constant with rounding noise."""
+_FLOAT32_REACH = 1e5
+"""A level so many times its own range leaves float32 only about 100 values for that range."""
+
+
+class Finding(NamedTuple):
+    """An error would stop or mislead a run. A warning might."""
+
+    severity: Literal["error", "warning"]
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Checkup:
+    """What `check` found. It prints as the command does."""
+
+    findings: tuple[Finding, ...]
+    agents: tuple[str, ...] = ()
+    """Those whose defaults fit the spaces."""
+    steps_per_second: float | None = None
+    random_return: float | None = None
+    """The mean over the episodes that ended, with uniformly random legal actions."""
+    masked: bool | None = None
+    """Whether a mask ever ruled an action out. `None` for an action space with no choices."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no error."""
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def __str__(self) -> str:
+        lines = [f"{x.severity} [{x.kind}]: {x.message}" for x in self.findings]
+        lines = lines or ["No problem found."]
+        if self.steps_per_second is not None:
+            lines.append(f"Speed: {self.steps_per_second:,.0f} steps per second")
+        if self.random_return is not None:
+            lines.append(f"A random policy's return: {self.random_return:.5g}")
+        if self.masked is not None:
+            lines.append(
+                f"Masks: {'found and obeyed' if self.masked else 'none ruled anything out'}"
+            )
+        return "\n".join(lines + [f"Agents that fit: {', '.join(self.agents)}"] * bool(self.agents))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(Config):
+    """How to check."""
+
+    steps: int = setting(10_000, "Steps to play in each copy, for 20 seconds at most.", least=1)
+    seed: int = setting(0, "Seed of the episodes and the actions.", least=0, most=2**31)
+
+
+def check(
+    env: Any, *, steps: int = 10_000, seed: int = 0, env_kwargs: Mapping[str, Any] | None = None
+) -> Checkup:
+    """Play `steps` random legal actions, or for 20 seconds, and list what looks wrong."""
+    options = CheckOptions(steps=steps, seed=seed)
+    configure_jax()
+    try:
+        source = resolve(env, env_kwargs, False)
+    except UpslopeError as error:
+        return Checkup((Finding("error", "refused", str(error)),))
+    with contextlib.closing(source):
+        return _checkup(source, options)
+
+
+def _checkup(source: EnvSpec, options: CheckOptions) -> Checkup:
+    found = probe(source)
+    source = found.source
+    reuse, summary = _Reuse(), _Summary(source.spaces.observation)
+    findings, agents = list(_of_bounds(source.spaces.action)), _fitting(source.spaces)
+    try:
+        with _watched_copy(source, reuse.watch) as batch:
+            summary.play(source.spaces, batch, options)
+        source.close()
+        findings += _of_seeding(source, options, min(summary.turns, _REPEATED_STEPS))
+    except UpslopeError as error:
+        return Checkup((Finding("error", "refused", str(error)), *findings), agents)
+    findings += _of_copies(found, summary)
+    findings += [*reuse.findings, *_of_values(summary), *_of_endings(summary, source.time_limit)]
+    return Checkup(
+        tuple(sorted(findings, key=lambda finding: finding.severity)),
+        agents,
+        summary.steps / summary.seconds,
+        summary.mean_return(),
+        summary.masked if MaskLayout(source.spaces.action).size else None,
+    )
+
+
+@contextlib.contextmanager
+def _watched_copy(source: EnvSpec, watch: Watch) -> Iterator[VectorEnv]:
+    """A vector or a JAX environment cannot be watched."""
+    if source.compiled or source.is_vector:
+        with contextlib.closing(source.open(1)) as batch:
+            yield batch
+        return
+    env = made(source.take)
+    try:
+        yield SyncVectorEnv([ObservedEnv(env, watch)], source.spaces)
+    finally:
+        source.release([env])
+
+
+class _Summary:
+    """The range of every number, and how each episode ended."""
+
+    def __init__(self, space: Space) -> None:
+        self.boxes = [leaf for leaf in space.leaves if leaf.kind == "box" and leaf.size]
+        self.lows = [np.full(leaf.shape, np.inf) for leaf in self.boxes]
+        self.highs = [np.full(leaf.shape, -np.inf) for leaf in self.boxes]
+        self.episodes: list[Episode] = []
+        self.terminated: list[bool] = []
+        self.turns, self.seconds, self.largest_reward = 0, 1e-9, 0.0
+        self.ledger, self.masked = EpisodeStatistics(1), False
+
+    @property
+    def steps(self) -> int:
+        return self.turns * len(self.ledger.lengths)
+
+    def play(self, spaces: Spaces, batch: VectorEnv, options: CheckOptions) -> None:
+        deadline, self.ledger = time.monotonic() + _MOST_SECONDS, EpisodeStatistics(batch.size)
+        turns = random_steps(spaces, batch, batch.reset(options.seed), options.seed)
+        for obs, stepped, seconds in turns:
+            step_result = stepped.step_result
+            self._include(obs)
+            self._include(step_result.next_obs)
+            ended = self.ledger.record(stepped)
+            self.episodes += ended
+            self.terminated += [bool(step_result.terminated[episode.copy]) for episode in ended]
+            self.largest_reward = max(self.largest_reward, abs(step_result.reward).max())
+            self.seconds += seconds if self.turns or options.steps == 1 else 0  # It compiles.
+            self.masked |= not stepped.timestep.mask.all()
+            self.turns += 1
+            if self.turns >= options.steps or time.monotonic() > deadline:
+                return
+
+    def mean_return(self) -> float | None:
+        """Of as many episodes from each copy: all that ended would favour the short ones."""
+        by_copy: list[list[float]] = [[] for _ in self.ledger.lengths]
+        for episode in self.episodes:
+            by_copy[episode.copy].append(episode.total_reward)
+        count = min(map(len, by_copy))
+        return float(np.mean([returns[:count] for returns in by_copy])) if count else None
+
+    def _include(self, obs: Tree) -> None:
+        for index, leaf in enumerate(self.boxes):
+            self.lows[index] = np.minimum(self.lows[index], leaf.pick(obs).min(axis=0))
+            self.highs[index] = np.maximum(self.highs[index], leaf.pick(obs).max(axis=0))
+
+
+class _Reuse:
+    """Notices when an array that was returned changes afterwards."""
+
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self._last: list[tuple[Any, bytes]] = []
+
+    def watch(self, _: Any, result: Any, is_reset: bool) -> None:
+        del is_reset
+        if not self.findings and any(x.tobytes() != copy for x, copy in self._last):
+            message = (
+                "An observation that was returned changed at a later step or reset. upslope copies "
+                "it in time, but a wrapper that keeps it would not. Return a new array."
+            )
+            self.findings.append(Finding("warning", "reuse", message))
+        obs = result[0] if isinstance(result, tuple | list) and result else None
+        self._last = [(x, x.tobytes()) for x in jax.tree.leaves(obs) if isinstance(x, np.ndarray)]
+
+
+def _of_seeding(source: EnvSpec, options: CheckOptions, steps: int) -> Iterator[Finding]:
+    def played(*seeds: int) -> list[list[bytes]]:
+        """The last of several plays on one new copy, all with the same draws for the actions."""
+        with contextlib.closing(source.open(1)) as batch:
+            for seed in seeds:
+                turns = itertools.islice(
+                    random_steps(source.spaces, batch, batch.reset(seed), 0), steps
+                )
+                rows = [
+                    [x.tobytes() for x in jax.tree.leaves((obs, y.step_result))]
+                    for obs, y, _ in turns
+                ]
+        return rows
+
+    seed, way_out = (
+        options.seed,
+        "Call super().reset(seed=seed), and draw only from self.np_random.",
+    )
+    first = played(seed)
+    if (again := played(seed)) != first:
+        step = 1 + [one == other for one, other in zip(first, again, strict=True)].index(False)
+        message = f"With the same seed and actions, plays differ by step {step}: no run repeats."
+        yield Finding("warning", "seeding", f"{message} {way_out}")
+    elif played(seed + 1) == first != played(seed, seed):
+        message = "Episodes vary, but not with the seed: every copy and run will meet the same."
+        yield Finding("warning", "seeding", f"{message} {way_out}")
+
+
+def _of_bounds(space: Space) -> Iterator[Finding]:
+    for leaf in (x for x in space.leaves if x.kind == "box" and x.size):
+        if not leaf.bounded.all():
+            message = (
+                f"{leaf.name} lacks a finite bound, so exploration moves it by about 1, and SAC "
+                "and TD3 refuse it. Give the Box the range that makes sense."
+            )
+            yield Finding("warning", "bounds", message)
+        elif (width := 2 * leaf.unit[1].max()) > _HUGE:
+            message = (
+                f"{leaf.name} spans {width:.3g}, and exploration covers all of that. Give the Box "
+                "the range that makes sense."
+            )
+            yield Finding("warning", "bounds", message)
+
+
+def _of_copies(found: Probe, summary: _Summary) -> Iterator[Finding]:
+    source = found.source
+    if found.crash:
+        yield Finding("error", "refused", found.crash)
+    if source.only_one:
+        message = f"A run can use only one copy in a process, since {source.only_one}."
+        yield Finding("warning", "one-copy", message)
+    lengths = [x.length for x in summary.episodes] or [source.time_limit or summary.turns]
+    if min(lengths) >= _LONG_EPISODE and (
+        has_one_start(source) if source.compiled else found.has_one_start
+    ):
+        message = (
+            f"Episodes last {min(lengths):,} steps or more, and always start at the same point. "
+            f"With 8 copies, a run of fewer than {8 * min(lengths):,} steps sees only their first "
+            "part, 8 times over. Start each episode at a random point."
+        )
+        yield Finding("warning", "start", message)
+
+
+def _of_excess(leaf: Leaf, low: Any, high: Any) -> Iterator[Finding]:
+    """Training reads no bounds, so a slight excess, such as a solver's, is no error."""
+    least, most = leaf.low.astype(np.float64), leaf.high.astype(np.float64)
+    rounding = 1e-6 * np.maximum(abs(low), abs(high))
+    low, high = (leaf.shifted(np.asarray(x), 1) for x in (low, high))
+    excess = np.asarray(np.maximum(least - low, high - most) - rounding)
+    is_far = np.asarray(excess > _SLIGHT * np.where(leaf.bounded, most - least, high - low))
+    if (outside := is_far if is_far.any() else np.asarray(excess > 0)).any():
+        at = tuple(np.argwhere(outside)[0].tolist())
+        message = (
+            f"{leaf.name}{list(at) or ''} ranged from {low[at]:.6g} to {high[at]:.6g}, outside "
+            f"its space's {least[at]:.6g} to {most[at]:.6g}. Correct the value or the space."
+        )
+        yield Finding("error" if is_far.any() else "warning", "space", message)
+
+
+def _of_values(summary: _Summary) -> Iterator[Finding]:
+    for leaf, low, high in zip(summary.boxes, summary.lows, summary.highs, strict=True):
+        yield from _of_excess(leaf, low, high)
+        size = np.maximum(abs(low), abs(high))
+        level = np.where(high > low, _HIGH_LEVEL, _HUGE)
+        if (is_coarse := np.asarray((size > level) & (size > _FLOAT32_REACH * (high - low)))).any():
+            at = tuple(np.argwhere(is_coarse)[0].tolist())
+            message = (
+                f"{leaf.name}{list(at) or ''} stays near {size[at]:.3g}, and float32 keeps only 7 "
+                "digits of it. Return it as float64, or subtract its usual level."
+            )
+            yield Finding("warning", "scale", message)
+    if not (reward := summary.largest_reward):
+        message = (
+            f"No reward was paid in {summary.steps:,} random steps, so learning may never begin. "
+            "Pay for progress, or start some episodes near the goal."
+        )
+        yield Finding("warning", "reward", message)
+    elif not _TINY < reward < _HUGE:
+        message = f"The largest reward has the size {reward:.3g}. Check its units."
+        yield Finding("warning", "scale", message)
+
+
+def _of_endings(summary: _Summary, time_limit: int | None) -> Iterator[Finding]:
+    lengths = np.array([episode.length for episode in summary.episodes])
+    if not len(lengths):
+        if not time_limit:
+            message = (
+                f"No episode ended in {summary.turns:,} steps, and no time limit is registered, so "
+                "a run would report no return. Wrap it in gymnasium.wrappers.TimeLimit."
+            )
+            yield Finding("warning", "no-time-limit", message)
+        return
+    longest = lengths == lengths.max()
+    is_a_wall = longest.sum() >= max(3, len(lengths) / 4) and lengths.max() > 2
+    is_a_wall &= summary.ledger.lengths.max() < lengths.max()
+    if is_a_wall and np.array(summary.terminated)[longest].all():
+        message = (
+            f"{longest.sum()} of {len(lengths)} episodes were terminated at step {lengths.max()}, "
+            "and none lasted longer. If that is a time limit which the observation does not show, "
+            "report it as truncated, or values will be too low."
+        )
+        yield Finding("warning", "time-limit", message)
+
+
+def _fitting(spaces: Spaces) -> tuple[str, ...]:
+    names = []
+    for name, defaults in AGENTS.items():
+        with contextlib.suppress(UpslopeError):
+            size = spaces.observation.stored_bytes
+            defaults.resolved(None, observation_bytes=size).build(spaces)
+            names.append(name)
+    return tuple(names)

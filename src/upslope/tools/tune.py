@@ -1,0 +1,321 @@
+"""A search for good settings, on Optuna."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import math
+import os
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from upslope.agents.registry import all_schedules, build
+from upslope.backend.cache import configure_jax
+from upslope.config.fields import AgentConfig, Config, setting
+from upslope.core.errors import DivergedError, UpslopeError, UpslopeWarning
+from upslope.core.extras import import_extra
+from upslope.inference.evaluate import fitted
+from upslope.inference.policy import parts_of
+from upslope.io import serialization
+from upslope.io.config_file import write_config
+from upslope.io.run_folder import INIT, RunFolder
+from upslope.logging.metrics import Row
+from upslope.logging.progress import Progress
+from upslope.tools.search_space import SearchSpace
+from upslope.training.intervals import Intervals
+from upslope.training.launch import Run, check_timing, launch
+from upslope.training.memory_check import check_memory
+from upslope.training.periodic_evaluation import PeriodicEvaluator
+from upslope.training.run_config import RunConfig, settings_for
+from upslope.training.run_options import EVAL_OPTIONS, RunOptions
+from upslope.training.setup import probed
+
+BEST, JOURNAL = "best.yaml", "study.jsonl"
+_OPTIONAL = "env_restarts", "eval_sample", "eval_share", "max_episode_steps"
+"""Options that belong to a study's identity only if they are set."""
+_LOOKS, _ENDED = 5, ("COMPLETE", "PRUNED")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneOptions(Config):
+    """How to search."""
+
+    trials: int = setting(30, "Trials in all, those of a resumed study included.", least=1)
+    confirm_seeds: int = setting(5, "Fresh seeds to confirm the winner on.", least=1, most=1_000)
+    pruning: bool = setting(True, "Stop a trial that falls below the median of earlier ones.")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What `tune` found. Only the two arrays are free of the luck that chose the winner."""
+
+    agent: AgentConfig
+    """The winner of the search, or the starting settings if it did not beat them on fresh seeds."""
+    returns: Any
+    """Their final evaluation on each fresh seed."""
+    start_returns: Any
+    """That of the settings that the search started from, on the same seeds."""
+    trials: list[dict[str, Any]]
+    """Each one's "number", "state", "score" and "settings"."""
+    config: Path | None
+
+
+def tune(
+    agent: str | AgentConfig,
+    env: Any,
+    *,
+    steps: float | None = None,
+    trials: int = 30,
+    seeds: int = 3,
+    seed: int = 0,
+    confirm_seeds: int = 5,
+    space: Mapping[str, Any] | None = None,
+    pruning: bool = True,
+    addons: Sequence[Any] = (),
+    out: str | os.PathLike[str] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    compiled: bool | None = None,
+    eval_episodes: int = 20,
+    progress: bool | None = None,
+    env_restarts: int = 0,
+    eval_sample: bool = False,
+    max_episode_steps: int | None = None,
+) -> Tuning:
+    """Search for settings, scoring each trial by its mean final evaluation over `seeds` seeds.
+
+    `space` maps a setting to a list of choices, to a range such as `{"low": 1e-4, "high": 1e-2,
+    "log": True}`, or to `None`, which takes it out of the agent's usual space. Settings that an
+    object changes from their defaults stay fixed. With `out`, the same call goes on with a study.
+    """
+    numbers: dict[str, Any] = {"steps": steps, "seed": seed, "seeds": seeds, "compiled": compiled}
+    numbers |= {"env_restarts": env_restarts, "max_episode_steps": max_episode_steps}
+    plan = RunConfig(
+        agent=settings_for(agent, env, env_kwargs),
+        env=env,
+        env_kwargs=env_kwargs,
+        addons=tuple(addons),
+        options=RunOptions(**numbers, eval_episodes=eval_episodes, eval_sample=eval_sample),
+    )
+    usual = {field.name: field.default for field in plan.agent.fields()}
+    own = {} if isinstance(agent, str) else agent.values()
+    fixed = {name for name, value in own.items() if value != usual[name]}
+    options = TuneOptions(trials=trials, confirm_seeds=confirm_seeds, pruning=pruning)
+    return search(plan, SearchSpace.of(plan.agent, space, fixed), options, out, progress)
+
+
+def search(
+    plan: RunConfig, space: SearchSpace, options: TuneOptions, out: Any, progress: bool | None
+) -> Tuning:
+    """The study, and then the winner beside the start on seeds that no trial has seen."""
+    optuna = import_extra("optuna", "tune", "Tuning")
+    with contextlib.ExitStack() as stack:
+        return _search(optuna, _Judge(plan, stack), space, options, out, progress)
+
+
+def _search(
+    optuna: Any, judge: "_Judge", space: SearchSpace, options: TuneOptions, out: Any, progress: Any
+) -> Tuning:
+    plan, folder = judge.plan, None if out is None else RunFolder.at(out)
+    note = Progress(0, shown=progress is not False).note
+    values = plan.to_values(INIT).items()
+    problem = {x: y for x, y in values if x not in _OPTIONAL or y != getattr(RunOptions, x)}
+    identity = repr(_fingerprint([problem, plan.env, plan.env_kwargs, space.ranges]))
+    with _opened(optuna, folder, identity, options, plan.options.seed) as study:
+        while len(made := _summaries(study)) < options.trials:
+            trial = study.ask()
+            state, score = judge.try_out(trial, space.suggest(trial))
+            trial.set_user_attr("state", state)
+            ending = optuna.trial.TrialState["COMPLETE" if state == "complete" else "PRUNED"]
+            study.tell(trial, score, state=ending)
+            step_result = state if score is None else f"{score:.5g}"
+            note(f"Trial {len(made) + 1} of {options.trials}: {step_result}")
+        if not (complete := [x for x in made if x["state"] == "complete"]):
+            raise UpslopeError(f"No trial was completed. The last was {made[-1]['state']}.")
+        winner = study.trials[max(complete, key=lambda x: x["score"])["number"]]
+        best = plan.agent.changed(
+            **space.suggest(optuna.trial.FixedTrial(winner.params))
+        ).without_unused()
+        note(f"Confirming the winner on {options.confirm_seeds} fresh seeds...")
+        returns, start = (judge.confirm(x, options.confirm_seeds) for x in (best, plan.agent))
+        has_won = np.isfinite(returns).all() and not returns.mean() <= start.mean()
+        if not has_won:
+            result = f"scored {returns.mean():.5g}" if np.isfinite(returns).all() else "diverged"
+            warnings.warn(
+                f"On fresh seeds the winner {result}, and the settings that the search started "
+                f"from scored {start.mean():.5g}, so those are kept. Try more trials and seeds.",
+                UpslopeWarning,
+                stacklevel=4,
+            )
+            best, returns = plan.agent, start
+        if folder:
+            write_config(folder.path / BEST, judge.config_of(best))
+    return Tuning(best, returns, start, made, folder.path / BEST if folder else None)
+
+
+def _fingerprint(value: Any) -> Any:
+    """Plain data by which a resumed study knows its problem. Of code, that is only the name."""
+    if isinstance(value, functools.partial):
+        return _fingerprint([value.func, value.args, value.keywords])
+    if isinstance(value, Mapping):
+        return sorted((str(key), _fingerprint(x)) for key, x in value.items())
+    if isinstance(value, list | tuple):
+        return list(map(_fingerprint, value))
+    if hasattr(value, "__array__") and (array := np.asarray(value)).dtype != object:
+        return array.shape, zlib.crc32(array.tobytes())
+    return serialization.record_value(value)
+
+
+class _Judge:
+    """The environment is resolved once, so that trials find their programs again."""
+
+    def __init__(self, plan: RunConfig, stack: contextlib.ExitStack) -> None:
+        configure_jax()
+        self._found = probed(dataclasses.replace(plan, evaluates=True), stack)
+        self._source = self._found.source
+        if self._source.is_borrowed:
+            raise UpslopeError(
+                "Tuning needs many copies. Pass the environment's class or a factory."
+            )
+        if self._source.only_one and not (plan.options.env_workers or plan.options.ray):
+            raise UpslopeError(
+                f"Tuning needs many copies, but {self._source.only_one}. If separate processes "
+                "are independent, run upslope tune with --env-workers 1."
+            )
+        steps = self._require_sound(plan)
+        options = dataclasses.replace(plan.options, steps=steps, eval_every=-(-steps // _LOOKS))
+        self.plan = dataclasses.replace(plan, options=options)
+        self.plan.settled(self._source).refuse_unused(has_folder=False)
+
+    def try_out(self, trial: Any, changes: dict[str, Any]) -> tuple[str, float | None]:
+        """How the trial ended, and its score if it was completed."""
+        trial.set_user_attr(
+            "settings", {x: serialization.record_value(y) for x, y in changes.items()}
+        )
+        for earlier in trial.study.trials:  # The same seeds would only give the same score.
+            if earlier.params == trial.params and earlier.state.name in _ENDED:
+                return _outcome(earlier)
+        try:
+            settings = self.plan.agent.changed(**changes).without_unused()
+            self._require_sound(dataclasses.replace(self.plan, agent=settings))
+        except UpslopeError as error:
+            return f"refused: {error}", None
+        options, seen, is_pruned = self.plan.options, list[float](), False
+
+        def look(row: Row) -> bool:
+            nonlocal is_pruned
+            seen.extend([row["eval/return"]] if "eval/return" in row else [])
+            if "eval/return" in row and not len(seen) % options.seeds:
+                trial.report(np.mean(seen[-options.seeds :]), len(seen) // options.seeds)
+                is_pruned = row["steps"] < options.steps and trial.should_prune()
+            return is_pruned
+
+        try:
+            last = self._train(settings, options, look).history[-options.seeds :]
+        except DivergedError:
+            return "diverged", None
+        returns = np.array([row.get("eval/return", np.nan) for row in last])
+        if not is_pruned and np.isnan(returns).any():
+            return "failed in its evaluation", None
+        return ("pruned", None) if is_pruned else ("complete", float(returns.mean()))
+
+    def confirm(self, settings: AgentConfig, seeds: int) -> Any:
+        """The final score of each of the seeds that follow the trials', on fresh episodes too."""
+        options = self.plan.options
+        unevaluated = {name: getattr(RunOptions, name) for name in ("eval_every", *EVAL_OPTIONS)}
+        fresh = options.changed(seed=options.seed + options.seeds, seeds=seeds, **unevaluated)
+        try:
+            run = self._train(settings, fresh, None)
+        except DivergedError:
+            return np.full(seeds, np.nan)
+        trained = list(map(parts_of, run.policies))
+        source = fitted(self._source, trained[0])
+        with contextlib.closing(PeriodicEvaluator(options, source, is_separate=False)) as assessor:
+            return np.array([assessor.confirm(x) for x in trained])
+
+    def config_of(self, settings: AgentConfig) -> dict[str, Any]:
+        """What trains these settings for as long as a trial did."""
+        options = RunOptions(steps=self.plan.options.steps, compiled=self.plan.options.compiled)
+        values = dataclasses.replace(self.plan, agent=settings, options=options).to_values(INIT)
+        unset = {name for name, value in RunOptions().values().items() if values[name] == value}
+        return {name: value for name, value in values.items() if name not in unset}
+
+    def _require_sound(self, plan: RunConfig) -> int:
+        """Make a launch's refusals now, where they are not the environment's. Gives the steps."""
+        plan = plan.settled(self._source)
+        agent, steps = build(plan.agent, self._source.spaces, plan.addons), plan.options.steps or 0
+        check_memory(agent, all_schedules(plan.agent, plan.addons), plan.options.seeds)
+        check_timing(plan, Intervals(math.prod(agent.rollout_shape), steps, steps, None, None))
+        return steps
+
+    def _train(self, settings: AgentConfig, options: RunOptions, callback: Any) -> Run:
+        plan = dataclasses.replace(self.plan, agent=settings, options=options)
+        with warnings.catch_warnings():  # A poor trial is no news.
+            warnings.filterwarnings("ignore", "Seed [0-9]+:", UpslopeWarning)
+            return launch(plan, None, callback=callback, progress=False, found=self._found)
+
+
+@contextlib.contextmanager
+def _opened(
+    optuna: Any, folder: RunFolder | None, identity: str, options: TuneOptions, seed: int
+) -> Iterator[Any]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        storage = None
+        if folder:
+            stack.enter_context(folder.locked())
+            storage = _journal(optuna, folder.path / JOURNAL)
+        median = optuna.pruners.MedianPruner(n_startup_trials=5, n_warmup_steps=2)
+        study = optuna.create_study(
+            storage=storage,
+            study_name="upslope",
+            direction="maximize",
+            pruner=median if options.pruning else optuna.pruners.NopPruner(),
+            load_if_exists=True,
+        )
+        digest = hashlib.sha256(identity.encode()).hexdigest()  # env_kwargs may hold a password.
+        if study.user_attrs.get("identity", digest) not in (digest, identity):  # Format 1 has that.
+            raise UpslopeError(
+                f"{folder and folder.path} holds a study of another agent, environment, space or "
+                "budget. Repeat its command, or choose another folder."
+            )
+        study.set_user_attr("identity", digest)
+        for trial in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
+            study.tell(trial.number, state=optuna.trial.TrialState.FAIL)
+        # A resumed study would otherwise draw its first trials over again.
+        study.sampler = optuna.samplers.TPESampler(seed=(seed + len(study.trials)) % 2**32)
+        yield study
+
+
+def _journal(optuna: Any, path: Path) -> Any:
+    """The folder's lock stands in for Optuna's, which a kill would leave held."""
+
+    class Unlocked(optuna.storages.journal._file.BaseJournalFileLock):  # type: ignore[misc]  # noqa: SLF001
+        def acquire(self) -> bool:
+            return True
+
+        def release(self) -> None:
+            pass
+
+    if path.exists():  # A kill may have cut the last line short.
+        os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+    backend = optuna.storages.journal.JournalFileBackend(str(path), lock_obj=Unlocked())
+    return optuna.storages.JournalStorage(backend)
+
+
+def _outcome(trial: Any) -> tuple[str, float | None]:
+    return trial.user_attrs["state"], trial.value if trial.state.name == "COMPLETE" else None
+
+
+def _summaries(study: Any) -> list[dict[str, Any]]:
+    ended = [(trial, *_outcome(trial)) for trial in study.trials if trial.state.name in _ENDED]
+    return [
+        {"number": x.number, "state": state, "score": score, "settings": x.user_attrs["settings"]}
+        for x, state, score in ended
+    ]

@@ -1,0 +1,31 @@
+"""The policies inside an agent's state: one, or one for each member of a team."""
+
+from collections.abc import Callable
+from typing import Any
+
+from upslope.agents.registry import build
+from upslope.config.fields import AgentConfig
+from upslope.core.interfaces import BuiltAgent
+from upslope.inference.policy import PolicyData, PolicyMetadata
+from upslope.rules.pruning import by_name, masked_names
+
+
+class PolicyExtractor:
+    """A policy knows nothing of the team or the add-ons that trained it."""
+
+    def __init__(self, settings: AgentConfig, agent: BuiltAgent) -> None:
+        self._agent, self._settings = agent, settings.member
+        is_alone = settings.member is settings
+        self._member = agent if is_alone else build(settings.member, agent.spaces)
+
+    def members(
+        self,
+        state: Any,
+        metadata: PolicyMetadata,
+        place: Callable[[Any], Any] = lambda snapshot: snapshot,
+    ) -> list[PolicyData]:
+        """Each policy as it stands, with its arrays wherever `place` puts them."""
+        snapshots = self._agent.policies(state)
+        pruned = sorted(by_name(snapshots[0].params).keys() & masked_names(state))
+        metadata = metadata._replace(pruned=pruned)
+        return [PolicyData(self._settings, self._member, place(x), metadata) for x in snapshots]

@@ -1,0 +1,318 @@
+"""From a plan to a finished run: the checks before training, and what is said around it."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from upslope.agents.registry import all_schedules, build
+from upslope.backend.cache import configure_jax
+from upslope.core.errors import CrashError, UpslopeError, UpslopeWarning, brief
+from upslope.core.interfaces import BuiltAgent
+from upslope.envs.probing import Probe, has_one_start
+from upslope.inference.policy import Policy, parts_of
+from upslope.io.config_file import read_config, write_config
+from upslope.io.run_folder import CONFIG, INIT, RunFolder
+from upslope.logging.metrics import Row
+from upslope.logging.progress import Progress
+from upslope.logging.tensorboard import TensorBoardLogger
+from upslope.runners.devices import Devices
+from upslope.training import final_checks
+from upslope.training.callback import Callback, CallbackRow, Envs
+from upslope.training.intervals import Intervals
+from upslope.training.memory_check import check_memory, out_of_memory_errors
+from upslope.training.run_config import RunConfig
+from upslope.training.setup import Setup, probed, require_same_network, set_up
+from upslope.training.signals import HeldSignals
+from upslope.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `train` and `resume` return."""
+
+    policies: tuple[Policy, ...] = field(repr=False)
+    """Each seed's final policy; of a team, the member that was chosen on separate episodes."""
+    history: list[Row] = field(repr=False)
+    """The rows of `metrics.jsonl`, ordered by steps and then by seed."""
+    steps: int
+    """Transitions made per seed."""
+    path: Path | None
+    compiled: bool
+    """Whether the environment ran inside the compiled program."""
+    teams: tuple[tuple[Policy, ...], ...] = field(repr=False)
+    """For each seed, every member's final policy. An agent other than DiCE is a team of one."""
+    best_policies: tuple[Policy, ...] = field(default=(), repr=False)
+    """Each seed's policy with the best evaluation. Empty unless every seed has been evaluated."""
+
+    @property
+    def policy(self) -> Policy:
+        """The first seed's final policy."""
+        return self.policies[0]
+
+    @property
+    def best(self) -> Policy:
+        """The first seed's policy with the best evaluation."""
+        if not self.best_policies:
+            raise UpslopeError(
+                "This run made no evaluation, so it has no best policy. Train with eval_every, or "
+                "take run.policy, which is the last."
+            )
+        return self.best_policies[0]
+
+
+def launch(
+    plan: RunConfig,
+    folder: RunFolder | None,
+    *,
+    resuming: bool = False,
+    callback: Callback | None = None,
+    progress: bool | None = None,
+    found: Probe | None = None,
+) -> Run:
+    """Check everything that can be checked, and only then write or train.
+
+    `found` is the plan's environment, if that has been probed already.
+    """
+    if not (callback is None or callable(callback)):
+        raise UpslopeError(f"callback must be a function of one report, not {brief(callback)}.")
+    Devices(plan.options.devices)  # On a CPU this creates them, which must come before all else.
+    configure_jax()
+    with contextlib.ExitStack() as stack:
+        setup = set_up(plan, found or probed(plan, stack), folder if resuming else None, stack)
+        plan = setup.plan
+        if not resuming:
+            plan.refuse_unused(has_folder=folder is not None)
+        agent = build(plan.agent, setup.source.spaces, plan.addons)
+        hyperparameters = all_schedules(plan.agent, plan.addons)
+        check_memory(agent, hyperparameters, plan.options.seeds, plan.options.devices)
+        if setup.init:
+            require_same_network(plan, agent, setup.init)
+        session = _Session(setup, agent, folder, callback, shown=progress is not False)
+        try:
+            session.run(resuming=resuming)
+        except BaseException as error:
+            session.attach_run(error)
+            raise
+    for message in session.verdicts():
+        warnings.warn(message, UpslopeWarning, stacklevel=3)
+    return session.result()
+
+
+class _Session:
+    """One start of a run."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        agent: BuiltAgent,
+        folder: RunFolder | None,
+        callback: Callback | None,
+        *,
+        shown: bool,
+    ) -> None:
+        self._setup, self._agent, self._folder, self._callback = setup, agent, folder, callback
+        self._plan = plan = setup.plan
+        self._trainer = Trainer(plan, agent, setup.source, setup.eval_source, folder, setup.workers)
+        has_board = plan.options.tensorboard is not False
+        self._board = TensorBoardLogger(plan, setup.source, folder) if has_board else None
+        check_timing(plan, intervals := self._trainer.intervals)
+        self._total = intervals.last * intervals.steps_per_iteration
+        self._display = Progress(self._total, shown=shown)
+        self._is_training = False
+
+    def run(self, *, resuming: bool) -> None:
+        plan, trainer, folder, display = self._plan, self._trainer, self._folder, self._display
+        init = self._setup.init
+        with (
+            HeldSignals(display.stopping, trainer.save) as signals,
+            contextlib.ExitStack() as stack,
+        ):
+            stack.callback(trainer.close)
+            stack.callback(display.close)
+            if folder:
+                stack.enter_context(folder.locked())
+                if not resuming:
+                    folder.require_free()
+                    stack.enter_context(folder.kept_only_if(lambda: trainer.has_learned))
+                    if init:
+                        init.save(folder.path / INIT)
+                    write_config(folder.path / CONFIG, plan.to_values(INIT))
+            stack.enter_context(out_of_memory_errors())
+            opening = _introduction(self._setup, self._total, resuming=resuming)
+            for note in (opening, *self._setup.notes, *self._agent.notes):
+                display.note(note)
+            if plan.layout:
+                display.note("Starting Ray's workers...")
+            display.compiling()
+            resumes = folder.count_resume() if folder and resuming else 0
+            trainer.begin(parts_of(init).snapshot if init else None, resumes)
+            if folder and resuming:
+                _take_up(plan, trainer, folder, display)
+            if self._board:
+                stack.callback(self._board.close)
+                self._board.begin(trainer)
+            try:
+                self._is_training = True
+                self._train(signals.arrived)
+                trainer.choose_members(signals.arrived)
+            finally:
+                self._is_training = False
+                trainer.save()
+                display.close()
+                if folder and signals.arrived():
+                    hint = folder.resume_hint()
+                    display.note(f"Saved at step {trainer.steps:,}. Go on with: {hint}")
+
+    def result(self) -> Run:
+        trainer = self._trainer
+        policies = tuple(map(trainer.policy, trainer.positions))
+        teams = tuple(tuple(map(Policy, trainer.members(x))) for x in trainer.positions)
+        path, is_compiled = (
+            self._folder.path if self._folder else None,
+            bool(self._setup.source.compiled),
+        )
+        is_evaluated = len(trainer.best) == len(policies)
+        best = tuple(trainer.best[x.seed] for x in trainer.positions if is_evaluated)
+        return Run(policies, trainer.history, trainer.steps, path, is_compiled, teams, best)
+
+    def attach_run(self, error: BaseException) -> None:
+        """Put what has been learned on whatever ends the run, and say how to get it."""
+        plan, trainer, advice = self._plan, self._trainer, []
+        if isinstance(error, CrashError) and self._setup.source.make:
+            is_unused = not plan.options.env_restarts and trainer.positions
+            advice += ["env_restarts=N builds a crashed copy again, up to N times."] * bool(
+                is_unused
+            )
+        if trainer.has_learned and len(trainer.positions) == plan.options.seeds:
+            error.run = self.result()  # type: ignore[attr-defined]
+            advice.append(
+                f"The run is saved. Go on with: {self._folder.resume_hint()}"
+                if self._folder
+                else f"The run so far, of {trainer.steps:,} steps, is error.run: catch the error, "
+                "or in a notebook take sys.last_value.run."
+            )
+        if advice and isinstance(error, UpslopeError | KeyboardInterrupt):
+            error.args = ("\n".join(filter(None, [str(error), *advice])),)
+        elif advice:
+            error.add_note("\n".join(advice))
+
+    def verdicts(self) -> list[str]:
+        """What the user should know of a run that has finished."""
+        plan, trainer, messages = self._plan, self._trainer, []
+        if trainer.steps <= (warm_up := plan.agent.values().get("warmup_steps", -1)):
+            return [
+                f"Nothing was learned: all {trainer.steps:,} steps fell within "
+                f"warmup_steps={warm_up:,}. Train for longer, or lower warmup_steps."
+            ]
+        options, num_envs = plan.options, self._agent.rollout_shape[1]
+        is_greedy = not (options.eval_sample or options.max_episode_steps or plan.eval_env)
+        for position in trainer.positions:
+            if not (rows := trainer.rows_of(position.seed)):
+                continue
+            found = [
+                final_checks.lack_of_progress(rows, num_envs, was_trained=plan.init is not None)
+            ]
+            if is_greedy and (score := rows[-1].get("eval/return")) is not None:
+                found += final_checks.greedy_shortfall(
+                    score, final_checks.recent_returns(rows), "eval_sample"
+                )
+            messages += [f"Seed {position.seed}: {text}" for text in found if text]
+        if plan.addons and any(trainer.policy(x).sparsity == 1 for x in trainer.positions):
+            messages.append("Pruning has masked every weight of the policy. Lower its threshold.")
+        return messages
+
+    def _train(self, stopping: Callable[[], bool]) -> None:
+        trainer, display = self._trainer, self._display
+        returns: dict[int, float] = {}
+        looks_for_ending = not any(row["episode/count"] for row in trainer.history)
+        display.start(trainer.steps)
+        for rows in trainer.chunks(stopping):
+            returns |= {row["seed"]: row["episode/return"] for row in rows if row["episode/count"]}
+            returns |= {
+                x.seed: r for x in trainer.positions if (r := x.tally.mean_return) is not None
+            }
+            display.update(trainer.steps, sum(returns.values()) / len(returns) if returns else None)
+            if looks_for_ending and not returns:
+                looks_for_ending = not self._warn_of_one_start()
+            if self._board:
+                self._board.write(rows, trainer, stopping)
+            if self._callback and any([self._callback(self._for_callback(row)) for row in rows]):  # noqa: C419
+                display.note(
+                    f"The callback returned true, so the run stops at step {trainer.steps:,}."
+                )
+                return
+
+    def _for_callback(self, row: Row) -> CallbackRow:
+        send = functools.partial(self._trainer.call, row["seed"])
+        return CallbackRow(row, Envs(send, lambda: self._is_training))
+
+    def _warn_of_one_start(self) -> bool:
+        """While no episode has ended. Gives whether the matter is settled."""
+        source, num_envs = self._setup.source, self._agent.rollout_shape[1]
+        each, limit = self._total // num_envs, source.time_limit
+        if num_envs == 1 or (limit and limit <= each):
+            return True
+        if self._trainer.steps < self._total / (10 if limit else 4):
+            return False
+        if has_one_start(source) if source.compiled else self._setup.has_one_start:
+            warnings.warn(
+                f"All {num_envs} copies start their episodes at the same point, and none has ended "
+                f"after {self._trainer.steps // num_envs:,} steps. If episodes are longer than "
+                f"{each:,} steps, the run sees only that first part, {num_envs} times over. Start "
+                "each episode at a random point, or lower num_envs.",
+                UpslopeWarning,
+                stacklevel=6,
+            )
+        return True
+
+
+def check_timing(plan: RunConfig, intervals: Intervals) -> None:
+    """Add-ons read the run's clock at the start of each iteration."""
+    warming = plan.agent.values().get("warmup_steps", 0) // intervals.steps_per_iteration
+    for addon in plan.addons:
+        addon.require_time(intervals.share_at(warming))
+        if intervals.share_at(intervals.last - 1) < addon.ready_share:
+            message = (
+                f"{addon.label} will not be complete: the run has only {intervals.last:,} rollouts "
+                f"of {intervals.steps_per_iteration:,} steps. Train for longer."
+            )
+            warnings.warn(message, UpslopeWarning, stacklevel=4)
+
+
+def _introduction(setup: Setup, total: int, *, resuming: bool) -> str:
+    plan, source = setup.plan, setup.source
+    seeds = f"{plan.options.seeds} seeds" if plan.options.seeds > 1 else f"seed {plan.options.seed}"
+    if source.is_jax_port:
+        where = f"the built-in compiled twin of {plan.env} (compiled=False steps Gymnasium's own)"
+    else:
+        where = "a compiled JAX environment" if source.compiled else "a Python environment"
+    where += f" in {setup.workers} worker processes" * bool(setup.workers)
+    spread = f", over {plan.options.devices} devices" if plan.options.devices > 1 else ""
+    if layout := plan.layout:
+        spread = f", over Ray in the mode {layout.mode}"
+    preset = (
+        f" Its settings start from the preset for {plan.env}."
+        if plan.has_preset
+        else " No preset is used."
+    )
+    text = f"Training {plan.agent.name} for {total:,} steps, {seeds}{spread}, on {where}."
+    return text + preset * (not resuming)
+
+
+def _take_up(plan: RunConfig, trainer: Trainer, folder: RunFolder, display: Progress) -> None:
+    """The checkpoints fit, so the config can take the new total."""
+    if trainer.steps > trainer.intervals.last * trainer.intervals.steps_per_iteration:
+        raise UpslopeError(
+            f"steps is the new total, and the run has already made {trainer.steps:,}, more than "
+            f"{plan.options.steps:,}. Give a larger number."
+        )
+    left_ray = read_config(folder.path / CONFIG).get("ray_workers") and not plan.layout
+    write_config(folder.path / CONFIG, plan.to_values(INIT))
+    is_whole = all(position.state.env_state is not None for position in trainer.positions)
+    restart = "" if is_whole else " Open episodes start again."
+    if left_ray:
+        restart = " It was on Ray, and goes on without it, as no Ray workers were asked for."
+    display.note(f"Resuming from step {trainer.steps:,}.{restart}")

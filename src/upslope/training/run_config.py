@@ -1,0 +1,331 @@
+"""A run as the user asked for it, and as its config records it."""
+
+import dataclasses
+import math
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from upslope.addons.listing import NAMED, checked_addons, named_addons
+from upslope.agents.registry import AGENTS, defaults_of
+from upslope.config.fields import (
+    OTHER_LIBRARIES,
+    AgentConfig,
+    Config,
+    unknown_setting,
+)
+from upslope.core.errors import UpslopeError, brief
+from upslope.envs.grid_task import pinned
+from upslope.envs.registry import names_code
+from upslope.envs.spec import EnvSpec
+from upslope.io import serialization
+from upslope.io.addon_serialization import record_addons
+from upslope.learning.algorithm import Addon
+from upslope.runners.ray.config import Layout
+from upslope.training.presets import preset, tuned_for
+from upslope.training.run_options import EVAL_OPTIONS, RunOptions
+
+_EVAL_SHARE = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """Everything that decides a run's result."""
+
+    agent: AgentConfig
+    env: Any
+    options: RunOptions
+    env_kwargs: Mapping[str, Any] | None = None
+    eval_env: Any = None
+    init: Any = None
+    addons: tuple[Addon, ...] = ()
+    evaluates: bool = False
+    """Whether to evaluate every tenth of the run even with no `eval_every` or `eval_env`."""
+    is_command: bool = False
+    """Whether it comes from the command line, where no script can have set anything up."""
+    has_preset: bool = False
+    """Whether the agent's settings start from a preset."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "addons", checked_addons(self.addons or ()))
+        kwargs = self.env_kwargs
+        if not (
+            kwargs is None
+            or (isinstance(kwargs, Mapping) and all(isinstance(k, str) for k in kwargs))
+        ):
+            raise UpslopeError(f"env_kwargs must map names to values, not be {brief(kwargs)}.")
+        values = *pinned(self.env, kwargs), pinned(self.eval_env)[0]
+        for name, value in zip(("env", "env_kwargs", "eval_env"), values, strict=True):
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> "RunConfig":
+        """From flat values, as a config or the command line gives them, on top of the preset."""
+        for name in ("agent", "env"):
+            if values.get(name) is None:
+                raise UpslopeError(
+                    f"No {name} is given. Name the agent and then the environment, as in: "
+                    "train ppo CartPole-v1"
+                )
+        agent = values["agent"]
+        if not isinstance(agent, AgentConfig):
+            serialization.recall_class(values, None, "up.train({}, ...)")
+        agent_fields = set(
+            (agent if isinstance(agent, AgentConfig) else defaults_of(agent)).values()
+        )
+        option_fields, own_fields = (
+            _field_names(RunOptions),
+            {"env", "env_kwargs", "eval_env", "init", "addons"},
+        )
+        known = {"agent", "agent_class", *agent_fields, *option_fields, *own_fields, *NAMED}
+        for name in sorted(values.keys() - known):
+            if (owners := [x.name for x in AGENTS.values() if name in x.values()]) and not any(
+                ours in known for ours in OTHER_LIBRARIES.get(name, ())
+            ):
+                raise UpslopeError(
+                    f"Unknown setting {name!r} for {values['agent']}. Leave it out, or train an "
+                    f"agent that has it: {', '.join(owners)}."
+                )
+            raise unknown_setting("setting", name, known)
+
+        def among(names: set[str]) -> dict[str, Any]:
+            return {name: value for name, value in values.items() if name in names}
+
+        return cls(
+            agent=settings_for(
+                agent, values["env"], values.get("env_kwargs"), **among(agent_fields)
+            ),
+            has_preset=has_preset(agent, values["env"], values.get("env_kwargs")),
+            options=RunOptions(**among(option_fields)),
+            addons=(*checked_addons(values.get("addons") or ()), *named_addons(values)),
+            **among(own_fields - {"addons"}),
+        )
+
+    def to_values(self, init_file: str) -> dict[str, Any]:
+        """The inverse of `from_values`, as plain data."""
+        return {
+            **serialization.record_class(self.agent),
+            "env": serialization.record_env(self.env),
+            "env_kwargs": serialization.record(dict(self.env_kwargs or {})),
+            "eval_env": serialization.record_env(self.eval_env),
+            "init": None if self.init is None else init_file,
+            **record_addons(self.addons),
+            **self.options.values(),
+            **serialization.record_settings(self.agent),
+        }
+
+    @property
+    def layout(self) -> Layout | None:
+        """How the run uses Ray, if it does."""
+        return self.options.ray.layout(self.agent, self.options.seeds) if self.options.ray else None
+
+    def settled(self, source: EnvSpec, *, is_new: bool = True) -> "RunConfig":
+        """With every automatic value filled in. Refuses what conflicts with the environment."""
+        self._refuse_conflicts(source)
+        agent = (self._for_workers(source) if is_new else self.agent).resolved(
+            max(1, self._processes) if source.only_one else source.count,
+            frame_stack=source.frame_stack,
+            observation_bytes=source.spaces.observation.stored_bytes,
+        )
+        if (self.options.env_workers or 0) > (num_envs := agent.values()["num_envs"]):
+            raise UpslopeError(
+                f"env_workers={self.options.env_workers} is more than num_envs={num_envs}, "
+                "and each worker needs a copy. Lower one or raise the other."
+            )
+        steps = self._steps()
+        by_default = self.evaluates and self.eval_env is None and self._has_spare_copy(source)
+        evaluates = self.eval_env is not None or by_default
+        share = _EVAL_SHARE if by_default and not source.compiled else None
+        options = dataclasses.replace(
+            self.options,
+            steps=steps,
+            compiled=source.compiled is not None,
+            eval_every=self.options.eval_every or (max(1, steps // 10) if evaluates else None),
+            eval_share=self.options.eval_share or share,
+        )
+        return dataclasses.replace(self, agent=agent, options=options)
+
+    def refuse_unused(self, *, has_folder: bool) -> None:
+        """Of a settled plan: refuse a setting that would silently do nothing."""
+        for settings in (self.agent, *self.addons):
+            if isinstance(settings, Config):
+                settings.refuse_unused()
+        if self.options.checkpoint_every and not has_folder:
+            raise UpslopeError(
+                "checkpoint_every has no effect without a folder. Name one with out=."
+            )
+        is_team = self.agent.member is not self.agent  # Its best member is found by evaluating.
+        for name in () if self.options.eval_every or is_team else EVAL_OPTIONS:
+            if getattr(self.options, name) != getattr(RunOptions, name):
+                raise UpslopeError(
+                    f"{name} is for evaluations, and this run has none. Set eval_every too, or "
+                    f"leave {name} out."
+                )
+
+    @property
+    def needs_several_copies(self) -> bool:
+        """Whether more than one copy of the environment would be open at once."""
+        options = self.options
+        looks = options.eval_every or self.evaluates or options.tensorboard_details
+        has_more = self.agent.values()["num_envs"] != 1 or options.seeds > 1
+        return bool(has_more or looks or self.eval_env is not None)
+
+    @property
+    def _processes(self) -> int:
+        """The other processes that have been asked for, to step one seed's copies."""
+        layout = self.layout
+        return (
+            layout.workers if layout and layout.mode != "seeds" else self.options.env_workers or 0
+        )
+
+    def _has_spare_copy(self, source: EnvSpec) -> bool:
+        return not source.is_borrowed and bool(self._processes or not source.only_one)
+
+    def _for_workers(self, source: EnvSpec) -> AgentConfig:
+        """An automatic `num_envs` is multiplied until each worker has a copy."""
+        if not (layout := self.layout) or layout.mode == "seeds":
+            return self.agent
+        agent = self.agent.for_lagging_workers() if layout.lags else self.agent
+        if agent.values()["num_envs"] or source.count or source.only_one:
+            return agent
+        usual = agent.resolved(None).values()["num_envs"]
+        return agent.changed(num_envs=usual * math.ceil(layout.workers / usual))
+
+    def _steps(self) -> int:
+        if self.options.steps:
+            return self.options.steps
+        if not (tuned := tuned_for(self.agent.name, self.env, self.env_kwargs)):
+            raise UpslopeError(
+                f"There is no {self.agent.name} preset for this environment, so say how long to "
+                "train: steps=200_000, or --steps 2e5."
+            )
+        return tuned.steps
+
+    def _refuse_conflicts(self, source: EnvSpec) -> None:
+        options, num_envs = self.options, self.agent.values()["num_envs"]
+        way_out = "or pass the environment's class or a factory."
+        if source.count and num_envs not in (None, source.count):
+            raise UpslopeError(
+                f"num_envs={num_envs} conflicts with the environment given, which is "
+                f"{source.count} cop{'y' if source.count == 1 else 'ies'} and is never cloned. "
+                f"Leave num_envs out, {way_out}"
+            )
+        if source.compiled and options.compiled is False:
+            raise UpslopeError("compiled=False cannot apply to a JAX environment. Leave it out.")
+        if options.env_workers and not source.factory:
+            raise UpslopeError(
+                "env_workers step Python environments, and this one runs compiled. Leave "
+                "env_workers out, or set compiled=False to step a Gymnasium id in Python."
+                if source.compiled
+                else f"env_workers cannot clone the environment given. Leave it out, {way_out}"
+            )
+        if options.env_restarts and not source.make:
+            raise UpslopeError(
+                "env_restarts builds Python environments again, and this one is compiled or an "
+                f"instance. Leave it out, {way_out}"
+            )
+        if source.only_one:
+            self._require_one_copy(source.only_one)
+        if (layout := self.layout) and source.count:
+            _require_room_for(layout, source)
+        if source.is_borrowed and options.seeds > 1:
+            raise UpslopeError(
+                f"seeds={options.seeds} needs an environment for each seed, and an instance is "
+                f"never cloned. Run one seed, {way_out}"
+            )
+        evaluates = options.eval_every or self.eval_env is not None
+        if (
+            source.is_borrowed
+            and evaluates
+            and (self.eval_env is None or self.eval_env is self.env)
+        ):
+            raise UpslopeError(
+                "Evaluating would disturb the training episodes, as an instance is never cloned. "
+                f"Give a separate eval_env, {way_out}"
+            )
+
+    def _require_one_copy(self, reason: str) -> None:
+        """Each worker is a process of its own, and so has room for one."""
+        options, most = self.options, max(1, self._processes)
+        num_envs, is_here = self.agent.values()["num_envs"], not self._processes
+        needs = {
+            f"num_envs={num_envs}": num_envs not in (None, most),
+            f"seeds={options.seeds}": is_here and options.seeds > 1,
+            "eval_every": is_here and options.eval_every and self.eval_env is None,
+            "tensorboard": is_here and set(options.tensorboard_details) - {"weights"},
+        }
+        for name in (name for name, is_needed in needs.items() if is_needed):
+            raise UpslopeError(
+                f"A process can hold only one copy of this environment: {reason}. But {name} "
+                f"needs more. Leave it out to train with num_envs={most}, or if separate "
+                "processes are independent, set env_workers and num_envs to the same number."
+            )
+
+
+def _require_room_for(layout: Layout, source: EnvSpec) -> None:
+    if source.is_borrowed:
+        raise UpslopeError(
+            "An instance is never cloned, so it cannot go to Ray's workers. Pass the environment's "
+            "class or a factory."
+        )
+    if layout.mode != "seeds" and layout.workers > 1:
+        raise UpslopeError(
+            f"A vector environment cannot be divided among {layout.workers} Ray workers. Pass the "
+            "class or a factory of one copy."
+        )
+
+
+def has_preset(agent: Any, env: Any, env_kwargs: Any) -> bool:
+    """Whether the `agent` argument stands for a preset."""
+    return isinstance(agent, str) and bool(tuned_for(agent, env, env_kwargs))
+
+
+def settings_for(agent: Any, env: Any, env_kwargs: Any = None, /, **overrides: Any) -> AgentConfig:
+    """Read the `agent` argument: a settings object, or a name, which means the preset."""
+    if isinstance(agent, AgentConfig):
+        return agent.changed(**overrides) if overrides else agent
+    if isinstance(agent, str):
+        return preset(agent, env if has_preset(agent, env, env_kwargs) else "", **overrides)
+    raise UpslopeError(
+        f'agent must be a name or settings, as in "ppo" or up.PPO(), not {brief(agent)}.'
+    )
+
+
+def refuse_recorded_code(value: Any, name: str, how: str) -> None:
+    """A saved file names users' code and never imports it. `how` says how to pass it again."""
+    named = value if isinstance(value, str) and name.endswith("env") and names_code(value) else None
+    for key, item in value.items() if isinstance(value, dict) else [(None, value)]:
+        for code in serialization.code_in(item):
+            named = f"{key}: {code.name}" if key else code.name
+    if named:
+        if named is value:  # A name can be given again as it was.
+            how = how.replace("FILE.py:NAME", shlex.quote(named))
+        raise UpslopeError(
+            f"The {name} on record is your own code or object ({named}). A saved file holds only "
+            f"small, plain data, and never imports code. Pass it again: {how}"
+        )
+
+
+def refuse_changed_settings(recorded: AgentConfig, given: Any) -> None:
+    """A setting left at its default takes the recorded value. Any other must equal it."""
+    if getattr(given, "name", None) != recorded.name or not isinstance(given, AgentConfig):
+        raise UpslopeError(f"agent must be up.{type(recorded).__name__}(...), not {brief(given)}.")
+    defaults, before = {x.name: x.default for x in given.fields()}, recorded.values()
+    unused = {x.name for x in recorded.changed(**_switched(recorded, given)).unused()}
+    for name, value in given.values().items():
+        if value not in (defaults[name], before[name]) and name not in unused:
+            raise UpslopeError(
+                f"This was saved with {name}={before[name]}, not {value}, and keeps its settings. "
+                "To change them, start a new run from its policy with init=."
+            )
+
+
+def _switched(recorded: AgentConfig, given: AgentConfig) -> dict[str, Any]:
+    """The given values of the settings that need a switch. A config drops those that lack it."""
+    needy = {x.name for x in recorded.fields() if x.metadata.get("needs")}
+    return {name: value for name, value in given.values().items() if name in needy}
+
+
+def _field_names(kind: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(kind)}

@@ -1,0 +1,343 @@
+"""The training loop: all seeds advance together, chunk by chunk, and report between chunks."""
+
+import contextlib
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from upslope.agents.registry import all_schedules
+from upslope.core.errors import UpslopeError, UpslopeWarning
+from upslope.core.interfaces import BuiltAgent, Hyperparameters
+from upslope.envs.spec import EnvSpec
+from upslope.envs.vector_env import EnvCall
+from upslope.inference.policy import Policy, PolicyData, PolicyMetadata, load, parts_of
+from upslope.io import serialization
+from upslope.io.checkpoint import SeedState, read_checkpoint, save_checkpoint
+from upslope.io.run_folder import BEST, CHECKPOINT, METRICS, POLICY, RunFolder
+from upslope.logging.metrics import MetricsAccumulator, Row
+from upslope.runners.base import RESTARTS, Abandoned, Schedules
+from upslope.runners.devices import Placement
+from upslope.training.extract_policies import PolicyExtractor
+from upslope.training.final_checks import recent_returns
+from upslope.training.intervals import Intervals
+from upslope.training.make_runner import make_runner
+from upslope.training.periodic_evaluation import PeriodicEvaluator
+from upslope.training.run_config import RunConfig
+
+_MOST_SECONDS_UNSAVED = 300.0
+
+
+class Trainer:
+    """Owns the runner and each seed's position. With a folder, it keeps the files up to date."""
+
+    def __init__(
+        self,
+        plan: RunConfig,
+        agent: BuiltAgent,
+        source: EnvSpec,
+        eval_source: EnvSpec,
+        folder: RunFolder | None,
+        workers: int = 0,
+    ) -> None:
+        options = plan.options
+        assert options.steps
+        self._plan, self._agent, self._source, self._folder = plan, agent, source, folder
+        self._assessor = PeriodicEvaluator(
+            options, eval_source, is_separate=eval_source is not source
+        )
+        self._compiles_evaluation = bool(options.eval_every and eval_source.compiled)
+        self.intervals = Intervals(
+            int(np.prod(agent.rollout_shape)),
+            options.steps,
+            options.schedule_steps or options.steps,
+            options.eval_every,
+            options.checkpoint_every,
+        )
+        span = self.intervals.iterations_in(self.intervals.schedule_steps)
+        self._lines = all_schedules(plan.agent, plan.addons)
+        self._schedules = Schedules.of(self._lines, span, self.intervals.last)
+        sizes = agent.batch_sizes(self._schedules.at(np.float32(0)))
+        self._placement = Placement(options.devices, sizes)
+        self._runner = make_runner(
+            plan, agent, source, self._schedules, self._placement, self.intervals.last, workers
+        )
+        self.positions: list[SeedState] = []
+        self.history: list[Row] = []
+        self._extractor = PolicyExtractor(plan.agent, agent)
+        self._chosen: dict[int, int] = {}
+        """For each seed's team, the member that was last found best."""
+        self.best: dict[int, Policy] = {}
+        """By seed, the policy with the best evaluation so far."""
+        self._saved: dict[int, tuple[tuple[int, int], float]] = {}
+        self._clock = time.monotonic()
+        self._compile_seconds = 0.0
+
+    @property
+    def steps(self) -> int:
+        """The transitions that every seed has made."""
+        return self._iteration * self.intervals.steps_per_iteration
+
+    @property
+    def has_learned(self) -> bool:
+        """Whether any seed has made an iteration."""
+        return any(position.iteration for position in self.positions)
+
+    def begin(self, snapshot: Any | None, resumes: int = 0) -> None:
+        """Start each seed, or take it up from its checkpoint."""
+        options = self._plan.options
+        snapshot = jax.device_get(snapshot)  # Its device would otherwise become the run's.
+        for seed in range(options.seed, options.seed + options.seeds):
+            start = SeedState(
+                seed, self._runner.start(seed, snapshot), 0, MetricsAccumulator.empty(), 0.0
+            )
+            self.positions.append(self._restored(self._folder, start) if self._folder else start)
+        if self._folder:
+            for position in self.positions:
+                self.history += self._rows_on_file(self._folder, position)
+            self.history.sort(key=lambda row: (row["steps"], row["seed"]))
+            self._chosen = {x["seed"]: x["eval/member"] for x in self.history if "eval/member" in x}
+        self.save()
+        if self._iteration < self.intervals.last:
+            seeds = [position.seed for position in self.positions]
+            with ThreadPoolExecutor(1) as thread:
+                if self._compiles_evaluation:
+                    thread.submit(self._assessor.compile, parts_of(self.policy(self.positions[0])))
+                self._runner.prepare(seeds, [x.state for x in self.positions], resumes)
+        self._compile_seconds = time.monotonic() - self._clock
+
+    def chunks(self, stopping: Callable[[], bool]) -> Iterator[list[Row]]:
+        """Train to the end, giving the new rows, if any, after each chunk."""
+        length = 1
+        with contextlib.suppress(Abandoned):
+            if owed := self._settle(stopping):
+                yield owed
+            while (now := self._iteration) < self.intervals.last and not stopping():
+                goal = min(
+                    now + length,
+                    self.intervals.next_report(now),
+                    self.intervals.next_checkpoint(now),
+                )
+                started = time.monotonic()
+                self._advance_to(goal, stopping)
+                pace = (goal - now) / max(time.monotonic() - started, 1e-6)
+                length = int(
+                    np.clip(pace * self._runner.chunk_seconds, 1, self._runner.longest_chunk)
+                )
+                yield self._settle(stopping)
+
+    def save(self) -> None:
+        """Checkpoint every seed that has moved since its last checkpoint."""
+        for position in self.positions:
+            self._save(position)
+
+    def policy(self, position: SeedState, eval_return: float | None = None) -> Policy:
+        """A seed's policy as it stands."""
+        return Policy(self.members(position, eval_return)[self._chosen.get(position.seed, 0)])
+
+    def members(self, position: SeedState, eval_return: float | None = None) -> list[PolicyData]:
+        """The policy of each member of a seed's team, or the only one."""
+        rows = self.rows_of(position.seed)
+        metadata = PolicyMetadata(
+            serialization.record_env(self._plan.env),
+            dict(self._plan.env_kwargs or {}),
+            position.seed,
+            position.iteration * self.intervals.steps_per_iteration,
+            bool(position.state.saw_masks),
+            eval_return,
+            self._source.preprocessing,
+            screen=self._source.screen,
+            episode_steps=max((row.get("episode/length", 0) for row in rows), default=0),
+            training_returns=recent_returns(rows),
+        )
+        return self._extractor.members(position.state.agent, metadata, self._placement.for_acting)
+
+    def rows_of(self, seed: int) -> list[Row]:
+        """A seed's part of the history."""
+        return [row for row in self.history if row["seed"] == seed]
+
+    def call(self, seed: int, request: EnvCall) -> list[Any]:
+        """The answers of a seed's training copies."""
+        return self._runner.call(seed - self._plan.options.seed, request)
+
+    def hyperparameters(self, position: SeedState) -> Hyperparameters:
+        """Those of a seed's last iteration."""
+        return self._schedules.at(np.float32(position.iteration - 1))
+
+    def choose_members(self, stopping: Callable[[], bool]) -> None:
+        """Once training is over, find each team's best member and make it the saved policy."""
+        with contextlib.suppress(Abandoned):
+            for position in self.positions:
+                last = self.rows_of(position.seed)[-1:]
+                if any("eval/member" in row for row in last):
+                    continue
+                if self._choose(position, math.inf, stopping) and self._folder:
+                    self.policy(position).save(self._folder.file(position.seed, POLICY))
+
+    def close(self) -> None:
+        """Release the environments."""
+        self._runner.close()
+        self._assessor.close()
+
+    @property
+    def _iteration(self) -> int:
+        return min(position.iteration for position in self.positions)
+
+    def _advance_to(self, goal: int, stopping: Callable[[], bool]) -> None:
+        """After a kill some seeds may be ahead. They wait for the others."""
+        counts = [max(0, goal - position.iteration) for position in self.positions]
+        chunks = self._runner.advance([x.state for x in self.positions], counts, stopping)
+        for index, (chunk, count) in enumerate(zip(chunks, counts, strict=True)):
+            seed, _, before, tally, seconds = self.positions[index]
+            if count:
+                tally, seconds = tally.plus(chunk, count), seconds + time.monotonic() - self._clock
+            self.positions[index] = SeedState(seed, chunk.state, before + count, tally, seconds)
+        self._clock = time.monotonic()
+
+    def _settle(self, stopping: Callable[[], bool]) -> list[Row]:
+        """Write the rows and checkpoints that are due.
+
+        A row is owed while its tally stands, so one that a stop prevents is made on resume.
+        """
+        rows = []
+        for index, position in enumerate(self.positions):
+            now = position.iteration
+            if position.tally.iterations and now == self.intervals.next_report(now - 1):
+                evaluating = now == self.intervals.next_evaluation(now - 1)
+                row = self._row(position)
+                row |= self._evaluate(position, row, stopping) if evaluating else {}
+                if self._folder:
+                    self._folder.append_row(row)
+                self.positions[index] = position._replace(tally=MetricsAccumulator.empty())
+                self.history.append(row)
+                rows.append(row)
+            overdue = (
+                not self.intervals.checkpoint_every
+                and time.monotonic() - self._saved[position.seed][1] > _MOST_SECONDS_UNSAVED
+            )
+            if overdue or now == self.intervals.next_checkpoint(now - 1):
+                self._save(self.positions[index])
+        return rows
+
+    def _row(self, position: SeedState) -> Row:
+        hyperparameters = self.hyperparameters(position)
+        scheduled = [name for name, line in self._lines.items() if line.start != line.end]
+        return {
+            "seed": position.seed,
+            "steps": position.iteration * self.intervals.steps_per_iteration,
+            **({RESTARTS: 0} if self._plan.options.env_restarts else {}),
+            **position.tally.means(),
+            **{f"schedule/{name}": float(hyperparameters[name]) for name in scheduled},
+            **position.tally.times(self.intervals.steps_per_iteration),
+            "time/compile_seconds": round(self._compile_seconds, 3),
+            "time/total_seconds": round(position.seconds, 3),
+        }
+
+    def _evaluate(self, position: SeedState, row: Row, stopping: Callable[[], bool]) -> Row:
+        rows = [*self.rows_of(position.seed), row]
+        total = self.intervals.last * self.intervals.steps_per_iteration
+        if not (steps := self._assessor.allowance(rows, total, self._agent.rollout_shape[1])):
+            return {}
+        size = len(self.members(position))
+        team = self._choose(position, steps * size / (size + 1), stopping)
+        chosen, spent = parts_of(self.policy(position)), team.get("eval/steps", 0)
+        spent += self._rescore_best(chosen.metadata, (steps - spent) / 2, stopping)
+        result = self._assessor.score(chosen, steps - spent, stopping)
+        self._keep_if_best(position, result)
+        return team | result | {"eval/steps": spent + result["eval/steps"]}
+
+    def _rescore_best(
+        self, now: PolicyMetadata, most_steps: float, stopping: Callable[[], bool]
+    ) -> int:
+        """If the run has been resumed on another environment. Gives the steps that this took."""
+        if now.seed not in self.best:
+            return 0
+        best = parts_of(self.best[now.seed])
+        is_same = serialization.record(best.metadata.env_kwargs) == serialization.record(
+            now.env_kwargs
+        )
+        if is_same and serialization.is_same_env(best.metadata.env, now.env):
+            return 0
+        result = self._assessor.score(best, most_steps, stopping)
+        if (score := result.get("eval/return")) is not None:
+            metadata = best.metadata._replace(
+                env=now.env, env_kwargs=now.env_kwargs, eval_return=score
+            )
+            self._set_best(now.seed, Policy(best._replace(metadata=metadata)))
+        return int(result["eval/steps"])
+
+    def _set_best(self, seed: int, policy: Policy) -> None:
+        self.best[seed] = policy
+        if self._folder:
+            policy.save(self._folder.file(seed, BEST))
+
+    def _keep_if_best(self, position: SeedState, result: Row) -> None:
+        """A score on fewer episodes cannot be compared with the others."""
+        best, share = self.best.get(position.seed), self.intervals.share_at(position.iteration - 1)
+        if "eval/return" not in result or any(share < x.ready_share for x in self._plan.addons):
+            return
+        score = result["eval/return"]
+        if not best or (
+            "eval/episodes" not in result and score >= parts_of(best).metadata.eval_return
+        ):
+            self._set_best(position.seed, self.policy(position, score))
+
+    def _choose(self, position: SeedState, most_steps: float, stopping: Callable[[], bool]) -> Row:
+        if len(members := self.members(position)) == 1:
+            return {}
+        team = self._assessor.choose(members, most_steps, stopping)
+        self._chosen[position.seed] = team.get("eval/member", self._chosen.get(position.seed, 0))
+        return team
+
+    def _save(self, position: SeedState) -> None:
+        """The checkpoint goes last, so whatever it implies is already on disk.
+
+        A state is spent if the chunk that took its replay failed. Its policy is still good, and its
+        last checkpoint stands.
+        """
+        if self._saved.get(position.seed, (None,))[0] == position.mark:
+            return
+        if self._folder:
+            self._folder.sync_rows(position.seed)
+            self.policy(position).save(self._folder.file(position.seed, POLICY))
+            if not position.state.is_spent:
+                save_checkpoint(self._folder.file(position.seed, CHECKPOINT), self._agent, position)
+        self._saved[position.seed] = position.mark, time.monotonic()
+
+    def _restored(self, folder: RunFolder, start: SeedState) -> SeedState:
+        path, metrics = folder.file(start.seed, CHECKPOINT), folder.file(start.seed, METRICS)
+        if not path.exists():  # A kill before the first checkpoint leaves no rows either.
+            if metrics.exists() and metrics.stat().st_size:
+                raise UpslopeError(
+                    f"{path} is missing, so this seed cannot go on. Restore the file, or start a "
+                    "new run from its policy with init."
+                )
+            return start
+        position = read_checkpoint(path, self._agent, start)
+        if folder.file(start.seed, POLICY).exists():
+            self._saved[start.seed] = position.mark, time.monotonic()
+        with contextlib.suppress(UpslopeError):  # With no best policy, the next evaluation is it.
+            self.best[start.seed] = load(
+                folder.file(start.seed, BEST), agent=self._plan.agent.member
+            )
+        return position
+
+    def _rows_on_file(self, folder: RunFolder, position: SeedState) -> list[Row]:
+        """Those up to the checkpoint."""
+        reported = (
+            position.iteration - position.tally.iterations
+        ) * self.intervals.steps_per_iteration
+        rows = folder.rewind_rows(position.seed, reported)
+        if (last := rows[-1]["steps"] if rows else 0) < reported:
+            warnings.warn(
+                f"{folder.file(position.seed, METRICS)} has lost its rows after step {last:,}, so "
+                f"the history has a gap up to step {reported:,}. The policy is not affected.",
+                UpslopeWarning,
+                stacklevel=6,
+            )
+        return rows

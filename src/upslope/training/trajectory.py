@@ -1,0 +1,213 @@
+"""Transitions made elsewhere, and the checks they pass before anything learns from them."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from upslope.core.errors import UpslopeError, brief
+from upslope.core.interfaces import BuiltAgent
+from upslope.core.masks import MaskLayout, mask_in
+from upslope.core.spaces import Space, Spaces, Tree
+from upslope.core.transitions import Known, Rollout, StepResult, TimeStep
+from upslope.core.validation import Flaws, Validator
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trajectory:
+    """Consecutive transitions in the environment's own units, for `Learner.update`.
+
+    Every field starts with time, [T, ...], or with time and stream, [T, B, ...]. Observations and
+    actions are nested like their spaces. Memory starts empty at row 0 and after each episode's end.
+    """
+
+    obs: Any
+    action: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    next_obs: Any
+    """The true successor, never a reset observation."""
+    mask: Any = None
+    next_mask: Any = None
+    """At `next_obs`. `None` takes the next row's `mask` where the episode has one."""
+    log_prob: Any = None
+    """Of each action under the policy that chose it. `None` means the learner's present policy."""
+    advantage: Any = None
+    """Used as given, without standardising. `None` means GAE."""
+    value_target: Any = None
+    """In the units of the rewards. `None` means the λ-return."""
+
+
+class Reader:
+    """Checks and copies a user's arrays, whose leading axes must be `lead`, into `shape`."""
+
+    def __init__(self, spaces: Spaces, lead: tuple[int, ...], shape: tuple[int, ...]) -> None:
+        self._spaces, self._lead, self._shape = spaces, lead, shape
+        self._masks = MaskLayout(spaces.action)
+
+    def observation(self, name: str, obs: Any) -> Tree:
+        """Observations in their stored dtypes."""
+        with naming(name):
+            space = self._spaces.observation
+            return space.map(lambda leaf, x: self._shaped(leaf.conform(x, self._lead)), obs)
+
+    def action(self, action: Any) -> Tree:
+        """Actions on the internal scale."""
+        with naming("action"):
+            space = self._spaces.action
+            return space.map(lambda leaf, x: self._shaped(leaf.from_env(x, self._lead)), action)
+
+    def mask(self, mask: Any, obs: Any, name: str = "mask") -> NDArray[Any]:
+        """The flat mask, taken from the observation if none is given."""
+        with naming(name):
+            return self._shaped(
+                self._masks.read(mask_in(obs) if mask is None else mask, self._lead)
+            )
+
+    def numbers(self, name: str, values: Any) -> NDArray[np.float32]:
+        """One finite number per row."""
+        try:
+            with np.errstate(over="ignore"):
+                numbers = np.array(values, np.float32)
+        except (TypeError, ValueError):
+            raise UpslopeError(f"{name} must be numbers, but is {brief(values)}.") from None
+        if numbers.shape != self._lead and (self._lead or numbers.size != 1):
+            like = ", as for reward" if len(self._shape) == 2 else ""
+            raise UpslopeError(
+                f"{name} has shape {numbers.shape}, but {self._lead} is expected{like}."
+            )
+        numbers = numbers.reshape(self._shape)
+        self.refuse(name, {"a non-finite value": ~np.isfinite(numbers)})
+        return numbers
+
+    def flags(self, name: str, values: Any) -> NDArray[np.bool_]:
+        """One boolean per row."""
+        numbers = self.numbers(name, values)
+        self.refuse(name, {"a value that is neither true nor false": numbers * numbers != numbers})
+        return numbers.astype(bool)
+
+    def step_result(
+        self, reward: Any, terminated: Any, truncated: Any, next_obs: Any, next_mask: Any
+    ) -> StepResult:
+        """What actions led to."""
+        step_result = StepResult(
+            self.numbers("reward", reward),
+            self.flags("terminated", terminated),
+            self.flags("truncated", truncated),
+            self.observation("next_obs", next_obs),
+            self.mask(next_mask, next_obs, "next_mask"),
+        )
+        self.refuse("next_obs", Validator(self._spaces).in_step_result(step_result))
+        return step_result
+
+    def timestep(self, obs: Any, mask: Any, first: Any, last_reward: Any) -> TimeStep:
+        """What was acted on."""
+        timestep = TimeStep(self.observation("obs", obs), self.mask(mask, obs), first, last_reward)
+        self.refuse("obs or mask", Validator(self._spaces).in_timestep(timestep))
+        return timestep
+
+    def refuse(self, name: str, flaws: Flaws) -> None:
+        """Raise for the first flaw, with its position."""
+        for flaw, flags in flaws.items():
+            if np.count_nonzero(flags):
+                index = np.argwhere(flags)[0, : len(self._lead)].tolist()
+                raise UpslopeError(f"{name} holds {flaw}{f' at {index}' if index else ''}.")
+
+    def _shaped(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.reshape(self._shape + values.shape[len(self._lead) :])
+
+
+@contextlib.contextmanager
+def naming(field: str) -> Iterator[None]:
+    """Say which field a refusal is about."""
+    try:
+        yield
+    except UpslopeError as error:
+        raise UpslopeError(f"In {field}: {error}") from None
+
+
+def lead_of(batch: Any) -> tuple[int, ...]:
+    """The leading axes of a trajectory."""
+    if not isinstance(batch, Trajectory):
+        raise UpslopeError(f"The batch must be an up.Trajectory, not a {type(batch).__name__}.")
+    try:
+        lead: tuple[int, ...] = np.shape(batch.reward)
+    except ValueError:
+        raise UpslopeError(
+            "reward is ragged. Give streams of one length, or one at a time."
+        ) from None
+    if len(lead) not in (1, 2) or 0 in lead:
+        raise UpslopeError(
+            f"reward has shape {lead}, but (T,) or (T, B) is expected, and not empty."
+        )
+    return lead
+
+
+def as_rollout(batch: Any, agent: BuiltAgent, for_replay: bool) -> tuple[Rollout, tuple[int, ...]]:
+    """A checked rollout [T, B], and the leading axes that the batch came with.
+
+    Replay stores an observation and its mask once, so there a row that is not followed by its own
+    successor is marked as truncated.
+    """
+    lead = lead_of(batch)
+    steps, streams = (*lead, 1)[:2]
+    read = Reader(agent.spaces, lead, (steps, streams))
+    step_result = read.step_result(
+        batch.reward, batch.terminated, batch.truncated, batch.next_obs, batch.next_mask
+    )
+    if for_replay:
+        step_result.truncated[:-1] |= _gaps(
+            read.observation("obs", batch.obs), step_result.next_obs
+        )
+    first = np.vstack(
+        [np.ones(streams, bool), (step_result.terminated | step_result.truncated)[:-1]]
+    )
+    last_reward = np.where(first, 0, np.roll(step_result.reward, 1, axis=0))
+    timestep = read.timestep(batch.obs, batch.mask, first, last_reward)
+    if batch.next_mask is None:
+        step_result = with_later_masks(step_result, timestep)
+    else:
+        earlier = np.roll(step_result.next_mask, 1, axis=0) | first[..., None]
+        timestep = timestep._replace(mask=timestep.mask & earlier)
+    step_result.truncated[-1] |= ~step_result.terminated[-1]  # No later batch continues this one.
+    action = read.action(batch.action)
+    illegal = MaskLayout(agent.spaces.action).rules_out(timestep.mask, action)
+    read.refuse("action", {"a choice that the mask rules out": illegal})
+    log_prob, advantage, value_target = (
+        None if getattr(batch, name) is None else read.numbers(name, getattr(batch, name))
+        for name in Known._fields
+    )
+    if log_prob is not None:
+        if all(leaf.kind != "box" for leaf in agent.spaces.action.leaves):
+            read.refuse(
+                "log_prob", {"a value above 0, which is no log-probability": log_prob > 1e-5}
+            )
+        log_prob = log_prob + _log_scale(agent.spaces.action)
+    known = Known(log_prob, advantage, value_target)
+    return Rollout.of((timestep, action, known, step_result), agent.actor.init_carry(streams)), lead
+
+
+def with_later_masks(step_result: StepResult, timestep: TimeStep) -> StepResult:
+    """Rows [T, B] whose `next_mask` also rules out what the next row of their episode does."""
+    later = np.concatenate(
+        [timestep.mask[1:] | timestep.first[1:, :, None], step_result.next_mask[-1:]]
+    )
+    return step_result._replace(next_mask=step_result.next_mask & later)
+
+
+def _gaps(obs: Tree, next_obs: Tree) -> NDArray[np.bool_]:
+    """[T - 1, B]: whether the next row starts somewhere else than a row ended."""
+    pairs = zip(*map(jax.tree.leaves, (obs, next_obs)), strict=True)
+    differs = [(x[1:] != y[:-1]).any(axis=tuple(range(2, x.ndim))) for x, y in pairs]
+    return np.asarray(np.any(differs, axis=0))
+
+
+def _log_scale(space: Space) -> np.float32:
+    """What a log-density gains when Box actions move to the internal scale."""
+    widths = [leaf.unit[1] for leaf in space.leaves if leaf.kind == "box"]
+    return np.float32(sum(np.log(width[width > 0]).sum() for width in widths))
