@@ -10,10 +10,10 @@ from gymnasium import spaces
 
 import upslope as up
 from upslope import remat
-from upslope.agents.registry import build
 from upslope.core.prng import as_key
 from upslope.core.spaces import Spaces
 from upslope.core.transitions import Known, Rollout, StepResult, TimeStep
+from upslope.registry import build
 from upslope.runners.base import Schedules
 
 LENGTHS = (64, 256, 1_024)

@@ -12,10 +12,10 @@ import pytest
 
 import upslope as up
 from tests.support import reference
-from upslope.agents.registry import AGENTS
 from upslope.cli.main import main
 from upslope.cli.parser import shown
 from upslope.io.config_file import read_config
+from upslope.registry import AGENTS
 from upslope.training.run_config import RunConfig
 
 ROOT = Path(__file__).parents[1]

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from upslope.addons.auxiliary import Auxiliary
-    from upslope.addons.custom import Loss, UseRule
+    from upslope.addons.custom import Loss, Reward, UseRule
     from upslope.addons.prune import Prune
     from upslope.agents.a2c import A2C
     from upslope.agents.a3c import A3C
-    from upslope.agents.dice.settings import DiCE
+    from upslope.agents.dice.team import DiCE
     from upslope.agents.dqn import DQN
     from upslope.agents.impala import IMPALA
-    from upslope.agents.options.critic import OptionCritic
-    from upslope.agents.options.eigen import EigenoptionCritic
+    from upslope.agents.options.eigenoption_critic import EigenoptionCritic
+    from upslope.agents.options.option_critic import OptionCritic
     from upslope.agents.ppo import PPO
     from upslope.agents.pqn import PQN
     from upslope.agents.sac import SAC
@@ -69,6 +69,7 @@ __all__ = [
     "Policy",
     "Prune",
     "Ray",
+    "Reward",
     "Run",
     "Trajectory",
     "Tuning",
@@ -95,8 +96,8 @@ _HOMES = {
     "DDPG": "agents.td3",
     "DQN": "agents.dqn",
     "Devices": "runners.devices",
-    "DiCE": "agents.dice.settings",
-    "EigenoptionCritic": "agents.options.eigen",
+    "DiCE": "agents.dice.team",
+    "EigenoptionCritic": "agents.options.eigenoption_critic",
     "Evaluation": "inference.evaluate",
     "Export": "tools.export.api",
     "IMPALA": "agents.impala",
@@ -104,12 +105,13 @@ _HOMES = {
     "Learner": "training.learner",
     "Linear": "config.schedules",
     "Loss": "addons.custom",
-    "OptionCritic": "agents.options.critic",
+    "OptionCritic": "agents.options.option_critic",
     "PPO": "agents.ppo",
     "PQN": "agents.pqn",
     "Policy": "inference.policy",
     "Prune": "addons.prune",
     "Ray": "runners.ray.config",
+    "Reward": "addons.custom",
     "Run": "training.launch",
     "SAC": "agents.sac",
     "TD3": "agents.td3",
@@ -136,7 +138,7 @@ if "gymnasium" in sys.modules:  # Otherwise FourRooms-v0 is registered at the fi
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("options", "remat", "rules"):
+    if name in ("agent", "options", "remat", "rules", "testing"):
         return importlib.import_module(f"upslope.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'upslope' has no attribute {name!r}")

@@ -8,10 +8,10 @@ import upslope as up
 from tests.support import drive, probes
 from upslope import rules
 from upslope.addons.auxiliary_losses import TERMS
-from upslope.agents.registry import all_schedules, build
 from upslope.envs.spec import resolve
 from upslope.inference.policy import parts_of
-from upslope.learning.algorithm import phases_with
+from upslope.learning.addon import phases_with
+from upslope.registry import all_schedules, build
 from upslope.runners.base import Schedules
 
 KINDS = {up.PPO: "any", up.DQN: "choices", up.TRPO: "any", up.A2C: "any", up.PQN: "choices"}

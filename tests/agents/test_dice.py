@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from upslope.nets.soft import Candidates
 
 import upslope as up
 from tests.support import drive, probes
 from upslope import rules
-from upslope.agents.registry import build
+from upslope.agents.dice.diversity import diversity_reward
 from upslope.envs.spec import resolve
 from upslope.learning import team
-from upslope.learning.batching import Split
-from upslope.maths.diversity import diversity_reward
+from upslope.learning.minibatches import Split
 from upslope.maths.surrogates import clipped_surrogate, two_side_surrogate
-from upslope.nets.soft import Candidates
+from upslope.registry import build
 
 slow = pytest.mark.slow
 PPO = drive.small(num_envs=6, normalize_advantages=False, scale_rewards=False, gamma=0.9)

@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 import pytest
+from upslope.agents.holding import Hold
 
 import upslope as up
 from tests.support import drive
-from upslope.agents.holding import Hold
 from upslope.envs.spec import resolve
 
 COPIES, STEPS = 64, 150

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from upslope.agents.options.acting import Running
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.agents.options.acting import Running
+from upslope.agents.options.returns import choose_option, state_value
 from upslope.core.spaces import Spaces
 from upslope.core.transitions import Rollout
 from upslope.envs.gridworld import GridWorld
 from upslope.envs.spec import resolve
 from upslope.inference.policy import parts_of
-from upslope.learning.batching import Split, cut_windows
-from upslope.maths.options import choose_option, state_value
+from upslope.learning.minibatches import Split, cut_windows
 from upslope.options import LearnedOptions
 
 slow = pytest.mark.slow

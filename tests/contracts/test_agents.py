@@ -10,14 +10,14 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from upslope.agents.off_policy import Rows
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.agents.off_policy import Rows
-from upslope.agents.registry import AGENTS, build
 from upslope.envs.spec import resolve
 from upslope.inference.policy import Policy, PolicyData, PolicyMetadata
-from upslope.learning.batching import Split, cut_windows
+from upslope.learning.minibatches import Split, cut_windows
+from upslope.registry import AGENTS, build
 
 ORIGIN = PolicyMetadata(None, {}, 0, 0, False)
 

@@ -6,7 +6,7 @@ import pytest
 import upslope as up
 from tests.support import drive
 from tests.support.awkward_envs import CASES
-from upslope.agents.registry import AGENTS
+from upslope.registry import AGENTS
 
 LONG = [pytest.mark.slow, pytest.mark.learning]
 QUICK = {"asymmetric_float64_box-ppo", "mask_in_info-dqn"}

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from upslope.nets.reading import Span
 
 from tests.support import drive, probes
 from upslope.envs.spec import resolve
-from upslope.nets.reading import Span
 
 RICH = {"memory": "gru", "see_last_action": True, "see_last_reward": True}
 

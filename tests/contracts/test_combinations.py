@@ -7,7 +7,7 @@ import pytest
 
 import upslope as up
 from tests.support import drive, matrix
-from upslope.agents.registry import AGENTS
+from upslope.registry import AGENTS
 
 covering = functools.cache(matrix.covering)
 MEASURES = {"Loss": "loss/own", "Auxiliary": "loss/inverse", "Prune": "/splices"}

@@ -4,8 +4,8 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes, processes
-from upslope.agents.registry import AGENTS
 from upslope.core import machine
+from upslope.registry import AGENTS
 
 LAYOUTS = {
     "0::/slurm/job_7/step_0": {
@@ -47,7 +47,7 @@ def test_a_network_too_large_for_memory_is_refused_before_anything_is_written(
 X64 = """
 import sys
 from tests.support import drive, probes
-from upslope.agents.registry import AGENTS
+from upslope.registry import AGENTS
 for name in sys.argv[1:]:
     small = {x: y for x, y in drive.SMALL.items() if x in AGENTS[name].values()}
     small |= {"num_envs": 10, "prioritized": True} if name == "dqn" else {"num_envs": None}

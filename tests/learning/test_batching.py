@@ -5,8 +5,8 @@ import optax
 import pytest
 
 from tests.support import drive
-from upslope.learning.batching import Split, cut_windows, run_epochs
-from upslope.learning.phases import Phase
+from upslope.learning.minibatches import Split, cut_windows, run_epochs
+from upslope.learning.phase import Phase
 from upslope.rules import descend
 
 

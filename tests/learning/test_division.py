@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from upslope.learning.storing import Sent, add_rollout
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.agents.registry import all_schedules, build
 from upslope.envs.spec import resolve
-from upslope.learning.storing import Sent, add_rollout
+from upslope.registry import all_schedules, build
 from upslope.rules import trust_region
 from upslope.runners.base import Schedules
 from upslope.runners.ray.config import Layout

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import optax
 import pytest
+from upslope.learning.epochs import EpochAgent, State
 
 import upslope as up
 from tests.support import drive, probes
 from upslope.envs.spec import resolve
-from upslope.learning.epochs import EpochAgent, State
 
 GROUPS = "critic", "actor", "termination"
 

@@ -12,8 +12,8 @@ from upslope.core.counter import Counter
 from upslope.core.spaces import Space
 from upslope.maths.running_stats import RunningMeanStd
 from upslope.nets.cnn import ConvNet, convolve_by_product, convolve_natively
-from upslope.nets.heads import PolicyHead, ValueHead, rescaled
 from upslope.nets.layers import Layers
+from upslope.nets.policies import PolicyHead, ValueHead, rescaled
 from upslope.nets.rnn import RNN
 
 KEY = drive.key()

@@ -7,9 +7,9 @@ import pytest
 
 import upslope as up
 from upslope import options
+from upslope.agents.options import spectra
+from upslope.agents.options.distinct import is_first_occurrence
 from upslope.envs.gridworld import GridWorld
-from upslope.maths import spectra
-from upslope.maths.distinct import is_first_occurrence
 
 GRID = GridWorld().grid
 CHANCES = GRID.transitions()

@@ -5,13 +5,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from upslope.nets.successor import SuccessorNetwork
 
 import upslope as up
 from tests.support import drive
 from upslope import options
 from upslope.envs.gridworld import GridWorld
 from upslope.inference.policy import parts_of
-from upslope.nets.successor import SuccessorNetwork
 
 FREE = GridWorld(goals=(), start="random", time_limit=100)
 GRID, PSI = FREE.grid, options.successor_matrix(FREE.transitions())

@@ -10,10 +10,10 @@ from gymnasium import spaces
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.agents.registry import build
 from upslope.core.spaces import Spaces
 from upslope.envs.spec import resolve
 from upslope.io import container
+from upslope.registry import build
 from upslope.runners.base import Schedules
 from upslope.runners.compiled import _programs
 from upslope.training import memory_check

@@ -13,9 +13,9 @@ import pytest
 import upslope as up
 from tests.support import drive, probes, processes
 from upslope import rules
-from upslope.agents.registry import build
 from upslope.envs.spec import resolve
 from upslope.inference.policy import parts_of
+from upslope.registry import build
 from upslope.runners.base import Schedules
 from upslope.runners.compiled import CompiledRunner, _programs
 from upslope.runners.devices import Placement

@@ -12,10 +12,10 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.agents.registry import build
 from upslope.core.counter import Counter
 from upslope.core.spaces import Spaces
 from upslope.envs.spec import resolve
+from upslope.registry import build
 from upslope.runners.base import Abandoned, Schedules
 from upslope.runners.compiled import CompiledRunner, _programs
 from upslope.runners.devices import Placement

@@ -12,12 +12,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import upslope as up
 from tests.support.drive import layers, quick_only, resume, same_weights, small, train, untimed
 from tests.tools.test_exporting import tiny
-from upslope.agents.registry import AGENTS
 from upslope.cli.main import main
 from upslope.inference.policy import parts_of
-from upslope.learning.phases import Batch, Phase
+from upslope.learning.phase import Batch, Phase
 from upslope.logging import diagnostics
 from upslope.nets.layers import MLP, Layers
+from upslope.registry import AGENTS
 
 ALL = "weights", "gradients", "activations"
 IMAGES = {"observation": "image"}

@@ -9,8 +9,8 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.agents.registry import AGENTS
 from upslope.io import container
+from upslope.registry import AGENTS
 from upslope.training.final_checks import lack_of_progress
 from upslope.training.intervals import Intervals
 from upslope.training.launch import launch

@@ -12,15 +12,14 @@ import numpy as np
 import pytest
 
 import upslope as up
-from upslope.agents.registry import build
 from upslope.core.counter import Counter
 from upslope.core.masks import MaskLayout
 from upslope.core.prng import Stream, as_key, key_data
 from upslope.core.transitions import first_timestep
 from upslope.envs.spec import resolve
 from upslope.inference.policy import parts_of
-from upslope.learning.batching import Split, cut_windows
 from upslope.learning.team import Team
+from upslope.registry import build
 from upslope.runners import collect_scan
 from upslope.runners.base import Keys, Schedules, start_state
 from upslope.runners.collect_loop import Collector

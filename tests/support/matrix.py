@@ -19,10 +19,10 @@ from gymnasium import spaces
 
 import upslope as up
 from tests.support import drive
-from upslope.agents.registry import AGENTS, all_schedules, build
 from upslope.core.sharding import AXIS
 from upslope.core.transitions import Rollout, StepResult
 from upslope.envs.spec import resolve
+from upslope.registry import AGENTS, all_schedules, build
 from upslope.runners.base import Schedules
 from upslope.runners.compiled import _Programs as CompiledPrograms
 from upslope.runners.host import _Programs as HostPrograms

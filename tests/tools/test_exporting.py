@@ -12,9 +12,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import upslope as up
 from tests.support.drive import quick_only, same_weights, train
-from upslope.agents.registry import AGENTS
 from upslope.cli.main import main
 from upslope.inference.policy import Policy, parts_of
+from upslope.registry import AGENTS
 from upslope.tools.export import api, onnx
 
 FAR = Box(np.float32(990), np.float32(1010), (3,))

@@ -6,10 +6,10 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes, processes
-from upslope.agents.registry import AGENTS
 from upslope.cli.main import main
 from upslope.core.prng import training_seed
 from upslope.io.config_file import read_config
+from upslope.registry import AGENTS
 from upslope.tools.search_space import SearchSpace
 from upslope.training.run_config import RunConfig
 

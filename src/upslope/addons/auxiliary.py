@@ -1,4 +1,4 @@
-"""Losses that shape an agent's features from what it sees, beside what it is paid."""
+"""Auxiliary losses, which train an agent's features from its observations and not its rewards."""
 
 import dataclasses
 import functools
@@ -7,25 +7,25 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import jax
-import optax
 from jax import Array
 
 from upslope.addons.auxiliary_losses import TERMS, Objectives, Steps
 from upslope.addons.named import NamedAddon
+from upslope.addons.representation import Representation
 from upslope.config.convert import plain_name
 from upslope.config.fields import Requires, setting
-from upslope.config.schedules import Linear, as_schedule
+from upslope.config.schedules import Linear, Scheduled, as_schedule
 from upslope.core.errors import UpslopeError, one_of
-from upslope.core.interfaces import Metrics, Params
-from upslope.learning.algorithm import PROGRESS, Host
-from upslope.learning.phases import Batch, Phase, refuse_repeats
+from upslope.core.interfaces import Params
+from upslope.learning.addon import PROGRESS, PROGRESS_SCHEDULE
+from upslope.learning.batch import Batch
+from upslope.learning.net import Net
+from upslope.learning.phase import Epochs, LossOutput, Phase, check_unique
 from upslope.maths.normalizer import compressed
-from upslope.nets.representation import Representation
-from upslope.rules.descent import Descent, descend, flat_if_small
+from upslope.rules.descent import Descent, adam
 from upslope.rules.fusion import FUSIONS
-from upslope.rules.rule import Losses
 
-Terms = Callable[[Params, Batch], tuple[Losses, Metrics]]
+_VALUE_LOSSES = {"value", "q", "q1", "q2"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,13 +38,13 @@ class Auxiliary(NamedAddon):
     name: ClassVar[str] = "auxiliary"
     stage: ClassVar[int] = 0
 
-    reward: float | Linear = setting(0.0, "Predict the reward.", least=0)
-    autoencoder: float | Linear = setting(0.0, "Rebuild the observation.", least=0)
-    forward: float | Linear = setting(0.0, "Predict the next features.", least=0)
-    inverse: float | Linear = setting(0.0, "Tell the action from the features around it.", least=0)
-    slowness: float | Linear = setting(0.0, "Keep successive features close.", least=0)
-    diversity: float | Linear = setting(0.0, "Keep unrelated features apart.", least=0)
-    value: float | Linear = setting(1.0, "A factor on the agent's own value loss.", least=0)
+    reward: Scheduled = setting(0.0, "Coefficient of the reward prediction loss.", least=0)
+    autoencoder: Scheduled = setting(0.0, "Coefficient of the reconstruction loss.", least=0)
+    forward: Scheduled = setting(0.0, "Coefficient of the forward dynamics loss.", least=0)
+    inverse: Scheduled = setting(0.0, "Coefficient of the inverse dynamics loss.", least=0)
+    slowness: Scheduled = setting(0.0, "Coefficient that keeps successive features close.", least=0)
+    diversity: Scheduled = setting(0.0, "Coefficient that keeps unrelated features apart.", least=0)
+    value: Scheduled = setting(1.0, "A factor on the agent's own value loss.", least=0)
     probes: tuple[str, ...] = setting((), "Terms that train only their own heads.")
     training: Literal["simultaneous", "alternating", "pretraining"] = setting(
         "simultaneous", "simultaneous, alternating or pretraining."
@@ -61,8 +61,12 @@ class Auxiliary(NamedAddon):
     fuse: Callable[..., Any] | None = setting(
         None, "Fuse their gradient with the task's: bisector, pcgrad, upgrad or a function."
     )
-    learning_rate: float | Linear = setting(1e-3, "Adam's, in phases of their own.", least=0)
-    max_grad_norm: float | None = setting(10.0, "The clip in phases of their own.", above=0)
+    learning_rate: Scheduled = setting(
+        1e-3, "Adam learning rate of the separate auxiliary phases.", least=0
+    )
+    max_grad_norm: float | None = setting(
+        10.0, "Gradient clipping norm of the separate auxiliary phases.", above=0
+    )
 
     def __post_init__(self) -> None:
         if isinstance(self.fuse, str) and plain_name(self.fuse) not in ("none", "null"):
@@ -87,7 +91,7 @@ class Auxiliary(NamedAddon):
         used = [*self._shaping, *self.probes, "learning_rate"] + ["value"] * self._scales_value
         lines = {name: as_schedule(getattr(self, name)) for name in used}
         lines |= {name: as_schedule(1) for name in self.probes if not self._has_weight(name)}
-        clock = PROGRESS if self.training == "pretraining" and self._shaping else {}
+        clock = PROGRESS_SCHEDULE if self.training == "pretraining" and self._shaping else {}
         return {f"auxiliary/{name}": line for name, line in lines.items()} | clock
 
     def require_time(self, warmup_share: float) -> None:
@@ -99,37 +103,39 @@ class Auxiliary(NamedAddon):
                 f"takes {warmup_share:.2g} of the run. Raise it or steps, or lower warmup_steps."
             )
 
-    def init(self, params: Params, host: Host, key: Array) -> Params:
+    def init(self, net: Net, key: Array) -> Params:
         """The groups "auxiliary" and "probes", which hold each term's head."""
-        del params
-        objectives = _objectives(host.algorithm.representation)
         groups = {"auxiliary": self._shaping, "probes": self.probes}
         return {
-            group: {term: objectives.init(term, key) for term in terms}
+            group: {term: _objectives(net).init(term, key) for term in terms}
             for group, terms in groups.items()
             if terms
         }
 
-    def apply(self, phases: dict[str, Phase], host: Host) -> list[Phase]:
-        """The terms, in the phase that trains the features or in one of their own."""
-        representation: Representation = host.algorithm.representation
+    def apply(self, phases: dict[str, Phase], net: Net) -> list[Phase]:
+        """The terms, in the last phase that trains the features or in one of their own."""
+        representation = Representation(net.networks)
         self._refuse_unsound(representation)
         if self._scales_value:
-            phases = {name: _with_value_scaled(x, host) for name, x in phases.items()}
-        home, changed = phases[representation.part.phase], dict(phases)
+            phases = {name: _with_value_scaled(phase) for name, phase in phases.items()}
+        group, changed = representation.group, dict(phases)
+        home = [*phases.values()][:1] + [x for x in phases.values() if group in x.trains]
         if self._shaping and self.training == "simultaneous":
-            changed[home.name] = self._joined(home, host)
+            changed[home[-1].name] = self._joined(home[-1], representation)
         elif self._shaping:
-            group = representation.part.group
-            own = self._own_phase("auxiliary", self._shaping, home, host)
+            own = self._own_phase("auxiliary", self._shaping, home[-1], net)
             if self.training == "pretraining":
-                when = host.hyperparameters["progress"] < self.pretraining_share
-                changed = {name: dataclasses.replace(x, when=~when) for name, x in phases.items()}
-                copy = functools.partial(_with_target_copied, group)
-                own = dataclasses.replace(own, when=when, after=copy, after_epochs=copy)
-            changed["auxiliary"] = dataclasses.replace(own, groups=(group, "auxiliary"))
+                when = net.hyperparameters[PROGRESS] < self.pretraining_share
+                changed = {
+                    name: dataclasses.replace(x, when=~when if x.when is None else ~when & x.when)
+                    for name, x in phases.items()
+                }
+                own = dataclasses.replace(
+                    own, when=when, after=functools.partial(_copy_target, group)
+                )
+            changed["auxiliary"] = dataclasses.replace(own, trains=(group, "auxiliary"))
         if self.probes:
-            changed["probes"] = self._own_phase("probes", self.probes, home, host)
+            changed["probes"] = self._own_phase("probes", self.probes, home[-1], net)
         return list(changed.values())
 
     @property
@@ -145,16 +151,11 @@ class Auxiliary(NamedAddon):
         line = as_schedule(getattr(self, term))
         return bool(line.start or line.end)
 
-    def _joined(self, home: Phase, host: Host) -> Phase:
-        terms = _terms("auxiliary", self._shaping, host)
-
-        def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
-            (task, diagnostics), (added, measures) = (
-                home.losses(params, batch),
-                terms(params, batch),
-            )
-            refuse_repeats([*task, *added])
-            return task | added, diagnostics | measures
+    def _joined(self, home: Phase, representation: Representation) -> Phase:
+        def loss(net: Net, batch: Batch) -> LossOutput:
+            task, added = home.evaluate(net, batch), _loss("auxiliary", self._shaping, net, batch)
+            check_unique([*task.losses, *added.losses])
+            return LossOutput(task.losses | added.losses, task.metrics | added.metrics, task.state)
 
         rule = home.rule
         if self.fuse:
@@ -163,102 +164,86 @@ class Auxiliary(NamedAddon):
                     f"The phase {home.name!r} already fuses two gradients, and takes no third. "
                     "Leave Auxiliary's fuse out, and its terms will count as part of the task."
                 )
-            scope = host.algorithm.representation.part.flags
+            scope = representation.flags
             rule = dataclasses.replace(rule, fuse=self.fuse, against=self._shaping, scope=scope)
-        groups = *home.groups, "auxiliary"
-        frames = _frames("auxiliary", self._shaping, host, home)
-        return dataclasses.replace(home, groups=groups, losses=losses, rule=rule, frames=frames)
+        trains = dict.fromkeys([*home.trains, representation.group, "auxiliary"])
+        frames = _frames("auxiliary", self._shaping, home.frames)
+        return dataclasses.replace(home, trains=[*trains], loss=loss, rule=rule, frames=frames)
 
-    def _own_phase(self, name: str, terms: Sequence[str], home: Phase, host: Host) -> Phase:
+    def _own_phase(self, name: str, terms: Sequence[str], home: Phase, net: Net) -> Phase:
         """On batches like those of `home`, with an optimizer and a clip of its own."""
-        adam = flat_if_small(optax.adam(host.hyperparameters["auxiliary/learning_rate"]))
-        return Phase(
-            name=name,
-            groups=(name,),
-            losses=_terms(name, terms, host),
-            rule=descend(adam, max_norm=self.max_grad_norm),
-            frames=_frames(name, terms, host, None),
-            period=home.period,
-            recalls=home.recalls,
-            epochs=home.epochs,
-            minibatch_size=home.minibatch_size,
-        )
+        batches = home.batches
+        if isinstance(batches, Epochs):
+            batches = Epochs(batches.epochs, batches.minibatch_size)
+        rule = adam(net.hyperparameters["auxiliary/learning_rate"], self.max_grad_norm)
+        loss, frames = functools.partial(_loss, name, terms), _frames(name, terms, None)
+        return Phase(name, [name], loss, rule, batches=batches, frames=frames)
 
     def _refuse_unsound(self, representation: Representation) -> None:
-        encoder = representation.encoder
-        if self._shaping and not (encoder.has_weights or representation.layers.widths):
+        if self._shaping and not representation.has_weights:
             raise UpslopeError(
                 "Auxiliary losses have nothing to shape, as this agent has no encoder weights and "
                 "no hidden layers. Give it hidden layers or an encoder."
             )
-        if "inverse" in self._shaping and encoder.sees_last_action:
+        if "inverse" in self._shaping and representation.encoder.sees_last_action:
             raise UpslopeError(
                 "With see_last_action the next features hold the action, so inverse dynamics would "
                 "only copy it. Leave out one of the two."
             )
 
 
-def _objectives(representation: Representation) -> Objectives:
-    encoder = representation.encoder
-    return Objectives(representation.size, encoder.inputs, encoder.action_space)
+def _objectives(net: Net) -> Objectives:
+    representation = Representation(net.networks)
+    return Objectives(representation.size, representation.encoder.inputs, net.spaces.action)
 
 
-def _terms(group: str, names: Sequence[str], host: Host) -> Terms:
-    """Weighted losses, with the heads in `group`. A phase differentiates only its own groups."""
-    objectives = _objectives(host.algorithm.representation)
-
-    def terms(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
-        steps = _steps(host, params, batch)
-        plain = {name: getattr(objectives, name)(params[group][name], steps) for name in names}
-        measures = {**plain, "feature_variance": steps.features.var(axis=(0, 1)).mean()}
-        losses = {name: host.hyperparameters[f"auxiliary/{name}"] * x for name, x in plain.items()}
-        return losses, {f"{group}/{name}": x for name, x in measures.items()}
-
-    return terms
+def _loss(group: str, names: Sequence[str], net: Net, batch: Batch) -> LossOutput:
+    """The weighted terms, with their heads in `group`."""
+    objectives, steps = _objectives(net), _steps(net, batch)
+    plain = {name: getattr(objectives, name)(net.params[group][name], steps) for name in names}
+    metrics = {**plain, "feature_variance": steps.features.var(axis=(0, 1)).mean()}
+    losses = {name: net.hyperparameters[f"auxiliary/{name}"] * x for name, x in plain.items()}
+    return LossOutput(losses, {f"{group}/{name}": x for name, x in metrics.items()})
 
 
-def _steps(host: Host, params: Params, batch: Batch) -> Steps:
-    representation: Representation = host.algorithm.representation
-    rows, statistics = batch.rows, representation.statistics(host.statistics)
+def _steps(net: Net, batch: Batch) -> Steps:
+    representation, statistics = Representation(net.networks), net.normalizer.network_inputs
     return Steps(
-        *representation.read(
-            params, statistics, rows.senses, rows.action, rows.step_result, batch.memory
-        ),
-        rows.action,
-        compressed(statistics.rewards.normalise(rows.step_result.reward)),
-        representation.encoder.inputs.targets(statistics.observations, rows.senses.obs),
-        batch.weights,
+        *representation.features(net, batch),
+        batch.action,
+        compressed(statistics.rewards.normalise(batch.reward)),
+        representation.encoder.inputs.targets(statistics.observations, batch.inputs.obs),
+        batch.weight,
         jax.random.fold_in(batch.key, 0),
     )
 
 
-def _frames(group: str, names: Sequence[str], host: Host, home: Phase | None) -> Any:
-    """The autoencoder's pictures, beside any that the phase has already."""
-    representation, before = host.algorithm.representation, home.frames if home else None
+def _frames(group: str, names: Sequence[str], before: Any) -> Any:
+    """The autoencoder's images, beside any that the phase had `before`."""
 
-    def frames(params: Params, batch: Batch) -> dict[str, Any]:
-        steps = _steps(host, params, batch)
-        rebuilt = _objectives(representation).rebuilt(params[group]["autoencoder"], steps)
-        pictures = representation.encoder.inputs.pictures(steps.seen, rebuilt)
+    def frames(net: Net, batch: Batch) -> dict[str, Any]:
+        steps = _steps(net, batch)
+        rebuilt = _objectives(net).rebuilt(net.params[group]["autoencoder"], steps)
+        pictures = net.encoder.inputs.pictures(steps.seen, rebuilt)
         own = {f"autoencoder/{name}": pair for name, pair in pictures.items()}
-        return own | (before(params, batch) if before else {})
+        return own | (before(net, batch) if before else {})
 
     return frames if "autoencoder" in names else before
 
 
-def _with_target_copied(group: str, params: Params, _: Any) -> Params:
-    """The phases that move targets stand still during pretraining."""
-    if group not in params.get("target", ()):
-        return params
-    return {**params, "target": {**params["target"], group: params[group]}}
+def _copy_target(group: str, net: Net, _: Any) -> Net:
+    """The phases that move the target networks stand still during pretraining."""
+    if group not in (target := net.params.get("target", {})):
+        return net
+    return net.with_params({**net.params, "target": {**target, group: net.params[group]}})
 
 
-def _with_value_scaled(phase: Phase, host: Host) -> Phase:
-    def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
-        terms, diagnostics = phase.losses(params, batch)
-        own = terms.keys() & host.algorithm.representation.value_losses
-        return terms | {
-            x: host.hyperparameters["auxiliary/value"] * terms[x] for x in own
-        }, diagnostics
+def _with_value_scaled(phase: Phase) -> Phase:
+    def loss(net: Net, batch: Batch) -> LossOutput:
+        output, factor = phase.evaluate(net, batch), net.hyperparameters["auxiliary/value"]
+        scaled = {
+            name: factor * output.losses[name] for name in output.losses.keys() & _VALUE_LOSSES
+        }
+        return output._replace(losses=output.losses | scaled)
 
-    return dataclasses.replace(phase, losses=losses)
+    return dataclasses.replace(phase, loss=loss)

@@ -12,8 +12,8 @@ from upslope.core.interfaces import Params
 from upslope.core.spaces import Leaf, Space, Tree
 from upslope.maths.td import select
 from upslope.nets.decoder import ImageDecoder
-from upslope.nets.heads import by_entry
 from upslope.nets.layers import MLP, Layers
+from upslope.nets.policies import by_entry
 from upslope.nets.preprocessing import Inputs, flat_features, flat_size
 
 TERMS = "reward", "autoencoder", "forward", "inverse", "slowness", "diversity"
@@ -56,13 +56,14 @@ class Objectives:
         """The weights of a term's head, if it has one."""
         key = jax.random.fold_in(key, TERMS.index(term))
         if term != "autoencoder":
-            return self._heads[term].init(key) if term in self._heads else {}
-        parts: dict[str, MLP | ImageDecoder] = {**self._vectors, **self._images}
-        return {x: net.init(jax.random.fold_in(key, i)) for i, (x, net) in enumerate(parts.items())}
+            return self._heads[term].init_params(key) if term in self._heads else {}
+        inits = {name: net.init_params for name, net in self._vectors.items()}
+        inits |= {name: net.init for name, net in self._images.items()}
+        return {x: init(jax.random.fold_in(key, i)) for i, (x, init) in enumerate(inits.items())}
 
     def reward(self, params: Params, steps: Steps) -> Array:
         """The squared error of the reward, predicted from the features and the action."""
-        predicted = self._heads["reward"](params, self._with_action(steps))
+        predicted = self._heads["reward"].with_params(params)(self._with_action(steps))
         return _squared_error(predicted, steps.reward[..., None])
 
     def autoencoder(self, params: Params, steps: Steps) -> Array:
@@ -73,7 +74,7 @@ class Objectives:
         ]
         if net := self._vectors.get("vector"):
             flat = [x for i, x in enumerate(steps.seen) if str(i) not in self._images]
-            predicted = net(params["vector"], steps.features)
+            predicted = net.with_params(params["vector"])(steps.features)
             errors.append(_squared_error(predicted, jnp.concatenate(flat, axis=-1)))
         return jnp.stack(errors).mean(axis=0)
 
@@ -83,19 +84,19 @@ class Objectives:
         if net := self._vectors.get("vector"):
             sizes = {str(i): x.shape[-1] for i, x in enumerate(steps.seen) if str(i) not in leaves}
             ends = np.cumsum([*sizes.values()])[:-1]
-            parts = jnp.split(net(params["vector"], steps.features), ends, axis=-1)
+            parts = jnp.split(net.with_params(params["vector"])(steps.features), ends, axis=-1)
             leaves |= dict(zip(sizes, parts, strict=True))
         return [leaves.get(str(i), x) for i, x in enumerate(steps.seen)]
 
     def forward(self, params: Params, steps: Steps) -> Array:
         """The squared error of the next features. They are held fixed, or all could shrink to 0."""
-        predicted = self._heads["forward"](params, self._with_action(steps))
+        predicted = self._heads["forward"].with_params(params)(self._with_action(steps))
         return _squared_error(predicted, jax.lax.stop_gradient(steps.next_features))
 
     def inverse(self, params: Params, steps: Steps) -> Array:
         """The mean over the action's entries of its cross-entropy or its squared error."""
         both = jnp.concatenate([steps.features, steps.next_features], axis=-1)
-        outputs, leaves = self._heads["inverse"](params, both), self._action.leaves
+        outputs, leaves = self._heads["inverse"].with_params(params)(both), self._action.leaves
         parts = jnp.split(outputs, np.cumsum([_output_size(x) for x in leaves])[:-1], axis=-1)
         losses = [
             _action_losses(leaf, part, _as_taken(leaf, steps.action))
@@ -106,12 +107,10 @@ class Objectives:
 
     def slowness(self, params: Params, steps: Steps) -> Array:
         """The squared distance that the features move."""
-        del params
         return jnp.square(steps.features - steps.next_features).sum(axis=-1)
 
     def diversity(self, params: Params, steps: Steps) -> Array:
         """The mean of exp(-squared distance) over neighbours, once the rows are shuffled."""
-        del params
         (order,) = permutations(steps.key, 1, steps.weight.size)
         features, real = jax.lax.collapse(steps.features, 0, 2)[order], steps.weight.ravel()[order]
         closeness = jnp.exp(-jnp.square(features[1:] - features[:-1]).sum(axis=-1))

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from upslope.addons.auxiliary import Auxiliary
-from upslope.addons.custom import UseRule
+from upslope.addons.custom import Loss, Reward, UseRule
 from upslope.addons.named import NamedAddon
 from upslope.addons.prune import Prune
 from upslope.config.convert import plain_name
 from upslope.core.errors import UpslopeError, brief
-from upslope.learning.algorithm import Addon
+from upslope.learning.addon import Addon
+from upslope.learning.phase import check_unique
 
 NAMED: dict[str, type[NamedAddon]] = {kind.name: kind for kind in (Auxiliary, Prune)}
 
@@ -26,6 +27,8 @@ def checked_addons(addons: Any) -> tuple[Addon, ...]:
     ruled = [addon.phase for addon in listed if isinstance(addon, UseRule)]
     if len(set(ruled)) < len(ruled):
         raise UpslopeError("Two UseRule add-ons name the same phase, which has one rule. Keep one.")
+    for own in (Loss, Reward):
+        check_unique([addon.name for addon in listed if isinstance(addon, own)])
     for kind in NAMED.values():
         if sum(isinstance(addon, kind) for addon in listed) > 1:
             raise UpslopeError(f"An agent takes one {kind.__name__}. Keep one, or merge them.")

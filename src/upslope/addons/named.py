@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from upslope.config.convert import Code
 from upslope.config.fields import Config
-from upslope.learning.algorithm import Addon
+from upslope.learning.addon import Addon
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,8 +13,11 @@ from upslope.config.fields import Requires, setting
 from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError, one_of
 from upslope.core.interfaces import Metrics, Params
-from upslope.learning.algorithm import PROGRESS, Host
-from upslope.learning.phases import Batch, Phase
+from upslope.learning.addon import PROGRESS, PROGRESS_SCHEDULE
+from upslope.learning.batch import Batch
+from upslope.learning.net import Net
+from upslope.learning.normalizers import ReturnNormalizer
+from upslope.learning.phase import Phase
 from upslope.rules.pruning import Cuts, Pruned, by_name, first_cuts, masked, require_one_mode
 from upslope.rules.rule import Objective, Report
 from upslope.rules.surgery import Surgery
@@ -67,34 +70,36 @@ class Prune(NamedAddon):
 
     def schedules(self) -> dict[str, Linear]:
         """The run's clock."""
-        return PROGRESS
+        return PROGRESS_SCHEDULE
 
-    def init(self, params: Params, host: Host, key: Array) -> Params:
+    def init(self, net: Net, key: Array) -> Params:
         """The group "masks". Each network reaches the sparsity by itself."""
-        del key
+        # PopArt also sets this layer, outside any phase, which a mask would undo.
+        has_popart = isinstance(net.normalizer, ReturnNormalizer) and net.agent.scale_rewards
+        rescaled = ("critic/output/",) * has_popart
 
         def is_open(group: Params) -> Any:
-            flags = [not name.startswith(host.algorithm.rewritten) for name in by_name(group)]
+            flags = [not name.startswith(rescaled) for name in by_name(group)]
             return jax.tree.unflatten(jax.tree.structure(group), flags)
 
         cuts: Cuts = {}
-        for group in self._groups(host):
-            cuts |= first_cuts(self._surgery, {group: params[group]}, is_open)
+        for group in self._groups(net):
+            cuts |= first_cuts(self._surgery, {group: net.params[group]}, is_open)
         if not cuts:
-            raise UpslopeError(f"There is nothing to prune in {', '.join(self._groups(host))}.")
+            raise UpslopeError(f"There is nothing to prune in {', '.join(self._groups(net))}.")
         return {"masks": cuts}
 
-    def apply(self, phases: dict[str, Phase], host: Host) -> list[Phase]:
+    def apply(self, phases: dict[str, Phase], net: Net) -> list[Phase]:
         """Each phase that trains a pruned group, with its rule behind the masks."""
-        groups = set(self._groups(host)) - {"temperature"}
+        groups = set(self._groups(net)) - {"temperature"}
         return [
             _MaskedPhase(
                 **vars(phase),
                 pruned=Pruned(phase.rule, self._surgery),
-                time=host.hyperparameters["progress"],
+                time=net.hyperparameters[PROGRESS],
             )
             for phase in phases.values()
-            if not groups.isdisjoint(phase.groups)
+            if not groups.isdisjoint(phase.trains)
         ]
 
     @property
@@ -102,9 +107,9 @@ class Prune(NamedAddon):
         values = {name.removesuffix("_share"): x for name, x in self.values().items()}
         return Surgery(**{name: x for name, x in values.items() if name != "groups"})
 
-    def _groups(self, host: Host) -> list[str]:
-        phases = host.algorithm.phases(host.statistics, host.hyperparameters)
-        trained = list(dict.fromkeys(group for phase in phases for group in phase.groups))
+    def _groups(self, net: Net) -> list[str]:
+        phases = net.agent.phases()
+        trained = list(dict.fromkeys(group for phase in phases for group in phase.trains))
         if self.groups is None:
             return trained
         return [one_of("parameter group", name, trained) for name in self.groups]
@@ -118,11 +123,11 @@ class _MaskedPhase(Phase):
     time: Array
 
     def step(
-        self, params: Params, rule_state: Any, batch: Batch, key: Array
+        self, net: Net, rule_state: Any, batch: Batch, key: Array
     ) -> tuple[Params, Any, Metrics]:
         inner = dataclasses.replace(self, rule=_OnTheRunsClock(self.pruned, self.time))
-        state = rule_state, params["masks"]
-        params, (rule_state, cuts), metrics = Phase.step(inner, params, state, batch, key)
+        state = rule_state, net.params["masks"]
+        params, (rule_state, cuts), metrics = Phase.step(inner, net, state, batch, key)
         if "target" in params:
             # An average of masked weights keeps a fading trace of those that are masked for good.
             is_over, target = self.time >= self.pruned.surgery.stop, params["target"]

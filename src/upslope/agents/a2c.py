@@ -1,81 +1,108 @@
 """The advantage actor-critic with TD(λ), including bsuite's recurrent one (Osband et al. 2020)."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+import dataclasses
+from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
-import optax
+from jax import Array
 
-from upslope.agents.actor_critic import ActorCritic, ActorCriticSettings, Rows, Scales
-from upslope.config.fields import setting
-from upslope.config.schedules import Linear
-from upslope.core.errors import UpslopeError
-from upslope.core.interfaces import BuiltAgent, Hyperparameters, Metrics, Params
-from upslope.core.spaces import Spaces
-from upslope.learning.phases import Batch, Phase
-from upslope.rules import descend
-from upslope.rules.descent import flat_if_small
-from upslope.rules.rule import Losses
+from upslope import rules
+from upslope.agent import (
+    Batch,
+    Encoder,
+    Epochs,
+    Linear,
+    LossOutput,
+    Net,
+    NetworkFactory,
+    Networks,
+    OnPolicy,
+    Phase,
+    PolicyHead,
+    Scheduled,
+    Spaces,
+    Step,
+    UpslopeError,
+    ValueHead,
+    gae,
+    network_setting,
+    register,
+    setting,
+    value_targets,
+    with_default,
+)
+from upslope.agents.ppo import PPO
 
 
-@dataclass(frozen=True, kw_only=True)
-class A2C(ActorCriticSettings):
+@register("a2c")
+class A2C(OnPolicy):
     """The advantage actor-critic with TD(λ), for any observation and action space."""
 
-    name: ClassVar[str] = "a2c"
-    usual_rollout: ClassVar[int] = 32
+    default_rollout_size: ClassVar[int] = 32
 
-    gae_lambda: float | Linear = setting(0.9, "The λ of TD(λ).", least=0, most=1)
+    learning_rate: Scheduled = setting(Linear(3e-3, 3e-4), "Adam learning rate.", least=0)
+    gae_lambda: Scheduled = with_default(PPO, "gae_lambda", 0.9)
+    normalize_advantages: bool = with_default(PPO, "normalize_advantages", True)
+    entropy_weight: Scheduled = with_default(PPO, "entropy_weight", 0.0)
+    value_weight: Scheduled = with_default(PPO, "value_weight", 0.5)
+    max_grad_norm: Scheduled | None = with_default(PPO, "max_grad_norm", 5.0)
+    initial_std: float = with_default(PPO, "initial_std", 0.65)
     share_layers: bool = setting(
-        False, "bsuite's network: linear heads on the hidden layers plus the memory.", network=True
+        False, "bsuite's network: linear heads on shared hidden layers plus the RNN.", network=True
     )
-    learning_rate: float | Linear = setting(Linear(3e-3, 3e-4), "Adam's step size.", least=0)
-    entropy_weight: float | Linear = setting(0.0, "Weight of the entropy bonus.", least=0)
-    value_weight: float | Linear = setting(0.5, "Weight of the squared value error.", least=0)
-    max_grad_norm: float | Linear | None = setting(
-        5.0, "Clip on the gradient's global norm; none turns it off.", above=0
-    )
+    actor_network: NetworkFactory | None = network_setting("actor")
+    critic_network: NetworkFactory | None = network_setting("critic")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.share_layers and self.memory and self.hidden[-1:] != (self.memory_size,):
             raise UpslopeError(
-                f"share_layers adds the memory to the last hidden layer, so memory_size="
+                f"share_layers adds the RNN's output to the last hidden layer, so memory_size="
                 f"{self.memory_size} must equal that layer's width, and hidden is {self.hidden}."
             )
 
-    def build(self, spaces: Spaces) -> BuiltAgent:
-        """A2C for these spaces."""
-        return self.in_epochs(PolicyGradient(self, spaces), spaces)
-
-
-class PolicyGradient(ActorCritic):
-    """One gradient step on each rollout. The TD(λ) return is the value target of GAE."""
-
-    def __init__(self, settings: A2C, spaces: Spaces) -> None:
-        super().__init__(settings, spaces, sharing="layers" if settings.share_layers else "encoder")
-
-    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> list[Phase]:
-        """The phase "main"."""
-
-        def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
-            rows: Rows = batch.rows
-            policy, value, _ = self.replay(statistics, params, batch)
-            entropy = policy.entropy()
-            terms = {
-                "policy": -rows.advantage * policy.log_prob(rows.action),
-                "value": hyperparameters["value_weight"] * jnp.square(value - rows.value_target),
-                "entropy": -hyperparameters["entropy_weight"] * entropy,
-            }
-            return terms, {"policy/entropy": entropy}
-
-        adam = flat_if_small(optax.adam(hyperparameters["learning_rate"]))
-        main = Phase(
-            name="main",
-            groups=("encoder", "actor", "critic"),
-            losses=losses,
-            policy=lambda params, batch: self.replay(statistics, params, batch).policy,
-            rule=descend(adam, max_norm=hyperparameters.get("max_grad_norm")),
-            sums_over_time=True,
+    def networks(self, spaces: Spaces, key: Array) -> Networks:
+        actor_key, critic_key, encoder_key, _ = jax.random.split(key, 4)
+        encoder = Encoder(self, spaces, self.share_layers).init(encoder_key)
+        actor = self.layers(encoder.size, self.actor_network)
+        critic = self.layers(encoder.size, self.critic_network)
+        if self.share_layers:
+            actor, critic = (dataclasses.replace(x, widths=()) for x in (actor, critic))
+        return Networks(
+            encoder=encoder,
+            actor=PolicyHead(spaces.action, actor, self.initial_std).init(actor_key),
+            critic=ValueHead(critic).init(critic_key),
+            acting=["actor"],
         )
-        return [main]
+
+    def act(self, net: Net, step: Step, key: Array | None) -> tuple[Any, ...]:
+        policy = net.policy(step)
+        action = policy.mode() if key is None else policy.sample(key)
+        return action, {"log_prob": policy.log_prob(action)}
+
+    def prepare(self, net: Net, batch: Batch, key: Array) -> tuple[Net, Batch]:
+        """The TD(λ) return is the value target of GAE."""
+
+        def estimator(errors: Array) -> Array:
+            return gae(errors, batch.discount, batch.ended, self.gae_lambda)
+
+        return value_targets(net, batch, estimator, normalize_advantages=self.normalize_advantages)
+
+    def loss(self, net: Net, batch: Batch) -> LossOutput:
+        policy, value = net.policy_and_value(batch)
+        entropy = policy.entropy()
+        losses = {
+            "policy": -batch.advantage * policy.log_prob(batch.action),
+            "value": self.value_weight * jnp.square(value - batch.value_target),
+            "entropy": -self.entropy_weight * entropy,
+        }
+        return LossOutput(losses, {"policy/entropy": entropy})
+
+    def phases(self) -> list[Phase]:
+        """One gradient step on each rollout."""
+        rule, batches = (
+            rules.adam(self.learning_rate, self.max_grad_norm),
+            Epochs(sum_over_time=True),
+        )
+        return [Phase("main", ["encoder", "actor", "critic"], self.loss, rule, batches=batches)]

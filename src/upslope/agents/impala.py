@@ -1,64 +1,67 @@
 """IMPALA (Espeholt et al. 2018): an actor-critic whose actors lag, corrected by V-trace."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.agents.a2c import A2C, PolicyGradient
-from upslope.agents.actor_critic import Estimator
-from upslope.config.fields import setting, with_default
-from upslope.config.schedules import Linear
-from upslope.core.interfaces import BuiltAgent, Hyperparameters, Mode
-from upslope.core.spaces import Spaces
-from upslope.learning.lagging import LaggingAgent
-from upslope.maths.returns import vtrace
+from upslope.agent import (
+    Batch,
+    BuiltAgent,
+    Mode,
+    Net,
+    PolicyLagLearner,
+    Scheduled,
+    Spaces,
+    evaluate_rollout,
+    register,
+    setting,
+    value_targets,
+    vtrace,
+    with_default,
+)
+from upslope.agents.a2c import A2C
 
 
-@dataclass(frozen=True, kw_only=True)
+@register("impala")
 class IMPALA(A2C):
     """An actor-critic that corrects for lagging actors, for any observation and action space."""
 
-    name: ClassVar[str] = "impala"
     worker_mode: ClassVar[Mode] = "async"
 
-    gae_lambda: float | Linear = with_default(A2C, "gae_lambda", 0.95)
+    gae_lambda: Scheduled = with_default(A2C, "gae_lambda", 0.95)
     normalize_advantages: bool = with_default(A2C, "normalize_advantages", False)
-    entropy_weight: float | Linear = with_default(A2C, "entropy_weight", 0.01)
-    max_grad_norm: float | Linear | None = with_default(A2C, "max_grad_norm", 40.0)
-    error_cap: float | Linear = setting(1.0, "V-trace's cap on the ratio of an error.", above=0)
-    trace_cap: float | Linear = setting(1.0, "Its cap on the ratio in a trace.", least=0)
-    policy_cap: float | Linear = setting(1.0, "Its cap on the policy gradient's ratio.", above=0)
+    entropy_weight: Scheduled = with_default(A2C, "entropy_weight", 0.01)
+    max_grad_norm: Scheduled | None = with_default(A2C, "max_grad_norm", 40.0)
+    error_cap: Scheduled = setting(
+        1.0, "V-trace's rho bar: the clip on a TD error's ratio.", above=0
+    )
+    trace_cap: Scheduled = setting(1.0, "V-trace's c bar: the clip on a trace's ratio.", least=0)
+    policy_cap: Scheduled = setting(1.0, "The clip on the policy gradient's ratio.", above=0)
     lag_rollouts: int = setting(
-        2, "Without Ray, how many updates the actors are behind.", least=0, most=1_000
+        2, "Without Ray, the policy lag of the actors, in updates.", least=0, most=1_000
     )
     squash_rewards: bool = setting(False, "Learn from 5 tanh(r / 5), and 0.3 of that below 0.")
 
-    def clipped(self, rewards: Array, hyperparameters: Hyperparameters) -> Array:
-        """Raw rewards under `reward_clip`, and then squashed."""
-        rewards = super().clipped(rewards, hyperparameters)
+    def clip_reward(self, reward: Array) -> Array:
+        reward = super().clip_reward(reward)
         if not self.squash_rewards:
-            return rewards
-        return jnp.where(rewards < 0, 1.5, 5) * jnp.tanh(rewards / 5)
+            return reward
+        return jnp.where(reward < 0, 1.5, 5) * jnp.tanh(reward / 5)
+
+    def prepare(self, net: Net, batch: Batch, key: Array) -> tuple[Net, Batch]:
+        """V-trace targets and advantages. A ratio past every clip need not be finite."""
+        batch = evaluate_rollout(net, batch)
+        log_ratio = batch.current_log_prob - batch.log_prob
+        caps = self.error_cap, self.trace_cap, self.policy_cap
+        rho, c, weights = (jnp.minimum(jnp.exp(log_ratio), cap) for cap in caps)
+        return value_targets(
+            net,
+            batch.with_metrics({"policy/ratio": weights, "policy/kl": -log_ratio}),
+            lambda errors: vtrace(errors, batch.discount, batch.ended, rho, c, self.gae_lambda),
+            normalize_advantages=self.normalize_advantages,
+            advantage_weights=weights,
+        )
 
     def build(self, spaces: Spaces) -> BuiltAgent:
-        """IMPALA for these spaces."""
-        shape, lag = self.rollout_shape, self.lag_rollouts
-        return LaggingAgent(VTrace(self, spaces), spaces, shape, self.window_steps, lag=lag)
-
-
-class VTrace(PolicyGradient):
-    """A2C's phase, on targets and advantages that are weighted by capped ratios."""
-
-    def estimator(
-        self, log_ratios: Array, discounts: Array, ended: Array, hyperparameters: Hyperparameters
-    ) -> Estimator:
-        """V-trace, in which a ratio past every cap need not be finite."""
-        caps = [hyperparameters[f"{name}_cap"] for name in ("error", "trace", "policy")]
-        rho, c, weights = (jnp.minimum(jnp.exp(log_ratios), cap) for cap in caps)
-        return Estimator(
-            lambda errors: vtrace(errors, discounts, ended, rho, c, hyperparameters["gae_lambda"]),
-            weights,
-            {"policy/ratio": weights.mean(), "policy/kl": -log_ratios.mean()},
-        )
+        return PolicyLagLearner(self, spaces, self.lag_rollouts)

@@ -1,110 +1,113 @@
-"""Proximal policy optimisation (Schulman et al. 2017)."""
+"""Proximal policy optimization (Schulman et al. 2017)."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
+import jax
 import jax.numpy as jnp
-import optax
+from jax import Array
 
-from upslope.agents.actor_critic import ActorCritic, ActorCriticSettings, Rows, Scales
-from upslope.config.fields import setting
-from upslope.config.schedules import Linear
-from upslope.core.interfaces import BuiltAgent, Hyperparameters, Metrics, Params
-from upslope.core.spaces import Spaces
-from upslope.learning.phases import Batch, Phase
-from upslope.maths.surrogates import clipped_surrogate, value_error
-from upslope.nets.actor_critic import Outputs
-from upslope.rules import descend
-from upslope.rules.descent import flat_if_small
-from upslope.rules.rule import Losses
+from upslope import rules
+from upslope.agent import (
+    Batch,
+    Encoder,
+    Epochs,
+    Linear,
+    LossOutput,
+    Net,
+    NetworkFactory,
+    Networks,
+    OnPolicy,
+    Phase,
+    PolicyHead,
+    Scheduled,
+    Spaces,
+    Step,
+    ValueHead,
+    clipped_surrogate,
+    gae,
+    network_setting,
+    register,
+    setting,
+    value_error,
+    value_targets,
+)
 
 
-@dataclass(frozen=True, kw_only=True)
-class PPO(ActorCriticSettings):
-    """Proximal policy optimisation, for any observation and action space."""
-
-    name: ClassVar[str] = "ppo"
-    usual_rollout: ClassVar[int] = 1024
+@register("ppo")
+class PPO(OnPolicy):
+    """Proximal policy optimization, for any observation and action space."""
 
     epochs: int = setting(8, "Passes over each rollout.", least=1, most=100_000)
-    minibatch_size: int = setting(128, "Most transitions in one gradient step.", least=1)
-    learning_rate: float | Linear = setting(Linear(1e-3, 1e-4), "Adam's step size.", least=0)
-    clip_range: float | Linear = setting(0.2, "How far a ratio may leave 1.", least=0)
-    value_clip_range: float | Linear | None = setting(
-        None, "How far a value may leave the old one, in the critic's units.", least=0
+    minibatch_size: int = setting(128, "Maximum transitions per gradient step.", least=1)
+    learning_rate: Scheduled = setting(Linear(1e-3, 1e-4), "Adam learning rate.", least=0)
+    gae_lambda: Scheduled = setting(
+        0.95, "Lambda of generalized advantage estimation (GAE).", least=0, most=1
     )
-    entropy_weight: float | Linear = setting(0.0, "Weight of the entropy bonus.", least=0)
-    value_weight: float | Linear = setting(0.5, "Weight of the squared value error.", least=0)
-    max_grad_norm: float | Linear | None = setting(
-        0.5, "Clip on the gradient's global norm; none turns it off.", above=0
+    normalize_advantages: bool = setting(True, "Standardize each rollout's advantages.")
+    clip_range: Scheduled = setting(0.2, "Clip range of the probability ratio.", least=0)
+    value_clip_range: Scheduled | None = setting(
+        None, "Clip range of the value, in the critic's units; none turns it off.", least=0
     )
+    entropy_weight: Scheduled = setting(0.0, "Entropy coefficient.", least=0)
+    value_weight: Scheduled = setting(0.5, "Value loss coefficient.", least=0)
+    max_grad_norm: Scheduled | None = setting(
+        0.5, "Gradient clipping norm; none turns it off.", above=0
+    )
+    initial_std: float = setting(
+        0.65, "Initial standard deviation of Box actions, which span -1 to 1.", above=0
+    )
+    actor_network: NetworkFactory | None = network_setting("actor")
+    critic_network: NetworkFactory | None = network_setting("critic")
 
-    def build(self, spaces: Spaces) -> BuiltAgent:
-        """PPO for these spaces."""
-        return self.in_epochs(ClippedPolicyGradient(self, spaces), spaces)
-
-
-class ClippedPolicyGradient(ActorCritic):
-    """One phase, which trains every group on three losses."""
-
-    def __init__(self, settings: PPO, spaces: Spaces) -> None:
-        super().__init__(settings, spaces, sharing="encoder")
-        self._epochs, self._minibatch_size = settings.epochs, settings.minibatch_size
-        self.surrogate = clipped_surrogate
-
-    def terms(
-        self, params: Params, outputs: Outputs, rows: Rows, hyperparameters: Hyperparameters
-    ) -> tuple[Losses, Metrics]:
-        """The losses and diagnostics of each row."""
-        del params
-        policy, value, _ = outputs
-        log_ratio = policy.log_prob(rows.action) - rows.log_prob
-        ratio = jnp.exp(log_ratio)
-        entropy = policy.entropy()
-        error = value_error(
-            value, rows.value_target, rows.value, hyperparameters.get("value_clip_range")
+    def networks(self, spaces: Spaces, key: Array) -> Networks:
+        actor_key, critic_key, encoder_key, _ = jax.random.split(key, 4)
+        encoder = Encoder(self, spaces).init(encoder_key)
+        actor_layers = self.layers(encoder.size, self.actor_network)
+        return Networks(
+            encoder=encoder,
+            actor=PolicyHead(spaces.action, actor_layers, self.initial_std).init(actor_key),
+            critic=ValueHead(self.layers(encoder.size, self.critic_network)).init(critic_key),
+            acting=["actor"],
         )
+
+    def act(self, net: Net, step: Step, key: Array | None) -> tuple[Any, ...]:
+        policy = net.policy(step)
+        action = policy.mode() if key is None else policy.sample(key)
+        return action, {"log_prob": policy.log_prob(action)}
+
+    def prepare(self, net: Net, batch: Batch, key: Array) -> tuple[Net, Batch]:
+        """Adds `advantage`, `value` and `value_target`, by GAE."""
+
+        def estimator(errors: Array) -> Array:
+            return gae(errors, batch.discount, batch.ended, self.gae_lambda)
+
+        return value_targets(net, batch, estimator, normalize_advantages=self.normalize_advantages)
+
+    def loss(self, net: Net, batch: Batch) -> LossOutput:
+        return self.loss_terms(net, batch, *net.policy_and_value(batch))
+
+    def loss_terms(self, net: Net, batch: Batch, policy: Any, value: Array) -> LossOutput:
+        log_ratio = policy.log_prob(batch.action) - batch.log_prob
+        ratio, entropy = jnp.exp(log_ratio), policy.entropy()
+        error = value_error(value, batch.value_target, batch.value, self.value_clip_range)
         losses = {
-            "policy": -self.surrogate(ratio, rows.advantage, hyperparameters["clip_range"]),
-            "value": hyperparameters["value_weight"] * error,
-            "entropy": -hyperparameters["entropy_weight"] * entropy,
+            "policy": -self.surrogate(ratio, batch.advantage),
+            "value": self.value_weight * error,
+            "entropy": -self.entropy_weight * entropy,
         }
-        diagnostics = {
+        metrics = {
             "policy/entropy": entropy,
             "policy/kl": ratio - 1 - log_ratio,
-            "policy/clipped_share": (abs(ratio - 1) > hyperparameters["clip_range"]).astype(
-                jnp.float32
-            ),
+            "policy/clipped_share": abs(ratio - 1) > self.clip_range,
         }
-        return losses, diagnostics
+        return LossOutput(losses, metrics)
 
-    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> list[Phase]:
-        """The phase "main"."""
+    def surrogate(self, ratio: Array, advantage: Array) -> Array:
+        return clipped_surrogate(ratio, advantage, self.clip_range)
 
-        def losses(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
-            return self.terms(
-                params, self.replay(statistics, params, batch), batch.rows, hyperparameters
-            )
-
-        adam = _slower_spread(flat_if_small(optax.adam(hyperparameters["learning_rate"], eps=1e-5)))
-        main = Phase(
-            name="main",
-            groups=("encoder", "actor", "critic"),
-            losses=losses,
-            policy=lambda params, batch: self.replay(statistics, params, batch).policy,
-            rule=descend(adam, max_norm=hyperparameters.get("max_grad_norm")),
-            epochs=self._epochs,
-            minibatch_size=self._minibatch_size,
-        )
-        return [main]
-
-
-def _slower_spread(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Smaller steps for the log spread, so that exploration outlasts the first good policy."""
-
-    def update(gradient: Params, state: Any, params: Params | None = None) -> tuple[Params, Any]:
-        steps, state = optimizer.update(gradient, state, params)
-        actor = {**steps["actor"], "log_std": 0.4 * steps["actor"]["log_std"]}
-        return {**steps, "actor": actor}, state
-
-    return optax.GradientTransformation(optimizer.init, update)
+    def phases(self) -> list[Phase]:
+        # The standard deviation learns slowly, so that exploration outlasts the first good policy.
+        slower = {"actor/log_std": 0.4}
+        rule = rules.adam(self.learning_rate, self.max_grad_norm, eps=1e-5, scale=slower)
+        batches = Epochs(self.epochs, self.minibatch_size)
+        return [Phase("main", ["encoder", "actor", "critic"], self.loss, rule, batches=batches)]

@@ -1,206 +1,162 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.agents.exposed import Acts, Exposed
-from upslope.agents.off_policy import Rows, Scales, Snapshot
-from upslope.agents.replayed import adam
-from upslope.agents.storage import Sample
-from upslope.agents.twins import Twins, TwinSettings
-from upslope.config.fields import Requires, setting, with_default
-from upslope.config.schedules import Linear
-from upslope.core.errors import UpslopeError
-from upslope.core.interfaces import BuiltAgent, Hyperparameters, Metrics, Params
-from upslope.core.spaces import Spaces, Tree
-from upslope.core.transitions import TimeStep
-from upslope.learning.algorithm import Model
-from upslope.learning.phases import Batch, Phase
-from upslope.nets.action_spaces import BoxActions
-from upslope.nets.soft import Candidates, Continuous, Discrete
-from upslope.rules.rule import Losses
+from upslope.agent import (
+    Batch,
+    BoxActions,
+    Encoder,
+    LossOutput,
+    Net,
+    NetworkFactory,
+    Networks,
+    OffPolicy,
+    Phase,
+    Requires,
+    Scheduled,
+    SoftActor,
+    Spaces,
+    Step,
+    UpslopeError,
+    WeightedActions,
+    actions_of,
+    network_setting,
+    q_critic,
+    register,
+    setting,
+    td_loss,
+    with_default,
+)
+
+_NO_TARGET = Requires("target_entropy=None", lambda values: values["target_entropy"] is None)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SAC(TwinSettings):
+@register("sac")
+class SAC(OffPolicy):
     """Soft actor-critic, for bounded continuous actions or for discrete ones."""
 
-    name: ClassVar[str] = "sac"
-
-    learning_rate: float | Linear = with_default(TwinSettings, "learning_rate", 5e-4)
-    initial_temperature: float = setting(0.1, "The first weight of the entropy.", above=0)
-    temperature_learning_rate: float | Linear | None = setting(
-        None, "Its logarithm's step size; none is learning_rate, and 0 holds it.", least=0
+    learning_rate: Scheduled = with_default(OffPolicy, "learning_rate", 5e-4)
+    actor_learning_rate: Scheduled | None = setting(
+        None, "Learning rate of the actor; none is learning_rate.", least=0
     )
-    target_entropy: float | Linear | None = setting(
-        None, "The entropy to steer for, in nats; none is automatic."
+    twin_critics: bool = setting(True, "Clipped double Q-learning: the lesser of two critics.")
+    tau: Scheduled = setting(0.005, "Polyak coefficient of the target networks.", above=0, most=1)
+    initial_temperature: float = setting(0.1, "Initial entropy coefficient, alpha.", above=0)
+    temperature_learning_rate: Scheduled | None = setting(
+        None, "Learning rate of log alpha; none is learning_rate, and 0 fixes alpha.", least=0
     )
-    entropy_share: float | Linear = setting(
+    target_entropy: Scheduled | None = setting(None, "Target entropy in nats; none is automatic.")
+    entropy_share: Scheduled = setting(
         0.5,
-        "For discrete actions, the automatic target's share of the most.",
+        "Discrete target entropy, as a share of the maximum.",
         least=0,
         most=1,
-        needs=Requires("target_entropy=None", lambda values: values["target_entropy"] is None),
+        needs=_NO_TARGET,
     )
+    actor_network: NetworkFactory | None = network_setting("actor")
+    critic_network: NetworkFactory | None = network_setting("critic")
 
-    def build(self, spaces: Spaces) -> BuiltAgent:
-        """SAC for these spaces."""
-        return self.with_replay(SoftActorCritic(self, spaces), spaces)
+    @property
+    def critics(self) -> list[str]:
+        return ["critic_1", "critic_2"][: 1 + self.twin_critics]
 
-    def require_fit(self, spaces: Spaces) -> None:
+    def networks(self, spaces: Spaces, key: Array) -> Networks:
+        encoder_key, heads_key = jax.random.split(key)
+        *critic_keys, actor_key = jax.random.split(heads_key, 3)
+        encoder, actions = Encoder(self, spaces), actions_of(spaces.action, "SAC")
+        critic = q_critic(actions, self.layers(encoder.size, self.critic_network))
+        critics: Any = {name: critic.init(critic_keys[i]) for i, name in enumerate(self.critics)}
+        return Networks(
+            encoder=encoder.init(encoder_key),
+            actor=SoftActor(actions, self.layers(encoder.size, self.actor_network)).init(actor_key),
+            **critics,
+            temperature=jnp.log(self.initial_temperature),  # It is learned as its logarithm.
+            acting=["actor"],
+            target=["encoder", *self.critics],
+        )
+
+    def act(self, net: Net, step: Step, key: Array | None) -> tuple[Any, ...]:
+        policy = net.policy(step)
+        return policy.mode() if key is None else policy.sample(key), {}
+
+    def soft_value(
+        self, critics: list[Any], alpha: Any, features: Array, actions: WeightedActions
+    ) -> Array:
+        """E[min Q - alpha log pi]: from one reparameterized sample, or exact if discrete."""
+        q = functools.reduce(jnp.minimum, [critic.values(features, actions) for critic in critics])
+        return actions.expectation(q - alpha * actions.log_probs)
+
+    def prepare(self, net: Net, batch: Batch, key: Array) -> Batch:
+        """Adds the soft Bellman target, and the entropy of the actor's sample for this batch."""
+        next_key, actor_key = jax.random.split(key)
+        next_value = self.soft_value(
+            [net.target[name] for name in self.critics],
+            jnp.exp(net.temperature),
+            net.target.features(batch.next),
+            net.policy(batch.next).weighted_actions(next_key),
+        )
+        actions = net.actor(net.features(batch), batch.mask).weighted_actions(actor_key)
+        return batch.add(
+            value_target=batch.n_step_return + batch.discount * next_value,
+            entropy=-actions.expectation(actions.log_probs),
+            actor_key=actor_key,
+        )
+
+    def td_error(self, net: Net, batch: Batch) -> Array:
+        """The critics' mean absolute error, so that their errors cannot cancel."""
+        values = jnp.stack([net[x](net.features(batch), batch.action) for x in self.critics])
+        return jnp.abs(values - batch.value_target[None]).mean(axis=0)
+
+    def critic_loss(self, net: Net, batch: Batch) -> LossOutput:
+        features = net.features(batch)
+        values = [net[name](features, batch.action) for name in self.critics]
+        losses = {
+            f"q{i}": batch.importance
+            * td_loss(q - batch.value_target, self.huber_delta, net.largest_reward)
+            for i, q in enumerate(values, 1)
+        }
+        return LossOutput(losses, {"q/mean": values[0]})
+
+    def actor_loss(self, net: Net, batch: Batch) -> LossOutput:
+        features, critics = net.features(batch), [net[name] for name in self.critics]
+        actions = net.actor(features, batch.mask).weighted_actions(batch.actor_key)
+        value = self.soft_value(critics, jnp.exp(net.temperature), features, actions)
+        return LossOutput({"policy": -value})
+
+    def temperature_loss(self, net: Net, batch: Batch) -> LossOutput:
+        actions, target = net.actor.actions, self.target_entropy
+        if target is None and isinstance(actions, BoxActions):
+            target = -actions.free_size
+        elif target is None:
+            target = self.entropy_share * jnp.log(actions.legal(batch.mask).sum(axis=-1))
+        metrics = {"policy/entropy": batch.entropy, "policy/temperature": jnp.exp(net.temperature)}
+        return LossOutput({"temperature": net.temperature * (batch.entropy - target)}, metrics)
+
+    def phases(self) -> list[Phase]:
+        def polyak(net: Net, _: Any) -> Net:
+            return net.update_target(self.tau)
+
+        critics, alpha_rate = ["encoder", *self.critics], self.temperature_learning_rate
+        return [
+            Phase("critic", critics, self.critic_loss, self.adam(per_group=True), after=polyak),
+            Phase("actor", ["actor"], self.actor_loss, self.adam(self.actor_learning_rate)),
+            Phase("temperature", ["temperature"], self.temperature_loss, self.adam(alpha_rate)),
+        ]
+
+    def validate(self, spaces: Spaces) -> None:
         """An entropy that no policy has would drive the temperature to 0 or to infinity."""
-        goal, leaves = self.schedules().get("target_entropy"), spaces.action.leaves
-        least, most = 0.0, sum(np.log(x.counts).sum() for x in leaves if x.kind != "box")
-        if any(leaf.kind == "box" for leaf in leaves):
-            least, most = -np.inf, np.log(2) * BoxActions(spaces.action, "SAC").free_size
-        if goal and not all(least <= x <= most for x in (goal.start, goal.end)):
+        target, actions = self.schedules().get("target_entropy"), actions_of(spaces.action, "SAC")
+        least, most = 0.0, np.log(actions.size)
+        if isinstance(actions, BoxActions):
+            least, most = -np.inf, np.log(2) * actions.free_size
+        if target and not all(least <= x <= most for x in (target.start, target.end)):
             raise UpslopeError(
                 f"target_entropy={self.target_entropy} is out of reach: in this action space a "
                 f"policy has from {least:g} to {most:.3g} nats. Choose a value in between."
             )
-
-
-class Drawn(NamedTuple):
-    """The actor's draw for a batch. Its loss repeats the draw, and the temperature's reads it."""
-
-    entropy: Array
-    key: Array
-
-
-class SoftActorCritic(Twins):
-    """The critics, then the actor, then the temperature."""
-
-    def __init__(self, settings: SAC, spaces: Spaces) -> None:
-        super().__init__(settings, spaces, follow_actor=False)
-        is_continuous = any(leaf.kind == "box" for leaf in spaces.action.leaves)
-        self.form: Any = (Continuous if is_continuous else Discrete)(spaces.action, self.layers)
-
-    def init_heads(self, key: Array, hyperparameters: Hyperparameters) -> Params:
-        """The actor, the critics, and the temperature's logarithm."""
-        keys = jax.random.split(key, 3)
-        return {
-            "actor": self.form.actor.init(keys[2]),
-            **{name: self.form.critic.init(keys[i]) for i, name in enumerate(self.critics)},
-            "temperature": jnp.log(hyperparameters["initial_temperature"]),
-        }
-
-    def choose(
-        self, snapshot: Snapshot, features: Array, timestep: TimeStep, noise: Any, key: Array | None
-    ) -> tuple[Tree, Any]:
-        """A drawn action, or the central one."""
-        policy = self.form.policy(snapshot.params["actor"], features, timestep.mask)
-        action = self.form.choose(policy, key, snapshot.scales.at_random)
-        return self.form.actions.nest(action), noise
-
-    def value(self, critic: Params, features: Array, action: Tree) -> Array:
-        """One critic's value of a stored action."""
-        value: Array = self.form.value(critic, features, self.form.actions.flat(action))
-        return value
-
-    def aimed(
-        self,
-        model: Model,
-        sample: Sample,
-        batch: Batch,
-        hyperparameters: Hyperparameters,
-        key: Array,
-    ) -> Rows:
-        """The target critics' soft value under the present actor."""
-        del hyperparameters
-        (params, scales), now_key = model, jax.random.split(key)[1]
-        soft = self._task_value(params, params["target"], *self.later(model, sample, key))
-        now = self._candidates(
-            params, self.features(scales, params, batch), batch.rows.mask, now_key
-        )
-        return sample.rows._replace(
-            target=sample.returns + sample.discounts * soft,
-            drawn=Drawn(-now.mean(now.log_probs), now_key),
-        )
-
-    def later(self, model: Model, sample: Sample, key: Array) -> tuple[Array, Candidates]:
-        """Where targets bootstrap: the target encoder's features, and the present actor's draw."""
-        params, scales = model
-        online, target = (
-            self.later_features(scales, x, sample) for x in (params, params["target"])
-        )
-        return target, self._candidates(params, online, sample.later_mask, jax.random.split(key)[0])
-
-    def actor_losses(self, params: Params, features: Array, candidates: Candidates) -> Losses:
-        """The loss "policy"."""
-        return {"policy": -self._task_value(params, params, features, candidates)}
-
-    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> list[Phase]:
-        """The phases "critic", "actor" and "temperature"."""
-
-        def ascent(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
-            features, rows = self.features(statistics, params, batch), batch.rows
-            candidates = self._candidates(params, features, rows.mask, rows.drawn.key)
-            return self.actor_losses(params, features, candidates), {}
-
-        def steering(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
-            entropy, log_temperature = batch.rows.drawn.entropy, params["temperature"]
-            goal = hyperparameters.get(
-                "target_entropy", self.form.usual_entropy(batch.rows.mask, hyperparameters)
-            )
-            diagnostics = {
-                "policy/entropy": entropy,
-                "policy/temperature": jnp.exp(log_temperature),
-            }
-            return {"temperature": log_temperature * (entropy - goal)}, diagnostics
-
-        critic = Phase(
-            name="critic",
-            groups=("encoder", *self.critics),
-            losses=functools.partial(self.critic_losses, statistics, hyperparameters),
-            rule=adam(hyperparameters, per_group=True),
-            after=lambda params, _: self.follow(params, hyperparameters["tau"]),
-        )
-        actor = Phase(
-            name="actor",
-            groups=("actor",),
-            losses=ascent,
-            policy=lambda params, batch: self.form.policy(
-                params["actor"], self.features(statistics, params, batch), batch.rows.mask
-            ),
-            rule=adam(hyperparameters, "actor_learning_rate"),
-        )
-        rule = adam(hyperparameters, "temperature_learning_rate")
-        return [
-            critic,
-            actor,
-            Phase(name="temperature", groups=("temperature",), losses=steering, rule=rule),
-        ]
-
-    def exposed(
-        self, params: Params, features: Array, rows: Rows, hyperparameters: Hyperparameters
-    ) -> Exposed:
-        """The actor's actions, and the first critic's value of the stored one."""
-        del hyperparameters
-        policy = self.form.policy(params["actor"], features, rows.mask)
-        acts = Acts(lambda key: self.form.actions.nest(self.form.choose(policy, key, False)))
-        return Exposed(acts, self.value(params["critic_1"], features, rows.action), features)
-
-    def soft_value(
-        self, critics: list[Params], temperature: Any, features: Array, candidates: Candidates
-    ) -> Array:
-        """The expectation of the least critic, plus the temperature times the entropy."""
-        values = [self.form.values(critic, features, candidates) for critic in critics]
-        least = functools.reduce(jnp.minimum, values)
-        return candidates.mean(least - temperature * candidates.log_probs)
-
-    def _candidates(self, params: Params, features: Array, mask: Array, key: Array) -> Candidates:
-        policy = self.form.policy(params["actor"], features, mask)
-        candidates: Candidates = self.form.candidates(policy, key)
-        return candidates
-
-    def _task_value(
-        self, params: Params, critics: Params, features: Array, candidates: Candidates
-    ) -> Array:
-        twins = [critics[name] for name in self.critics]
-        return self.soft_value(twins, jnp.exp(params["temperature"]), features, candidates)

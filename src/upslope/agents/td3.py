@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -10,181 +9,161 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.agents.exposed import Acts, Exposed
-from upslope.agents.off_policy import Rows, Scales, Snapshot
-from upslope.agents.replayed import adam
-from upslope.agents.storage import Sample
-from upslope.agents.twins import Twins, TwinSettings
-from upslope.config.fields import Requires, setting, with_default
-from upslope.config.schedules import Linear
-from upslope.core.interfaces import BuiltAgent, Hyperparameters, Metrics, Params
-from upslope.core.spaces import Spaces, Tree
-from upslope.core.transitions import TimeStep
-from upslope.learning.algorithm import Model
-from upslope.learning.phases import Batch, Phase
-from upslope.nets.action_spaces import BoxActions
-from upslope.nets.critics import Critic
-from upslope.nets.encoder import Carry
-from upslope.nets.layers import MLP
-from upslope.rules.rule import Losses
+from upslope.agent import (
+    Batch,
+    BoxActions,
+    BoxCritic,
+    DeterministicActor,
+    Encoder,
+    LossOutput,
+    Net,
+    NetworkFactory,
+    Networks,
+    OffPolicy,
+    Phase,
+    Replay,
+    Requires,
+    Scheduled,
+    Spaces,
+    Step,
+    network_setting,
+    register,
+    setting,
+    td_loss,
+    with_default,
+)
+from upslope.agents.sac import SAC
 
-_OU_PULL, _OU_KICK = 0.15, 0.2
+_OU_THETA, _OU_SIGMA = 0.15, 0.2
 
 
-@dataclass(frozen=True, kw_only=True)
-class TD3(TwinSettings):
-    """Twin delayed deterministic policy gradients, for bounded continuous actions."""
+@register("td3")
+class TD3(OffPolicy):
+    """Twin delayed deep deterministic policy gradient, for bounded continuous actions."""
 
-    name: ClassVar[str] = "td3"
+    exploration_setting: ClassVar[str | None] = "noise_scale"
 
+    actor_learning_rate: Scheduled | None = with_default(SAC, "actor_learning_rate", None)
+    twin_critics: bool = with_default(SAC, "twin_critics", True)
+    tau: Scheduled = with_default(SAC, "tau", 0.005)
     actor_period_updates: int = setting(
-        2, "Updates per step of the actor and the targets.", least=1, most=1_000_000
+        2, "Policy delay: critic updates per actor and target update.", least=1, most=1_000_000
     )
     noise: Literal["gaussian", "ou"] = setting(
         "gaussian", "Exploration noise: gaussian, or ou for Ornstein-Uhlenbeck."
     )
-    noise_scale: float | Linear = setting(0.1, "Its size; actions span -1 to 1.", least=0)
-    target_noise: float | Linear = setting(0.2, "Spread of the target action's noise.", least=0)
+    noise_scale: Scheduled = setting(
+        0.1, "Scale of the exploration noise; actions span -1 to 1.", least=0
+    )
+    target_noise: Scheduled = setting(
+        0.2, "Standard deviation of the target policy smoothing noise.", least=0
+    )
     target_noise_clip: float = setting(
         0.5,
-        "The most that this noise may be.",
+        "Clip on the target policy smoothing noise.",
         least=0,
         needs=Requires("target_noise", lambda values: values["target_noise"]),
     )
-    l2_weight: float | None = setting(None, "Weight of half the squared weights.", least=0)
+    l2_weight: float | None = setting(None, "L2 regularization coefficient.", least=0)
+    actor_network: NetworkFactory | None = network_setting("actor")
+    critic_network: NetworkFactory | None = network_setting("critic")
 
-    def build(self, spaces: Spaces) -> BuiltAgent:
-        """The agent for these spaces."""
-        return self.with_replay(DeterministicPolicyGradient(self, spaces), spaces)
+    @property
+    def critics(self) -> list[str]:
+        return ["critic_1", "critic_2"][: 1 + self.twin_critics]
+
+    def networks(self, spaces: Spaces, key: Array) -> Networks:
+        encoder_key, heads_key = jax.random.split(key)
+        *critic_keys, actor_key = jax.random.split(heads_key, 3)
+        actions, encoder = BoxActions(spaces.action, type(self).__name__), Encoder(self, spaces)
+        actor = DeterministicActor(actions, self.layers(encoder.size, self.actor_network))
+        critic = BoxCritic(actions, self.layers(encoder.size, self.critic_network))
+        critics: Any = {name: critic.init(critic_keys[i]) for i, name in enumerate(self.critics)}
+        return Networks(
+            encoder=encoder.init(encoder_key),
+            actor=actor.init(actor_key),
+            **critics,
+            acting=["actor"],
+            target=["encoder", "actor", *self.critics],
+        )
+
+    def initial_state(self, spaces: Spaces) -> dict[str, Any]:
+        size = sum(leaf.size for leaf in spaces.action.leaves)
+        return {"noise": np.zeros(size, np.float32)} if self.noise == "ou" else {}
+
+    def act(self, net: Net, step: Step, key: Array | None) -> tuple[Any, ...]:
+        policy = net.policy(step)
+        if key is None:
+            return policy.mode(), {}
+        noise = jax.random.normal(key, policy.vector.shape, jnp.float32)
+        if self.noise == "gaussian":
+            return policy.with_noise(self.noise_scale * noise), {}
+        noise = (1 - _OU_THETA) * step.state["noise"] + _ou_sigma(self.noise_hold_steps) * noise
+        # The scale of Ornstein-Uhlenbeck noise is a share of the whole range.
+        return policy.with_noise(self.noise_scale * (2 * noise)), {}, {"noise": noise}
+
+    def prepare(self, net: Net, batch: Batch, key: Array) -> Batch:
+        """The target: the lesser target critic's value of the target actor's smoothed action."""
+        target, features = net.target, net.target.features(batch.next)
+        policy, limit = target.actor(features, batch.next.mask), self.target_noise_clip
+        noise = self.target_noise * jax.random.normal(key, policy.vector.shape, jnp.float32)
+        action = policy.with_noise(noise.clip(-limit, limit))
+        next_value = jnp.stack([target[name](features, action) for name in self.critics]).min(0)
+        return batch.add(value_target=batch.n_step_return + batch.discount * next_value)
+
+    def td_error(self, net: Net, batch: Batch) -> Array:
+        """The critics' mean absolute error, so that their errors cannot cancel."""
+        values = jnp.stack([net[x](net.features(batch), batch.action) for x in self.critics])
+        return jnp.abs(values - batch.value_target[None]).mean(axis=0)
+
+    def critic_loss(self, net: Net, batch: Batch) -> LossOutput:
+        features = net.features(batch)
+        values = [net[name](features, batch.action) for name in self.critics]
+        losses = {
+            f"q{i}": batch.importance
+            * td_loss(q - batch.value_target, self.huber_delta, net.largest_reward)
+            for i, q in enumerate(values, 1)
+        }
+        return LossOutput(losses | self.l2("critic_l2", net, self.critics), {"q/mean": values[0]})
+
+    def actor_loss(self, net: Net, batch: Batch) -> LossOutput:
+        features = net.features(batch)
+        value = net.critic_1(features, net.actor(features, batch.mask).mode())
+        return LossOutput({"policy": -value} | self.l2("actor_l2", net, ["actor"]))
+
+    def l2(self, name: str, net: Net, groups: list[str]) -> dict[str, Array]:
+        """The penalty on weight matrices, if there is one. Biases go free."""
+        if self.l2_weight is None:
+            return {}
+        arrays = jax.tree.leaves([net.params[group] for group in groups])
+        squares = [jnp.square(x).sum() for x in arrays if x.ndim > 1]
+        return {name: 0.5 * self.l2_weight * functools.reduce(jnp.add, squares)}
+
+    def phases(self) -> list[Phase]:
+        return [
+            Phase("critic", ["encoder", *self.critics], self.critic_loss, self.adam()),
+            Phase(
+                "actor",
+                ["actor"],
+                self.actor_loss,
+                self.adam(self.actor_learning_rate),
+                batches=Replay(period=self.actor_period_updates),
+                after=lambda net, _: net.update_target(self.tau),
+            ),
+        ]
 
 
-@dataclass(frozen=True, kw_only=True)
+@register("ddpg")
 class DDPG(TD3):
-    """Deep deterministic policy gradients: TD3 with one critic, no delay and no smoothing."""
-
-    name: ClassVar[str] = "ddpg"
+    """Deep deterministic policy gradient: TD3 with one critic, no delay and no smoothing."""
 
     twin_critics: bool = with_default(TD3, "twin_critics", False)
     actor_period_updates: int = with_default(TD3, "actor_period_updates", 1)
     noise: Literal["gaussian", "ou"] = with_default(TD3, "noise", "ou")
-    target_noise: float | Linear = with_default(TD3, "target_noise", 0.0)
+    target_noise: Scheduled = with_default(TD3, "target_noise", 0.0)
 
 
-class DeterministicPolicyGradient(Twins):
-    """The critics regress on a smoothed target; then, now and again, the actor climbs the first."""
-
-    exploration_dial = "noise_scale"
-
-    def __init__(self, settings: TD3, spaces: Spaces) -> None:
-        self.actions = BoxActions(spaces.action, type(settings).__name__)
-        super().__init__(settings, spaces, follow_actor=True)
-        self._td3 = settings
-        self.actor = MLP(self.layers, self.actions.size)
-        self.critic = Critic(self.layers, self.actions.size)
-
-    def init_heads(self, key: Array, hyperparameters: Hyperparameters) -> Params:
-        """The actor and the critics."""
-        del hyperparameters
-        keys = jax.random.split(key, 3)
-        critics = {name: self.critic.init(keys[i]) for i, name in enumerate(self.critics)}
-        return {"actor": self.actor.init(keys[2]), **critics}
-
-    def init_carry(self, num_envs: int) -> Carry:
-        """Empty memory, and the state of Ornstein-Uhlenbeck noise."""
-        noise = np.zeros((num_envs, self.actions.size), np.float32)
-        carry = super().init_carry(num_envs)
-        return carry._replace(noise=noise) if self._td3.noise == "ou" else carry
-
-    def choose(
-        self, snapshot: Snapshot, features: Array, timestep: TimeStep, noise: Any, key: Array | None
-    ) -> tuple[Tree, Any]:
-        """The actor's action, with noise if exploring."""
-        action = self._action(snapshot.params, features)
-        noise = None if noise is None else jnp.where(timestep.first[..., None], 0, noise)
-        if key is not None:
-            offset = jax.random.normal(key, action.shape, jnp.float32)
-            if noise is not None:
-                noise = (1 - _OU_PULL) * noise + _kick(self._td3.noise_hold_steps) * offset
-                offset = 2 * noise  # Its scale is a share of the whole range.
-            uniform = jax.random.uniform(key, action.shape, jnp.float32, -1)
-            noisy = action + snapshot.scales.exploration * offset
-            action = self.actions.inside(jnp.where(snapshot.scales.at_random, uniform, noisy))
-        return self.actions.nest(action), noise
-
-    def value(self, critic: Params, features: Array, action: Tree) -> Array:
-        """One critic's value of a stored action."""
-        return self.critic(critic, features, self.actions.flat(action))
-
-    def aimed(
-        self,
-        model: Model,
-        sample: Sample,
-        batch: Batch,
-        hyperparameters: Hyperparameters,
-        key: Array,
-    ) -> Rows:
-        """The lesser target critic's value of the target actor's noisy action."""
-        del batch
-        target, limit = model.params["target"], hyperparameters["target_noise_clip"]
-        features = self.later_features(model.statistics, target, sample)
-        action = self._action(target, features)
-        noise = hyperparameters["target_noise"] * jax.random.normal(key, action.shape, jnp.float32)
-        action = self.actions.inside(action + noise.clip(-limit, limit))
-        later = jnp.stack([self.critic(target[x], features, action) for x in self.critics]).min(0)
-        return sample.rows._replace(target=sample.returns + sample.discounts * later)
-
-    def phases(self, statistics: Scales, hyperparameters: Hyperparameters) -> list[Phase]:
-        """The phases "critic" and "actor"."""
-
-        def regression(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
-            losses, diagnostics = self.critic_losses(statistics, hyperparameters, params, batch)
-            return losses | _l2(
-                "critic_l2", [params[x] for x in self.critics], hyperparameters
-            ), diagnostics
-
-        def ascent(params: Params, batch: Batch) -> tuple[Losses, Metrics]:
-            features = self.features(statistics, params, batch)
-            value = self.critic(params["critic_1"], features, self._action(params, features))
-            return {"policy": -value} | _l2("actor_l2", params["actor"], hyperparameters), {}
-
-        critic = Phase(
-            name="critic",
-            groups=("encoder", *self.critics),
-            losses=regression,
-            rule=adam(hyperparameters),
-        )
-        actor = Phase(
-            name="actor",
-            groups=("actor",),
-            losses=ascent,
-            rule=adam(hyperparameters, "actor_learning_rate"),
-            period=self._td3.actor_period_updates,
-            after=lambda params, _: self.follow(params, hyperparameters["tau"]),
-        )
-        return [critic, actor]
-
-    def exposed(
-        self, params: Params, features: Array, rows: Rows, hyperparameters: Hyperparameters
-    ) -> Exposed:
-        """The actor's action, and the first critic's value of the stored one."""
-        del hyperparameters
-        policy = Acts(lambda _: self.actions.nest(self._action(params, features)))
-        return Exposed(policy, self.value(params["critic_1"], features, rows.action), features)
-
-    def _action(self, params: Params, features: Array) -> Array:
-        action = jnp.tanh(self.actor(params["actor"], features))
-        return jnp.where(self.actions.free(action), action, 0)
-
-
-def _kick(hold_steps: int) -> float:
-    """Held kicks add up, so they are made smaller, to leave the noise's spread as it was."""
-    overlap = (1 - _OU_PULL) * (1 - 1 / hold_steps)
-    return _OU_KICK * math.sqrt((1 - overlap) / (1 + overlap))
-
-
-def _l2(name: str, params: Any, hyperparameters: Hyperparameters) -> Losses:
-    """The penalty on weight matrices, if there is one. Biases go free."""
-    if "l2_weight" not in hyperparameters:
-        return {}
-    squares = [jnp.square(x).sum() for x in jax.tree.leaves(params) if x.ndim > 1]
-    return {name: 0.5 * hyperparameters["l2_weight"] * functools.reduce(jnp.add, squares)}
+def _ou_sigma(hold_steps: int) -> float:
+    """Held increments add up, so they are made smaller, to keep the noise's standard deviation."""
+    overlap = (1 - _OU_THETA) * (1 - 1 / hold_steps)
+    return _OU_SIGMA * math.sqrt((1 - overlap) / (1 + overlap))

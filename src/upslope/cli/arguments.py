@@ -7,18 +7,19 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from upslope.agents.ppo import PPO
 from upslope.cli.parser import Parser, parse_yaml
 from upslope.config.fields import Config
 from upslope.envs import grid_task
 from upslope.envs.registry import load_object
 from upslope.inference.evaluate import arguments_for
-from upslope.inference.policy import Policy, load, parts_of
+from upslope.inference.policy import Policy, load_with_code, parts_of
 from upslope.io import serialization
 from upslope.io.run_folder import BEST, POLICY, policy_files
+from upslope.registry import AGENTS, given_agent
 from upslope.runners.devices import Devices
 from upslope.training.run_config import RunConfig, refuse_recorded_code
 
+AGENT = f"One of {', '.join(AGENTS)}; or your own, as file.py:Name."
 ENV = "A Gymnasium id, module:Id-v0, file.py:Name, gymnax/Name or a map in a .txt file."
 _ENV_KWARGS = "Arguments for the environment, as in '{size: 5}'."
 QUIET = "Show no progress."
@@ -35,8 +36,10 @@ def with_objects(given: dict[str, Any]) -> dict[str, Any]:
         Devices(given["devices"])  # The user's files may compute something as they are imported.
     for name in given.keys() & {"env_kwargs", "space"}:
         given[name] = parse_yaml(name, given[name])
-    if given.get("encoder", "none").lower() != "none":
-        given["encoder"] = load_object(given["encoder"])
+    for name in given.keys() & set(serialization.CODE_SETTINGS):
+        given[name] = None if given[name].lower() == "none" else load_object(given[name])
+    if "agent" in given:
+        given["agent"] = given_agent(given["agent"])
     if "addons" in given:
         given["addons"] = load_object(given["addons"])
     return given
@@ -61,21 +64,31 @@ def new_folder(plan: RunConfig, prefix: str = "") -> Path:
     return next(path for name in names if not (path := Path("runs", name)).exists())
 
 
+def add_code_flags(parser: Parser) -> None:
+    """Add the flags that name a user's code again, since saved files hold none."""
+    for name in ("agent", *serialization.CODE_SETTINGS):
+        parser.flag(name, f"The {name.replace('_', ' ')}, if it was your own.", "FILE.py:NAME")
+
+
+def load_policy(path: Path, given: Mapping[str, Any]) -> Policy:
+    """A saved policy, with the code that the flags name."""
+    return load_with_code(path, given.get("agent"), given)
+
+
 def add_policy_flags(parser: Parser, *, plays: bool) -> None:
     """Add the saved policy, and if it is to be played, the environment."""
     parser.add_argument("path", metavar="DIR_OR_FILE", help="A run folder or a policy file.")
     if plays:
         parser.flag("env", f"{ENV} Default: the one trained on.", "ENV")
         add_environment_flags(parser)
-    parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
+    add_code_flags(parser)
     parser.flag("best", "Take a seed's best policy, not its last.", action="store_true")
 
 
 def saved_policies(given: Mapping[str, Any]) -> Iterator[tuple[Path, Policy]]:
     """Those that the flags name, each read when it is asked for."""
-    agent = PPO(encoder=given.get("encoder"))  # Only its code is read, whichever agent was saved.
     for file in policy_files(Path(given["path"]).expanduser(), BEST if "best" in given else POLICY):
-        yield file, load(file, agent=agent)
+        yield file, load_policy(file, given)
 
 
 def taken(given: dict[str, Any], kind: type[Config]) -> dict[str, Any]:

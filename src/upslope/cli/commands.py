@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from upslope.agents.registry import AGENTS
 from upslope.cli import addon_flags
 from upslope.cli.arguments import (
+    AGENT,
     ENV,
     QUIET,
+    add_code_flags,
     add_environment_flags,
     add_policy_flags,
     environment_of,
@@ -27,6 +28,7 @@ from upslope.inference.evaluate import EvalOptions, evaluate
 from upslope.inference.policy import parts_of
 from upslope.io import config_file, serialization
 from upslope.io.run_folder import RunFolder
+from upslope.registry import AGENTS
 from upslope.training.api import recorded_plan
 from upslope.training.launch import Run, launch
 from upslope.training.presets import PRESETS
@@ -45,7 +47,7 @@ _SCORES = {
 def run_train(arguments: Sequence[str]) -> None:
     """Flags override the config file, which overrides the preset."""
     parser = Parser("train", "AGENT ENV [--steps N] [--out DIR] [--config FILE] [--SETTING VALUE]")
-    parser.add_argument("agent", nargs="?", metavar="AGENT", help=f"One of: {', '.join(AGENTS)}.")
+    parser.add_argument("agent", nargs="?", metavar="AGENT", help=AGENT)
     parser.add_argument("env", nargs="?", metavar="ENV", help=ENV)
     parser.flag("env", "The same as ENV.", "ENV", dest="env_flag")
     parser.flag("out", "The run folder. Default: a new one under runs/.", "DIR")
@@ -91,7 +93,7 @@ def run_resume(arguments: Sequence[str]) -> None:
     parser.flag("env", "The environment, if it was your own code.", "ENV")
     add_environment_flags(parser)
     parser.flag("eval_env", _EVAL_ENV, "ENV")
-    parser.flag("encoder", "The encoder, if it was your own.", "FILE.py:NAME")
+    add_code_flags(parser)
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     parser.flag("quiet", QUIET, action="store_true")
     parser.fields(
@@ -108,9 +110,9 @@ def run_resume(arguments: Sequence[str]) -> None:
     )
     given = with_objects(parser.read(arguments))
     folder, quiet = RunFolder.at(given.pop("path")), given.pop("quiet", False)
-    plan = recorded_plan(folder, given)
-    settings = serialization.with_code(plan.agent, None, "up.resume(path, agent={})")
-    plan = dataclasses.replace(plan, agent=settings, is_command=True)
+    code = {name: given.pop(name) for name in serialization.CODE_SETTINGS if name in given}
+    agent = given.pop("agent", None)
+    plan = dataclasses.replace(recorded_plan(folder, given, agent, code), is_command=True)
     _summarise(launch(plan, folder, resuming=True, progress=not quiet))
 
 

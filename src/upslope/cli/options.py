@@ -5,15 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from upslope import options
-from upslope.agents.ppo import PPO
-from upslope.cli.arguments import add_environment_flags, environment_of, with_objects
+from upslope.cli.arguments import (
+    add_code_flags,
+    add_environment_flags,
+    environment_of,
+    load_policy,
+    with_objects,
+)
 from upslope.cli.parser import Parser
 from upslope.config.convert import convert
 from upslope.core.errors import UpslopeError
 from upslope.envs.grid_task import ID, GridTask
 from upslope.envs.gridworld import Grid, GridWorld
 from upslope.envs.registry import factory_for
-from upslope.inference.policy import load
+from upslope.io.serialization import CODE_SETTINGS
 from upslope.options.plots import require_matplotlib
 
 _STEPS = 200_000
@@ -33,7 +38,7 @@ def run_options(arguments: Sequence[str]) -> None:
     )
     parser.flag("env", "For a run, a gridworld in place of the one on record.", "ENV")
     add_environment_flags(parser)
-    parser.flag("encoder", "For a run, its encoder, if that was your own.", "FILE.py:NAME")
+    add_code_flags(parser)
     given = with_objects(parser.read(arguments))
     require_matplotlib()
     source = Path(given["source"]).expanduser()
@@ -42,18 +47,18 @@ def run_options(arguments: Sequence[str]) -> None:
     is_run = source.is_dir() or source.suffix == ".safetensors"
     home = source if source.is_dir() else source.parent if is_run else Path()
     out = given.get("out", home / "options")
-    for name in given.keys() & ({"count", "steps"} if is_run else {"env", "encoder"}):
+    for name in given.keys() & ({"count", "steps"} if is_run else {"env", "agent", *CODE_SETTINGS}):
         raise UpslopeError(
             f"--{name} does not apply to a {'run' if is_run else 'map'}. Leave it out."
         )
     if is_run:
-        policy = load(source, agent=PPO(encoder=given.get("encoder")))
+        policy = load_policy(source, given)
         options.LearnedOptions(policy)  # Another agent's is refused ahead of its environment.
         env = _gridworld(*environment_of(policy, given))
         paths = options.draw(env, out, policy=policy)
     else:
-        env_state = Grid.read(source) if source.is_file() else given["source"]
-        env, count = _gridworld(env_state, given.get("env_kwargs")), given.get("count")
+        grid = Grid.read(source) if source.is_file() else given["source"]
+        env, count = _gridworld(grid, given.get("env_kwargs")), given.get("count")
         steps = convert(given.get("steps", _STEPS), int, "steps")
         if steps < 0:
             raise UpslopeError(f"steps must be at least 0, not {steps}.")

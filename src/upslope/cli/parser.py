@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from upslope.addons.listing import NAMED
-from upslope.agents.registry import AGENTS
 from upslope.cli.main import COMMANDS
-from upslope.config.fields import OTHER_LIBRARIES, Config
+from upslope.config.agent_config import AgentConfig
+from upslope.config.aliases import OTHER_LIBRARIES
+from upslope.config.fields import Config
 from upslope.core.errors import UpslopeError, unknown_name
 from upslope.io import config_file
+from upslope.registry import AGENTS, given_agent
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,7 +46,7 @@ class Parser(argparse.ArgumentParser):
         group = self.add_argument_group(title)
         for field in settings.fields():
             if only is None or field.name in only:
-                doc = field.metadata["doc"]
+                doc = field.metadata.get("doc", "")
                 doc += "" if field.default is None else f" Default: {shown(field.default)}."
                 if field.type in (bool, bool | None):
                     self.flag(field.name, doc, "BOOL", group, nargs="?", const="true")
@@ -56,9 +58,9 @@ class Parser(argparse.ArgumentParser):
 
     def settings(self, arguments: Sequence[str]) -> None:
         """Add every agent's flags, each described by the agent named or the first that has it."""
-        named = [name for name in AGENTS if name in map(str.lower, arguments[:1])]
-        for name in (*named, *AGENTS):
-            self.fields(AGENTS[name], f"{name} settings (a preset may change the defaults)")
+        named = [AGENTS.get(x.lower()) or given_agent(x) for x in arguments[:1]]
+        for agent in (x for x in (*named, *AGENTS.values()) if isinstance(x, AgentConfig)):
+            self.fields(agent, f"{agent.name} settings (a preset may change the defaults)")
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The given values by name. Underscores may stand for dashes; `--no-x` is `--x false`."""

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from upslope.agents.registry import AGENTS
 from upslope.cli.arguments import (
+    AGENT,
     ENV,
     QUIET,
     add_environment_flags,
@@ -43,7 +43,7 @@ def run_check(arguments: Sequence[str]) -> None:
 def run_tune(arguments: Sequence[str]) -> None:
     """A setting that is given stays fixed."""
     parser = Parser("tune", "AGENT ENV [--steps N] [--trials N] [--out DIR] [--SETTING VALUE]")
-    parser.add_argument("agent", metavar="AGENT", help=f"One of: {', '.join(AGENTS)}.")
+    parser.add_argument("agent", metavar="AGENT", help=AGENT)
     parser.add_argument("env", metavar="ENV", help=ENV)
     parser.flag("out", "The study's folder; name it again to resume. Default: under runs/.", "DIR")
     parser.flag("space", "Changes to the search space, as in '{gamma: [0.9, 0.99]}'.", "YAML")

@@ -38,7 +38,7 @@ def plain_name(name: object) -> str:
 
 
 def convert(value: Any, hint: Any, name: str) -> Any:
-    """`value` as the type `hint`, or a refusal that names the field."""
+    """`value` as the type `hint`, or an error that names the field. Other types pass as given."""
     options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
     no_value = value is None or (isinstance(value, str) and plain_name(value) in _NONE)
     if NoneType in options and no_value:
@@ -48,7 +48,9 @@ def convert(value: Any, hint: Any, name: str) -> Any:
         if get_origin(option) is Literal:
             return _choice(value, get_args(option), name)
         if option is not NoneType:
-            reader, description = _READERS.get(option) or _READERS[get_origin(option)]
+            if not (found := _reader_for(option)):
+                return value
+            reader, description = found
             try:
                 return reader(value)
             except (ValueError, TypeError, ArithmeticError):
@@ -56,10 +58,21 @@ def convert(value: Any, hint: Any, name: str) -> Any:
     raise UpslopeError(f"{name} must be {' or '.join(expected)}, not {brief(value)}.")
 
 
+def _reader_for(hint: Any) -> tuple[Callable[[Any], Any], str] | None:
+    if found := _READERS.get(hint) or _READERS.get(get_origin(hint)):
+        return found
+    kind, parts = get_origin(hint) or hint, set(get_args(hint)) - {...}
+    if kind not in (tuple, list):
+        return None
+    read, each = _READERS.get(parts.pop() if len(parts) == 1 else None, (lambda x: x, "a value"))
+    return lambda value: kind(map(read, _items(value))), f"a list in which each is {each}"
+
+
 def _choice(value: Any, choices: tuple[str, ...], name: str) -> str:
-    if plain_name(value) not in choices:
-        raise unknown_name(name, value, choices)
-    return plain_name(value)
+    by_name = {plain_name(choice): choice for choice in choices}
+    if plain_name(value) not in by_name:
+        raise unknown_name(name, value, map(str, choices))
+    return by_name[plain_name(value)]
 
 
 def _bool(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
+from typing import TYPE_CHECKING, Any
 
 from upslope.core.errors import UpslopeError, brief
 
@@ -27,6 +28,13 @@ class Linear:
     def __str__(self) -> str:
         fraction = "" if self.fraction == 1 else f", {self.fraction!r}"
         return f"Linear({self.start!r}, {self.end!r}{fraction})"
+
+
+if TYPE_CHECKING:
+    Scheduled = Any  # Inside an agent's methods it is an array.
+else:
+    Scheduled = float | Linear
+"""The type of a hyperparameter that takes a number or a schedule."""
 
 
 def as_schedule(value: float | Linear) -> Linear:

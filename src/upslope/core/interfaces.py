@@ -24,8 +24,8 @@ class Mean(NamedTuple):
 
 
 MetricMeans = dict[str, Array | Mean]
-Inspect = Callable[[Params, list[Any]], Any]
-"""From parameters, and pairs of a phase and a batch, to arrays."""
+Inspect = Callable[[Any, list[Any]], Any]
+"""From the networks, and pairs of a phase and a batch, to arrays."""
 
 
 class Actor(Hashable, Protocol):
@@ -54,6 +54,10 @@ class RolloutSpec(Protocol):
     @property
     def rollout_shape(self) -> tuple[int, int]:
         """The steps and environments [T, B] of the rollout that one iteration learns from."""
+
+    @property
+    def info_keys(self) -> tuple[str, ...]:
+        """The entries of each step's `info` that rollouts must hold."""
 
 
 class BuiltAgent(RolloutSpec, Hashable, Protocol):
@@ -96,9 +100,9 @@ class BuiltAgent(RolloutSpec, Hashable, Protocol):
         rollout: Rollout | None,
         hyperparameters: Hyperparameters,
         key: Array,
-        look: Inspect,
+        inspect: Inspect,
     ) -> Any:
-        """What `look` makes of the parameters, and given a rollout, of each phase's minibatch."""
+        """What `inspect` makes of the networks, and given a rollout, of each phase's minibatch."""
 
     def learn(
         self,
@@ -143,26 +147,26 @@ class ActorLearnerSplit:
         """What the learner sends to a worker."""
         return self.learner.snapshot(state)
 
-    def init_worker(self, weights_for_actor: Any, copies: Array) -> Any:
+    def init_worker(self, weights: Any, envs: Array) -> Any:
         """What a new worker holds, given the numbers of its environments."""
-        del weights_for_actor, copies
+        del weights, envs
 
-    def acting(self, weights_for_actor: Any, held: Any, rank: Array) -> Any:
+    def acting(self, weights: Any, worker_state: Any, rank: Array) -> Any:
         """The snapshot of a worker, whose `rank` runs from 0 for the first to 1 for the last."""
-        del held, rank
-        return weights_for_actor
+        del worker_state, rank
+        return weights
 
     def report(
         self,
-        weights_for_actor: Any,
-        held: Any,
+        weights: Any,
+        worker_state: Any,
         rollout: Rollout,
         hyperparameters: Hyperparameters,
         key: Array,
     ) -> ActorOutput:
         """The worker's part of learning."""
-        del weights_for_actor, hyperparameters, key
-        return ActorOutput(held, rollout)
+        del weights, hyperparameters, key
+        return ActorOutput(worker_state, rollout)
 
     def pushed(
         self, state: Any, rollout: Rollout, push: Any, hyperparameters: Hyperparameters, key: Array

@@ -33,7 +33,7 @@ def as_key(data: Any) -> Array:
 
 
 def env_seed(seed: int, stream: Stream, *counts: int) -> int:
-    """The seed of environment copy 0; copy i adds i. Hashing keeps neighbouring runs apart."""
+    """The seed of environment 0; copy i adds i. Hashing keeps neighbouring runs apart."""
     return int(key_data(seed, stream, *counts)[0]) >> 2
 
 

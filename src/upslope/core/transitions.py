@@ -24,15 +24,8 @@ class StepResult(NamedTuple):
     truncated: Any
     next_obs: Tree
     next_mask: Any
-
-
-class Known(NamedTuple):
-    """The extras of an on-policy rollout, each [T, B]. The learner works out any that is `None`."""
-
-    log_prob: Any = None
-    """Of the action, under the policy that chose it."""
-    advantage: Any = None
-    value_target: Any = None
+    info: Any = None
+    """The chosen `info` values by key, as float32; `None` if none were chosen."""
 
 
 class Rollout(NamedTuple):
@@ -48,20 +41,21 @@ class Rollout(NamedTuple):
     action: Tree
     """On the internal scale and unclipped, as the agent drew it."""
     extras: Any
-    """Whatever the actor recorded for its learner, such as the log-probability."""
+    """What the agent recorded while acting, by name, such as "log_prob"."""
     reward: Any
     terminated: Any
     truncated: Any
     next_obs: Tree
     next_mask: Any
     carry: Any
-    """The actor's memory before row 0, [B, ...]."""
+    """The actor's hidden state before row 0, [B, ...]."""
+    info: Any = None
 
     @classmethod
     def of(cls, rows: tuple[TimeStep, Tree, Any, StepResult], carry: Any) -> "Rollout":
         """Join the stacked views, actions, extras and outcomes of a rollout."""
         timestep, action, extras, step_result = rows
-        return cls(*timestep, action, extras, *step_result, carry)
+        return cls(*timestep, action, extras, carry=carry, **step_result._asdict())
 
     @property
     def timestep(self) -> TimeStep:
@@ -72,7 +66,7 @@ class Rollout(NamedTuple):
     def step_result(self) -> StepResult:
         """What each row's action led to."""
         return StepResult(
-            self.reward, self.terminated, self.truncated, self.next_obs, self.next_mask
+            self.reward, self.terminated, self.truncated, self.next_obs, self.next_mask, self.info
         )
 
 

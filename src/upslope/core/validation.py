@@ -56,7 +56,7 @@ def invalid_value_error(flaw: str, copy: int, step: int) -> UpslopeError:
     """The refusal for a flaw that environment `copy` showed after `step` of its own steps."""
     when = f"at its step {step}" if step else "at its first reset (step 0)"
     return UpslopeError(
-        f"Environment copy {copy} returned {flaw} {when}. Nothing was learned from it. "
+        f"Environment {copy} returned {flaw} {when}. Nothing was learned from it. "
         "Correct the environment and run again, or resume if the run has a folder."
     )
 

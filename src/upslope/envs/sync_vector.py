@@ -160,7 +160,7 @@ class SyncVectorEnv:
 
     def waiting_for(self) -> str:
         """What a call that does not return is stuck in."""
-        return f"Environment copy {self._first_index + self._busy}"
+        return f"Environment {self._first_index + self._busy}"
 
     def _blank(self) -> tuple[list[NDArray[Any]], NDArray[np.bool_]]:
         obs = [np.empty((self.size, *leaf.shape), leaf.stored) for leaf in self._leaves]
@@ -220,7 +220,7 @@ class SyncVectorEnv:
                 mask[i] = self.masks.read(legal)
 
     def _who(self, i: int, when: str) -> str:
-        return f"Environment copy {self._first_index + i}, {when},"
+        return f"Environment {self._first_index + i}, {when},"
 
 
 def _mask_method(env: Any) -> Callable[[], Any] | None:

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.agents.registry import build
 from upslope.backend.jit import jit
-from upslope.config.fields import AgentConfig, checked_seed
+from upslope.config.agent_config import AgentConfig
+from upslope.config.fields import checked_seed
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Actor, BuiltAgent
 from upslope.core.masks import MaskLayout, mask_in
@@ -33,6 +33,7 @@ from upslope.io.config_file import read_config
 from upslope.io.run_folder import CONFIG, policy_files
 from upslope.maths.normalizer import Normalizer
 from upslope.nets.encoder import statistics_in
+from upslope.registry import build, given_agent
 from upslope.rules.pruning import by_name
 from upslope.runners.base import Schedules, start_state
 
@@ -364,22 +365,28 @@ def snapshot_template(settings: AgentConfig, agent: BuiltAgent) -> Any:
     return jax.eval_shape(lambda: agent.snapshot(start_state(agent, root, schedules, None).agent))
 
 
-def load(path: str | os.PathLike[str], *, agent: AgentConfig | None = None) -> Policy:
+def load(path: str | os.PathLike[str], *, agent: AgentConfig | str | None = None) -> Policy:
     """Read a policy file, or the first seed's policy in a run folder.
 
-    A policy trained with your own encoder needs it again: `agent=up.PPO(encoder=MyEncoder)`. So
-    does one trained by your own subclass of an agent.
+    Files hold no code. A policy trained with a custom network needs it again, as in
+    `agent=up.PPO(encoder=MyEncoder)`. So does one of a custom agent, as `agent=MyAgent()` or
+    `agent="file.py:MyAgent"`, unless its registered class has been imported.
     """
+    return load_with_code(path, given_agent(agent), {})
+
+
+def load_with_code(
+    path: str | os.PathLike[str], agent: AgentConfig | None, code: Mapping[str, Any]
+) -> Policy:
+    """`load`, with the settings that hold code given by name."""
     saved = container.read(policy_files(container.path_at(path))[0], "policy")
     with container.header_errors(saved.path):
-        settings, spaces = serialization.recall_agent(
-            saved.header, agent, "up.load(path, agent={})"
-        )
+        how = "up.load(path, agent={})"
+        settings, spaces = serialization.recall_agent(saved.header, agent, how, code)
         metadata, built = PolicyMetadata(**saved.header["origin"]), build(settings, spaces)
         metadata = metadata._replace(env_kwargs=_env_kwargs(metadata, saved.path))
-    return Policy(
-        PolicyData(settings, built, saved.fill(snapshot_template(settings, built)), metadata)
-    )
+    snapshot = saved.fill(snapshot_template(settings, built))
+    return Policy(PolicyData(settings, built, snapshot, metadata))
 
 
 def _env_kwargs(metadata: PolicyMetadata, path: Path) -> Any:

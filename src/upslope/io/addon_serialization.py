@@ -8,7 +8,7 @@ from upslope.addons.named import NamedAddon
 from upslope.config.convert import Code
 from upslope.core.errors import UpslopeError
 from upslope.io import serialization
-from upslope.learning.algorithm import Addon
+from upslope.learning.addon import Addon
 
 
 def record_addons(addons: Sequence[Addon]) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 
 from upslope.addons.listing import named_addons
-from upslope.agents.registry import defaults_of
 from upslope.config.convert import plain_name, refuse_thousands
 from upslope.config.fields import Config
 from upslope.core.errors import UpslopeError, brief
 from upslope.io import container, serialization
+from upslope.registry import defaults_of
 
 VERSION = 2
 MAX_BYTES = 256 * 2**10

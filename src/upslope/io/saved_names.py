@@ -8,6 +8,14 @@ import jax
 SAVED_NAMES: dict[str, dict[str, str]] = {
     "RunState": {"root_key": "root", "env_state": "world"},
     "EnvState": {"timestep": "view"},
+    "Carry": {"state": "", "noise_key": "held"},
+    "Model": {"normalizer": "statistics"},
+    "ReturnNormalizer": {"inputs": "latest", "rollout_inputs": "acted"},
+    "ReturnSnapshot": {"inputs": "statistics"},
+    "RewardNormalizer": {"is_warming_up": "at_random"},
+    "RewardSnapshot": {"normalizer": "scales"},
+    "OffPolicyState": {"updates_owed": "owed"},
+    "PolicyLagState": {"queue": "sent"},
     "_Turn": {"timestep": "view", "step_result": "outcome"},
 }
 """By class, each field whose name in files differs from its own. "" leaves the field out."""

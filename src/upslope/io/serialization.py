@@ -7,16 +7,19 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from upslope.agents.registry import defaults_of
+from upslope.config.agent_config import REGISTERED, AgentConfig, is_built_in
 from upslope.config.convert import Code
-from upslope.config.fields import AgentConfig, Config
+from upslope.config.fields import Config
 from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError
 from upslope.core.spaces import MAX_DEPTH, Leaf, Spaces
+from upslope.registry import defaults_of
 
 MAX_VALUE_DEPTH = 16
 MAX_SPACE_ENTRIES = 100_000_000
 _MAX_RECORDED_ITEMS = 1_000
+CODE_SETTINGS = "encoder", "actor_network", "critic_network"
+"""The built-in agents' settings that hold code, and have a flag to name it again."""
 WITHHELD = Code("(withheld)")
 
 
@@ -119,49 +122,64 @@ def record_agent(settings: AgentConfig, spaces: Spaces) -> dict[str, Any]:
     return {**record_class(settings), "settings": recorded, "spaces": record_spaces(spaces)}
 
 
-def record_class(settings: AgentConfig) -> dict[str, Any]:
+def record_class(agent: AgentConfig) -> dict[str, Any]:
     """The agent's name, and its class if that is the user's own."""
-    kinds = dict.fromkeys((type(settings), type(settings.member)))
-    own = [x.__qualname__ for x in kinds if not x.__module__.startswith("upslope.")]
-    return {"agent": settings.name, **({"agent_class": " of ".join(own)} if own else {})}
+    kinds = dict.fromkeys((type(agent), type(agent.member)))
+    own = [kind.__qualname__ for kind in kinds if not is_built_in(kind)]
+    return {"agent": agent.name, **({"agent_class": " of ".join(own)} if own else {})}
 
 
 def recall_class(recorded: Mapping[str, Any], given: Any, how: str) -> AgentConfig:
-    """Settings of the class on record. One of the user's own must be `given`, and no other."""
+    """An agent of the class on record. The user's own must be `given`, or be registered."""
     own = recorded.get("agent_class")
     theirs = record_class(given).get("agent_class") if isinstance(given, AgentConfig) else None
+    registered = REGISTERED.get(str(recorded["agent"]))
+    if own and not isinstance(given, AgentConfig) and registered and registered.__qualname__ == own:
+        return registered()
     if own != theirs:
         name = own or f"up.{type(defaults_of(recorded['agent'])).__name__}"
         other = f", not by {theirs}" if theirs else ", and saved files hold no code"
+        flag = f", or --agent FILE.py:{own}" if own else ""
         raise UpslopeError(
             f"This was trained by the class {name}{other}. Pass that class: "
-            f"{how.format(f'{name}()')}."
+            f"{how.format(f'{name}()')}{flag}."
         )
     return given if own else defaults_of(recorded["agent"])
 
 
 def recall_agent(
-    header: Mapping[str, Any], given: AgentConfig | None, how: str
+    header: Mapping[str, Any], given: Any, how: str, code: Mapping[str, Any] | None = None
 ) -> tuple[AgentConfig, Spaces]:
-    """The inverse of `record_agent`. `given` and `how` are as for `with_code`."""
+    """The inverse of `record_agent`. The other arguments are as for `with_code`."""
     saved = recall_class(header, given, how).changed(**recall(header["settings"]))
-    return with_code(saved, given, how).resolved(None), recall_spaces(header["spaces"])
+    return with_code(saved, given, how, code).resolved(None), recall_spaces(header["spaces"])
 
 
-def with_code(saved: AgentConfig, given: AgentConfig | None, how: str) -> AgentConfig:
-    """Saved settings with the user's code put back from `given`. `how` ends the refusal."""
+def with_code(
+    saved: AgentConfig, given: Any, how: str, code: Mapping[str, Any] | None = None
+) -> AgentConfig:
+    """A saved agent with the user's code put back, from `code` or else from the `given` agent.
+
+    A function that is the default of its setting need not be given. `how` ends the error.
+    """
     supplied = {}
+    functions = {x.name: x.default for x in saved.fields() if hasattr(x.default, "__qualname__")}
+    offered = {name: x for name, x in functions.items() if Code.of(x) == saved.values()[name]}
+    offered |= {**(given.values() if isinstance(given, AgentConfig) else {}), **(code or {})}
     for name, value in saved.values().items():
-        if isinstance(value, Code):
-            supplied[name] = getattr(getattr(given, "member", None), name, None)
-            if not callable(supplied[name]):
-                example = (
-                    f"up.{type(saved.member).__name__}({name}={value.name.rpartition('.')[2]})"
-                )
+        for missing in list(code_in(value))[:1]:
+            choice = offered.get(name)
+            is_other_default = choice is functions.get(name) and Code.of(choice) != value
+            if choice is None or any(code_in(choice)) or is_other_default:
+                kind = type(saved.member)
+                argument = f"{name}={missing.name.rpartition('.')[2]}"
+                example = f"{'up.' * is_built_in(kind)}{kind.__name__}({argument})"
+                flag = name.replace("_", "-") if name in CODE_SETTINGS else "agent"
                 raise UpslopeError(
-                    f"This was trained with your own {name}, {value.name}, and saved files hold "
-                    f"no code. Pass it again: {how.format(example)}, or --{name} FILE.py:NAME."
+                    f"This was trained with your own {name}, {missing.name}, and saved files hold "
+                    f"no code. Pass it again: {how.format(example)}, or --{flag} FILE.py:NAME."
                 )
+            supplied[name] = choice
     return saved.changed(**supplied)
 
 

@@ -1,84 +1,30 @@
-"""A team: one feed, mapped over an axis of members who each have weights of their own.
+"""A team: one learner, mapped over an axis of members that each have weights of their own.
 
-An algorithm is written for one member, and reaches its teammates through the functions here.
-Whatever does not depend on the member, such as replay or a shared batch, exists once.
+Whatever does not depend on the member, such as the replay buffer or a shared batch, exists once.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from upslope.core.errors import UpslopeError
-from upslope.core.interfaces import (
-    Actor,
-    ActorLearnerSplit,
-    Hyperparameters,
-    Inspect,
-    MetricMeans,
-    Params,
-)
+from upslope.core.interfaces import ActorLearnerSplit, Hyperparameters, Inspect, MetricMeans, Params
 from upslope.core.spaces import Spaces, Tree
 from upslope.core.transitions import Rollout, TimeStep
-from upslope.learning.algorithm import Addon
-
-AXIS = "upslope_member"
-
-
-def member_index() -> Array:
-    """Which member this is, from 0."""
-    return jax.lax.axis_index(AXIS)
-
-
-def team_size() -> int:
-    """How many members there are."""
-    return jax.lax.axis_size(AXIS)
-
-
-def member_key(key: Array) -> Array:
-    """This member's own key. The first has `key` itself, so that a team of one is its agent."""
-    index = member_index()
-    first, other = map(jax.random.key_data, (key, jax.random.fold_in(key, 2**29 + index)))
-    words = jnp.where(index == 0, first, other)
-    own: Array = jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
-    return own
-
-
-def from_all(tree: Any) -> Any:
-    """Every member's value, on a new first axis."""
-    return jax.lax.all_gather(tree, AXIS)
-
-
-def own_columns(tree: Any, axis: int = 1) -> Any:
-    """The part of an axis of environments in which this member acts."""
-
-    def part(x: Array) -> Array:
-        width = x.shape[axis] // team_size()
-        return jax.lax.dynamic_slice_in_dim(x, member_index() * width, width, axis)
-
-    return jax.tree.map(part, tree)
-
-
-def all_columns(tree: Any) -> Any:
-    """The inverse of `own_columns`, for rows [T, B, ...]."""
-    return jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3), from_all(tree))
-
-
-class Member(Actor, Protocol):
-    """What a team asks of its algorithm, beyond what the feed does."""
-
-    def intent(self, snapshot: Any, carry: Any, timestep: TimeStep) -> Array:
-        """Numbers [B, n] that say what the policy would do."""
+from upslope.learning.acting import NetworkActor
+from upslope.learning.addon import Addon
+from upslope.learning.members import AXIS, all_members, member_key
 
 
 @dataclass(frozen=True, eq=False)
 class _Actors:
     """Each member acts in an equal run of the environments."""
 
-    member: Member
+    member: NetworkActor
     size: int
 
     def init_carry(self, num_envs: int) -> Any:
@@ -103,20 +49,21 @@ class _Actors:
 class Team:
     """An agent whose parameters and rule states have a first axis of members."""
 
-    def __init__(self, feed: Any, size: int) -> None:
-        self.feed, self.size = feed, size
-        self.actor = _Actors(feed.actor, size)
-        self.spaces: Spaces = feed.spaces
-        self.rollout_shape: tuple[int, int] = feed.rollout_shape
-        self.notes: tuple[str, ...] = feed.notes
-        self.batch_sizes: Callable[[Hyperparameters], dict[str, int]] = feed.batch_sizes
-        self.init_replay: Callable[[], Any] = feed.init_replay
-        self.forget: Callable[[Any, int], Any] = feed.forget
-        self.snapshot: Callable[[Any], Any] = feed.snapshot
+    def __init__(self, learner: Any, size: int) -> None:
+        self.learner, self.size = learner, size
+        self.actor = _Actors(learner.actor, size)
+        self.spaces: Spaces = learner.spaces
+        self.rollout_shape: tuple[int, int] = learner.rollout_shape
+        self.notes: tuple[str, ...] = learner.notes
+        self.info_keys: tuple[str, ...] = learner.info_keys
+        self.batch_sizes: Callable[[Hyperparameters], dict[str, int]] = learner.batch_sizes
+        self.init_replay: Callable[[], Any] = learner.init_replay
+        self.forget: Callable[[Any, int], Any] = learner.forget
+        self.snapshot: Callable[[Any], Any] = learner.snapshot
 
     def with_addons(self, addons: Sequence[Addon]) -> "Team":
         """The same team, with the add-ons on every member."""
-        return Team(self.feed.with_addons(addons), self.size)
+        return Team(self.learner.with_addons(addons), self.size)
 
     def actor_learner_split(self) -> ActorLearnerSplit:
         """Workers only act."""
@@ -128,7 +75,7 @@ class Team:
         """Independent weights for each member, or those of one `snapshot` for all."""
 
         def init() -> tuple[Any, Any]:
-            return _apart(self.feed.init(member_key(key), hyperparameters, snapshot))
+            return _apart(self.learner.init(member_key(key), hyperparameters, snapshot))
 
         return _together(*jax.vmap(init, 0, (0, None), AXIS, self.size)())
 
@@ -158,13 +105,13 @@ class Team:
             )
         if replay is not None and streams != self.rollout_shape[1]:
             raise UpslopeError(
-                f"This team keeps num_envs={self.rollout_shape[1]} streams in replay, each for one "
+                f"This team keeps num_envs={self.rollout_shape[1]} replay streams, each for one "
                 f"member, and the batch has {streams}. Give it as many."
             )
         own, common = _apart(state)
 
         def learn(own: Any) -> tuple[Any, Any]:
-            after, stored, metrics = self.feed.learn(
+            after, stored, metrics = self.learner.learn(
                 _together(own, common), replay, rollout, hyperparameters, key, by_item=by_item
             )
             metrics = {**metrics, "team/distance": self._distance(after, rollout)}
@@ -181,23 +128,25 @@ class Team:
         rollout: Rollout | None,
         hyperparameters: Hyperparameters,
         key: Array,
-        look: Inspect,
+        inspect: Inspect,
     ) -> Any:
-        """What `look` makes of the first member."""
+        """What `inspect` makes of the first member."""
         own, common = _apart(state)
 
         def examine(own: Any) -> Any:
-            return self.feed.examine(
-                _together(own, common), replay, rollout, hyperparameters, key, look
+            return self.learner.examine(
+                _together(own, common), replay, rollout, hyperparameters, key, inspect
             )
 
         return jax.tree.map(lambda x: x[0], jax.vmap(examine, axis_name=AXIS)(own))
 
     def _distance(self, state: Any, rollout: Rollout) -> Array:
-        """The mean squared gap to each teammate's intent, where the rollout began."""
+        """The mean squared distance to each teammate's policy, where the rollout began."""
         timestep = jax.tree.map(lambda x: x[0], rollout.timestep)
-        intent = self.actor.member.intent(self.snapshot(state), rollout.carry, timestep)
-        gaps = jnp.square(from_all(intent) - intent[None]).mean(axis=(1, 2))
+        net = self.actor.member.acting_net(self.snapshot(state))
+        step, _ = self.actor.member.encode(net, rollout.carry, timestep)
+        summary = net.on_encoded(step).policy().summary()
+        gaps = jnp.square(all_members(summary) - summary[None]).mean(axis=(1, 2))
         return gaps.sum() / max(1, self.size - 1)
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from upslope.agents.registry import build
 from upslope.backend.jaxpr import bind, retraced
 from upslope.backend.jit import jit
 from upslope.core.interfaces import BuiltAgent, Hyperparameters, Params
@@ -19,7 +18,10 @@ from upslope.core.prng import Stream, as_key, env_seed, key_data
 from upslope.core.transitions import Rollout
 from upslope.envs.spec import EnvSpec
 from upslope.io.checkpoint import SeedState
-from upslope.learning.phases import Batch, Phase
+from upslope.learning.batch import Batch
+from upslope.learning.net import Net
+from upslope.learning.phase import Phase
+from upslope.registry import build
 from upslope.rules.pruning import by_name
 from upslope.runners import collect_loop
 from upslope.training.run_config import RunConfig
@@ -83,30 +85,30 @@ def _examine(
     hyperparameters: Hyperparameters,
     key: Any,
 ) -> DiagnosticArrays:
-    def look(params: Params, turns: list[tuple[Phase, Batch]]) -> DiagnosticArrays:
+    def inspect(net: Net, turns: list[tuple[Phase, Batch]]) -> DiagnosticArrays:
         sights: DiagnosticArrays = {kind: {} for kind in _LOOKS.keys() & kinds}
         for (phase, batch), kind in itertools.product(turns, sights):
-            sights[kind] = _LOOKS[kind](phase, params, batch) | sights[kind]
+            sights[kind] = _LOOKS[kind](phase, net, batch) | sights[kind]
         return sights
 
     examine = functools.partial(agent.examine, state, replay)
-    sights: DiagnosticArrays = examine(rollout, hyperparameters, as_key(key), look)
+    sights: DiagnosticArrays = examine(rollout, hyperparameters, as_key(key), inspect)
     if "weights" in kinds:  # With no rollout, as preparing one rescales a critic.
         sights["weights"] = examine(
-            None, hyperparameters, as_key(key), lambda params, _: by_name(params)
+            None, hyperparameters, as_key(key), lambda net, _: by_name(net.params)
         )
     return sights
 
 
-def gradients(phase: Phase, params: Params, batch: Batch) -> dict[str, Array]:
+def gradients(phase: Phase, net: Net, batch: Batch) -> dict[str, Array]:
     """Of the sum of a phase's losses, before any fusion or clip."""
-    slopes = jax.grad(phase.objective(params, batch).total, has_aux=True)(phase.trained(params))[0]
+    slopes = jax.grad(phase.objective(net, batch).total, has_aux=True)(phase.trained(net.params))[0]
     return {f"{phase.name}/{name}": x for name, x in by_name(slopes).items()}
 
 
-def activations(phase: Phase, params: Params, batch: Batch) -> dict[str, Array]:
+def activations(phase: Phase, net: Net, batch: Batch) -> dict[str, Array]:
     """What each weight matrix or kernel is first applied to, found by following the weights."""
-    names = {id(x): (name, x) for name, x in by_name(params).items()}  # Holding x keeps ids unique.
+    names = {id(x): (name, x) for name, x in by_name(net.params).items()}  # x keeps its id.
     found: dict[str, Array] = {}
 
     def watch(equation: JaxprEqn, operands: list[Any]) -> Any:
@@ -119,13 +121,16 @@ def activations(phase: Phase, params: Params, batch: Batch) -> dict[str, Array]:
             found.setdefault(weights[0], _thinned(values))
         return results
 
-    retraced(phase.losses, watch, params, batch)(params, batch)
+    def losses(params: Params, batch: Batch) -> Any:
+        return phase.evaluate(net.with_params(params), batch).losses
+
+    retraced(losses, watch, net.params, batch)(net.params, batch)
     return found
 
 
-def frames(phase: Phase, params: Params, batch: Batch) -> dict[str, Any]:
+def frames(phase: Phase, net: Net, batch: Batch) -> dict[str, Any]:
     """The first few of what a phase's decoder should give, each beside what it does give."""
-    pairs = phase.frames(params, batch) if phase.frames else {}
+    pairs = phase.frames(net, batch) if phase.frames else {}
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:8], pairs)  # type: ignore[no-any-return]
 
 

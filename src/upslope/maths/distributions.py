@@ -24,10 +24,6 @@ class Categorical(NamedTuple):
         """The softmax over the legal choices."""
         return cls(jax.nn.log_softmax(jnp.where(legal, logits, _ILLEGAL)))
 
-    def uniform(self) -> "Categorical":
-        """With every legal choice as likely as any other."""
-        return self.of(jnp.zeros_like(self.log_probs), self.log_probs > _ILLEGAL / 2)
-
     def sample(self, key: Array) -> Array:
         """Indices [..., entries]."""
         return jax.random.categorical(key, self.log_probs).astype(jnp.int32)
@@ -104,6 +100,13 @@ def squash(gaussian: Gaussian, key: Array) -> tuple[Array, Array]:
     log_slope = 2 * (math.log(2) - drawn - jax.nn.softplus(-2 * drawn))
     log_density = jnp.where(gaussian.free, normal - log_slope, 0).sum(axis=-1)
     return jnp.where(gaussian.free, jnp.tanh(drawn), 0), log_density
+
+
+def squashed_log_prob(gaussian: Gaussian, values: Array) -> Array:
+    """The log-density [...] of `squash` at values [..., entries], kept just inside -1 and 1."""
+    values = values.clip(-1 + 1e-6, 1 - 1e-6)
+    log_slope = jnp.where(gaussian.free, jnp.log1p(-values) + jnp.log1p(values), 0).sum(axis=-1)
+    return gaussian.log_prob(jnp.arctanh(values)) - log_slope
 
 
 @jax.tree_util.register_dataclass

@@ -1,5 +1,7 @@
 """Targets and choices of value-based methods."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,9 +51,10 @@ def project(masses: Array, positions: Array, support: Array) -> Array:
     return (masses[..., None] * jnp.maximum(0, 1 - abs(places[..., None] - atoms))).sum(axis=-2)
 
 
-def td_loss(errors: Array, huber_delta: Array | None) -> Array:
-    """Half the squared error; with `huber_delta`, it grows only linearly beyond that size."""
-    inner = errors if huber_delta is None else jnp.clip(errors, -huber_delta, huber_delta)
+def td_loss(errors: Array, huber_delta: Any = None, scale: ArrayLike = 1) -> Array:
+    """Half the squared error, or the Huber loss, which is linear beyond `huber_delta * scale`."""
+    limit = None if huber_delta is None else huber_delta * scale
+    inner = errors if limit is None else jnp.clip(errors, -limit, limit)
     return inner * (errors - 0.5 * inner)
 
 

@@ -1,6 +1,7 @@
 """An action space as one index or one vector, which is how a Q-function reads it."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ MOST_CHOICES = 4_096
 class DiscreteActions:
     """Every combination of a space's discrete entries, numbered from 0."""
 
-    def __init__(self, space: Space, agent: str, way_out: str = "") -> None:
+    def __init__(self, space: Space, agent: str = "This agent", way_out: str = "") -> None:
         for leaf in space.leaves:
             if leaf.kind == "box":
                 able = "SAC, TD3 or PPO" if all(x.kind == "box" for x in space.leaves) else "PPO"
@@ -26,9 +27,9 @@ class DiscreteActions:
                     f"{agent} needs discrete actions, but {leaf.name} is a Box. "
                     + (way_out or f"Use {able}.")
                 )
-        counts = np.concatenate([leaf.counts.ravel() for leaf in space.leaves])
+        counts = _counts(space)
         self.size: int = math.prod(counts.tolist())
-        if self.size > max(MOST_CHOICES, int(counts.max())):
+        if not self.can_list(space):
             names = ", ".join(leaf.name for leaf in space.leaves)
             raise UpslopeError(
                 f"{agent} values every combination of the choices in {names}, and there are more "
@@ -39,12 +40,18 @@ class DiscreteActions:
         self._table = (np.arange(self.size)[:, None] // self._strides % counts).astype(np.int32)
         self._flags = self._table + counts.cumsum() - counts
 
+    @staticmethod
+    def can_list(space: Space) -> bool:
+        """Whether a discrete space has few enough combinations."""
+        counts = _counts(space).tolist()
+        return bool(math.prod(counts) <= max(MOST_CHOICES, *counts))
+
     def legal(self, mask: Array) -> Array:
         """Flags [..., size]. An episode may end with nothing legal, which then allows all."""
         legal = mask if len(self._strides) == 1 else mask[..., self._flags].all(axis=-1)
         return legal | ~legal.any(axis=-1, keepdims=True)
 
-    def choose(self, values: Array, mask: Array, key: Array | None, epsilon: Array) -> Tree:
+    def epsilon_greedy(self, values: Array, mask: Array, key: Array | None, epsilon: Any) -> Tree:
         """An epsilon-greedy legal action, or with no key the best one."""
         legal = self.legal(mask)
         if key is None:
@@ -65,7 +72,7 @@ class DiscreteActions:
 class BoxActions:
     """The entries of bounded Box leaves in one vector, on the scale of -1 to 1."""
 
-    def __init__(self, space: Space, agent: str) -> None:
+    def __init__(self, space: Space, agent: str = "This agent") -> None:
         for leaf in space.leaves:
             if leaf.kind != "box":
                 is_mixed = any(x.kind == "box" for x in space.leaves)
@@ -101,6 +108,16 @@ class BoxActions:
     def nest(self, vector: Array) -> Tree:
         """The inverse of `flat`."""
         return _nested(self._space, vector)
+
+
+def actions_of(space: Space, agent: str = "This agent") -> BoxActions | DiscreteActions:
+    """`BoxActions` if the space has a Box, and otherwise `DiscreteActions`."""
+    has_box = any(leaf.kind == "box" for leaf in space.leaves)
+    return BoxActions(space, agent) if has_box else DiscreteActions(space, agent)
+
+
+def _counts(space: Space) -> Any:
+    return np.concatenate([leaf.counts.ravel() for leaf in space.leaves])
 
 
 def _joined(space: Space, action: Tree) -> Array:

@@ -13,7 +13,7 @@ from jax import Array
 from upslope import remat
 from upslope.backend.matmul import matmul
 from upslope.core.interfaces import Params
-from upslope.nets.layers import dense, init_dense, layer_norm_of, with_norm
+from upslope.nets.layers import dense, init_dense, normalize_layer, with_norm
 
 
 class Filter(NamedTuple):
@@ -116,11 +116,11 @@ class ConvNet:
         ]
         x = remat.chain(blocks, images.reshape(math.prod(lead), *self.shape), self.recompute)
         output = params["output"]
-        return jax.nn.relu(layer_norm_of(output, dense(output, x.reshape(*lead, -1))))
+        return jax.nn.relu(normalize_layer(output, dense(output, x.reshape(*lead, -1))))
 
 
 def _filtered(layer: Params, stride: int, images: Array) -> Array:
     rows, columns = (-side % stride for side in images.shape[1:3])  # Else the far edges go unseen.
     padded = jnp.pad(images, [(0, 0), (0, rows), (0, columns), (0, 0)])
     convolved = convolve(padded, layer["weight"], stride)
-    return jax.nn.relu(layer_norm_of(layer, convolved + layer["bias"][None, None, None]))
+    return jax.nn.relu(normalize_layer(layer, convolved + layer["bias"][None, None, None]))

@@ -1,6 +1,5 @@
-"""The trunk that an agent's heads share: normalisation, perception and memory."""
+"""The encoder that an agent's heads share: normalization, feature extraction and the RNN."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -14,13 +13,14 @@ from upslope.config.fields import Config, Requires, setting
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Params
 from upslope.core.spaces import Spaces, Tree
-from upslope.core.transitions import Rollout, StepResult, TimeStep
+from upslope.core.transitions import Rollout, TimeStep
 from upslope.maths.normalizer import Normalizer
 from upslope.maths.reward_range import RewardRange
 from upslope.maths.running_stats import RunningMeanStd
 from upslope.nets.extractors import CustomExtractor, FeatureExtractor
 from upslope.nets.frame_stack import Frames, frames_after, frames_along, frames_at
 from upslope.nets.layers import Layers
+from upslope.nets.module import Module
 from upslope.nets.preprocessing import (
     ImageLayout,
     Inputs,
@@ -31,35 +31,45 @@ from upslope.nets.preprocessing import (
 from upslope.nets.rnn import RNN
 from upslope.remat import Mode, mark
 
-MEMORY = Requires("memory='gru' or 'lstm'", lambda values: values["memory"])
+NEEDS_MEMORY = Requires("memory='gru' or 'lstm'", lambda values: values["memory"])
+
+NetworkFactory = Callable[..., Any]
+"""The type of a setting that holds a user's network."""
+
+
+def network_setting(role: str) -> Any:
+    """The setting `actor_network` or `critic_network`."""
+    return setting(None, f"Custom {role} network, as network(inputs, outputs, key).")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderConfig(Config):
-    """How an agent reads its observations, and the layers that follow."""
+    """How an agent reads its observations, and the hidden layers that follow."""
 
     hidden: tuple[int, ...] = setting(
-        (64, 64), "Layer widths of each network.", least=1, most=65_536, network=True
+        (64, 64), "Hidden layer sizes of each network.", least=1, most=65_536, network=True
     )
-    activation: Literal["tanh", "relu"] = setting("tanh", "tanh or relu.", network=True)
-    layer_norm: bool = setting(False, "Normalise each layer before its activation.", network=True)
-    encoder: Callable[..., Any] | None = setting(
-        None, "Your own network, as encoder(observation_space, key)."
+    activation: Literal["tanh", "relu"] = setting(
+        "tanh", "Activation function: tanh or relu.", network=True
+    )
+    layer_norm: bool = setting(False, "Layer normalization before each activation.", network=True)
+    encoder: NetworkFactory | None = setting(
+        None, "Custom feature extractor, as encoder(observation_space, key)."
     )
     normalize_observations: bool = setting(
-        True, "Standardise Box observations as they arrive.", network=True
+        True, "Normalize Box observations by running statistics.", network=True
     )
     image_layout: ImageLayout = setting(
-        "auto", "auto, channels_first, channels_last or flat.", network=True
+        "auto", "Axis order of images: auto, channels_first, channels_last or flat.", network=True
     )
     frame_stack: int | None = setting(
-        None, "Observations seen at once; none is 1, or 4 on Atari.", least=1, most=64, network=True
+        None, "Number of stacked frames; none is 1, or 4 on Atari.", least=1, most=64, network=True
     )
     memory: Literal["gru", "lstm"] | None = setting(
-        None, "A recurrent cell: gru, lstm or none.", network=True
+        None, "Recurrent network (RNN): gru, lstm or none.", network=True
     )
     memory_size: int = setting(
-        64, "Units of the recurrent cell.", least=1, most=65_536, network=True, needs=MEMORY
+        64, "Hidden state size of the RNN.", least=1, most=65_536, network=True, needs=NEEDS_MEMORY
     )
     see_last_action: bool = setting(
         False, "Add the previous action to each observation.", network=True
@@ -68,16 +78,17 @@ class EncoderConfig(Config):
         False, "Add the previous reward to each observation.", network=True
     )
     remat: Mode | None = setting(
-        None, "Recompute activations to save memory: marked, products, segments or none."
+        None, "Gradient checkpointing, to save memory: marked, products, segments or none."
     )
 
-    def layers(self, inputs: int) -> Layers:
-        """The hidden layers on so many inputs."""
-        return Layers(inputs, self.hidden, self.activation, self.remat, self.layer_norm)
+    def layers(self, inputs: int, network: NetworkFactory | None = None) -> Layers:
+        """The `hidden` layers on so many inputs, or a custom `network` in their place."""
+        widths = () if network else self.hidden
+        return Layers(inputs, widths, self.activation, self.remat, self.layer_norm, network)
 
 
 class InputNormalizer(NamedTuple):
-    """What normalisation has measured. It belongs to the policy."""
+    """Running statistics of observations and rewards. They belong to the policy."""
 
     observations: InputStatistics
     last_reward: Normalizer | None
@@ -93,7 +104,7 @@ class InputNormalizer(NamedTuple):
 
 
 def statistics_in(snapshot: Any) -> InputNormalizer:
-    """Those that a policy acts with."""
+    """The statistics that a policy acts with."""
     parts = jax.tree.leaves(snapshot, is_leaf=lambda x: isinstance(x, InputNormalizer))
     return next(x for x in parts if isinstance(x, InputNormalizer))
 
@@ -102,18 +113,17 @@ class Carry(NamedTuple):
     """What an agent keeps between steps. A part that the settings leave out has width 0."""
 
     memory: Any
+    """The hidden state of each encoder's RNN, side by side."""
     last_action: Any
     frames: Frames = ()
-    noise: Any = None
-    """The state of exploration noise that has one."""
-    option: Any = None
-    """The one that is running, for an agent with options."""
-    held: Any = None
-    """The key that exploration draws from, if it lasts for several steps."""
+    state: Any = None
+    """The agent's own, by name."""
+    noise_key: Any = None
+    """The key that exploration samples with, if that lasts for several steps."""
 
 
 class EncoderInput(NamedTuple):
-    """The encoder's input for a step."""
+    """All that the encoder reads at a step. Observations are without their offsets."""
 
     obs: Tree
     first: Array
@@ -122,156 +132,144 @@ class EncoderInput(NamedTuple):
     earlier: Frames = ()
 
 
-class Encoder:
-    """Features of what is seen now, followed by those of what is remembered.
+class Encoder(Module):
+    """Features of the observation, followed by the RNN's output if there is one.
 
-    With `trunk`, they are instead bsuite's: those layers on what is seen, plus relu of the memory.
+    With `shared_layers` they are bsuite's: the hidden layers' output plus relu of the RNN's.
     """
 
-    def __init__(
-        self,
-        settings: EncoderConfig,
-        spaces: Spaces,
-        trunk: Callable[[int], Layers] | None = None,
-    ) -> None:
-        self.frame_stack = settings.frame_stack or 1
-        self.action_space, self.sees_last_action = spaces.action, settings.see_last_action
+    def __init__(self, config: EncoderConfig, spaces: Spaces, shared_layers: bool = False) -> None:
+        self.frame_stack = config.frame_stack or 1
+        self.action_space, self.sees_last_action = spaces.action, config.see_last_action
         self.inputs = Inputs(
-            spaces.observation,
-            settings.normalize_observations,
-            settings.image_layout,
-            self.frame_stack,
+            spaces.observation, config.normalize_observations, config.image_layout, self.frame_stack
         )
-        self._perception = (
-            CustomExtractor(self.inputs, settings.encoder, settings.remat)
-            if settings.encoder
-            else FeatureExtractor(self.inputs, settings.remat, settings.layer_norm)
+        self._extractor = (
+            CustomExtractor(self.inputs, config.encoder, config.remat)
+            if config.encoder
+            else FeatureExtractor(self.inputs, config.remat, config.layer_norm)
         )
-        self._action_leaves = spaces.action.leaves if settings.see_last_action else ()
+        self._action_leaves = spaces.action.leaves if config.see_last_action else ()
         self._action_size = sum(map(flat_size, self._action_leaves))
-        self._see_reward = settings.see_last_reward
-        seen = self._perception.size + self._action_size + self._see_reward
-        if seen > 10_000_000:
+        self._sees_last_reward = config.see_last_reward
+        extracted = self._extractor.size + self._action_size + config.see_last_reward
+        if extracted > 10_000_000:
             raise UpslopeError(
-                f"An observation would become {seen:,} inputs, past the limit of 10,000,000. "
+                f"An observation would become {extracted:,} inputs, past the limit of 10,000,000. "
                 "Use a Box for wide ranges of integers, or bring your own encoder."
             )
-        self._memory = settings.memory and RNN(settings.memory, seen, settings.memory_size)
-        self._trunk = trunk(seen) if trunk else None
-        remembered = self._memory.size if self._memory else 0
-        self.size = self._trunk.size if self._trunk else seen + remembered
-        self.memory_size = self._memory.state_size if self._memory else 0
+        self._rnn = config.memory and RNN(config.memory, extracted, config.memory_size)
+        self._trunk = config.layers(extracted) if shared_layers else None
+        recurrent = self._rnn.size if self._rnn else 0
+        self.size = self._trunk.size if self._trunk else extracted + recurrent
+        """The number of features."""
+        self.memory_size = self._rnn.state_size if self._rnn else 0
+        self.memory_start = 0
+        """Where its hidden state begins, among those of an agent's encoders."""
 
-    def init(self, key: Array) -> Params:
-        """Weights under "perception", "trunk" and "memory"; plain vectors need none."""
-        perception_key, trunk_key, memory_key = jax.random.split(key, 3)
+    def init_params(self, key: Array) -> Params:
+        extractor_key, trunk_key, rnn_key = jax.random.split(key, 3)
         return {
-            "perception": self._perception.init(perception_key),
+            "perception": self._extractor.init(extractor_key),
             "trunk": self._trunk.init(trunk_key) if self._trunk else [],
-            "memory": self._memory.init(memory_key) if self._memory else {},
+            "memory": self._rnn.init(rnn_key) if self._rnn else {},
         }
 
-    @functools.cached_property
-    def has_weights(self) -> bool:
-        """Whether there is anything in it to train."""
-        return bool(jax.tree.leaves(jax.eval_shape(lambda: self.init(jax.random.key(0)))))
-
     def init_statistics(self) -> InputNormalizer:
-        """Statistics before any data."""
-        last_reward = Normalizer.empty() if self._see_reward else None
-        return InputNormalizer(
-            self.inputs.init(), last_reward, RunningMeanStd.empty(), RewardRange.empty()
-        )
+        last_reward = Normalizer.empty() if self._sees_last_reward else None
+        rewards = RunningMeanStd.empty(), RewardRange.empty()
+        return InputNormalizer(self.inputs.init(), last_reward, *rewards)
 
-    def observe(self, statistics: InputNormalizer, rollout: Rollout) -> InputNormalizer:
-        """The statistics with a rollout added."""
+    def update_statistics(
+        self, statistics: InputNormalizer, rollout: Rollout, reward: Array
+    ) -> InputNormalizer:
+        """The statistics with a rollout added, whose rewards add-ons have made into `reward`."""
         observations, last_reward, rewards, earlier = statistics
-        before, reward_range = rewards.samples.as_float(), earlier.including(rollout.reward)
+        before, reward_range = rewards.samples.as_float(), earlier.including(reward)
         rewards = rewards.times(reward_range.shrinkage(earlier))
         return InputNormalizer(
             self.inputs.observe(observations, rollout.obs, before),
             last_reward and last_reward.including(rollout.reward, before),
-            rewards.including(reward_range.clipped(rollout.reward)),
+            rewards.including(reward_range.clipped(reward)),
             reward_range,
         )
 
-    def init_carry(self, num_envs: int, copies: int = 1) -> Carry:
-        """Empty memory for so many copies of the encoder, in NumPy so that nothing compiles."""
+    def init_carry(self, num_envs: int, memory_size: int) -> Carry:
+        """The carry at the start of an episode, in NumPy so that nothing compiles."""
         return Carry(
-            np.zeros((num_envs, copies * self.memory_size), np.float32),
+            np.zeros((num_envs, memory_size), np.float32),
             np.zeros((num_envs, self._action_size), np.float32),
             tuple(self.inputs.space.blank(num_envs) for _ in range(self.frame_stack - 1)),
         )
 
-    def carry_on(self, senses: EncoderInput, memory: Array, action: Tree) -> Carry:
-        """What to keep after acting on `senses`."""
-        last_action = self._action_features(action, senses.first.shape)
-        return Carry(memory, last_action, frames_after(senses.earlier, senses.obs))
+    def next_carry(self, inputs: EncoderInput, memory: Array, action: Tree) -> Carry:
+        """What to keep after acting on `inputs`."""
+        last_action = self._action_features(action, inputs.first.shape)
+        return Carry(memory, last_action, frames_after(inputs.earlier, inputs.obs))
 
-    def _action_features(self, action: Tree, lead: tuple[int, ...]) -> Array:
-        """An internal action as the next step will see it."""
-        parts = [flat_features(leaf, leaf.pick(action)) for leaf in self._action_leaves]
-        return jnp.concatenate([jnp.zeros((*lead, 0), jnp.float32), *parts], axis=-1)
-
-    def senses(self, rollout: Rollout) -> tuple[EncoderInput, EncoderInput]:
-        """The input at each row of a rollout, and at each row's true successor."""
-        actions = self._action_features(rollout.action, rollout.reward.shape)
-        before = jnp.concatenate([rollout.carry.last_action[None], actions[:-1]])
-        frames = frames_along(rollout.carry.frames, rollout.obs, rollout.first)
-        now = EncoderInput(rollout.obs, rollout.first, before, rollout.last_reward, frames)
-        return now, self.successor(now, rollout.action, rollout.step_result)
-
-    def successor(
-        self, senses: EncoderInput, action: Tree, step_result: StepResult
-    ) -> EncoderInput:
-        """The input at the true successor of each row."""
-        return EncoderInput(
-            step_result.next_obs,
-            jnp.zeros_like(senses.first),
-            self._action_features(action, senses.first.shape),
-            step_result.reward,
-            frames_after(senses.earlier, senses.obs),
-        )
-
-    def sense(self, timestep: TimeStep, carry: Carry) -> EncoderInput:
-        """The input while acting."""
+    def acting_inputs(self, timestep: TimeStep, carry: Carry) -> EncoderInput:
         frames = frames_at(carry.frames, timestep.obs, timestep.first)
         return EncoderInput(
             timestep.obs, timestep.first, carry.last_action, timestep.last_reward, frames
         )
 
+    def rollout_inputs(self, rollout: Rollout) -> EncoderInput:
+        actions = self._action_features(rollout.action, rollout.reward.shape)
+        before = jnp.concatenate([rollout.carry.last_action[None], actions[:-1]])
+        frames = frames_along(rollout.carry.frames, rollout.obs, rollout.first)
+        return EncoderInput(rollout.obs, rollout.first, before, rollout.last_reward, frames)
+
+    def next_inputs(
+        self, inputs: EncoderInput, action: Tree, reward: Array, next_obs: Tree
+    ) -> EncoderInput:
+        """The input at each row's true next observation, which is never a reset."""
+        return EncoderInput(
+            next_obs,
+            jnp.zeros_like(inputs.first),
+            self._action_features(action, inputs.first.shape),
+            reward,
+            frames_after(inputs.earlier, inputs.obs),
+        )
+
+    def own_memory(self, memory: Array) -> Array:
+        """This encoder's part of an agent's hidden state."""
+        return memory[..., self.memory_start : self.memory_start + self.memory_size]
+
     def step(
-        self, params: Params, statistics: InputNormalizer, senses: EncoderInput, memory: Array
+        self, statistics: InputNormalizer, inputs: EncoderInput, memory: Array
     ) -> tuple[Array, Array]:
-        """Features [..., size] and the memory afterwards, one step on from each `memory`."""
-        return self._encode(RNN.step, params, statistics, senses, memory)
+        """Features [..., size] and the next hidden state, one step on from each `memory`."""
+        return self._encode(RNN.step, statistics, inputs, memory)
 
     def unroll(
-        self, params: Params, statistics: InputNormalizer, senses: EncoderInput, memory: Array
+        self, statistics: InputNormalizer, inputs: EncoderInput, memory: Array
     ) -> tuple[Array, Array]:
-        """Features [T, B, size] and the memory after each step, starting from `memory` [B, ...]."""
-        return self._encode(RNN.unroll, params, statistics, senses, memory)
+        """Features [T, B, size] and the hidden state after each step, from `memory` [B, ...]."""
+        return self._encode(RNN.unroll, statistics, inputs, memory)
+
+    def _action_features(self, action: Tree, lead: tuple[int, ...]) -> Array:
+        parts = [flat_features(leaf, leaf.pick(action)) for leaf in self._action_leaves]
+        return jnp.concatenate([jnp.zeros((*lead, 0), jnp.float32), *parts], axis=-1)
 
     def _encode(
         self,
         recur: Callable[[RNN, Params, Array, Array, Array], Array],
-        params: Params,
         statistics: InputNormalizer,
-        senses: EncoderInput,
+        inputs: EncoderInput,
         memory: Array,
     ) -> tuple[Array, Array]:
-        leaves = self.inputs(statistics.observations, senses.obs, senses.earlier)
-        history = [senses.last_action]
+        leaves = self.inputs(statistics.observations, inputs.obs, inputs.earlier)
+        history = [inputs.last_action]
         if statistics.last_reward:
-            history.append(statistics.last_reward(senses.last_reward)[..., None])
-        recent = jnp.where(senses.first[..., None], 0, jnp.concatenate(history, axis=-1))
-        perceived = mark(self._perception(params["perception"], leaves))
-        seen = jnp.concatenate([perceived, recent], axis=-1)
-        features = self._trunk(params["trunk"], seen) if self._trunk else seen
-        if not self._memory:
-            return features, jnp.zeros((*senses.first.shape, 0), jnp.float32)
-        memory = mark(recur(self._memory, params["memory"], memory, seen, senses.first))
-        remembered = self._memory.output(memory)
+            history.append(statistics.last_reward(inputs.last_reward)[..., None])
+        recent = jnp.where(inputs.first[..., None], 0, jnp.concatenate(history, axis=-1))
+        extracted = mark(self._extractor(self.params["perception"], leaves))
+        extracted = jnp.concatenate([extracted, recent], axis=-1)
+        features = self._trunk(self.params["trunk"], extracted) if self._trunk else extracted
+        if not self._rnn:
+            return features, jnp.zeros((*inputs.first.shape, 0), jnp.float32)
+        memory = mark(recur(self._rnn, self.params["memory"], memory, extracted, inputs.first))
+        output = self._rnn.output(memory)
         if self._trunk:
-            return features + jax.nn.relu(remembered), memory
-        return jnp.concatenate([features, remembered], axis=-1), memory
+            return features + jax.nn.relu(output), memory
+        return jnp.concatenate([features, output], axis=-1), memory

@@ -1,6 +1,5 @@
 """From the normalised leaves of an observation to one feature vector."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +9,12 @@ from jax import Array
 
 from upslope import remat
 from upslope.config.convert import Code
-from upslope.core.errors import UpslopeError, brief
+from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Params
 from upslope.core.prng import standard_keys
 from upslope.core.spaces import Leaf
 from upslope.nets.cnn import ConvNet
+from upslope.nets.module import PytreeWeights, map_vectors
 from upslope.nets.preprocessing import Inputs, flat_features, flat_size
 
 
@@ -66,7 +66,7 @@ class CustomExtractor:
         self._recompute = recompute
         self._inputs = inputs
         self._make = make
-        self._name = Code.of(make).name
+        self._title = f"The encoder {Code.of(make).name}"
         example = [
             jax.ShapeDtypeStruct(
                 (1, *inputs.shape(leaf)), jnp.int32 if leaf.kind == "discrete" else jnp.float32
@@ -80,55 +80,22 @@ class CustomExtractor:
             raise
         except Exception as error:
             raise UpslopeError(
-                f"The encoder {self._name} failed with {type(error).__name__}: {error}\n"
+                f"{self._title} failed with {type(error).__name__}: {error}\n"
                 "encoder(observation_space, key) must return a module that maps one observation "
                 "to one vector."
             ) from error
 
     def init(self, key: Array) -> Params:
-        """The module's float arrays, under their paths in it."""
         module = self._make(self._inputs.space.gym, standard_keys(key, 1)[0])
-        entries, self._structure = jax.tree.flatten_with_path(module)
-        self._paths = [
-            jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in entries
-        ]
-        params, self._constants = {}, {}
-        for path, (_, value) in zip(self._paths, entries, strict=True):
-            if not isinstance(value, Array):
-                self._constants[path] = value
-            elif jnp.issubdtype(value.dtype, jnp.floating):
-                params[path] = value.astype(jnp.float32)
-            else:
-                raise UpslopeError(
-                    f"The encoder {self._name} holds a JAX array of {value.dtype} at {path}, which "
-                    "cannot be trained. Keep constants as NumPy arrays."
-                )
-        if not params:
-            self._refuse_hidden_weights(module)
-        return params
+        self._weights = PytreeWeights(module, self._title)
+        return self._weights.params_of(module)
 
     def __call__(self, params: Params, values: list[Array]) -> Array:
         """Features [..., size]."""
-        parts = {**self._constants, **params}
-        module = jax.tree.unflatten(self._structure, [parts[path] for path in self._paths])
-        space = self._inputs.space
+        module, space = self._weights.module(params), self._inputs.space
         lead = values[0].shape[: values[0].ndim - len(self._inputs.shape(space.leaves[0]))]
-        rows = [x.reshape(math.prod(lead), *x.shape[len(lead) :]) for x in values]
-        encode = jax.vmap(lambda leaves: module(space.nest(leaves)))
-        features = remat.chain([encode], rows, self._recompute)
-        if not isinstance(features, Array) or features.ndim != 2:
-            found = (
-                f"shape {features.shape[1:]}" if isinstance(features, Array) else brief(features)
-            )
-            raise UpslopeError(f"The encoder {self._name} must return one vector, not {found}.")
-        return features.astype(jnp.float32).reshape(*lead, -1)
 
-    def _refuse_hidden_weights(self, module: Any) -> None:
-        """Arrays inside a closure or a plain object would silently never be trained."""
-        held = [cell.cell_contents for cell in getattr(module, "__closure__", None) or ()]
-        held += getattr(module, "__dict__", {}).values()
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(held)):
-            raise UpslopeError(
-                f"The encoder {self._name} keeps its weights where they cannot be trained. "
-                "Return a pytree, such as an equinox.Module."
-            )
+        def encode(leaves: list[Array]) -> Array:
+            return map_vectors(lambda x: module(space.nest(x)), leaves, lead, self._title)
+
+        return jnp.asarray(remat.chain([encode], values, self._recompute))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,11 @@ from jax import Array
 
 from upslope import remat
 from upslope.backend.matmul import matmul
+from upslope.config.convert import Code
+from upslope.core.errors import UpslopeError, wrap_user_error
 from upslope.core.interfaces import Params
+from upslope.core.prng import standard_keys
+from upslope.nets.module import Module, PytreeWeights, map_vectors
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
@@ -43,11 +48,11 @@ def dense(params: Params, x: Array) -> Array:
 
 
 def with_norm(layer: Params) -> Params:
-    """A layer's weights, and those with which `layer_norm_of` follows it."""
+    """A layer's weights, and those with which `normalize_layer` follows it."""
     return {**layer, "gain": jnp.ones_like(layer["bias"]), "offset": jnp.zeros_like(layer["bias"])}
 
 
-def layer_norm_of(layer: Params, x: Array) -> Array:
+def normalize_layer(layer: Params, x: Array) -> Array:
     """Layer normalisation of the last axis (Ba et al. 2016), if the layer has weights for it."""
     if "gain" not in layer:
         return x
@@ -66,6 +71,8 @@ class Layers:
     activation: str
     recompute: remat.Mode | None = None
     layer_norm: bool = False
+    custom: Callable[..., Any] | None = None
+    """The user's `network(inputs, outputs, key)`, which an `MLP` runs in place of any layers."""
 
     @property
     def size(self) -> int:
@@ -82,24 +89,54 @@ class Layers:
         """Outputs [..., size]."""
         activation = ACTIVATIONS[self.activation]
         blocks = [
-            lambda x, layer=layer: activation(layer_norm_of(layer, dense(layer, x)))
+            lambda x, layer=layer: activation(normalize_layer(layer, dense(layer, x)))
             for layer in params
         ]
         return jnp.asarray(remat.chain(blocks, x, self.recompute))
 
 
-@dataclass(frozen=True)
-class MLP:
+class Head(Module):
+    """A network on features, whose hidden layers auxiliary losses can train."""
+
+    layers: Layers
+    hidden_paths: tuple[tuple[str, ...], ...] = (("hidden",),)
+    """Where the weights of `layers` are in `params`, in order."""
+
+
+class MLP(Head):
     """Hidden layers and a linear output, which starts at exactly 0 for every input."""
 
-    hidden: Layers
-    outputs: int
+    def __init__(self, layers: Layers, outputs: int) -> None:
+        self.layers, self.outputs = layers, outputs
+        if layers.custom:
+            self.hidden_paths, self._title = (), f"The network {Code.of(layers.custom).name}"
 
-    def init(self, key: Array) -> Params:
-        """Weights under "hidden" and "output"."""
-        output = init_dense(key, self.hidden.size, self.outputs, gain=0)
-        return {"hidden": self.hidden.init(key), "output": output}
+    def init_params(self, key: Array) -> Params:
+        if not self.layers.custom:
+            output = init_dense(key, self.layers.size, self.outputs, gain=0)
+            return {"hidden": self.layers.init(key), "output": output}
+        try:
+            module = self.layers.custom(self.layers.inputs, self.outputs, standard_keys(key, 1)[0])
+            self._weights = PytreeWeights(module, self._title)
+            params = {"network": self._weights.params_of(module)}
+            example = jnp.zeros((1, self.layers.inputs), jnp.float32)
+            size = jax.eval_shape(lambda: map_vectors(module, example, (1,), self._title)).size
+        except UpslopeError:
+            raise
+        except Exception as error:
+            raise wrap_user_error(
+                f"{self._title}, as network(inputs, outputs, key),", error
+            ) from error
+        if size != self.outputs:
+            raise UpslopeError(f"{self._title} must return {self.outputs} numbers, not {size}.")
+        return params
 
-    def __call__(self, params: Params, x: Array) -> Array:
-        """Outputs [..., outputs]."""
-        return dense(params["output"], self.hidden(params["hidden"], x))
+    def forward(self, x: Array) -> Array:
+        """Outputs [..., outputs] for inputs [..., inputs]."""
+        if not self.layers.custom:
+            return dense(self.params["output"], self.layers(self.params["hidden"], x))
+        module = self._weights.module(self.params["network"])
+        block = lambda x: map_vectors(module, x, x.shape[:-1], self._title)  # noqa: E731
+        return jnp.asarray(remat.chain([block], x, self.layers.recompute))
+
+    __call__: Callable[..., Any] = forward

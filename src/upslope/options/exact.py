@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from upslope.agents.options import spectra
 from upslope.config.convert import convert
 from upslope.core.errors import UpslopeError
-from upslope.maths import spectra
 
 Floats = NDArray[np.float64]
 

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from upslope.agents.options.critic import OptionLearning
-from upslope.agents.options.eigen import EigenoptionLearning
+from upslope.agents.options.eigenoption_critic import EigenoptionCritic
+from upslope.agents.options.option_critic import OptionCritic
 from upslope.backend.jit import jit
 from upslope.core.errors import UpslopeError
 from upslope.core.masks import MaskLayout, mask_in
@@ -26,8 +26,9 @@ Table = NDArray[Any]
 class _Inside:
     def __init__(self, trained: PolicyData) -> None:
         self._trained, self._spaces = trained, trained.agent.spaces
-        self._actor: Any = trained.agent.actor
-        self._params, self._statistics = trained.snapshot.params, trained.snapshot.scales.inputs
+        actor: Any = trained.agent.actor
+        self._actor, self._net = actor, actor.acting_net(trained.snapshot)
+        self._agent = self._net.agent
 
     def _timestep(self, obs: Any) -> TimeStep:
         space, obs = self._spaces.observation, self._trained.prepared(obs, 1, np)
@@ -44,11 +45,10 @@ class _Inside:
         """A function of the encoder's output and the view."""
 
         def read(timestep: TimeStep) -> Any:
-            carry, encoder = self._actor.init_carry(len(timestep.first)), self._actor.encoder
-            senses, weights = encoder.sense(timestep, carry), self._params["encoder"]
-            return function(
-                encoder.step(weights, self._statistics, senses, carry.memory)[0], timestep
+            step, _ = self._actor.encode(
+                self._net, self._actor.init_carry(len(timestep.first)), timestep
             )
+            return function(step.encoded["encoder"], timestep)
 
         return jax.tree.map(np.asarray, jit(read)(self._timestep(obs)))
 
@@ -62,70 +62,70 @@ class LearnedFeatures(_Inside):
 
     def successors(self, obs: Any) -> Table:
         """ψ [batch, feature_size]."""
-        return self._of_features(obs, lambda x: self._actor.network.successors(self._params, x))
+        return self._of_features(obs, lambda x: self._agent.successors(self._net, x))
 
     def predict(self, obs: Any, action: Any) -> Table:
         """The observation that should follow each action, in the form that `frame` gives."""
         lead = self._timestep(obs).first.shape
         taken = self._spaces.action.map(lambda leaf, x: leaf.from_env(x, lead), action)
-        return self._of_features(obs, lambda x: self._actor.network.predict(self._params, x, taken))
+        return self._of_features(obs, lambda x: self._net.decoder(x, taken))
 
     def frame(self, obs: Any) -> Table:
         """Observations as the decoder should give them: flat, and on its scale [batch, n]."""
         timestep = self._timestep(obs)
         return np.asarray(
-            self._actor.network.frame(self._statistics, timestep.obs, timestep.first.shape)
+            self._agent.flat_observation(self._net, timestep.obs, timestep.first.shape)
         )
 
     def _of_features(self, obs: Any, function: Callable[[Array], Array]) -> Table:
-        network = self._actor.network
-        return np.asarray(self._at(obs, lambda x, _: function(network.features(self._params, x))))
+        return np.asarray(self._at(obs, lambda x, _: function(self._net["features"](x))))
 
 
 class LearnedOptions(_Inside):
     """The options of a policy that `OptionCritic` or `EigenoptionCritic` trained."""
 
     def __init__(self, policy: Policy) -> None:
-        if not isinstance((trained := parts_of(policy)).agent.actor, OptionLearning):
+        if not isinstance((trained := parts_of(policy)).settings, OptionCritic):
             raise UpslopeError(
                 f"This policy is {trained.settings.name}'s, and has no options. Train "
                 "option-critic or eigenoption-critic."
             )
         super().__init__(trained)
-        is_eigen = isinstance(self._actor, EigenoptionLearning)
+        is_eigen = isinstance(trained.settings, EigenoptionCritic)
         self.features = LearnedFeatures(trained) if is_eigen else None
         """An eigenoption-critic's."""
-        self.directions = np.asarray(self._params["directions"]) if is_eigen else None
+        self.directions = np.asarray(self._net.directions) if is_eigen else None
         """An eigenoption-critic's, [options, feature_size]."""
 
     def values(self, obs: Any) -> Table:
         """Q [batch, options], with any primitive actions last, in units of the typical reward."""
-        return np.asarray(
-            self._heads(obs, lambda x, _: self._actor.critic(self._params["critic"], x))
-        )
+        return np.asarray(self._heads(obs, lambda x, _: self._net.critic(x)))
 
     def stop_chances(self, obs: Any) -> Table:
         """β [batch, options]."""
-        stop = lambda x, _, option: self._actor.stop_chance(self._params, x, option)  # noqa: E731
-        return np.asarray(self._each(obs, stop))
+
+        def beta(inputs: Array, _: TimeStep, option: Array) -> Any:
+            return self._agent.termination_probability(self._net, inputs, option)
+
+        return np.asarray(self._each(obs, beta))
 
     def actions(self, obs: Any) -> Any:
         """Each option's likeliest action [batch, options, ...], as the environment takes it."""
 
         def likeliest(inputs: Array, timestep: TimeStep, option: Array) -> Any:
-            return self._actor.actor(self._params["actor"], inputs, timestep.mask, option).mode()
+            return self._net.actor(inputs, timestep.mask, option).mode()
 
         return self._spaces.action.to_env(self._each(obs, likeliest))
 
     def _heads(self, obs: Any, function: Callable[[Array, TimeStep], Any]) -> Any:
         return self._at(
-            obs, lambda x, timestep: function(self._actor.head_inputs(self._params, x), timestep)
+            obs, lambda x, timestep: function(self._agent.head_inputs(self._net, x), timestep)
         )
 
     def _each(self, obs: Any, function: Callable[[Array, TimeStep, Array], Any]) -> Any:
         def for_all(inputs: Array, timestep: TimeStep) -> Any:
             options = jnp.broadcast_to(
-                jnp.arange(self._actor.count), (len(inputs), self._actor.count)
+                jnp.arange(self._agent.options), (len(inputs), self._agent.options)
             )
             return jax.vmap(function, (None, None, 1), 1)(inputs, timestep, options)
 

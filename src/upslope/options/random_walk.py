@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from upslope.agents.options.walks import DeepWalk, LinearWalk, Walk
-from upslope.agents.registry import build
+from upslope.agents.options.random_walk import DeepWalk, LinearWalk, Walk
 from upslope.backend.cache import configure_jax
-from upslope.config.fields import unknown_setting
+from upslope.config.aliases import unknown_setting
 from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeWarning
 from upslope.inference.policy import PolicyData
 from upslope.options.learned import LearnedFeatures
+from upslope.registry import build
 from upslope.training.memory_check import check_memory
 from upslope.training.run_config import RunConfig
 from upslope.training.run_options import RunOptions

@@ -1,6 +1,6 @@
 """How named losses become new parameters, for any pytree of float arrays. No RL is in sight."""
 
-from upslope.rules.descent import descend
+from upslope.rules.descent import adam, descend
 from upslope.rules.fusion import bisector, pcgrad, upgrad
 from upslope.rules.pruning import pruned
 from upslope.rules.rule import Objective, Report, Rule
@@ -10,6 +10,7 @@ __all__ = [
     "Objective",
     "Report",
     "Rule",
+    "adam",
     "bisector",
     "descend",
     "pcgrad",

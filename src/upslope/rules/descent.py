@@ -1,5 +1,6 @@
 """Gradient descent with any optax transformation."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,42 @@ def descend(
     if not callable(scope):
         listed(scope)
     return Descent(optimizer, max_norm, per_tensor, per_group, fuse, against, scope)
+
+
+def adam(
+    learning_rate: Any,
+    max_norm: Any = None,
+    *,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    per_group: bool = False,
+    scale: Mapping[str, float] | None = None,
+) -> "Descent":
+    """`descend` with Adam, as the built-in agents use it.
+
+    Args:
+        learning_rate: A number, which may be traced.
+        max_norm: The gradient clipping norm. `None` does not clip.
+        b1: The decay of the gradient's mean.
+        b2: The decay of its square.
+        eps: Added to the denominator.
+        per_group: Clip each top-level part of the parameters alone.
+        scale: Factors on the learning rate of single arrays, as in `{"actor/log_std": 0.4}`.
+    """
+    optimizer = inner = flat_if_small(optax.adam(learning_rate, b1, b2, eps))
+    if factors := scale:
+
+        def scaled(path: Any, step: Array) -> Array:
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            return factors[name] * step if name in factors else step
+
+        def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+            steps, state = inner.update(gradient, state, params)
+            return jax.tree.map_with_path(scaled, steps), state
+
+        optimizer = optax.GradientTransformation(inner.init, update)
+    return descend(optimizer, max_norm=max_norm, per_group=per_group and max_norm is not None)
 
 
 def as_rule(rule: Any) -> Rule:

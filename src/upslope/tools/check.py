@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from upslope.agents.registry import AGENTS
 from upslope.backend.cache import configure_jax
 from upslope.config.fields import Config, setting
 from upslope.core.errors import UpslopeError
@@ -22,6 +21,7 @@ from upslope.envs.random_play import random_steps
 from upslope.envs.spec import EnvSpec, made, resolve
 from upslope.envs.sync_vector import SyncVectorEnv
 from upslope.envs.vector_env import Episode, EpisodeStatistics, VectorEnv
+from upslope.registry import AGENTS, build
 
 _MOST_SECONDS, _REPEATED_STEPS = 20, 200
 _HUGE, _TINY = 1e6, 1e-6
@@ -326,6 +326,6 @@ def _fitting(spaces: Spaces) -> tuple[str, ...]:
     for name, defaults in AGENTS.items():
         with contextlib.suppress(UpslopeError):
             size = spaces.observation.stored_bytes
-            defaults.resolved(None, observation_bytes=size).build(spaces)
+            build(defaults.resolved(None, observation_bytes=size), spaces)
             names.append(name)
     return tuple(names)

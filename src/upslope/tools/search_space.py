@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from upslope.config.agent_config import AgentConfig
+from upslope.config.aliases import unknown_setting
 from upslope.config.convert import convert, plain_name
-from upslope.config.fields import AgentConfig, unknown_setting
 from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError, brief
 
@@ -22,7 +23,7 @@ _RANGES: dict[str, Any] = {
     "initial_temperature": {"low": 0.05, "high": 2.0, "log": True},
     "deliberation_cost": [0.0, 0.01, 0.05],
 }
-"""For any agent that has the setting. All are dials, so every trial runs the same program."""
+"""For any agent that has the setting. All are traced, so every trial runs the same program."""
 _EXPLORATION = [f"Linear(1, {end}, {share})" for end in (0.01, 0.1) for share in (0.1, 0.3, 0.6)]
 
 
@@ -41,7 +42,10 @@ class SearchSpace:
         if not isinstance(given, Mapping | None):
             raise UpslopeError(f"space must map settings to lists or ranges, not {brief(given)}.")
         hyperparameters = start.schedules()
-        usual = _RANGES | ({"epsilon": _EXPLORATION} if start.name in ("dqn", "pqn") else {})
+        decays = "epsilon" in hyperparameters and isinstance(
+            next(x.default for x in start.fields() if x.name == "epsilon"), Linear
+        )
+        usual = _RANGES | ({"epsilon": _EXPLORATION} if decays else {})
         ranges = {
             name: x for name, x in usual.items() if name in hyperparameters and name not in fixed
         }

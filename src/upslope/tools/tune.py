@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from upslope.agents.registry import all_schedules, build
 from upslope.backend.cache import configure_jax
-from upslope.config.fields import AgentConfig, Config, setting
+from upslope.config.agent_config import AgentConfig
+from upslope.config.fields import Config, setting
 from upslope.core.errors import DivergedError, UpslopeError, UpslopeWarning
 from upslope.core.extras import import_extra
 from upslope.inference.evaluate import fitted
@@ -27,17 +27,25 @@ from upslope.io.config_file import write_config
 from upslope.io.run_folder import INIT, RunFolder
 from upslope.logging.metrics import Row
 from upslope.logging.progress import Progress
+from upslope.registry import all_schedules, build
 from upslope.tools.search_space import SearchSpace
 from upslope.training.intervals import Intervals
 from upslope.training.launch import Run, check_timing, launch
 from upslope.training.memory_check import check_memory
 from upslope.training.periodic_evaluation import PeriodicEvaluator
-from upslope.training.run_config import RunConfig, settings_for
+from upslope.training.run_config import RunConfig, has_preset, settings_for
 from upslope.training.run_options import EVAL_OPTIONS, RunOptions
 from upslope.training.setup import probed
 
 BEST, JOURNAL = "best.yaml", "study.jsonl"
-_OPTIONAL = "env_restarts", "eval_sample", "eval_share", "max_episode_steps"
+_OPTIONAL = {
+    "env_restarts",
+    "eval_sample",
+    "eval_share",
+    "max_episode_steps",
+    "actor_network",
+    "critic_network",
+}
 """Options that belong to a study's identity only if they are set."""
 _LOOKS, _ENDED = 5, ("COMPLETE", "PRUNED")
 
@@ -103,7 +111,7 @@ def tune(
         options=RunOptions(**numbers, eval_episodes=eval_episodes, eval_sample=eval_sample),
     )
     usual = {field.name: field.default for field in plan.agent.fields()}
-    own = {} if isinstance(agent, str) else agent.values()
+    own = {} if has_preset(agent, env, env_kwargs) else plan.agent.values()
     fixed = {name for name, value in own.items() if value != usual[name]}
     options = TuneOptions(trials=trials, confirm_seeds=confirm_seeds, pruning=pruning)
     return search(plan, SearchSpace.of(plan.agent, space, fixed), options, out, progress)
@@ -124,7 +132,7 @@ def _search(
     plan, folder = judge.plan, None if out is None else RunFolder.at(out)
     note = Progress(0, shown=progress is not False).note
     values = plan.to_values(INIT).items()
-    problem = {x: y for x, y in values if x not in _OPTIONAL or y != getattr(RunOptions, x)}
+    problem = {x: y for x, y in values if x not in _OPTIONAL or y != getattr(RunOptions, x, None)}
     identity = repr(_fingerprint([problem, plan.env, plan.env_kwargs, space.ranges]))
     with _opened(optuna, folder, identity, options, plan.options.seed) as study:
         while len(made := _summaries(study)) < options.trials:

@@ -8,13 +8,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Never
 
 from upslope.addons.listing import NAMED, checked_addons
-from upslope.config.fields import OTHER_LIBRARIES, AgentConfig, unknown_setting
+from upslope.config.agent_config import AgentConfig
+from upslope.config.aliases import OTHER_LIBRARIES, unknown_setting
 from upslope.core.errors import UpslopeError, UpslopeWarning, brief
 from upslope.inference.policy import Policy
 from upslope.io import container, serialization
 from upslope.io.addon_serialization import recall_addons
 from upslope.io.config_file import read_config
 from upslope.io.run_folder import CONFIG, RunFolder
+from upslope.registry import given_agent
 from upslope.runners.devices import Devices
 from upslope.runners.ray.config import Ray
 from upslope.training.callback import Callback
@@ -58,8 +60,8 @@ def train(
     """Train an agent. Every count and interval is in transitions per seed.
 
     Args:
-        agent: Settings such as `PPO()`, or a name, which means the environment's preset if it has
-            one and the defaults otherwise.
+        agent: An agent such as `PPO()`; "file.py:Name"; or a name, which means the environment's
+            preset if it has one and the defaults otherwise.
         env: A Gymnasium id, "file.py:Name", a class or factory, an instance, a vector
             environment, a `JaxEnv` or a gymnax environment.
         steps: Rounded up to a whole iteration. `None` is the preset's budget.
@@ -128,7 +130,7 @@ def resume(
     *,
     steps: float | None = None,
     env: Any = None,
-    agent: AgentConfig | None = None,
+    agent: Any = None,
     addons: Sequence[Any] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     env_workers: int | None = None,
@@ -145,19 +147,20 @@ def resume(
     they held yours. A compiled run goes on bit for bit. A Python environment starts new
     episodes. The run is on Ray only if `runner` says so, whatever it was on before.
     """
-    folder = RunFolder.at(path)
+    folder, agent = RunFolder.at(path), given_agent(agent)
     given: dict[str, Any] = {"steps": steps, "env_workers": env_workers, "tensorboard": tensorboard}
     given |= {"addons": addons, "env_restarts": env_restarts, **_options_of(runner)}
     given |= {"env": env, "env_kwargs": env_kwargs, "eval_env": eval_env}
     plan = recorded_plan(folder, {name: x for name, x in given.items() if x is not None}, agent)
-    settings = serialization.with_code(plan.agent, agent, "up.resume(path, agent={})")
-    if agent is not None:
-        refuse_changed_settings(settings, agent)
-    plan = dataclasses.replace(plan, agent=settings)
     return launch(plan, folder, resuming=True, callback=callback, progress=progress)
 
 
-def recorded_plan(folder: RunFolder, given: Mapping[str, Any], agent: Any = None) -> RunConfig:
+def recorded_plan(
+    folder: RunFolder,
+    given: Mapping[str, Any],
+    agent: Any = None,
+    code: Mapping[str, Any] | None = None,
+) -> RunConfig:
     """The plan in a run's config, with the values that the user has passed again or changed."""
     folder.require_run()
     values = read_config(folder.path / CONFIG)
@@ -181,6 +184,10 @@ def recorded_plan(folder: RunFolder, given: Mapping[str, Any], agent: Any = None
         addons = recall_addons(recorded, given.get("addons", ()))
         before = RunConfig.from_values(values).options
     plan = RunConfig.from_values({**values, **given, "addons": addons})
+    settings = serialization.with_code(plan.agent, agent, "up.resume(path, agent={})", code)
+    if agent is not None:
+        refuse_changed_settings(settings, agent)
+    plan = dataclasses.replace(plan, agent=settings)
     _warn_of_another_environment(values, plan)
     if plan.options.steps == before.steps:
         return plan

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from upslope.agents.registry import build
-from upslope.config.fields import AgentConfig
+from upslope.config.agent_config import AgentConfig
 from upslope.core.interfaces import BuiltAgent
 from upslope.inference.policy import PolicyData, PolicyMetadata
+from upslope.registry import build
 from upslope.rules.pruning import by_name, masked_names
 
 

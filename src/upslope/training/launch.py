@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from upslope.agents.registry import all_schedules, build
 from upslope.backend.cache import configure_jax
 from upslope.core.errors import CrashError, UpslopeError, UpslopeWarning, brief
 from upslope.core.interfaces import BuiltAgent
@@ -18,6 +17,7 @@ from upslope.io.run_folder import CONFIG, INIT, RunFolder
 from upslope.logging.metrics import Row
 from upslope.logging.progress import Progress
 from upslope.logging.tensorboard import TensorBoardLogger
+from upslope.registry import all_schedules, build
 from upslope.runners.devices import Devices
 from upslope.training import final_checks
 from upslope.training.callback import Callback, CallbackRow, Envs

@@ -13,10 +13,10 @@ from jax import Array
 from numpy.typing import NDArray
 
 from upslope.addons.listing import checked_addons
-from upslope.agents.registry import all_schedules, build
 from upslope.backend.cache import configure_jax
 from upslope.backend.jit import jit
-from upslope.config.fields import AgentConfig, Config
+from upslope.config.agent_config import AgentConfig
+from upslope.config.fields import Config
 from upslope.core import offsets
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import BuiltAgent
@@ -26,6 +26,7 @@ from upslope.core.transitions import Rollout, StepResult, TimeStep, next_timeste
 from upslope.inference.policy import Policy, PolicyMetadata, required_mask
 from upslope.io import container, serialization
 from upslope.io.addon_serialization import recall_addons, record_addons
+from upslope.registry import all_schedules, build
 from upslope.runners import base
 from upslope.runners.base import LearnResult, RunState, Schedules
 from upslope.training.extract_policies import PolicyExtractor

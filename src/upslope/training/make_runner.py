@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from upslope.agents.registry import build
 from upslope.backend.cache import configure_jax
-from upslope.config.fields import AgentConfig
+from upslope.config.agent_config import AgentConfig
 from upslope.core.interfaces import BuiltAgent
 from upslope.core.spaces import Spaces
 from upslope.envs.spec import EnvSpec
-from upslope.learning.algorithm import Addon
+from upslope.learning.addon import Addon
+from upslope.registry import build
 from upslope.runners.base import Runner, Schedules
 from upslope.runners.compiled import CompiledRunner
 from upslope.runners.devices import Placement

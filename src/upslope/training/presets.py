@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from upslope.agents.registry import defaults_of
-from upslope.config.fields import AgentConfig
+from upslope.config.agent_config import AgentConfig
 from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeWarning
 from upslope.envs import atari
+from upslope.registry import agent_name, defaults_of
 
 
 class Preset(NamedTuple):
@@ -272,7 +272,7 @@ def tuned_for(name: str, env_id: Any, env_kwargs: Any = None) -> Preset | None:
     if atari.is_named(env_id) and atari.reads_ram(env_id, kwargs):
         return None  # Those presets are for pixels.
     family = ATARI if atari.is_named(env_id) else MINATAR if env_id.endswith("-MinAtar") else env_id
-    return PRESETS.get((defaults_of(name).name, family))
+    return PRESETS.get((agent_name(name), family))
 
 
 def preset(name: str, env_id: str, **overrides: Any) -> AgentConfig:

@@ -8,20 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from upslope.addons.listing import NAMED, checked_addons, named_addons
-from upslope.agents.registry import AGENTS, defaults_of
-from upslope.config.fields import (
-    OTHER_LIBRARIES,
-    AgentConfig,
-    Config,
-    unknown_setting,
-)
+from upslope.config.agent_config import AgentConfig
+from upslope.config.aliases import OTHER_LIBRARIES, unknown_setting
+from upslope.config.fields import Config
 from upslope.core.errors import UpslopeError, brief
 from upslope.envs.grid_task import pinned
 from upslope.envs.registry import names_code
 from upslope.envs.spec import EnvSpec
 from upslope.io import serialization
 from upslope.io.addon_serialization import record_addons
-from upslope.learning.algorithm import Addon
+from upslope.learning.addon import Addon
+from upslope.registry import AGENTS, defaults_of, given_agent
 from upslope.runners.ray.config import Layout
 from upslope.training.presets import preset, tuned_for
 from upslope.training.run_options import EVAL_OPTIONS, RunOptions
@@ -70,7 +67,8 @@ class RunConfig:
                 )
         agent = values["agent"]
         if not isinstance(agent, AgentConfig):
-            serialization.recall_class(values, None, "up.train({}, ...)")
+            kind = serialization.recall_class(values, None, "up.train({}, ...)")
+            agent = kind if "agent_class" in values else agent
         agent_fields = set(
             (agent if isinstance(agent, AgentConfig) else defaults_of(agent)).values()
         )
@@ -283,7 +281,7 @@ def has_preset(agent: Any, env: Any, env_kwargs: Any) -> bool:
 
 def settings_for(agent: Any, env: Any, env_kwargs: Any = None, /, **overrides: Any) -> AgentConfig:
     """Read the `agent` argument: a settings object, or a name, which means the preset."""
-    if isinstance(agent, AgentConfig):
+    if isinstance(agent := given_agent(agent), AgentConfig):
         return agent.changed(**overrides) if overrides else agent
     if isinstance(agent, str):
         return preset(agent, env if has_preset(agent, env, env_kwargs) else "", **overrides)

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import jax
 
-from upslope.agents.ppo import PPO
-from upslope.agents.registry import build
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import BuiltAgent
 from upslope.core.machine import usable_cores
@@ -15,10 +13,11 @@ from upslope.core.spaces import Spaces
 from upslope.envs.probing import Probe, interfere, probe
 from upslope.envs.spec import EnvSpec, resolve
 from upslope.envs.wrappers import innermost, overlap
-from upslope.inference.policy import Policy, load, parts_of, snapshot_template
+from upslope.inference.policy import Policy, load_with_code, parts_of, snapshot_template
 from upslope.io import container
 from upslope.io.checkpoint import saved_spaces
 from upslope.io.run_folder import CHECKPOINT, RunFolder, policy_files
+from upslope.registry import build
 from upslope.training.run_config import RunConfig
 
 # Workers take about a second to start, and each exchange with them costs a fraction of this step.
@@ -79,7 +78,7 @@ def require_same_network(plan: RunConfig, agent: BuiltAgent, init: Policy) -> No
     def shapes(snapshot: object) -> object:
         return [(path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(snapshot)]
 
-    ours, theirs = settings.network(), trained.settings.network()
+    ours, theirs = settings.network_settings(), trained.settings.network_settings()
     changed = [f"{name}={theirs.get(name)!r}" for name in ours if ours[name] != theirs.get(name)]
     template = snapshot_template(settings, build(settings, agent.spaces))
     if changed or shapes(trained.snapshot) != shapes(template):
@@ -99,10 +98,9 @@ def _read_like(source: EnvSpec, spaces: Spaces, owner: str) -> EnvSpec:
 def _starting_policy(plan: RunConfig) -> Policy | None:
     if not isinstance(plan.init, str | os.PathLike):
         return None if plan.init is None else Policy(parts_of(plan.init, "init"))
-    path, settings = policy_files(container.path_at(plan.init))[0], plan.agent.member
-    if "agent_class" not in container.read(path, "policy", checked=False).header:
-        settings = PPO(encoder=settings.values()["encoder"])  # A subclass may start from it too.
-    return load(path, agent=settings)
+    path, agent = policy_files(container.path_at(plan.init))[0], plan.agent.member
+    is_custom = "agent_class" in container.read(path, "policy", checked=False).header
+    return load_with_code(path, agent if is_custom else None, agent.values())
 
 
 def _workers(plan: RunConfig, source: EnvSpec, seconds_per_step: float) -> tuple[int, list[str]]:

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from upslope.agents.registry import all_schedules
 from upslope.core.errors import UpslopeError, UpslopeWarning
 from upslope.core.interfaces import BuiltAgent, Hyperparameters
 from upslope.envs.spec import EnvSpec
@@ -21,6 +20,7 @@ from upslope.io import serialization
 from upslope.io.checkpoint import SeedState, read_checkpoint, save_checkpoint
 from upslope.io.run_folder import BEST, CHECKPOINT, METRICS, POLICY, RunFolder
 from upslope.logging.metrics import MetricsAccumulator, Row
+from upslope.registry import all_schedules
 from upslope.runners.base import RESTARTS, Abandoned, Schedules
 from upslope.runners.devices import Placement
 from upslope.training.extract_policies import PolicyExtractor

@@ -13,7 +13,7 @@ from upslope.core.errors import UpslopeError, brief
 from upslope.core.interfaces import BuiltAgent
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.spaces import Space, Spaces, Tree
-from upslope.core.transitions import Known, Rollout, StepResult, TimeStep
+from upslope.core.transitions import Rollout, StepResult, TimeStep
 from upslope.core.validation import Flaws, Validator
 
 
@@ -178,18 +178,17 @@ def as_rollout(batch: Any, agent: BuiltAgent, for_replay: bool) -> tuple[Rollout
     action = read.action(batch.action)
     illegal = MaskLayout(agent.spaces.action).rules_out(timestep.mask, action)
     read.refuse("action", {"a choice that the mask rules out": illegal})
-    log_prob, advantage, value_target = (
-        None if getattr(batch, name) is None else read.numbers(name, getattr(batch, name))
-        for name in Known._fields
-    )
-    if log_prob is not None:
+    given = {name: getattr(batch, name) for name in ("log_prob", "advantage", "value_target")}
+    extras = {name: read.numbers(name, x) for name, x in given.items() if x is not None}
+    if (log_prob := extras.get("log_prob")) is not None:
         if all(leaf.kind != "box" for leaf in agent.spaces.action.leaves):
             read.refuse(
                 "log_prob", {"a value above 0, which is no log-probability": log_prob > 1e-5}
             )
-        log_prob = log_prob + _log_scale(agent.spaces.action)
-    known = Known(log_prob, advantage, value_target)
-    return Rollout.of((timestep, action, known, step_result), agent.actor.init_carry(streams)), lead
+        extras["log_prob"] = log_prob + _log_scale(agent.spaces.action)
+    return Rollout.of(
+        (timestep, action, extras, step_result), agent.actor.init_carry(streams)
+    ), lead
 
 
 def with_later_masks(step_result: StepResult, timestep: TimeStep) -> StepResult:

@@ -9,10 +9,10 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.agents.registry import AGENTS
 from upslope.cli import commands
 from upslope.cli.main import main
 from upslope.envs.spec import resolve
+from upslope.registry import AGENTS
 from upslope.runners.ray.serialization import SerializedCode
 from upslope.training.run_config import RunConfig
 from upslope.training.run_options import RunOptions

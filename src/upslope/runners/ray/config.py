@@ -5,7 +5,8 @@ import warnings
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple
 
-from upslope.config.fields import AgentConfig, Config, setting
+from upslope.config.agent_config import AgentConfig
+from upslope.config.fields import Config, setting
 from upslope.core.errors import UpslopeError, UpslopeWarning, brief
 
 LOCAL = "local"

@@ -74,7 +74,10 @@ class RolloutWorker:
         self._held: Any = None
         self._begin, self._report = jit(self._begun), jit_loops(self._reported)
         actor = _AmongAll(agent.actor, None if brief.layout.lags else total)
-        share, source = _Share(actor, agent.spaces, (steps, stop - first)), brief.source
+        share, source = (
+            _Share(actor, agent.spaces, (steps, stop - first), agent.info_keys),
+            brief.source,
+        )
         seed = training_seed(brief.seed, brief.iteration, brief.resumes, generation)
         start = seed, brief.iteration * steps, first
         self._collector = (
@@ -174,6 +177,7 @@ class _Share:
     actor: Actor
     spaces: Spaces
     rollout_shape: tuple[int, int]
+    info_keys: tuple[str, ...]
 
 
 class _Looping:

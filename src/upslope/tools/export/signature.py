@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.agents.registry import build
 from upslope.core.errors import UpslopeError
 from upslope.core.masks import MASK_KEYS, MaskLayout
 from upslope.core.spaces import Leaf, Space
 from upslope.envs import atari
 from upslope.inference.policy import Policy, parts_of
+from upslope.registry import build
 
 
 class TensorSpec(NamedTuple):
@@ -35,6 +35,8 @@ class Signature:
         agent = build(trained.settings, self._spaces._replace(observation=space))
         metadata = trained.metadata._replace(saw_masks=False)
         self._policy = Policy(trained._replace(agent=agent, metadata=metadata))
+        actor: Any = agent.actor
+        self._kept = actor.greedy_carry
         self._masks = MaskLayout(self._spaces.action)
         self.inputs = _named("obs", self._spaces.observation)
         self.outputs = _named("action", self._spaces.action)
@@ -47,7 +49,7 @@ class Signature:
             self.inputs["mask"] = TensorSpec((self._masks.size,), np.dtype(bool))
         if trained.settings.values()["see_last_reward"]:
             self.inputs["reward"] = TensorSpec((), np.dtype(np.float32))
-        size = sum(x.size for x in jax.tree.leaves(_kept(policy.init_carry(1))))
+        size = sum(x.size for x in jax.tree.leaves(self._kept(policy.init_carry(1))))
         if size or "reward" in self.inputs:  # A first step's reward is ignored.
             state = TensorSpec((1 + size,), np.dtype(np.float32))
             self.inputs["state"], self.outputs["next_state"] = state, state
@@ -57,14 +59,17 @@ class Signature:
         size = len(next(iter(given.values())))
         carry, first = self._policy.init_carry(size), jnp.ones(size, bool)
         if "state" in given:
-            carry, first = _unpacked(given["state"], carry), given["state"][:, 0] == 0
+            kept, first = _unpacked(given["state"], self._kept(carry)), given["state"][:, 0] == 0
+            carry = kept._replace(state=carry.state | kept.state, noise_key=carry.noise_key)
         space = self._spaces.observation
         obs = space.nest([given[name_of("obs", leaf)] for leaf in space.leaves])
         action, carry = self._policy.step(
             carry, obs, first, mask=given.get("mask"), reward=given.get("reward")
         )
         results = {name_of("action", x): x.pick(action) for x in self._spaces.action.leaves}
-        return results | ({"next_state": _packed(carry, size)} if "state" in given else {})
+        return results | (
+            {"next_state": _packed(self._kept(carry), size)} if "state" in given else {}
+        )
 
 
 def name_of(root: str, leaf: Leaf) -> str:
@@ -89,20 +94,15 @@ def _named(root: str, space: Space) -> dict[str, TensorSpec]:
     return ports
 
 
-def _kept(carry: Any) -> Any:
-    """Less what only exploration reads."""
-    return carry._replace(noise=None, held=None)
-
-
 def _packed(carry: Any, size: int) -> Array:
-    parts = [x.reshape(size, x.size // size) for x in jax.tree.leaves(_kept(carry))]
+    parts = [x.reshape(size, x.size // size) for x in jax.tree.leaves(carry)]
     return jnp.concatenate([jnp.ones((size, 1)), *parts], axis=1, dtype=jnp.float32)
 
 
 def _unpacked(state: Array, blank: Any) -> Any:
-    likes, structure = jax.tree.flatten(_kept(blank))
+    likes, structure = jax.tree.flatten(blank)
     parts, start = [], 1
     for like in likes:
         part = state[:, start : (start := start + like.size // len(state))]
         parts.append(part.reshape(like.shape).astype(like.dtype))
-    return jax.tree.unflatten(structure, parts)._replace(noise=blank.noise, held=blank.held)
+    return jax.tree.unflatten(structure, parts)

@@ -1,0 +1,58 @@
+"""What an add-on may change: an agent's phases, its parameter groups and its rewards."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from jax import Array
+
+from upslope.config.schedules import Linear
+from upslope.core.interfaces import Params
+from upslope.learning.batch import Batch
+from upslope.learning.net import Net
+from upslope.learning.phase import Phase
+
+PROGRESS = "progress"
+"""The hyperparameter of an add-on that needs to know what fraction of the run has passed."""
+PROGRESS_SCHEDULE = {PROGRESS: Linear(0, 1)}
+
+
+class Addon(ABC):
+    """A change to how an agent learns, of which the agent knows nothing."""
+
+    stage: ClassVar[int]
+    """Add-ons apply in this order, whichever way they were listed."""
+    changes_rewards: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """How messages and saved files name it."""
+
+    @property
+    def info_keys(self) -> tuple[str, ...]:
+        """The entries of the environment's `info` that it reads."""
+        return ()
+
+    def schedules(self) -> dict[str, Linear]:
+        """Its traced numbers, which it finds in `net.hyperparameters`."""
+        return {}
+
+    @property
+    def ready_share(self) -> float:
+        """The fraction of the run that must pass before a policy is what the add-on promises."""
+        return 0
+
+    def require_time(self, warmup_share: float) -> None:  # noqa: B027
+        """Raise if the warm-up, in which nothing learns, would leave it nothing to do."""
+
+    def init(self, net: Net, key: Array) -> Params:
+        """The parameter groups that it adds."""
+        return {}
+
+    def apply(self, phases: dict[str, Phase], net: Net) -> list[Phase]:
+        """The phases that it changes, and any new ones, which run last. `net` has no weights."""
+        return []
+
+    def shape_reward(self, net: Net, batch: Batch, reward: Array) -> Array:
+        """If it `changes_rewards`: what to make of the rewards [T, B], before they are scaled."""
+        return reward

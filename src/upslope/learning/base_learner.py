@@ -1,0 +1,118 @@
+"""What every learner does: join an agent to its add-ons, and keep its running statistics."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.core.errors import UpslopeError
+from upslope.core.interfaces import Hyperparameters, Mean, MetricMeans
+from upslope.core.spaces import Spaces
+from upslope.core.transitions import Rollout
+from upslope.learning.acting import NetworkActor, tracing_errors
+from upslope.learning.addon import Addon
+from upslope.learning.agent import Agent
+from upslope.learning.batch import Batch, transition_fields
+from upslope.learning.net import Net
+from upslope.learning.normalizers import Model, RewardNormalizer
+from upslope.learning.phase import Phase, check_unique
+
+
+class BaseLearner:
+    """A learner decides which batches an agent sees, and when. It never knows what a loss means."""
+
+    def __init__(self, agent: Agent, spaces: Spaces) -> None:
+        self.agent, self.spaces, self.rollout_shape = agent, spaces, agent.rollout_shape
+        self.actor = NetworkActor(agent, spaces)
+        self.notes = self.actor.encoder.inputs.notes
+        self.addons: tuple[Addon, ...] = ()
+
+    @property
+    def info_keys(self) -> tuple[str, ...]:
+        return tuple(
+            sorted({*self.agent.info_keys, *(k for x in self.addons for k in x.info_keys)})
+        )
+
+    def with_addons(self, addons: Sequence[Addon]) -> Self:
+        learner = copy.copy(self)
+        learner.addons = *self.addons, *addons
+        return learner
+
+    def snapshot(self, state: Any) -> Any:
+        return self.actor.snapshot(state.model)
+
+    def policies(self, state: Any) -> list[Any]:
+        return [self.actor.snapshot(state.model)]
+
+    def init_model(
+        self, key: Array, hyperparameters: Hyperparameters, snapshot: Any
+    ) -> tuple[Model, dict[str, Any]]:
+        """The agent's groups with those of the add-ons, and the state of each phase's rule."""
+        net = self.actor.net(self.actor.init_model(key, hyperparameters, snapshot), hyperparameters)
+        for addon in self.addons:
+            added = addon.init(net, jax.random.fold_in(key, 2**30 + addon.stage))
+            net = net.with_params(net.params | added)
+        return net.model, {x.name: x.init(net.params) for x in self.phases(hyperparameters)}
+
+    def phases(self, hyperparameters: Hyperparameters) -> list[Phase]:
+        """The agent's phases, changed by each add-on in turn."""
+        net = self.actor.net(Model({}, None), hyperparameters)
+        with tracing_errors(self.agent):
+            listed = net.agent.phases()
+        if not (isinstance(listed, Sequence) and all(isinstance(x, Phase) for x in listed)):
+            raise UpslopeError("phases must return a list of Phase(name, trains, loss, rule).")
+        check_unique([phase.name for phase in listed])
+        phases = {phase.name: phase for phase in listed}
+        for addon in self.addons:
+            phases |= {phase.name: phase for phase in addon.apply(dict(phases), net)}
+        return list(phases.values())
+
+    def rollout_batch(self, rollout: Rollout) -> Batch:
+        """A rollout's own fields and what the agent recorded, with nothing worked out yet."""
+        inputs = self.actor.encoder.rollout_inputs(rollout)
+        fields = transition_fields(inputs, rollout.mask, rollout.action, rollout)
+        carry = rollout.carry
+        batch = Batch(self.spaces.observation, fields, carry.memory, initial_state=carry.state)
+        return batch.add(**rollout.extras)
+
+    def shaped_reward(self, net: Net, batch: Batch) -> Array:
+        """The batch's rewards, as the add-ons leave them."""
+        reward: Array = batch.reward
+        for addon in (x for x in self.addons if x.changes_rewards):
+            reward = addon.shape_reward(net.on(batch), batch, reward)
+        return reward
+
+    def observe(self, net: Net, rollout: Rollout) -> tuple[Net, Array]:
+        """Add a new rollout to the running statistics. Also gives its shaped rewards."""
+        normalizer = net.normalizer
+        is_given = ({"advantage", "value_target"} - self.actor.blank_extras.keys()) & {
+            *rollout.extras
+        }
+        if is_given and isinstance(normalizer, RewardNormalizer):
+            raise UpslopeError(
+                f"{type(self.agent).__name__} makes its own targets, so it takes no advantage "
+                "or value_target. Leave them out."
+            )
+        reward = rollout.reward
+        if any(addon.changes_rewards for addon in self.addons):
+            reward = self.shaped_reward(net, self.rollout_batch(rollout))
+        inputs = self.actor.encoder.update_statistics(normalizer.inputs, rollout, reward)
+        normalizer = normalizer.updated(net.agent, inputs, reward)
+        normalizer = self.actor.with_acting_values(normalizer, net.hyperparameters)
+        return net.with_model(Model(net.params, normalizer)), reward
+
+    def prepare(self, net: Net, batch: Batch, key: Array) -> tuple[Net, Batch]:
+        """`Agent.prepare`, with each of its metrics averaged."""
+        result = net.agent.prepare(net.on(batch), batch, key)
+        net, batch = result if isinstance(result, tuple) else (net, result)
+        if not (isinstance(net, Net) and isinstance(batch, Batch)):
+            raise UpslopeError(
+                "prepare must return the batch, as in batch.add(...), or (net, batch)."
+            )
+        metrics: MetricMeans = {
+            name: x if isinstance(x, Mean) else jnp.mean(x) for name, x in batch.metrics.items()
+        }
+        return net, batch.replace(metrics=metrics)

@@ -1,0 +1,98 @@
+"""Agents by name, and built agents by what shapes them."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from upslope.agents.a2c import A2C
+from upslope.agents.a3c import A3C
+from upslope.agents.dice.team import DiCE
+from upslope.agents.dqn import DQN
+from upslope.agents.impala import IMPALA
+from upslope.agents.options.eigenoption_critic import EigenoptionCritic
+from upslope.agents.options.option_critic import OptionCritic
+from upslope.agents.ppo import PPO
+from upslope.agents.pqn import PQN
+from upslope.agents.sac import SAC
+from upslope.agents.td3 import DDPG, TD3
+from upslope.agents.trpo import TRPO
+from upslope.config.agent_config import REGISTERED, AgentConfig, is_built_in
+from upslope.config.convert import plain_name
+from upslope.config.schedules import Linear
+from upslope.core.errors import UpslopeError, unknown_name
+from upslope.core.interfaces import BuiltAgent
+from upslope.core.prng import as_key
+from upslope.core.spaces import Spaces
+from upslope.envs.registry import load_object
+from upslope.learning.addon import Addon
+
+_ALONE = PPO(), TRPO(), A2C(), IMPALA(), A3C(), DQN(), PQN(), DDPG(), TD3(), SAC()
+_TEAMS, _WITH_OPTIONS = (DiCE(PPO()), DiCE(SAC())), (OptionCritic(), EigenoptionCritic())
+AGENTS: dict[str, AgentConfig] = {x.name: x for x in (*_ALONE, *_TEAMS, *_WITH_OPTIONS)}
+"""The built-in agents, with their default settings."""
+
+
+def agent_name(name: object) -> str:
+    """A name as it is registered, from any letter case."""
+    return plain_name(name).replace("_", "-")
+
+
+def defaults_of(name: object) -> AgentConfig:
+    """The built-in or registered agent of this name, with its default settings."""
+    if (key := agent_name(name)) in AGENTS.keys() | REGISTERED.keys():
+        return AGENTS.get(key) or REGISTERED[key]()
+    if key in ("apex", "ape-x"):
+        raise UpslopeError("Ape-X is dqn on Ray: train dqn ENV --ray-workers N")
+    if re.search(r":|-v\d+$", str(name)):
+        raise UpslopeError(f"Name the agent first, and then the environment {name}.")
+    raise unknown_name("agent", name, {*AGENTS, *REGISTERED})
+
+
+def given_agent(reference: Any) -> Any:
+    """An `agent` argument, with "file.py:Name" imported. That names a class or an instance."""
+    if not (isinstance(reference, str) and reference.rpartition(":")[0].endswith(".py")):
+        return reference
+    found = load_object(reference)
+    if isinstance(found, type) and issubclass(found, AgentConfig):
+        return found()
+    if not isinstance(found, AgentConfig):
+        raise UpslopeError(
+            f"{reference} is no agent: it does not derive from OnPolicy or OffPolicy. Name the "
+            "agent first, and then the environment."
+        )
+    return found
+
+
+def all_schedules(agent: AgentConfig, addons: Sequence[Addon]) -> dict[str, Linear]:
+    """The traced hyperparameters of an agent and of its add-ons."""
+    added = {name: x for addon in addons for name, x in addon.schedules().items()}
+    for name in added.keys() & agent.values().keys():
+        raise UpslopeError(f"An add-on uses the name {name!r}. Rename that setting of the agent.")
+    return agent.schedules() | added
+
+
+def build(agent: AgentConfig, spaces: Spaces, addons: Sequence[Addon] = ()) -> BuiltAgent:
+    """Join a resolved agent to its learner and its add-ons.
+
+    Equal structures give the same object, so runners reuse its programs. Users' code is built
+    afresh, since what it computes may have changed under the same name.
+    """
+    agent.validate(spaces)
+    structure = agent.structure()
+    is_ours = is_built_in(type(agent)) and is_built_in(type(agent.member))
+    is_ours &= not any(map(callable, structure.values().values()))
+    built = _build_once(structure, spaces) if is_ours else structure.build(spaces)
+    if addons:
+        built = built.with_addons(addons)
+        starts = {name: np.float32(x.start) for name, x in all_schedules(agent, addons).items()}
+        jax.eval_shape(built.init, as_key(np.zeros(2, np.uint32)), starts)  # Raises if unsound.
+    return built
+
+
+@functools.lru_cache(maxsize=16)
+def _build_once(structure: AgentConfig, spaces: Spaces) -> BuiltAgent:
+    return structure.build(spaces)
