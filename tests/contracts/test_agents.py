@@ -1,5 +1,6 @@
 """What every agent promises. An agent joins by adding a line to `CONTRACTS`."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
@@ -10,106 +11,69 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from upslope.agents.off_policy import Rows
 
 import upslope as up
 from tests.support import drive, probes
 from upslope.envs.spec import resolve
-from upslope.inference.policy import Policy, PolicyData, PolicyMetadata
-from upslope.learning.minibatches import Split, cut_windows
+from upslope.learning.minibatches import cut_windows
 from upslope.registry import AGENTS, build
-
-ORIGIN = PolicyMetadata(None, {}, 0, 0, False)
-
-
-def critic_value(learned, obs):
-    network, (params, scales) = learned.agent.actor.network, learned.state.model
-    timestep = drive.timestep_of(learned.agent.spaces, np.array([[obs]], np.float32))
-    carry = network.init_carry(1)
-    senses = network.encoder.sense(timestep, carry)
-    outputs, _ = jax.jit(network.step)(params, scales.latest, senses, timestep.mask, carry.memory)
-    return float(scales.returns.mean + scales.returns.scale * outputs.value[0])
+from upslope.testing import check_agent
 
 
-def action_value(learned, obs):
-    actor, model = learned.agent.actor, learned.state.model
-    timestep = drive.timestep_of(learned.agent.spaces, np.array([[obs]], np.float32))
+def value_at(learned, obs):
+    """What an agent, or a team's last member, makes of an observation and its greedy action."""
+    agent, model = build(learned.settings.member, learned.agent.spaces), learned.state.model
+    if learned.settings.member is not learned.settings:
+        model = model._replace(params=jax.tree.map(lambda x: x[-1], model.params))
+    timestep = drive.timestep_of(agent.spaces, np.array([[obs]], np.float32))
 
     @jax.jit
-    def value(model, timestep):
-        carry = actor.init_carry(1)
+    def value(model):
+        actor, carry = agent.actor, agent.actor.init_carry(1)
+        net = actor.net(model, drive.hyperparameters(learned.settings))
         action, _, _ = actor.act(actor.snapshot(model), carry, timestep, drive.key(), explore=False)
-        senses = actor.encoder.sense(timestep, carry)
-        encoder = model.params["encoder"], model.statistics.inputs
-        features, _ = actor.encoder.step(*encoder, senses, carry.memory)
-        rows = Rows(senses, timestep.mask, action, None, None)
-        return actor.exposed(model.params, features, rows, {}).value[0]
+        step = dataclasses.replace(actor.encode(net, carry, timestep)[0], action=action)
+        return net.unscale_value(net.value(step))[0]
 
-    return float(value(model, timestep))
-
-
-def option_value(learned, obs):
-    policy = Policy(
-        PolicyData(learned.settings, learned.agent, learned.agent.snapshot(learned.state), ORIGIN)
-    )
-    return float(up.options.LearnedOptions(policy).values(np.array([[obs]], np.float32)).max())
+    return float(value(model))
 
 
 def replayed_log_probs(agent, model, rollouts, hyperparameters):
     """The learner's log-probabilities and the recorded ones, in the windows that it trains on."""
-    observed = agent.actor.observe(model, rollouts[-1], hyperparameters)
-    model, _, batch = drive.prepared(agent, observed, rollouts[-1], hyperparameters)
-    policy = agent.actor.replay(model.statistics, model.params, batch).policy
-    return batch.weights * policy.log_prob(batch.rows.action), batch.weights * batch.rows.log_prob
+    net, batch, _ = agent.prepare_rollout(model, rollouts[-1], hyperparameters, drive.key())
+    return batch.weight * net.policy(batch).log_prob(batch.action), batch.weight * batch.log_prob
 
 
-def acting_features(agent, model, rollout):
+def acting_features(agent, net, rollout):
     """What the encoder gave while acting, made again one step at a time."""
-    encoder = agent.actor.encoder
 
     def step(carry, row):
-        senses = encoder.sense(row[0], carry)
-        weights = model.params["encoder"], model.statistics.inputs
-        features, memory = encoder.step(*weights, senses, carry.memory)
-        return encoder.carry_on(senses, memory, row[1]), features
+        seen, memory = agent.actor.encode(net, carry, row[0])
+        after = agent.actor.encoder.next_carry(seen.inputs, memory, row[1])
+        return after._replace(state=carry.state), seen.encoded["encoder"]
 
-    return jax.lax.scan(
-        step, rollout.carry._replace(noise=None, option=None), (rollout.timestep, rollout.action)
-    )[1]
+    return jax.lax.scan(step, rollout.carry, (rollout.timestep, rollout.action))[1]
 
 
 def windowed_features(agent, model, rollouts, hyperparameters):
-    _, _, batch = drive.prepared(agent, model, rollouts[-1], hyperparameters)
-    split = Split.evenly(len(rollouts[-1].reward), agent.window_steps)
-    memory = np.zeros((split.parts, agent.rollout_shape[1], 0))
-    acted = cut_windows(acting_features(agent, model, rollouts[-1]), memory, split).rows
-    features = agent.actor.features(model.statistics, model.params, batch)
-    return batch.weights[..., None] * features, batch.weights[..., None] * acted
+    """With the statistics that acted, which these agents update before they learn."""
+    net = agent.actor.net(model, hyperparameters)
+    whole = agent.rollout_batch(rollouts[-1]).add(acted=acting_features(agent, net, rollouts[-1]))
+    batch = cut_windows(net, whole, agent.agent.window_steps)
+    return batch.weight[..., None] * net.features(batch), batch.weight[..., None] * batch.acted
 
 
 def stored_features(agent, model, rollouts, hyperparameters):
     """At the first row of the windows that start at each of the last transitions."""
-    replay = agent.init_replay()
+    net, replay = agent.actor.net(model, hyperparameters), agent.init_replay()
     for rollout in rollouts:
-        replay, indices = drive.stored(agent, model, replay, rollout)
-    _, batch = drive.replayed(agent, model, replay, indices.ravel(), hyperparameters)
-    features = agent.actor.features(model.statistics, model.params, batch)[0]
-    return features, acting_features(agent, model, rollouts[-1]).reshape(features.shape)
-
-
-def of_last_member(value):
-    def of_team(learned, obs):
-        model = learned.state.model
-        model = model._replace(params=jax.tree.map(lambda x: x[-1], model.params))
-        member = build(learned.settings.member, learned.agent.spaces)
-        return value(learned._replace(agent=member, state=learned.state._replace(model=model)), obs)
-
-    return of_team
+        replay, indices = agent.replay.add(net, replay, rollout)
+    features = net.features(agent.replay.prepared_at(net, replay, indices, drive.key())[1])[0]
+    return features, acting_features(agent, net, rollouts[-1]).reshape(features.shape)
 
 
 class Contract(NamedTuple):
     kind: type
-    value: Callable = critic_value
     replay: Callable = replayed_log_probs
     actions: str = "any"
     plain_values: Mapping = {}
@@ -145,19 +109,17 @@ CONTRACTS = {
     "a2c": Contract(up.A2C),
     "impala": Contract(up.IMPALA),
     "a3c": Contract(up.A3C, steady={"num_envs": 8, "gradient_workers": 2}),
-    "dqn": Contract(up.DQN, action_value, stored_features, "choices", FAST),
-    "pqn": Contract(up.PQN, action_value, windowed_features, "choices", FAST),
-    "ddpg": Contract(up.DDPG, action_value, stored_features, "boxes", FAST),
-    "td3": Contract(up.TD3, action_value, stored_features, "boxes", FAST),
-    "sac": Contract(up.SAC, action_value, stored_features, "boxes", COLD),
-    "discrete sac": Contract(up.SAC, action_value, stored_features, "choices", COLD),
-    "dice-ppo": Contract(up.PPO, of_last_member(critic_value), team=True),
-    "dice-sac": Contract(up.SAC, of_last_member(action_value), None, "boxes", COLD, team=True),
-    "option-critic": Contract(
-        up.OptionCritic, option_value, windowed_features, "any", OFTEN, steady=AT_RANDOM
-    ),
+    "dqn": Contract(up.DQN, stored_features, "choices", FAST),
+    "pqn": Contract(up.PQN, windowed_features, "choices", FAST),
+    "ddpg": Contract(up.DDPG, stored_features, "boxes", FAST),
+    "td3": Contract(up.TD3, stored_features, "boxes", FAST),
+    "sac": Contract(up.SAC, stored_features, "boxes", COLD),
+    "discrete sac": Contract(up.SAC, stored_features, "choices", COLD),
+    "dice-ppo": Contract(up.PPO, team=True),
+    "dice-sac": Contract(up.SAC, None, "boxes", COLD, team=True),
+    "option-critic": Contract(up.OptionCritic, windowed_features, "any", OFTEN, steady=AT_RANDOM),
     "eigenoption-critic": Contract(
-        up.EigenoptionCritic, option_value, windowed_features, "choices", OFTEN, steady=AT_RANDOM
+        up.EigenoptionCritic, windowed_features, "choices", OFTEN, steady=AT_RANDOM
     ),
 }
 PROBE_STEPS = 20_000
@@ -176,6 +138,12 @@ def contract(request):
 
 def test_every_agent_has_joined():
     assert {contract.settings().name for contract in CONTRACTS.values()} == set(AGENTS)
+
+
+@pytest.mark.agents
+@pytest.mark.parametrize("name", AGENTS)
+def test_every_agent_meets_the_public_contracts(name):
+    assert len(check_agent(CONTRACTS[name].settings(), steps=PROBE_STEPS)) == 6
 
 
 def vector(mode, env):
@@ -200,13 +168,13 @@ def test_values_bootstrap_through_a_time_limit(contract, adapter):
     probe, adapt, options = ADAPTERS[adapter]
     env = partial(adapt, contract.env(probe))
     learned = drive.learned(contract.for_values(), env, 8_000, **options)
-    assert contract.value(learned, 0) == pytest.approx(10, rel=0.03)
+    assert value_at(learned, 0) == pytest.approx(10, rel=0.03)
 
 
 def test_values_reach_the_same_level_by_gradient_alone(contract):
     settings = contract.for_values(scale_rewards=False, **FAST)
     learned = drive.learned(settings, contract.env(probes.Constant), PROBE_STEPS)
-    assert contract.value(learned, 0) == pytest.approx(10, rel=0.03)
+    assert value_at(learned, 0) == pytest.approx(10, rel=0.03)
 
 
 @pytest.mark.parametrize(
@@ -220,7 +188,7 @@ def test_values_reach_the_same_level_by_gradient_alone(contract):
 def test_values_are_discounted_and_stop_at_a_termination(contract, env, ending):
     settings = contract.for_values(learning_rate=up.Linear(1e-2, 0))
     learned = drive.learned(settings, partial(contract.env(env), 3, ending), PROBE_STEPS)
-    values = [contract.value(learned, time) for time in range(3)]
+    values = [value_at(learned, time) for time in range(3)]
     assert values == pytest.approx([2.71, 1.9, 1.0], abs=0.05)
 
 
@@ -321,9 +289,10 @@ def test_learning_sees_what_acting_saw(contract, changes):
     )
     agent, state = drive.fresh(settings, source.spaces)
     (warm_up,) = drive.rollouts(agent, state, source, 1)
-    state = state._replace(
-        model=jax.jit(agent.actor.observe)(state.model, warm_up, hyperparameters)
+    observe = jax.jit(
+        lambda x: agent.observe(agent.actor.net(x, hyperparameters), warm_up)[0].model
     )
+    state = state._replace(model=observe(state.model))
     replay = jax.jit(
         lambda rollouts: contract.replay(agent, state.model, rollouts, hyperparameters)
     )

@@ -1,6 +1,7 @@
 """Frozen dataclasses whose fields convert and validate their values."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import typing
@@ -129,15 +130,17 @@ def _read_fields(kind: type) -> tuple[dataclasses.Field[Any], ...]:
                     f"{owner.__name__}.{name} would be ignored, as {owner.__name__} is no "
                     'dataclass. Decorate it with @register("name") from upslope.agent.'
                 )
+    hints: dict[str, Any] = {}
     if any(isinstance(field.type, str) for field in fields):
         with contextlib.suppress(NameError):  # Then those values are taken as they are.
             hints = typing.get_type_hints(kind)
-            for field in fields:
-                field.type = hints[field.name]
-    for field in fields:
-        if callable(field.default_factory):
-            field.default = field.default_factory()
-    return fields
+    copies = tuple(map(copy.copy, fields))
+    for field in copies:
+        field.type = hints.get(field.name, field.type)
+        field.default = (
+            field.default_factory() if callable(field.default_factory) else field.default
+        )
+    return copies
 
 
 _fields: Callable[[Any], tuple[dataclasses.Field[Any], ...]] = _read_fields

@@ -91,7 +91,7 @@ class Phase:
     def evaluate(self, net: Net, batch: Batch) -> LossOutput:
         result = self.loss(net.on(batch), batch)
         parts = result if isinstance(result, tuple) else (result,)
-        if not (0 < len(parts) < 4 and parts[0] and all(isinstance(x, Mapping) for x in parts)):
+        if not (0 < len(parts) < 4 and all(isinstance(x, Mapping) for x in parts) and parts[0]):
             raise UpslopeError(
                 f"The loss of the phase {self.name!r} must return a dict of named losses, as in "
                 '{"policy": ...}, and after it perhaps a dict of metrics and one of new state.'
