@@ -37,6 +37,8 @@ class Validator:
         """Flaws in a step's result. An empty mask is harmless until someone must act on it."""
         flaws = self._in_observation(step_result.next_obs)
         flaws[_BAD_REWARD] = ~self._xp.isfinite(step_result.reward)
+        for key, value in (step_result.info or {}).items():
+            flaws[f'a non-finite info["{key}"] (NaN or inf)'] = ~self._xp.isfinite(value)
         return flaws
 
     def _in_observation(self, obs: Tree) -> Flaws:

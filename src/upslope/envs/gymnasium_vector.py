@@ -17,11 +17,13 @@ from upslope.envs.vector_env import (
     EnvCall,
     Restarts,
     VectorStep,
+    blank_info,
     numbers_in,
     restart_seed,
     unpack_reset,
     unpack_step,
     wrap_env_error,
+    write_info,
 )
 from upslope.envs.wrappers import close_all, innermost
 
@@ -70,15 +72,15 @@ class GymnasiumVectorEnv:
         except Exception as error:
             return self._restart(wrap_env_error("The vector environment, in reset,", error))
 
-    def step(self, actions: Tree) -> VectorStep:
+    def step(self, actions: Tree, info_keys: tuple[str, ...] = ()) -> VectorStep:
         """Step every copy."""
         self._steps += 1
         try:
-            return self._step(actions)._replace(crashes=self._restarts.report())
+            return self._step(actions, info_keys)._replace(crashes=self._restarts.report())
         except Exception as error:
             who = f"The vector environment, at its step {self._steps},"
             return VectorStep.crashed(
-                self._restart(wrap_env_error(who, error)), self._restarts.report()
+                self._restart(wrap_env_error(who, error)), self._restarts.report(), info_keys
             )
 
     def call(self, request: EnvCall) -> list[Any]:
@@ -135,7 +137,7 @@ class GymnasiumVectorEnv:
             return [None] * self.size
         return list(inner.call(request.name, *request.args, **request.kwargs))
 
-    def _step(self, actions: Tree) -> VectorStep:
+    def _step(self, actions: Tree, info_keys: tuple[str, ...]) -> VectorStep:
         seen, reward, terminated, truncated, info = unpack_step(self._env.step(actions))
         real = ~self._resetting
         reward = np.where(real, np.asarray(reward, np.float64).reshape(self.size), 0)
@@ -146,6 +148,7 @@ class GymnasiumVectorEnv:
         same_step = self._mode == AutoresetMode.SAME_STEP
         last_info = info.get("final_info", info) if same_step else info
         infos = {int(i): _info_of(last_info, int(i)) for i in np.flatnonzero(ended)}
+        values = self._info_values(info_keys, info, real, infos) if info_keys else None
 
         if infos and same_step:
             next_obs, next_mask = self._final(seen, obs, mask, info, infos)
@@ -158,12 +161,29 @@ class GymnasiumVectorEnv:
             self._resetting = ended
             mask = mask | ended[:, None]  # The next action of these copies is ignored.
 
-        step_result = StepResult(reward, terminated, truncated, next_obs, next_mask)
+        step_result = StepResult(reward, terminated, truncated, next_obs, next_mask, values)
         timestep = next_timestep(step_result, obs, mask, np)
         numbers = {copy: numbers_in(last) for copy, last in infos.items()}
         return VectorStep(
             step_result, timestep._replace(first=timestep.first | ~real), numbers, real
         )
+
+    def _info_values(
+        self, keys: tuple[str, ...], info: Any, real: Any, last_infos: Mapping[int, Any]
+    ) -> Any:
+        """`StepResult.info`. In same-step mode, `info` is the reset's wherever an episode ended."""
+        if last_infos and self._mode == AutoresetMode.SAME_STEP and "final_info" not in info:
+            raise UpslopeError(
+                f'in same-step mode an ended episode needs info["final_info"], to read '
+                f"{', '.join(keys)} from its last step. Provide it, or use another autoreset mode."
+            )
+        values = blank_info(keys, self.size) or {}
+        for i in np.flatnonzero(real).tolist():
+            try:
+                write_info(values, i, last_infos[i] if i in last_infos else _info_of(info, i))
+            except UpslopeError as error:
+                raise UpslopeError(f"in environment {i}, {error}") from None
+        return values
 
     def _read(self, seen: Any, info: Any) -> tuple[Tree, NDArray[np.bool_]]:
         obs = self._space.map(lambda leaf, value: leaf.conform(value, (self.size,)), seen)

@@ -1,7 +1,7 @@
 """A JAX environment as a checked batch that resets itself."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -16,7 +16,14 @@ from upslope.core.prng import Stream, as_key, key_data, standard_keys
 from upslope.core.spaces import Leaf, Spaces, Tree
 from upslope.core.transitions import StepResult, TimeStep, first_timestep, next_timestep
 from upslope.envs.jax_env import JaxEnv
-from upslope.envs.vector_env import EnvCall, VectorStep, describe_count, info_entries, numbers_in
+from upslope.envs.vector_env import (
+    EnvCall,
+    VectorStep,
+    describe_count,
+    info_entries,
+    info_value,
+    numbers_in,
+)
 
 
 class JaxVectorEnv:
@@ -57,13 +64,18 @@ class JaxVectorEnv:
         return self._settle(state), first_timestep(obs, mask, jnp)
 
     def step(
-        self, key: Array, state: Any, actions: Tree, reset_key: Array | None = None
+        self,
+        key: Array,
+        state: Any,
+        actions: Tree,
+        reset_key: Array | None = None,
+        info_keys: tuple[str, ...] = (),
     ) -> tuple[Any, StepResult, TimeStep, dict[str, Array]]:
         """The next states, the outcome, the next view, and the numbers in each info."""
         size = len(jax.tree.leaves(actions)[0])
         step_key, own_key = jax.random.split(key)
         reset_key = own_key if reset_key is None else reset_key
-        state, step_result, numbers = jax.vmap(self._step_copy)(
+        state, step_result, numbers = jax.vmap(partial(self._step_copy, info_keys=info_keys))(
             self._split(step_key, size), state, actions
         )
         fresh_state, *fresh = jax.vmap(self._reset_copy)(self._split(reset_key, size), state)
@@ -82,11 +94,11 @@ class JaxVectorEnv:
         def reset(data: Any, count: Any, size: int) -> Any:
             return self.reset(jax.random.fold_in(as_key(data), count), size)
 
-        def step(data: Any, counts: Any, state: Any, actions: Tree) -> Any:
+        def step(data: Any, counts: Any, state: Any, actions: Tree, info_keys: Any) -> Any:
             key, later = (jax.random.fold_in(as_key(data), count) for count in counts)
-            return self.step(key, state, actions, jax.random.fold_in(later, 1 << 31))
+            return self.step(key, state, actions, jax.random.fold_in(later, 1 << 31), info_keys)
 
-        return jit_lightly(reset, static_argnums=2), jit_lightly(step)
+        return jit_lightly(reset, static_argnums=2), jit_lightly(step, static_argnums=4)
 
     def _settle(self, state: Any) -> Any:
         return jax.tree.map(lambda x, dtype: x.astype(dtype), state, self._state_dtypes)
@@ -126,18 +138,23 @@ class JaxVectorEnv:
             raise wrap_user_error("The JAX environment's reset", error) from error
 
     def _step_copy(
-        self, key: Array, state: Any, action: Tree
+        self, key: Array, state: Any, action: Tree, info_keys: tuple[str, ...] = ()
     ) -> tuple[Any, StepResult, dict[str, Array]]:
         try:
             state, seen, reward, terminated, truncated, info = _expect(
                 self._env.step(key, state, action),
                 *("state", "observation", "reward", "terminated", "truncated", "info"),
             )
+            values = {
+                name: _scalar(info_value(info, name, _is_number), jnp.float32, name)
+                for name in info_keys
+            }
             step_result = StepResult(
                 _scalar(reward, jnp.float32, "the reward"),
                 _scalar(terminated, bool, "terminated"),
                 _scalar(truncated, bool, "truncated"),
                 *self._read(state, seen, info),
+                values or None,
             )
             numbers = {
                 name: jnp.asarray(value, jnp.float32).reshape(())
@@ -215,11 +232,11 @@ class SteppedFromPython:
         self._state, timestep = self._reset(self._key, np.uint32(self._calls), self.size)
         return TimeStep(*jax.device_get(timestep))
 
-    def step(self, actions: Tree) -> VectorStep:
+    def step(self, actions: Tree, info_keys: tuple[str, ...] = ()) -> VectorStep:
         """Step every copy."""
         self._calls += 1
         counts = np.array([self._calls, 0 if self._one_by_one else self._calls], np.uint32)
-        self._state, *results = self._step(self._key, counts, self._state, actions)
+        self._state, *results = self._step(self._key, counts, self._state, actions, info_keys)
         step_result, self._timestep, numbers = jax.tree.map(np.asarray, results)
         assert self._timestep
         infos = {

@@ -58,16 +58,17 @@ class SubprocVectorEnv:
     def reset(self, seed: int | None) -> TimeStep:
         """Start new episodes everywhere."""
         self._seed = self._seed if seed is None else seed
-        return TimeStep(*self._join(self._ask("reset", [seed] * len(self._workers), lambda x: x)))
+        parts = self._ask("reset", [seed] * len(self._workers), lambda x: x)
+        return TimeStep(*self._join(parts))
 
-    def step(self, actions: Tree) -> VectorStep:
+    def step(self, actions: Tree, info_keys: tuple[str, ...] = ()) -> VectorStep:
         """Step every copy."""
         shares = [
-            self._spaces.action.map(lambda _, x, span=worker.span: x[span], actions)
+            (self._spaces.action.map(lambda _, x, span=worker.span: x[span], actions), info_keys)
             for worker in self._workers
         ]
         parts: list[VectorStep] = self._ask(
-            "step", shares, lambda timestep: VectorStep.crashed(timestep, ())
+            "step", shares, lambda timestep: VectorStep.crashed(timestep, (), info_keys)
         )
         infos = {
             worker.span.start + i: info
@@ -79,7 +80,9 @@ class SubprocVectorEnv:
         real: Any = all(part.real is True for part in parts) or np.concatenate(
             [np.broadcast_to(part.real, part.timestep.first.shape) for part in parts]
         )
-        step_result = StepResult(*self._join([part.step_result for part in parts]))
+        values = {x: np.concatenate([p.step_result.info[x] for p in parts]) for x in info_keys}
+        fields = self._join([part.step_result[:-1] for part in parts])
+        step_result = StepResult._make([*fields, values or None])
         timestep = TimeStep(*self._join([part.timestep for part in parts]))
         return VectorStep(step_result, timestep, infos, real, self._restarts.report())
 

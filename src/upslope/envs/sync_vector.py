@@ -15,11 +15,13 @@ from upslope.envs.vector_env import (
     EnvCall,
     Restarts,
     VectorStep,
+    blank_info,
     numbers_in,
     restart_seed,
     unpack_reset,
     unpack_step,
     wrap_env_error,
+    write_info,
 )
 from upslope.envs.wrappers import close_all, innermost
 
@@ -90,16 +92,17 @@ class SyncVectorEnv:
             self._begin(i, own, obs, mask)
         return first_timestep(self._spaces.observation.nest(obs), mask, np)
 
-    def step(self, actions: Tree) -> VectorStep:
+    def step(self, actions: Tree, info_keys: tuple[str, ...] = ()) -> VectorStep:
         """Step every copy, and reset those whose episode ended."""
         self._steps += 1
         next_obs, next_mask = self._blank()
         rewards = [0.0] * self.size
         terminated, truncated = np.zeros((2, self.size), bool)
         infos, crashed = {}, []
-        # The commonest case, one array and no mask, is handled without a call.
+        values = blank_info(info_keys, self.size) if info_keys else None
+        # The commonest case, one array with no mask or info, is handled without a call.
         only, leaf = next_obs[0], self._leaves[0]
-        shape, dtype = None if leaf.path else leaf.plain_shape, leaf.stored
+        shape, dtype = None if leaf.path or values else leaf.plain_shape, leaf.stored
         for i, action in enumerate(self._spaces.action.unbatch(actions)):
             try:
                 self._busy = i
@@ -118,6 +121,8 @@ class SyncVectorEnv:
                     only[i] = seen
                 else:
                     self._write(i, seen, info, next_obs, next_mask)
+                    if values:
+                        write_info(values, i, info)
                 rewards[i] = reward if isinstance(reward, float) else _as_reward(reward)
                 if is_terminal or is_cut:
                     terminated[i], truncated[i] = _as_flag(is_terminal), _as_flag(is_cut)
@@ -130,7 +135,7 @@ class SyncVectorEnv:
                 crashed.append(i)
         nest = self._spaces.observation.nest
         step_result = StepResult(
-            np.array(rewards), terminated, truncated, nest(next_obs), next_mask
+            np.array(rewards), terminated, truncated, nest(next_obs), next_mask, values
         )
         if not (infos or crashed):
             timestep = TimeStep(step_result.next_obs, next_mask, terminated, step_result.reward)

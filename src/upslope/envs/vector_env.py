@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +15,8 @@ from upslope.core.spaces import Tree
 from upslope.core.transitions import StepResult, TimeStep
 
 _MAX_INFO_DEPTH = 3
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_MISSING = object()
 
 
 class VectorStep(NamedTuple):
@@ -30,16 +32,14 @@ class VectorStep(NamedTuple):
     """The message of each crash after which a copy was built again."""
 
     @classmethod
-    def crashed(cls, timestep: TimeStep, crashes: tuple[str, ...]) -> "VectorStep":
+    def crashed(
+        cls, timestep: TimeStep, crashes: tuple[str, ...], info_keys: tuple[str, ...]
+    ) -> "VectorStep":
         """A step in which every copy was built again, and now shows `timestep`."""
         no = np.zeros(len(timestep.first), bool)
-        return cls(
-            StepResult(np.zeros(len(no)), no, no, timestep.obs, timestep.mask),
-            timestep,
-            {},
-            no,
-            crashes,
-        )
+        info = blank_info(info_keys, len(no))
+        result = StepResult(np.zeros(len(no)), no, no, timestep.obs, timestep.mask, info)
+        return cls(result, timestep, {}, no, crashes)
 
 
 class EnvCall(NamedTuple):
@@ -98,8 +98,8 @@ class VectorEnv(Protocol):
     def reset(self, seed: int | None) -> TimeStep:
         """Start new episodes everywhere. Copy i is seeded with `seed + i`."""
 
-    def step(self, actions: Tree) -> VectorStep:
-        """Apply a batch of environment-ready actions."""
+    def step(self, actions: Tree, info_keys: tuple[str, ...] = ()) -> VectorStep:
+        """Apply a batch of environment-ready actions. `StepResult.info` holds the `info_keys`."""
 
     def call(self, request: EnvCall) -> list[Any]:
         """Each copy's answer. A copy that is built again is given the same requests."""
@@ -159,6 +159,50 @@ def numbers_in(info: Any) -> dict[str, float]:
         if isinstance(value, Real) and math.isfinite(value):
             numbers[name] = float(value)
     return numbers
+
+
+def blank_info(keys: tuple[str, ...], size: int) -> dict[str, NDArray[np.float32]] | None:
+    """A `StepResult.info` of zeros, which stay for an environment that makes no transition."""
+    return {key: np.zeros(size, np.float32) for key in keys} if keys else None
+
+
+def write_info(values: Mapping[str, NDArray[np.float32]], index: int, info: Any) -> None:
+    """Copy one environment's entries into the arrays of `blank_info`."""
+    for key, array in values.items():
+        array[index] = np.asarray(info_value(info, key, _is_finite_number)).item()
+
+
+def info_value(info: Any, key: str, is_valid: Callable[[Any], bool]) -> Any:
+    """The entry of a step's info at `key`, in which slashes join the keys of nested dicts."""
+    value = _find(info, key)
+    if value is not _MISSING and is_valid(value):
+        return value
+    found = "is missing" if value is _MISSING else f"is {brief(value)}"
+    present = ", ".join(name for name, _ in info_entries(info)) or "none"
+    raise UpslopeError(
+        f'info["{key}"] {found}, but the agent or an add-on reads it. Return one finite number or '
+        f"flag under that key at every step. The keys of this step's info: {present}."
+    )
+
+
+def _find(info: Any, key: str) -> Any:
+    if not isinstance(info, Mapping):
+        return _MISSING
+    if key in info:
+        return info[key]
+    nested = (
+        _find(value, key.removeprefix(f"{name}/"))
+        for name, value in info.items()
+        if key.startswith(f"{name}/")
+    )
+    return next((value for value in nested if value is not _MISSING), _MISSING)
+
+
+def _is_finite_number(value: Any) -> bool:
+    if not (isinstance(value, int | float) or hasattr(value, "dtype")):
+        return False
+    array = np.asarray(value)
+    return array.size == 1 and array.dtype.kind in "biuf" and abs(array.item()) <= _FLOAT32_MAX
 
 
 def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:

@@ -26,14 +26,16 @@ def serve() -> None:
         signal.signal(number, lambda *_: None)
     threading.Thread(target=_leave_with_parent, args=(os.getppid(),), daemon=True).start()
 
-    copies = None
+    copies: Any = None
     try:
         while True:
             _stay_awake(requests)
             method, argument = pickle.load(requests)
             reply: Any = None
             try:
-                if method == "run":
+                if method == "step":
+                    reply = copies.step(*argument)
+                elif method == "run":
                     reply = _unpacked(*argument)()
                 elif method == "make":
                     *packed, restarts, count, first_index = argument

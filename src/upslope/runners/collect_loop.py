@@ -93,7 +93,7 @@ class Collector:
     def collect(self, act: Act, stopping: Callable[[], bool]) -> Collected:
         """Step until there are T real transitions for each copy."""
         length = self._agent.rollout_shape[0]
-        space = self._agent.spaces.action
+        space, info_keys = self._agent.spaces.action, self._agent.info_keys
         rows: list[Row] = []
         episodes, act_seconds, restarts = [], 0.0, 0
         while not (self._columns.are_full if self._columns else len(rows) == length):
@@ -104,7 +104,7 @@ class Collector:
             action, self.carry, extras = act(carry, self.timestep, len(rows))
             action = space.map(_on_host, action)
             act_seconds += time.perf_counter() - started
-            stepped = self.batch.step(space.to_env(action))
+            stepped = self.batch.step(space.to_env(action), info_keys)
             self._steps += stepped.real
             if stepped.timestep.obs is not stepped.step_result.next_obs or stepped.infos:
                 self._check(stepped.step_result)

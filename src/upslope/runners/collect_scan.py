@@ -51,7 +51,10 @@ def collect(
             explore=True,
         )
         state, step_result, timestep, numbers = env.step(
-            jax.random.fold_in(keys.env, t), env_state.env, env.spaces.action.to_env(action, jnp)
+            jax.random.fold_in(keys.env, t),
+            env_state.env,
+            env.spaces.action.to_env(action, jnp),
+            info_keys=agent.info_keys,
         )
         returns, error = _two_sum(env_state.returns, step_result.reward)
         returns, error = _two_sum(returns, error + env_state.returns_error)

@@ -14,7 +14,7 @@ from upslope.core.interfaces import BuiltAgent
 from upslope.core.machine import usable_cores
 from upslope.core.prng import Stream, key_data, training_seed
 from upslope.core.transitions import Rollout, StepResult
-from upslope.envs.vector_env import EnvCall, VectorEnv
+from upslope.envs.vector_env import EnvCall, VectorEnv, blank_info
 from upslope.runners import base, collect_loop
 from upslope.runners.base import Chunk, Keys, RunState, Schedules
 from upslope.runners.collect_loop import Act, Collected, Collector
@@ -117,8 +117,9 @@ class HostRunner:
         action, _, extras = self._programs.act.eval_shape(
             snapshot, state.root_key, carry, timestep, 0
         )
+        info = blank_info(self._agent.info_keys, collector.batch.size)
         step_result = StepResult(
-            timestep.last_reward, timestep.first, timestep.first, timestep.obs, timestep.mask
+            timestep.last_reward, timestep.first, timestep.first, timestep.obs, timestep.mask, info
         )
         rows = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((self._agent.rollout_shape[0], *x.shape), x.dtype),

@@ -230,13 +230,13 @@ class _Learner:
 
 
 def _joined(rollouts: Sequence[Rollout]) -> Rollout:
-    rows = jax.tree.map(
+    rows: Rollout = jax.tree.map(
         lambda *x: np.concatenate(x, 1), *(x._replace(carry=None) for x in rollouts)
     )
     carry = jax.tree.map(lambda *x: np.concatenate(x), *(x.carry for x in rollouts))
-    return Rollout._make([*rows[:-1], carry])
+    return rows._replace(carry=carry)
 
 
 def _columns(rollout: Rollout, span: slice) -> Rollout:
-    rows = jax.tree.map(lambda x: x[:, span], rollout._replace(carry=None))
-    return Rollout._make([*rows[:-1], jax.tree.map(lambda x: x[span], rollout.carry)])
+    rows: Rollout = jax.tree.map(lambda x: x[:, span], rollout._replace(carry=None))
+    return rows._replace(carry=jax.tree.map(lambda x: x[span], rollout.carry))
