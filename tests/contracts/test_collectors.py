@@ -10,7 +10,6 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from upslope.nets.reading import Span
 
 from tests.support import drive, probes
 from upslope.envs.spec import resolve
@@ -56,10 +55,10 @@ def test_two_rollouts_equal_one_of_twice_the_length():
     halves = collect(probes.JaxCounter, 2, memory="gru")
     (whole,) = collect(probes.JaxCounter, 1, memory="gru", rollout_steps=32)
     assert np.array_equal(np.concatenate([half.obs for half in halves]), whole.obs)
-    logged = np.concatenate([half.extras.log_prob for half in halves])
+    logged = np.concatenate([half.extras["log_prob"] for half in halves])
     same_action = np.concatenate([half.action for half in halves]) == whole.action
     chances = np.where(same_action, np.exp(logged), 1 - np.exp(logged))
-    np.testing.assert_allclose(chances, np.exp(whole.extras.log_prob), atol=1e-5)
+    np.testing.assert_allclose(chances, np.exp(whole.extras["log_prob"]), atol=1e-5)
 
 
 class DenseFinal(gym.vector.VectorWrapper):
@@ -121,11 +120,15 @@ def test_memory_is_replayed_exactly_around_reset_steps():
     source = resolve(UNEVEN["wrapped next-step"], None, None)
     settings = drive.small(num_envs=2, memory="gru", see_last_action=True, frame_stack=2)
     agent, state = drive.fresh(settings, source.spaces)
-    read = jax.jit(partial(agent.actor.read, state.model))
+
+    @jax.jit
+    def log_prob(rows):
+        net = agent.actor.net(state.model, drive.hyperparameters(settings))
+        batch = agent.rollout_batch(rows)
+        return net.on(batch).policy().log_prob(batch.action)
+
     for rows in drive.rollouts(agent, state, source, 4):
-        span = Span(*agent.actor.network.encoder.senses(rows), rows.mask, rows.mask, rows.action)
-        log_prob = read(span, rows.carry.memory)[0][0]
-        np.testing.assert_allclose(log_prob, rows.extras.log_prob, atol=1e-6)
+        np.testing.assert_allclose(log_prob(rows), rows.extras["log_prob"], atol=1e-6)
 
 
 @pytest.mark.parametrize("limits", [(2, 3), (1, 50)])
@@ -144,7 +147,7 @@ def test_no_transition_is_lost_around_reset_steps(limits):
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", probes.Lottery])
-def test_every_episode_of_every_copy_draws_a_fresh_start(env):
+def test_every_episode_of_every_environment_draws_a_fresh_start(env):
     starts = np.concatenate([rows.obs[rows.first][:, 0] for rows in collect(env, 8)])
     assert len(starts) > 10
     assert len(set(starts)) == len(starts)

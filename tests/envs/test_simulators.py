@@ -78,7 +78,7 @@ AUTOMATIC = drive.small(num_envs=None)
 
 
 @pytest.mark.parametrize("env", [SharedDraw, SharedClock, SharedTurns, licensed()])
-def test_a_simulator_that_exists_once_trains_as_one_copy(env, capsys):
+def test_a_simulator_that_exists_once_trains_as_one_environment(env, capsys):
     assert "one-copy" in [finding.kind for finding in up.check(env, steps=50).findings]
     assert drive.train(AUTOMATIC, env, progress=True).policy.agent.num_envs == 1
     assert "One copy of the environment is used" in capsys.readouterr().err
@@ -92,7 +92,7 @@ def test_a_simulator_that_exists_once_trains_as_one_copy(env, capsys):
 
 
 @pytest.mark.slow
-def test_a_shared_simulator_has_one_copy_in_each_worker():
+def test_a_shared_simulator_has_one_environment_in_each_worker():
     assert drive.train(AUTOMATIC, SharedDraw, env_workers=2).policy.agent.num_envs == 2
 
 
@@ -103,7 +103,7 @@ def test_shared_or_unseeded_random_numbers_are_no_shared_simulator(env):
     assert np.array_equal(np.random.get_state()[1], before)  # noqa: NPY002
 
 
-def test_few_copies_are_built_and_all_are_closed():
+def test_few_environments_are_built_and_all_are_closed():
     built, closed = [], []
 
     class Counted(probes.Constant):
@@ -204,7 +204,7 @@ class Levels(probes.Constant):
         ),
     ],
 )
-def test_a_callback_reaches_the_training_copies(env, options):
+def test_a_callback_reaches_the_training_environments(env, options):
     answers, rows = [], []
 
     def curriculum(row):
@@ -222,7 +222,7 @@ def test_a_callback_reaches_the_training_copies(env, options):
         rows[0].envs.call("level")
 
 
-def test_a_compiled_environment_has_no_copies_to_reach():
+def test_a_compiled_environment_has_no_environments_to_reach():
     with pytest.raises(up.UpslopeError, match="compiled=False"):
         drive.train(drive.small(), "CartPole-v1", callback=lambda row: row.envs.call("gravity"))
 
@@ -255,7 +255,7 @@ class Year(probes.Constant):
 
 
 @pytest.mark.parametrize("anywhere", [False, True])
-def test_copies_that_would_all_see_the_same_first_rows_are_pointed_out_early(anywhere):
+def test_environments_that_would_all_see_the_same_first_rows_are_pointed_out_early(anywhere):
     checkup = up.check(Year, steps=2_600, env_kwargs={"anywhere": anywhere})
     assert [finding.kind for finding in checkup.findings] == ["start"] * (not anywhere)
     with warnings.catch_warnings(record=True) as caught:

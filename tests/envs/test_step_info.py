@@ -131,15 +131,24 @@ def test_the_compiled_collector_does_the_same():
 
 
 def test_gymnax_gives_the_info_of_the_step_that_it_resets_on():
-    cartpole = pytest.importorskip("gymnax.environments.classic_control.cartpole")
+    class LikeGymnax:
+        default_params = step_env = is_truncated = None
 
-    class Timed(cartpole.CartPole):
-        def step_env(self, key, state, action, params):
-            obs, state, *result, info = super().step_env(key, state, action, params)
-            return obs, state, *result, {**info, "time": state.time}
+        def observation_space(self, params):
+            return probes.UNIT
 
-    rollout = scanned((Timed(), cartpole.EnvParams(max_steps_in_episode=3)), ("time",))
-    assert rollout.info["time"].T.tolist() == [[1, 2, 3, 1, 2, 3, 1, 2]] * 2
+        def action_space(self, params):
+            return SimpleNamespace(n=2, sample=lambda key: 0)
+
+        def reset(self, key, params):
+            return jnp.zeros(1), jnp.int32(0)
+
+        def step(self, key, state, action, params):
+            time = state + 1
+            info = {**info_at(time), "final_observation": jnp.float32(time)[None]}
+            return jnp.float32(time % 3)[None], time % 3, 1.0, False, time == 3, info
+
+    assert_aligned(scanned(LikeGymnax))
 
 
 def crashing_once(folder, crash):

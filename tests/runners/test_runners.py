@@ -25,7 +25,7 @@ from upslope.runners.host import HostRunner
 @dataclass(frozen=True)
 class Counting:
     spaces = Spaces.of(probes.UNIT, probes.Constant.action_space)
-    rollout_shape = (4, 3)
+    rollout_shape, info_keys = (4, 3), ()
     actor = property(lambda self: self)
 
     def init(self, key, hyperparameters, snapshot=None):
@@ -51,13 +51,13 @@ class Counting:
             "carry": rollout.carry[0],
             "acted": rollout.extras["acted"][-1, 0],
             "version": rollout.extras["version"].min(),
-            "dial": hyperparameters["dial"],
+            "rate": hyperparameters["rate"],
         }
         return state + 1, replay, metrics
 
 
 def counting_runner(kind, iterations, agent=Counting):
-    schedules = Schedules.of({"dial": up.Linear(8, 0, 0.5)}, iterations)
+    schedules = Schedules.of({"rate": up.Linear(8, 0, 0.5)}, iterations)
     if kind == "host":
         return HostRunner(
             agent(), lambda: resolve(probes.Constant, None, None).open(3), schedules, Placement()
@@ -77,17 +77,17 @@ def advance(runner, states, iterations):
 
 
 @pytest.mark.parametrize("kind", ["host", "threads", "vmap"])
-def test_carries_snapshots_dials_and_episodes_pass_through(kind):
+def test_carries_snapshots_hyperparameters_and_episodes_pass_through(kind):
     with contextlib.closing(counting_runner(kind, 8)) as runner:
         _, results = advance(runner, [runner.start(seed, None) for seed in (0, 1)], 6)
     seen = {
-        name: [x[name][0, 1] for x in results] for name in ("carry", "acted", "version", "dial")
+        name: [x[name][0, 1] for x in results] for name in ("carry", "acted", "version", "rate")
     }
     assert seen == {
         "carry": [0, 4, 8, 12, 16, 20],
         "acted": [3, 7, 11, 15, 19, 23],
         "version": [0, 1, 2, 3, 4, 5],
-        "dial": [8, 6, 4, 2, 0, 0],
+        "rate": [8, 6, 4, 2, 0, 0],
     }
     assert results[1]["episode/return"].tolist() == [[3, 5, 0]]
 
@@ -99,7 +99,7 @@ def test_the_clock_keeps_rising(kind, start):
         state = runner.start(0, None)._replace(iteration=Counter.of(start))
         state, results = advance(runner, [state], 4)
     assert int(state.iteration) == start + 4
-    assert results[-1]["dial"][0, 1] == pytest.approx(4)
+    assert results[-1]["rate"][0, 1] == pytest.approx(4)
 
 
 def test_a_seed_learns_while_the_next_collects_and_keeps_that_when_the_run_stops():

@@ -13,7 +13,6 @@ class Counter(NamedTuple):
 
     @classmethod
     def of(cls, count: int) -> "Counter":
-        """A counter that stands at `count`."""
         return cls(np.uint32(count >> 32), np.uint32(count & 0xFFFFFFFF))
 
     def plus(self, amount: int) -> "Counter":

@@ -1,4 +1,4 @@
-"""Refusals and warnings."""
+"""Errors and warnings."""
 
 import difflib
 import traceback
@@ -7,10 +7,10 @@ from typing import Any
 
 
 class UpslopeError(Exception):
-    """Base of every refusal. The message names the cause and the way out."""
+    """The base of all upslope errors. The message names the cause and the way out."""
 
     run: Any = None
-    """The `Run` so far, if this ended one that had begun to learn."""
+    """The `Run` so far, if this error ended a run that had begun to learn."""
 
 
 class CrashError(UpslopeError):
@@ -28,7 +28,7 @@ class UpslopeWarning(UserWarning):
 def unknown_name(
     kind: str, name: object, known: Iterable[str], otherwise: str = ""
 ) -> UpslopeError:
-    """Refuse a name, with the nearest valid one or else `otherwise`, or else all of them."""
+    """The error for an unknown name. It suggests the nearest, or `otherwise`, or lists all."""
     names = sorted(known)
     by_lower = {valid.lower(): valid for valid in names}
     nearest = difflib.get_close_matches(str(name).lower()[:100], by_lower, n=1)
@@ -38,7 +38,7 @@ def unknown_name(
 
 
 def one_of(kind: str, name: Any, known: Iterable[str]) -> str:
-    """`name`, if it is among a few valid ones. Otherwise a refusal that lists them."""
+    """Return `name` if it is one of `known`. Otherwise raise an error that lists them."""
     if name not in (names := list(known)):
         raise UpslopeError(f"Unknown {kind} {brief(name)}. Valid: {', '.join(map(str, names))}.")
     return str(name)
@@ -49,13 +49,13 @@ def wrap_user_error(who: str, error: Exception) -> UpslopeError:
     if isinstance(error, UpslopeError):
         return type(error)(f"{who.rstrip(',')}: {error}")
     frames = error.__traceback__
-    while frames and frames.tb_next and _is_plumbing(frames.tb_frame.f_globals.get("__name__", "")):
+    while frames and frames.tb_next and _is_library(frames.tb_frame.f_globals.get("__name__", "")):
         frames = frames.tb_next
     trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     return CrashError(f"{who} raised {type(error).__name__}: {error}\n{trace}")
 
 
-def _is_plumbing(module: str) -> bool:
+def _is_library(module: str) -> bool:
     return module.startswith(("upslope.", "gymnasium.wrappers.", "gymnasium.core", "importlib."))
 
 

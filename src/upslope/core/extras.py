@@ -7,7 +7,7 @@ from upslope.core.errors import UpslopeError
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """The module, or a refusal with the command that installs it."""
+    """Import an optional module, or raise an error with the command that installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -15,7 +15,6 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def missing_extra(extra: str, purpose: str) -> UpslopeError:
-    """That refusal."""
     return UpslopeError(
         f"{purpose} needs a package that is missing. "
         f"Install it with: pip install 'upslope[{extra}]'"

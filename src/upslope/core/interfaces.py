@@ -11,7 +11,7 @@ from upslope.core.transitions import Rollout, TimeStep
 Params = dict[str, Any]
 Metrics = dict[str, Array]
 Hyperparameters = Mapping[str, Array]
-"""The value that each numeric setting has now."""
+"""The current value of each numeric hyperparameter."""
 
 ITEMS = "items/"
 
@@ -32,7 +32,7 @@ class Actor(Hashable, Protocol):
     """The half of an agent that a saved policy needs."""
 
     def init_carry(self, num_envs: int) -> Any:
-        """Empty memory for each environment."""
+        """The initial hidden state of each environment."""
 
     def act(
         self, snapshot: Any, carry: Any, timestep: TimeStep, key: Array, *, explore: bool
@@ -41,11 +41,11 @@ class Actor(Hashable, Protocol):
 
 
 class RolloutSpec(Protocol):
-    """All that a collector knows."""
+    """What a collector needs from an agent."""
 
     @property
     def actor(self) -> Actor:
-        """What acts on a snapshot."""
+        """The policy, which acts with the weights of a snapshot."""
 
     @property
     def spaces(self) -> Spaces:
@@ -61,7 +61,7 @@ class RolloutSpec(Protocol):
 
 
 class BuiltAgent(RolloutSpec, Hashable, Protocol):
-    """An algorithm joined to its feed: all that a runner knows."""
+    """An agent joined to its learner: what a runner needs."""
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -74,7 +74,7 @@ class BuiltAgent(RolloutSpec, Hashable, Protocol):
         """The sizes that devices would have to share equally, each with what it counts."""
 
     def actor_learner_split(self) -> "ActorLearnerSplit":
-        """Its work, as it is cut between workers and a learner in its settings' `worker_mode`."""
+        """How its work is divided between workers and a learner in its `worker_mode`."""
 
     def init(
         self, key: Array, hyperparameters: Hyperparameters, snapshot: Any | None = None
@@ -82,16 +82,16 @@ class BuiltAgent(RolloutSpec, Hashable, Protocol):
         """A fresh state, which acts like `snapshot` if one is given."""
 
     def init_replay(self) -> Any:
-        """Empty stored experience, or `None`. Unlike the state, it is never copied."""
+        """An empty replay buffer, or `None`. Unlike the state, it is never copied."""
 
     def forget(self, replay: Any, transitions: int) -> Any:
-        """The replay without the rollout of so many transitions that `learn` has just added."""
+        """The replay buffer without the rollout of `transitions` steps that `learn` just added."""
 
     def snapshot(self, state: Any) -> Any:
-        """All that acting needs."""
+        """The weights and statistics that acting needs."""
 
     def policies(self, state: Any) -> list[Any]:
-        """A snapshot for each member of a team, as `Settings.member` would have it; or the one."""
+        """One snapshot for each member of a team, or the only one of a single agent."""
 
     def examine(
         self,
@@ -114,7 +114,7 @@ class BuiltAgent(RolloutSpec, Hashable, Protocol):
         *,
         by_item: bool = False,
     ) -> tuple[Any, Any, MetricMeans]:
-        """The state and the replay after one rollout, and metrics.
+        """The state and the replay buffer after one rollout, and metrics.
 
         With `by_item`, these include `ITEMS` + each loss [T, B].
         """
@@ -123,37 +123,35 @@ class BuiltAgent(RolloutSpec, Hashable, Protocol):
 Mode = Literal["sync", "async", "gradients"]
 
 LAG = "policy/lag"
-"""The metric of how often the weights changed between acting and learning."""
+"""The policy lag metric: how often the weights changed between acting and learning."""
 
 
 class ActorOutput(NamedTuple):
     """What a worker makes of a rollout."""
 
-    held: Any
-    """What it keeps for the next one."""
+    worker_state: Any
+    """What the worker keeps for its next rollout."""
     rollout: Rollout
     push: Any = None
     """What the learner applies on arrival, if anything."""
 
 
 class ActorLearnerSplit:
-    """The plain cut: workers act, and the learner does all the rest. Every method is pure."""
+    """The default split: workers act, and the learner does the rest. Every method is pure."""
 
     def __init__(self, learner: BuiltAgent) -> None:
         self.learner = learner
-        """It is given `rollout_shape` columns of the workers' rollouts at a time."""
+        """The learner takes `rollout_shape` columns of the workers' rollouts at a time."""
 
     def weights_for_actor(self, state: Any) -> Any:
         """What the learner sends to a worker."""
         return self.learner.snapshot(state)
 
     def init_worker(self, weights: Any, envs: Array) -> Any:
-        """What a new worker holds, given the numbers of its environments."""
-        del weights, envs
+        """The state of a new worker, given the indices of its environments."""
 
     def acting(self, weights: Any, worker_state: Any, rank: Array) -> Any:
         """The snapshot of a worker, whose `rank` runs from 0 for the first to 1 for the last."""
-        del worker_state, rank
         return weights
 
     def report(
@@ -165,12 +163,10 @@ class ActorLearnerSplit:
         key: Array,
     ) -> ActorOutput:
         """The worker's part of learning."""
-        del weights, hyperparameters, key
         return ActorOutput(worker_state, rollout)
 
     def pushed(
         self, state: Any, rollout: Rollout, push: Any, hyperparameters: Hyperparameters, key: Array
     ) -> tuple[Any, MetricMeans]:
-        """The state after a report's `push`, and metrics."""
-        del rollout, push, hyperparameters, key
+        """The learner's state after applying an `ActorOutput.push`, and metrics."""
         return state, {}

@@ -117,7 +117,7 @@ def _flags(mask: Any, name: str, size: int, lead: tuple[int, ...], xp: ModuleTyp
     flags = flat != 0
     if xp is np and flat.dtype != bool and (flags != flat).any():
         raise UpslopeError(f"The mask for {name} must hold only 0 and 1, but is {brief(mask)}.")
-    # Compiled code cannot refuse here, so it empties such a mask, which is refused later.
+    # Compiled code cannot raise here, so it empties such a mask, which is an error later.
     return flags if xp is np else flags & (flags == flat).all(axis=-1, keepdims=True)
 
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from upslope.core.spaces import Leaf, Space, Tree
 
-_LEAST_RATIO = 1e3
-"""Of a level to the spread around it. Below this, float32 gives the spread 8,000 values or more."""
+_MIN_RATIO = 1e3
+"""Of a level to its typical deviation. Below this, float32 resolves that in 8,000 steps or more."""
 _ROUNDING_RATIO = 1e14
-_LEAST_STILL_LEVEL = 2**16
-_LEAST_SENTINEL = 1e19
+_MIN_CONSTANT_LEVEL = 2**16
+_MIN_SENTINEL = 1e19
 """Past any 64-bit integer, and so past a time in nanoseconds."""
 
 
@@ -36,18 +36,20 @@ def is_wide(leaf: Leaf, values: Any) -> bool:
 
 
 def _offset(leaf: Leaf, values: Any) -> Any:
-    """The median, which no outlier moves, where it dwarfs the spread or is large and still."""
+    """The median, which no outlier moves, where it dwarfs the deviations or is large and fixed."""
     if not (leaf.size and is_wide(leaf, values) and np.isfinite(values).all()):
         return None
     median = np.quantile(values, 0.5, axis=0, method="lower")
     level, gaps = abs(median), abs(values - median)
-    spread = np.quantile(gaps, 0.75, axis=0, method="lower")
-    is_still = _ROUNDING_RATIO * gaps.max(axis=0) <= level
-    is_large = np.where(is_still, level >= _LEAST_STILL_LEVEL, level > _LEAST_RATIO * spread)
-    is_large &= (spread > 0) | ~_is_sentinel(leaf, level)
-    is_large &= (spread > 0) | (level >= _LEAST_STILL_LEVEL) | (level > _LEAST_RATIO * gaps.max(0))
+    deviation = np.quantile(gaps, 0.75, axis=0, method="lower")
+    is_constant = _ROUNDING_RATIO * gaps.max(axis=0) <= level
+    is_large = np.where(is_constant, level >= _MIN_CONSTANT_LEVEL, level > _MIN_RATIO * deviation)
+    is_large &= (deviation > 0) | ~_is_sentinel(leaf, level)
+    is_large &= (
+        (deviation > 0) | (level >= _MIN_CONSTANT_LEVEL) | (level > _MIN_RATIO * gaps.max(0))
+    )
     if leaf.offset is not None:  # One that still fits stays, which spares a compilation.
-        median = np.where(_LEAST_RATIO * abs(median - leaf.offset) < level, leaf.offset, median)
+        median = np.where(_MIN_RATIO * abs(median - leaf.offset) < level, leaf.offset, median)
     return np.asarray(np.where(is_large, median, 0.0)) if is_large.any() else None
 
 
@@ -56,8 +58,8 @@ def _is_sentinel(leaf: Leaf, level: Any) -> Any:
 
     As an offset, it would erase the small readings that the bounds allow.
     """
-    power = 10 ** np.round(np.log10(np.clip(level, 1, _LEAST_SENTINEL)))
+    power = 10 ** np.round(np.log10(np.clip(level, 1, _MIN_SENTINEL)))
     is_round = (0.999 * power <= level) & (level <= power)
     is_round |= (np.frexp(level)[0] == 0.5) | (np.frexp(level + 1)[0] == 0.5)
     may_be_small = (leaf.low < level / 2) & (leaf.high > -level / 2)
-    return (is_round | (level >= _LEAST_SENTINEL)) & may_be_small
+    return (is_round | (level >= _MIN_SENTINEL)) & may_be_small

@@ -55,7 +55,7 @@ def own_modules() -> dict[str, ModuleType]:
 
 
 def module_state() -> ModuleState:
-    """The data in those modules and their classes, which a script may have set since import."""
+    """The data in the user's modules and classes, which a script may have set since import."""
     state: ModuleState = {}
     for name, module in own_modules().items():
         classes = {x: y for x, y in vars(module).items() if isinstance(y, type)}

@@ -27,18 +27,18 @@ def key_data(seed: int, stream: Stream, *counts: int) -> NDArray[np.uint32]:
 
 
 def as_key(data: Any) -> Array:
-    """The key with this raw form."""
+    """The PRNG key whose raw data is `data`."""
     key: Array = jax.random.wrap_key_data(data, impl=THREEFRY_13)
     return key
 
 
 def env_seed(seed: int, stream: Stream, *counts: int) -> int:
-    """The seed of environment 0; copy i adds i. Hashing keeps neighbouring runs apart."""
+    """The seed of environment 0; environment i adds i. Hashing keeps neighbouring runs apart."""
     return int(key_data(seed, stream, *counts)[0]) >> 2
 
 
 def training_seed(seed: int, iteration: int, resumes: int, replacements: int = 0) -> int:
-    """`env_seed` for copies that start at an iteration. No two starts replay the same episodes."""
+    """`env_seed` for environments that start at an iteration. No two starts share episodes."""
     later = (replacements, resumes) if replacements or resumes else ()
     return env_seed(seed, Stream.ENVIRONMENTS, iteration, *later)
 

@@ -1,4 +1,4 @@
-"""Which arrays are split over devices. Outside a run on several devices, these do nothing.
+"""Which arrays are split over devices. On one device, these functions do nothing.
 
 A program is written for the whole batch, and the compiler divides it. So a loss is the mean over
 every shard, and its gradient is the true one before any rule clips or fuses it.

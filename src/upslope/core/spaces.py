@@ -50,7 +50,6 @@ class Leaf:
 
     @property
     def size(self) -> int:
-        """The number of entries."""
         return math.prod(self.shape)
 
     @cached_property
@@ -140,7 +139,7 @@ class Leaf:
         return stored
 
     def check_shape(self, shape: tuple[int, ...], lead: tuple[int, ...] = ()) -> None:
-        """Refuse a shape that differs from the declared one. One number may come in any shape."""
+        """Raise if a shape differs from the declared one. One number may come in any shape."""
         lone_number = self.size == 1 == math.prod(shape[len(lead) :]) and shape[: len(lead)] == lead
         if shape != lead + self.shape and not lone_number:
             raise UpslopeError(
@@ -208,7 +207,7 @@ class Space:
         )
 
     def changed(self, changes: Callable[[Leaf], Mapping[str, Any]]) -> "Space":
-        """With other values for some fields of each leaf."""
+        """A copy with the fields that `changes` gives for each leaf."""
         leaves = [dataclasses.replace(leaf, **changes(leaf)) for leaf in self.declared_leaves]
         return Space(self.gym, self.name, leaves)
 
@@ -250,14 +249,14 @@ class Space:
 
 
 class Spaces(NamedTuple):
-    """What an agent sees and does."""
+    """The observation space and the action space."""
 
     observation: Space
     action: Space
 
     @classmethod
     def of(cls, observation_space: Any, action_space: Any) -> "Spaces":
-        """Read two Gymnasium spaces, refusing any leaf that is not an array."""
+        """Read two Gymnasium spaces. Every leaf must be an array."""
         return cls(Space(observation_space, "observation"), Space(action_space, "action"))
 
     def read_like(self, other: "Spaces") -> "Spaces":
@@ -269,7 +268,7 @@ class Spaces(NamedTuple):
         return self._replace(observation=space)
 
     def require_match(self, other: "Spaces", owner: str) -> None:
-        """Refuse an environment's spaces unless weights made for these ones fit them."""
+        """Raise unless weights made for these spaces fit the `other` ones."""
         for ours, theirs in zip(self, other, strict=True):
             if [_fit(leaf, ours) for leaf in ours.leaves] != [
                 _fit(leaf, theirs) for leaf in theirs.leaves

@@ -50,10 +50,11 @@ class Rollout(NamedTuple):
     carry: Any
     """The actor's hidden state before row 0, [B, ...]."""
     info: Any = None
+    """As in `StepResult`."""
 
     @classmethod
     def of(cls, rows: tuple[TimeStep, Tree, Any, StepResult], carry: Any) -> "Rollout":
-        """Join the stacked views, actions, extras and outcomes of a rollout."""
+        """Join the stacked timesteps, actions, extras and step results of a rollout."""
         timestep, action, extras, step_result = rows
         return cls(*timestep, action, extras, carry=carry, **step_result._asdict())
 
@@ -71,11 +72,11 @@ class Rollout(NamedTuple):
 
 
 def first_timestep(obs: Tree, mask: Any, xp: ModuleType) -> TimeStep:
-    """The view of environments that have all just been reset."""
+    """The timestep of environments that have all just been reset."""
     return TimeStep(obs, mask, xp.ones(len(mask), bool), xp.zeros(len(mask), "float32"))
 
 
 def next_timestep(step_result: StepResult, obs: Tree, mask: Any, xp: ModuleType) -> TimeStep:
-    """The view after `step_result`, where `obs` and `mask` already show any new episodes."""
+    """The timestep after `step_result`, where `obs` and `mask` already show any new episodes."""
     first = step_result.terminated | step_result.truncated
     return TimeStep(obs, mask, first, xp.where(first, 0, step_result.reward))

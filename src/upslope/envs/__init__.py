@@ -1,1 +1,1 @@
-"""Environments: adapters, worker processes and compiled twins."""
+"""Environments: adapters, worker processes and JAX ports."""

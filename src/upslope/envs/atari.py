@@ -16,13 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 NAME = "atari"
-"""How a policy records that it reads such frames."""
+"""The name under which a saved policy records this preprocessing."""
 FRAME_STACK = 4
 SIDE = 84
-_MOST_STEPS = 27_000
+_MAX_STEPS = 27_000
 _WIDTH = 160
 SCREEN = 210, _WIDTH, 3
-_MOST_NO_OPS = 30
+_MAX_NO_OPS = 30
 _LUMINANCE = np.array([0.2989, 0.5870, 0.1140], np.float32)
 
 
@@ -43,7 +43,7 @@ def registered(spec: Any) -> dict[str, Any]:
 
 
 def reads_ram(env_id: str, kwargs: Mapping[str, Any]) -> bool:
-    """Whether a game's observations will be its memory, and no picture."""
+    """Whether a game's observations will be its RAM, and not its screen."""
     spec = gym.registry.get(env_id.rpartition(":")[2])
     usual = spec.kwargs.get("obs_type") if spec else "ram" * ("-ram" in env_id)
     return bool(kwargs.get("obs_type", usual) == "ram")
@@ -52,7 +52,7 @@ def reads_ram(env_id: str, kwargs: Mapping[str, Any]) -> bool:
 def make_game(make: Any, **kwargs: Any) -> Any:
     """A preprocessed game. Its RAM is no picture, and is left as it is."""
     ale_py = importlib.import_module("ale_py")
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # Or every copy prints a banner.
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # Or each game prints a banner.
     return make(**kwargs) if kwargs.get("obs_type") == "ram" else Atari(make, **kwargs)
 
 
@@ -66,7 +66,7 @@ class Atari(gym.Wrapper[Any, Any, Any, Any]):
         self,
         make: Any,
         frameskip: int | Sequence[int] = 4,
-        max_episode_steps: int = _MOST_STEPS,
+        max_episode_steps: int = _MAX_STEPS,
         obs_type: str = "grayscale",
         **kwargs: Any,
     ) -> None:
@@ -86,7 +86,7 @@ class Atari(gym.Wrapper[Any, Any, Any, Any]):
         screen, info = self.env.reset(seed=seed, options=options)
         self._steps = 0
         if isinstance(self.action_space, gym.spaces.Discrete):
-            for _ in range(self.np_random.integers(1, _MOST_NO_OPS + 1)):
+            for _ in range(self.np_random.integers(1, _MAX_NO_OPS + 1)):
                 screen, _, terminated, truncated, info = self.env.step(0)
                 if terminated or truncated:
                     screen, info = self.env.reset(options=options)

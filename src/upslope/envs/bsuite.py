@@ -22,8 +22,6 @@ History = Iterable[Mapping[str, Any]]
 
 
 class CatchState(NamedTuple):
-    """Where the ball and the paddle are."""
-
     ball_row: Any
     ball_column: Any
     paddle: Any
@@ -47,7 +45,6 @@ class Catch(JaxEnv):
         self, key: Array, state: CatchState, action: Array
     ) -> tuple[CatchState, Array, Array, Array, bool, dict[str, Any]]:
         """Move left, stay or move right."""
-        del key
         paddle = jnp.clip(state.paddle + action - 1, 0, self._columns - 1)
         state = CatchState(state.ball_row + 1, state.ball_column, paddle)
         landed = state.ball_row == self._rows - 1
@@ -82,7 +79,6 @@ class MemoryChain(JaxEnv):
         self.observation_space = Box(-1, self._bits, (1, 2 + self._bits))
 
     def reset(self, key: Array) -> tuple[ChainState, Array, dict[str, Any]]:
-        """Draw the bits and the query."""
         bits_key, query_key = jax.random.split(key)
         bits = jax.random.bernoulli(bits_key, shape=(self._bits,)).astype(jnp.int32)
         state = ChainState(0, bits, jax.random.randint(query_key, (), 0, self._bits))
@@ -92,7 +88,6 @@ class MemoryChain(JaxEnv):
         self, key: Array, state: ChainState, action: Array
     ) -> tuple[ChainState, Array, Array, Array, bool, dict[str, Any]]:
         """Only the last action counts."""
-        del key
         asked = state.time == self._length
         reward = asked * jnp.where(action == state.bits[state.query], 1.0, -1.0)
         return state._replace(time=state.time + 1), self._observe(state), reward, asked, False, {}
@@ -132,8 +127,8 @@ def _mean_return(history: History) -> float:
     return float(np.average(returns, weights=counts))
 
 
-def _size(value: Any, name: str, least: int) -> int:
+def _size(value: Any, name: str, minimum: int) -> int:
     size: int = convert(value, int, name)
-    if not least <= size <= 10_000:
-        raise UpslopeError(f"{name} must be from {least} to 10,000, not {size}.")
+    if not minimum <= size <= 10_000:
+        raise UpslopeError(f"{name} must be from {minimum} to 10,000, not {size}.")
     return size

@@ -24,7 +24,7 @@ class Classic(JaxEnv):
     """A deterministic system with a uniform start and a time limit."""
 
     entry_point: ClassVar[str]
-    """Of the Gymnasium environment that this one equals."""
+    """The entry point of the Gymnasium environment that this one ports."""
     time_limit: ClassVar[int]
     start: ClassVar[tuple[tuple[float, ...], tuple[float, ...]]]
 
@@ -33,11 +33,9 @@ class Classic(JaxEnv):
         """The next physical state, the reward, and whether the episode is over."""
 
     def observe(self, physics: Array) -> Array:
-        """The observation of a physical state."""
         return physics
 
     def reset(self, key: Array) -> tuple[State, Array, dict[str, Any]]:
-        """Draw a start."""
         low, high = np.array(self.start, np.float32)
         physics = jax.random.uniform(key, low.shape, jnp.float32, low, high)
         return State(physics, jnp.int32(0)), self.observe(physics), {}
@@ -46,7 +44,6 @@ class Classic(JaxEnv):
         self, key: Array, state: State, action: Array
     ) -> tuple[State, Array, Any, Any, Array, dict[str, Any]]:
         """Advance by one control interval."""
-        del key
         physics, reward, terminated = self.move(state.physics, action)
         state = State(physics, state.time + 1)
         return state, self.observe(physics), reward, terminated, state.time >= self.time_limit, {}
@@ -186,7 +183,7 @@ def _drive(physics: Array, push: Array, goal: float) -> tuple[Array, Array]:
     return jnp.stack([position, speed]), (position >= goal) & (speed >= 0)
 
 
-TWINS: dict[str, Classic] = {
+JAX_PORTS: dict[str, Classic] = {
     "Acrobot-v1": Acrobot(),
     "CartPole-v1": CartPole(),
     "MountainCar-v0": MountainCar(),

@@ -14,22 +14,22 @@ from upslope.envs.sync_vector import SyncVectorEnv
 from upslope.envs.vector_env import unpack_reset, unpack_step
 from upslope.envs.wrappers import same_state, state_of
 
-_STANDARD_COPIES, _JAX_COPIES = 8, 256
+_STANDARD_ENVS, _JAX_ENVS = 8, 256
 
 
 class Episodes:
-    """Rounds in which each copy plays one episode.
+    """Rounds in which each environment plays one episode.
 
-    Users' environments get one copy, since an episode may depend on the one before, as when it
-    walks through test cases. It is kept for the next evaluation unless its past shows.
+    A user's environment gets one instance, since an episode may depend on the one before, as when
+    it walks through test cases. It is kept for the next evaluation unless its past shows.
     """
 
-    def __init__(self, source: EnvSpec, most_copies: int, watch: Watch | None = None) -> None:
+    def __init__(self, source: EnvSpec, max_envs: int, watch: Watch | None = None) -> None:
         if source.compiled:
-            copies = 1 if source.compiled.has_history else _JAX_COPIES
+            size = 1 if source.compiled.has_history else _JAX_ENVS
         else:
-            copies = _STANDARD_COPIES if source.is_standard else 1
-        self.size = source.count if source.is_vector and source.count else min(copies, most_copies)
+            size = _STANDARD_ENVS if source.is_standard else 1
+        self.size = source.count if source.is_vector and source.count else min(size, max_envs)
         self._source, self._watch = source, watch
         self._envs: list[Any] = []
         self._singles: list[_OneEpisode] = []
@@ -37,7 +37,7 @@ class Episodes:
         self.batch: SyncVectorEnv | GymnasiumVectorEnv | SteppedFromPython
 
     def begin(self, seed: int, played: int, wanted: int) -> TimeStep:
-        """Start the round after so many episodes of those that `seed` stands for."""
+        """Start the next round, after `played` of the `wanted` episodes of `seed`."""
         if played:
             return self._reset(seed, played, wanted)
         if self._envs and self._opening:
@@ -53,7 +53,7 @@ class Episodes:
         return timestep
 
     def replace(self) -> None:
-        """Go on with new copies, after a crash."""
+        """Continue with new environments after a crash."""
         self.close()
         self._open()
 

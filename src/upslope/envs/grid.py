@@ -30,9 +30,9 @@ FOUR_ROOMS = """
 """
 
 MOST_CELLS = 10_000
-"""In a map, walls included."""
+"""The most cells in a map, walls included."""
 MOST_EXACT_CELLS = 2_500
-"""Free ones, for a dense matrix of transitions."""
+"""The most free cells for which a dense transition matrix is built."""
 STEPS = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)])
 """What up, right, down and left add to a row and a column."""
 
@@ -157,7 +157,7 @@ class Grid:
         return distances
 
     def chances(self, slip: Slip = None) -> NDArray[np.float64]:
-        """The chance that an action tries each direction [states, actions, 4]."""
+        """The probability that an action tries each direction [states, actions, 4]."""
         intended = np.broadcast_to(np.eye(4), (self.size, 4, 4))
         is_free = self.moves != np.arange(self.size)[:, None]
         otherwise = {
@@ -168,7 +168,7 @@ class Grid:
         return np.asarray(intended + (otherwise - intended) / 3)
 
     def transitions(self, slip: Slip = None) -> NDArray[np.float64]:
-        """The chance of each next state [states, actions, states]. It knows no goal."""
+        """The probability of each next state [states, actions, states], ignoring goals."""
         if self.size > MOST_EXACT_CELLS:
             raise UpslopeError(
                 f"A matrix of transitions is limited to {MOST_EXACT_CELLS:,} free cells, and this "

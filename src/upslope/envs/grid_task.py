@@ -23,14 +23,14 @@ _WALL, _GOAL, _AGENT = 1, 2, 3
 
 
 class Walker(NamedTuple):
-    """The state of one copy."""
+    """The state of one gridworld."""
 
     state: Any
     time: Any
     stage: Any
     """Which of the goals is in place."""
     served: Any
-    """The episodes or steps that it has been in place for."""
+    """The episodes or steps for which that goal has been in place."""
 
 
 class GridTask:
@@ -38,12 +38,12 @@ class GridTask:
 
     Args:
         map: The map as text of several lines, a file's path, or a `Grid`.
-        slip: `None`; "sutton", where each other direction is tried with the chance 1/9; or "bacon",
+        slip: `None`; "sutton", where each other direction has probability 1/9; or "bacon",
             where a third of all moves go to a random free neighbour.
         observation: "one_hot" over the free cells, "coordinates" or "image".
         start: A cell, or "random" for any but the goal. `None` is the map's S, or else random.
         goals: Cells that take turns; the last stays. `None` is the map's G, and `()` is no goal.
-        goal_episodes: The episodes of one copy after which its goal moves.
+        goal_episodes: The episodes of one environment after which its goal moves.
         goal_steps: Or its steps. The goal then moves before the next episode.
         show_goal: Draw the goal in the image.
         time_limit: The steps after which an episode is truncated.
@@ -98,7 +98,7 @@ class GridTask:
         }[self.observation]
 
     def transitions(self) -> NDArray[np.float64]:
-        """The chance of each next state [states, actions, states], as if there were no goal."""
+        """The probability of each next state [states, actions, states], ignoring goals."""
         return self.grid.transitions(self.slip)
 
     def observations(self) -> NDArray[Any]:
@@ -125,7 +125,7 @@ class GridTask:
         choices = self.grid.size - (goal >= 0)
         state = xp.minimum(xp.asarray(draw * choices).astype(np.int32), choices - 1)
         state = state + ((goal >= 0) & (state >= goal)) if self._start is None else self._start
-        # Steps past the term count for the next goal, so that copies keep to one clock.
+        # Steps past the term count for the next goal, so that environments stay in step.
         return Walker(state, 0, stage, before.served - is_due * self._term)
 
     def _move(self, walker: Walker, action: Any, draw: Any, xp: ModuleType) -> tuple[Any, ...]:
@@ -164,14 +164,12 @@ class GymGridWorld(GridTask, gym.Env[Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Start an episode."""
         super().reset(seed=seed, options=options)
         before = self._walker if seed is None else Walker(0, 0, 0, 0)
         self._walker = self._begin(before, self.np_random.random(), np)
         return np.array(self._observe(self._walker, np)), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """Move, or slip."""
         if action not in range(4):
             raise UpslopeError(f"An action is 0, 1, 2 or 3, not {brief(action)}.")
         self._walker, obs, reward, arrived, is_late, info = self._move(

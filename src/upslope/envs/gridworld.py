@@ -22,14 +22,12 @@ class GridWorld(GridTask, JaxEnv):
         return len(self._goals) > 1
 
     def reset(self, key: Array) -> tuple[Walker, Array, dict[str, Any]]:
-        """The first episode."""
         return self.restart(key, Walker(0, 0, 0, 0))
 
     def restart(self, key: Array, state: Walker) -> tuple[Walker, Array, dict[str, Any]]:
-        """A later one, for which the goal may have moved."""
+        """Start a later episode, for which the goal may have moved."""
         walker = self._begin(state, jax.random.uniform(key), jnp)
         return walker, self._observe(walker, jnp), {}
 
     def step(self, key: Array, state: Walker, action: Array) -> Any:
-        """Move, or slip."""
         return self._move(state, action, jax.random.uniform(key), jnp)

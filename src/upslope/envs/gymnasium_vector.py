@@ -29,13 +29,13 @@ from upslope.envs.wrappers import close_all, innermost
 
 _REUSED = (
     "in same-step mode the reset overwrites an episode's last observation, because the environment "
-    "reuses its array. Return a new array each time, or pass the class or a factory of one copy."
+    "reuses its array. Return a new one each time, or pass the class or a factory of a single one."
 )
 
 
 def autoreset_mode(env: Any) -> AutoresetMode:
-    """When a vector environment resets its copies. Guessing would corrupt every episode's end."""
-    try:  # Gymnasium 1.3 shares `metadata` among all vector environments of one class of copies.
+    """A vector environment's autoreset mode. Guessing it would corrupt every episode's end."""
+    try:  # Gymnasium 1.3 shares `metadata` among vector environments of the same class.
         own = getattr(innermost(env), "autoreset_mode", None)
         return AutoresetMode(own or env.metadata["autoreset_mode"])
     except (AttributeError, KeyError, ValueError):
@@ -46,11 +46,11 @@ def autoreset_mode(env: Any) -> AutoresetMode:
 
 
 class GymnasiumVectorEnv:
-    """Gives true transitions from each mode.
+    """Gives true transitions in each autoreset mode.
 
-    In next-step mode a copy spends a step on its reset. Gymnasium's own classes can reset single
-    copies instead, so they give exactly the rows of the other modes. For any other class, that step
-    is marked as not real.
+    In next-step mode an environment spends a step on its reset. Gymnasium's own classes can reset
+    single environments instead, so they give exactly the rows of the other modes. For any other
+    class, that step is marked as not real.
     """
 
     def __init__(
@@ -65,7 +65,6 @@ class GymnasiumVectorEnv:
         self._adopt(env)
 
     def reset(self, seed: int | None) -> TimeStep:
-        """Start new episodes everywhere."""
         self._seed = self._seed if seed is None else seed
         try:
             return self._reset(seed)
@@ -73,7 +72,6 @@ class GymnasiumVectorEnv:
             return self._restart(wrap_env_error("The vector environment, in reset,", error))
 
     def step(self, actions: Tree, info_keys: tuple[str, ...] = ()) -> VectorStep:
-        """Step every copy."""
         self._steps += 1
         try:
             return self._step(actions, info_keys)._replace(crashes=self._restarts.report())
@@ -84,25 +82,25 @@ class GymnasiumVectorEnv:
             )
 
     def call(self, request: EnvCall) -> list[Any]:
-        """Each copy's answer, or the one of a vector environment that has no separate copies."""
+        """Each environment's result, or a single one if there are no separate environments."""
         try:
-            answers = self._call(request)
+            results = self._call(request)
         except Exception as error:
             raise wrap_user_error(f"The vector environment, in {request.name},", error) from error
         self._requests += [request] * bool(self._restarts.allowed)
-        return answers
+        return results
 
     def close(self) -> None:
         """Close the environment, unless it is someone else's."""
         close_all([self._env] if self._factory else ())
 
     def waiting_for(self) -> str:
-        """What a call that does not return is stuck in."""
+        """The name of what a blocked call is waiting for."""
         return "The vector environment"
 
     def _adopt(self, env: Any) -> None:
         self._env = env
-        self._mode = AutoresetMode.DISABLED if _resets_single_copies(env) else autoreset_mode(env)
+        self._mode = AutoresetMode.DISABLED if _resets_individually(env) else autoreset_mode(env)
         self._mask_method = _mask_method(env) if self.masks.size else None
         self._resetting = np.zeros(self.size, bool)
         self._keeps_final_obs = False
@@ -131,27 +129,27 @@ class GymnasiumVectorEnv:
         if not isinstance(inner, gym.vector.AsyncVectorEnv):
             return [request.on(inner)]
         if not all(inner.call("has_wrapper_attr", request.name)):
-            raise UpslopeError(f"its copies have no attribute {request.name!r}.")
+            raise UpslopeError(f"its environments have no attribute {request.name!r}.")
         if request.kwargs is None:
             inner.set_attr(request.name, list(request.args) * self.size)
             return [None] * self.size
         return list(inner.call(request.name, *request.args, **request.kwargs))
 
     def _step(self, actions: Tree, info_keys: tuple[str, ...]) -> VectorStep:
-        seen, reward, terminated, truncated, info = unpack_step(self._env.step(actions))
+        raw_obs, reward, terminated, truncated, info = unpack_step(self._env.step(actions))
         real = ~self._resetting
         reward = np.where(real, np.asarray(reward, np.float64).reshape(self.size), 0)
         terminated = np.asarray(terminated, bool).reshape(self.size) & real
         truncated = np.asarray(truncated, bool).reshape(self.size) & real
         ended = terminated | truncated
-        obs, mask = next_obs, next_mask = self._read(seen, info)
+        obs, mask = next_obs, next_mask = self._read(raw_obs, info)
         same_step = self._mode == AutoresetMode.SAME_STEP
         last_info = info.get("final_info", info) if same_step else info
         infos = {int(i): _info_of(last_info, int(i)) for i in np.flatnonzero(ended)}
         values = self._info_values(info_keys, info, real, infos) if info_keys else None
 
         if infos and same_step:
-            next_obs, next_mask = self._final(seen, obs, mask, info, infos)
+            next_obs, next_mask = self._final(raw_obs, obs, mask, info, infos)
         elif infos and self._mode == AutoresetMode.DISABLED:
             result = self._env.reset(options={"reset_mask": ended.copy()})
             fresh_obs, fresh_mask = self._read(*unpack_reset(result))
@@ -159,11 +157,11 @@ class GymnasiumVectorEnv:
             mask = _where(ended, fresh_mask, mask)
         elif self._mode == AutoresetMode.NEXT_STEP:
             self._resetting = ended
-            mask = mask | ended[:, None]  # The next action of these copies is ignored.
+            mask = mask | ended[:, None]  # The next action of these environments is ignored.
 
         step_result = StepResult(reward, terminated, truncated, next_obs, next_mask, values)
         timestep = next_timestep(step_result, obs, mask, np)
-        numbers = {copy: numbers_in(last) for copy, last in infos.items()}
+        numbers = {index: numbers_in(last) for index, last in infos.items()}
         return VectorStep(
             step_result, timestep._replace(first=timestep.first | ~real), numbers, real
         )
@@ -185,14 +183,14 @@ class GymnasiumVectorEnv:
                 raise UpslopeError(f"in environment {i}, {error}") from None
         return values
 
-    def _read(self, seen: Any, info: Any) -> tuple[Tree, NDArray[np.bool_]]:
-        obs = self._space.map(lambda leaf, value: leaf.conform(value, (self.size,)), seen)
+    def _read(self, raw_obs: Any, info: Any) -> tuple[Tree, NDArray[np.bool_]]:
+        obs = self._space.map(lambda leaf, value: leaf.conform(value, (self.size,)), raw_obs)
         if self._mask_method:
             given = self._mask_method()
         elif mask_in(info) is not None:
             given = [mask_in(_info_of(info, i, only=MASK_KEYS)) for i in range(self.size)]
         else:
-            return obs, self.masks.read(mask_in(seen), (self.size,))
+            return obs, self.masks.read(mask_in(raw_obs), (self.size,))
         return obs, np.stack([self.masks.read(mask) for mask in given])
 
     def _final(
@@ -210,24 +208,24 @@ class GymnasiumVectorEnv:
         one_by_one = isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object)
         next_obs, next_mask = self._space.map(lambda _, value: value.copy(), obs), mask.copy()
         for i, last_info in last_infos.items():
-            seen = final[i] if one_by_one else self._space.map(lambda _, x, i=i: x[i], final)
+            raw_obs = final[i] if one_by_one else self._space.map(lambda _, x, i=i: x[i], final)
             for leaf in self._space.leaves:
-                if np.may_share_memory(leaf.pick(seen), leaf.pick(shown)):
+                if np.may_share_memory(leaf.pick(raw_obs), leaf.pick(shown)):
                     raise UpslopeError(_REUSED)
-                last, start = leaf.conform(leaf.pick(seen)), leaf.pick(obs)[i]
+                last, start = leaf.conform(leaf.pick(raw_obs)), leaf.pick(obs)[i]
                 if not self._keeps_final_obs and np.array_equal(last, start):
-                    self._refuse_reused_arrays(i)
+                    self._check_not_reused(i)
                 leaf.pick(next_obs)[i] = last
-            next_mask[i] = self.masks.read(mask_in(last_info, seen))
+            next_mask[i] = self.masks.read(mask_in(last_info, raw_obs))
         return next_obs, next_mask
 
-    def _refuse_reused_arrays(self, copy: int) -> None:
+    def _check_not_reused(self, index: int) -> None:
         """The last observation equals the first of the next episode. Has a reset overwritten it?"""
         self._keeps_final_obs = True
         inner = innermost(self._env)
         if not isinstance(inner, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
             return
-        with contextlib.closing(inner.env_fns[copy]()) as env:
+        with contextlib.closing(inner.env_fns[index]()) as env:
             env.reset(seed=0)
             env.action_space.seed(0)
             last = env.step(env.action_space.sample())[0]
@@ -236,10 +234,10 @@ class GymnasiumVectorEnv:
             raise UpslopeError(_REUSED)
 
 
-def _resets_single_copies(env: Any) -> bool:
+def _resets_individually(env: Any) -> bool:
     if autoreset_mode(env) != AutoresetMode.NEXT_STEP:
         return False
-    # Without shared memory, an AsyncVectorEnv would reset the copy again on its next step.
+    # Without shared memory, an AsyncVectorEnv would reset the environment again on its next step.
     return type(env) is gym.vector.SyncVectorEnv or (
         type(env) is gym.vector.AsyncVectorEnv and env.shared_memory
     )
@@ -256,19 +254,19 @@ def _mask_method(env: Any) -> Any:
     return None
 
 
-def _info_of(info: Any, copy: int, only: tuple[str, ...] = ()) -> dict[Any, Any]:
-    """One copy's share of a vector info, where "_key" flags the copies that have "key"."""
-    share: dict[Any, Any] = {}
+def _info_of(info: Any, index: int, only: tuple[str, ...] = ()) -> dict[Any, Any]:
+    """One environment's part of a vector info, where "_key" flags those that have "key"."""
+    part: dict[Any, Any] = {}
     for key in [key for key in only if key in info] if only else info:
         value, present = info[key], info.get(f"_{key}")
         is_flag = isinstance(key, str) and key.startswith("_") and key[1:] in info
-        if is_flag or (present is not None and not present[copy]):
+        if is_flag or (present is not None and not present[index]):
             continue
         if isinstance(value, Mapping):
-            share[key] = _info_of(value, copy)
+            part[key] = _info_of(value, index)
         elif isinstance(value, list) or (hasattr(value, "ndim") and value.ndim):
-            share[key] = value[copy] if copy < len(value) else None
-    return share
+            part[key] = value[index] if index < len(value) else None
+    return part
 
 
 def _where(flags: NDArray[np.bool_], new: NDArray[Any], old: NDArray[Any]) -> NDArray[Any]:

@@ -53,7 +53,6 @@ class Gymnax(JaxEnv):
             )
 
     def reset(self, key: Array) -> tuple[Any, Any, dict[str, Any]]:
-        """Start an episode."""
         obs, state = self._env.reset(key, self._params)
         return state, obs, {}
 

@@ -8,7 +8,7 @@ from jax import Array
 
 
 class JaxEnv(ABC):
-    """One copy of an environment, as two pure functions of a key and a state.
+    """A single environment, as two pure functions of a key and a state.
 
     The methods mirror Gymnasium's, with the state in front. The library batches, compiles and
     resets them. A mask may come in `info["action_mask"]`, under the observation's "action_mask"
@@ -24,7 +24,6 @@ class JaxEnv(ABC):
 
     def restart(self, key: Array, state: Any) -> tuple[Any, Any, dict[str, Any]]:
         """Start the episode after the one that ended in `state`. Override it to keep something."""
-        del state
         return self.reset(key)
 
     @abstractmethod

@@ -27,7 +27,7 @@ from upslope.envs.vector_env import (
 
 
 class JaxVectorEnv:
-    """Pure `reset` and `step` over a batch. `split` makes the keys that the copies receive."""
+    """Pure `reset` and `step` over a batch. `split` makes each environment's key."""
 
     def __init__(
         self,
@@ -59,8 +59,8 @@ class JaxVectorEnv:
             raise wrap_user_error("The JAX environment's reset", error) from error
 
     def reset(self, key: Array, size: int) -> tuple[Any, TimeStep]:
-        """The states and the view of `size` new episodes."""
-        state, obs, mask = jax.vmap(self._reset_copy)(self._split(key, size))
+        """The states and the first timestep of `size` new episodes."""
+        state, obs, mask = jax.vmap(self._reset_one)(self._split(key, size))
         return self._settle(state), first_timestep(obs, mask, jnp)
 
     def step(
@@ -71,14 +71,14 @@ class JaxVectorEnv:
         reset_key: Array | None = None,
         info_keys: tuple[str, ...] = (),
     ) -> tuple[Any, StepResult, TimeStep, dict[str, Array]]:
-        """The next states, the outcome, the next view, and the numbers in each info."""
+        """The next states, the step result, the next timestep, and the numbers in each info."""
         size = len(jax.tree.leaves(actions)[0])
         step_key, own_key = jax.random.split(key)
         reset_key = own_key if reset_key is None else reset_key
-        state, step_result, numbers = jax.vmap(partial(self._step_copy, info_keys=info_keys))(
+        state, step_result, numbers = jax.vmap(partial(self._step_one, info_keys=info_keys))(
             self._split(step_key, size), state, actions
         )
-        fresh_state, *fresh = jax.vmap(self._reset_copy)(self._split(reset_key, size), state)
+        fresh_state, *fresh = jax.vmap(self._reset_one)(self._split(reset_key, size), state)
         ended = step_result.terminated | step_result.truncated
         state, obs, mask = jax.tree.map(
             lambda new, old: jnp.where(ended.reshape(-1, *[1] * (new.ndim - 1)), new, old),
@@ -112,8 +112,8 @@ class JaxVectorEnv:
             action = self.spaces.action.map(
                 lambda leaf: leaf.to_env(jnp.zeros(leaf.shape, int), jnp)
             )
-            before = self._reset_copy(key)[0]
-            return before, self._step_copy(key, before, action)[0]
+            before = self._reset_one(key)[0]
+            return before, self._step_one(key, before, action)[0]
 
         before, after = jax.eval_shape(states)
         shapes = [jax.tree.map(lambda x: f"{x.shape}", state) for state in (before, after)]
@@ -128,20 +128,20 @@ class JaxVectorEnv:
             after,
         )
 
-    def _reset_copy(self, key: Array, ended: Any = None) -> tuple[Any, Tree, Array]:
+    def _reset_one(self, key: Array, ended: Any = None) -> tuple[Any, Tree, Array]:
         is_later = ended is not None and hasattr(self._env, "restart")
         try:
             result = self._env.restart(key, ended) if is_later else self._env.reset(key)
-            state, seen, info = _expect(result, "state", "observation", "info")
-            return jax.tree.map(jnp.asarray, state), *self._read(state, seen, info)
+            state, raw_obs, info = _expect(result, "state", "observation", "info")
+            return jax.tree.map(jnp.asarray, state), *self._read(state, raw_obs, info)
         except Exception as error:
             raise wrap_user_error("The JAX environment's reset", error) from error
 
-    def _step_copy(
+    def _step_one(
         self, key: Array, state: Any, action: Tree, info_keys: tuple[str, ...] = ()
     ) -> tuple[Any, StepResult, dict[str, Array]]:
         try:
-            state, seen, reward, terminated, truncated, info = _expect(
+            state, raw_obs, reward, terminated, truncated, info = _expect(
                 self._env.step(key, state, action),
                 *("state", "observation", "reward", "terminated", "truncated", "info"),
             )
@@ -153,7 +153,7 @@ class JaxVectorEnv:
                 _scalar(reward, jnp.float32, "the reward"),
                 _scalar(terminated, bool, "terminated"),
                 _scalar(truncated, bool, "truncated"),
-                *self._read(state, seen, info),
+                *self._read(state, raw_obs, info),
                 values or None,
             )
             numbers = {
@@ -165,10 +165,10 @@ class JaxVectorEnv:
         except Exception as error:
             raise wrap_user_error("The JAX environment's step", error) from error
 
-    def _read(self, state: Any, seen: Any, info: Any) -> tuple[Tree, Array]:
+    def _read(self, state: Any, raw_obs: Any, info: Any) -> tuple[Tree, Array]:
         method = getattr(self._env, "action_masks", None)
-        mask = self.masks.read(method(state) if method else mask_in(info, seen), xp=jnp)
-        return self.spaces.observation.map(conform_traced, seen), mask
+        mask = self.masks.read(method(state) if method else mask_in(info, raw_obs), xp=jnp)
+        return self.spaces.observation.map(conform_traced, raw_obs), mask
 
 
 def conform_traced(leaf: Leaf, value: Any, lead: tuple[int, ...] = ()) -> Array:
@@ -207,7 +207,7 @@ def _is_number(value: Any) -> bool:
 
 
 class SteppedFromPython:
-    """A JAX environment as a host batch.
+    """A JAX environment as a `VectorEnv`.
 
     With `one_by_one`, a seed is given for each episode, and the start of the next depends on that
     and not on how many steps were taken.
@@ -216,24 +216,22 @@ class SteppedFromPython:
     def __init__(self, env: JaxVectorEnv, size: int, *, one_by_one: bool = False) -> None:
         self.size, self.masks = size, env.masks
         self._reset, self._step = env.jitted
-        self._one_by_one, self._goes_on = one_by_one, one_by_one and env.has_history
+        self._one_by_one, self._continues = one_by_one, one_by_one and env.has_history
         self._key = key_data(0, Stream.EVALUATION)
         self._calls = 0
         self._state: Any = None
         self._timestep: TimeStep | None = None
 
     def reset(self, seed: int | None) -> TimeStep:
-        """Start new episodes everywhere."""
         if seed is not None:
             self._key, self._calls = key_data(seed, Stream.EVALUATION), 0
         self._calls += 1
-        if self._goes_on and self._timestep and self._timestep.first.all():
+        if self._continues and self._timestep and self._timestep.first.all():
             return self._timestep  # `restart` has made it.
         self._state, timestep = self._reset(self._key, np.uint32(self._calls), self.size)
         return TimeStep(*jax.device_get(timestep))
 
     def step(self, actions: Tree, info_keys: tuple[str, ...] = ()) -> VectorStep:
-        """Step every copy."""
         self._calls += 1
         counts = np.array([self._calls, 0 if self._one_by_one else self._calls], np.uint32)
         self._state, *results = self._step(self._key, counts, self._state, actions, info_keys)
@@ -246,7 +244,6 @@ class SteppedFromPython:
         return VectorStep(step_result, self._timestep, infos)
 
     def call(self, request: EnvCall) -> list[Any]:
-        """There is nothing to call."""
         raise no_objects(request)
 
     def close(self) -> None:
@@ -254,8 +251,8 @@ class SteppedFromPython:
 
 
 def no_objects(request: EnvCall) -> UpslopeError:
-    """The refusal to reach into a compiled environment."""
+    """The error for a method call or an attribute on a compiled environment."""
     return UpslopeError(
-        f"A compiled environment has no Python copies on which to reach {request.name!r}. For a "
+        f"A compiled environment has no Python object on which to reach {request.name!r}. For a "
         "Gymnasium id, set compiled=False. A JaxEnv can keep a level in its state, with restart."
     )

@@ -1,4 +1,4 @@
-"""A Python environment, with someone looking at what it really returns."""
+"""A Python environment whose raw results are passed to a callback."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from upslope.envs.wrappers import innermost
 
 Watch = Callable[[Any, Any, bool], None]
-"""Is given the environment, the result of its reset or step, and whether that was a reset."""
+"""Called with the environment, the result of its reset or step, and whether that was a reset."""
 
 
 class ObservedEnv:
@@ -18,11 +18,9 @@ class ObservedEnv:
         self.get_wrapper_attr = getattr(env, "get_wrapper_attr", env.__getattribute__)
 
     def reset(self, **options: Any) -> Any:
-        """The environment's own result."""
         self._watch(self._env, result := self._env.reset(**options), True)
         return result
 
     def step(self, action: Any) -> Any:
-        """The environment's own result."""
         self._watch(self._env, result := self._env.step(action), False)
         return result

@@ -26,27 +26,27 @@ from upslope.envs.sync_vector import SyncVectorEnv
 from upslope.envs.vector_env import VectorEnv
 from upslope.envs.wrappers import overlap, same_state, state_of
 
-_LEAST_STEPS, _MOST_STEPS, _MOST_SECONDS = 3, 12, 0.5
+_MIN_STEPS, _MAX_STEPS, _MAX_SECONDS = 3, 12, 0.5
 _TRIES, _CONFIRMATIONS = 3, 10
-"""Unseeded noise passes each with a chance of 1/4 at most. More numbers need more of them."""
+"""Unseeded noise passes a confirmation with probability 1/4 at most. More numbers need more."""
 
 
 class Probe(NamedTuple):
-    """What was found."""
+    """What probing found."""
 
     source: EnvSpec
-    """With any offsets in its spaces, and with the reason if there can be only one copy."""
+    """With any offsets in its spaces, and with the reason if there can be only one instance."""
     seconds_per_step: float = 0.0
     has_one_start: bool = False
     """Whether the seed leaves the start, or the course of some reading, as it is."""
     crash: str | None = None
-    """The message of the first, if there was one."""
+    """The message of the first crash, if there was one."""
 
 
 class _Play:
     """Random steps from a seed.
 
-    Copies may harmlessly share random numbers: the global ones, and those of their class's spaces.
+    Environments may harmlessly share the global generators, and those of their class's spaces.
     Each play has its own of those.
     """
 
@@ -71,10 +71,10 @@ class _Play:
         self._results.append((step_result.next_obs, *step_result[:3]))
 
     def run(self, steps: int | None = None, between: Callable[[], None] = lambda: None) -> "_Play":
-        """So many steps, or with `None` as many as are quick."""
-        deadline = time.monotonic() + _MOST_SECONDS
-        for turn in range(steps or _MOST_STEPS):
-            if not steps and turn >= _LEAST_STEPS and time.monotonic() > deadline:
+        """Take `steps` steps, or with `None` as many as are quick."""
+        deadline = time.monotonic() + _MAX_SECONDS
+        for turn in range(steps or _MAX_STEPS):
+            if not steps and turn >= _MIN_STEPS and time.monotonic() > deadline:
                 break
             between()
             self.step()
@@ -111,7 +111,7 @@ def _nodes(space: Any) -> list[Any]:
 
 
 def probe(source: EnvSpec, *, needs_several: bool = True, apart: bool = False) -> Probe:
-    """Copies whose past does not show after a reset are left for the run, as spares.
+    """Environments whose past does not show after a reset are left for the run, as spares.
 
     One that the run will keep `apart`, in workers, is probed in a worker too: it might crash.
     """
@@ -132,23 +132,23 @@ def _once(source: EnvSpec, needs_several: bool, apart: bool) -> Probe:
     if source.compiled:
         return Probe(_with_compiled_offsets(source))
     if not source.factory:
-        return _of_all(source)
+        return _probe_instance(source)
     if not apart:
-        return _of_copies(source, needs_several)
+        return _probe_factory(source, needs_several)
     if source.is_standard:
         return Probe(source)
     source.close()
-    spaces, only_one, *rest = in_worker(partial(_in_brief, source, needs_several))
+    spaces, only_one, *rest = in_worker(partial(_probe_in_worker, source, needs_several))
     return Probe(dataclasses.replace(source, spaces=spaces, only_one=only_one), *rest)
 
 
-def _in_brief(source: EnvSpec, needs_several: bool) -> tuple[Any, ...]:
-    """What was found, without the user's code."""
+def _probe_in_worker(source: EnvSpec, needs_several: bool) -> tuple[Any, ...]:
+    """The findings of `_probe_factory`, in a form that holds none of the user's code."""
     with contextlib.closing(source):
-        first = made(source.take)  # Its spaces are the ones that this process's copies share.
+        first = made(source.take)  # Its spaces are the ones that all instances here share.
         source.spares.append(first)
         here = source.with_spaces(Spaces.of(first.observation_space, first.action_space))
-        found, *rest = _of_copies(here, needs_several)
+        found, *rest = _probe_factory(here, needs_several)
     return found.spaces, found.only_one, *rest
 
 
@@ -164,7 +164,7 @@ def interfere(source: EnvSpec, one: Any, other: Any) -> bool:
 def has_one_start(source: EnvSpec) -> bool:
     """`Probe.has_one_start` for a compiled environment, which costs a compilation."""
     with contextlib.closing(source.open(1)) as batch, contextlib.suppress(UpslopeError):
-        return _agree(*(_Play(batch, source.spaces, x).run(_MOST_STEPS) for x in range(2)))
+        return _agree(*(_Play(batch, source.spaces, x).run(_MAX_STEPS) for x in range(2)))
     return False
 
 
@@ -187,7 +187,7 @@ def _with_compiled_offsets(source: EnvSpec) -> EnvSpec:
     return _with_offsets(source, [space.map(lambda leaf, x: leaf.conform(x, (8,)), starts)])
 
 
-def _of_all(source: EnvSpec) -> Probe:
+def _probe_instance(source: EnvSpec) -> Probe:
     """An instance or a vector environment takes steps only if float32 might be too coarse."""
     env, spaces = made(source.take), _precise(source)
     source.spares.extend([env] if source.make else ())
@@ -199,39 +199,39 @@ def _of_all(source: EnvSpec) -> Probe:
     leaves = spaces.observation.leaves
     starts = np.hstack([x.pick(play.obs[0]).reshape(source.count or 1, -1) for x in leaves])
     if any(offsets.is_wide(leaf, leaf.pick(play.obs[0])) for leaf in leaves):
-        source = _with_offsets(source, play.run(2 * _LEAST_STEPS).obs)
+        source = _with_offsets(source, play.run(2 * _MIN_STEPS).obs)
     return Probe(source, has_one_start=len(starts) > 1 and bool((starts == starts[:1]).all()))
 
 
-def _of_copies(source: EnvSpec, needs_several: bool) -> Probe:
-    spaces, envs, are_unspoilt = _precise(source), [made(source.take)], False
+def _probe_factory(source: EnvSpec, needs_several: bool) -> Probe:
+    spaces, envs, are_reusable = _precise(source), [made(source.take)], False
     try:
         ours = SyncVectorEnv(envs, spaces)
         first = _Play(ours, spaces, 0)
         state = state_of(envs[0])
         seconds = min(first.run().seconds)  # The first steps are slow for any code.
         if source.is_standard:
-            are_unspoilt = True
+            are_reusable = True
             return Probe(source, seconds)
-        only_one, second = _beside(source, envs, first) if needs_several else (None, None)
+        only_one, second = _add_second(source, envs, first) if needs_several else (None, None)
         second = second or _Play(ours, spaces, 1).run(len(first.seconds))
-        are_unspoilt = np.array_equal(_Play(ours, spaces, 0).table[0], first.table[0])
-        are_unspoilt &= same_state(state, state_of(envs[0])) and not only_one
+        are_reusable = np.array_equal(_Play(ours, spaces, 0).table[0], first.table[0])
+        are_reusable &= same_state(state, state_of(envs[0])) and not only_one
         # Only the steps that are always made count, or offsets would depend on the clock.
-        batches = [obs for x in (first, second) for obs in x.obs[: 1 + _LEAST_STEPS]]
+        batches = [obs for x in (first, second) for obs in x.obs[: 1 + _MIN_STEPS]]
         source = dataclasses.replace(_with_offsets(source, batches), only_one=only_one)
         return Probe(source, seconds, _agree(first, second))
     finally:
-        (source.spares.extend if are_unspoilt else source.release)(envs)
+        (source.spares.extend if are_reusable else source.release)(envs)
 
 
-def _beside(source: EnvSpec, envs: list[Any], first: _Play) -> tuple[str | None, _Play | None]:
-    """Add a second copy to `envs`. Gives the reason why two cannot be, or else its play."""
+def _add_second(source: EnvSpec, envs: list[Any], first: _Play) -> tuple[str | None, _Play | None]:
+    """Add a second instance to `envs`. Gives the reason why two cannot coexist, or its play."""
     spaces = _precise(source)
     for _ in range(2):  # It may have failed by chance.
         try:
             if overlap(envs[0], other := source.take()):
-                return None, None  # The run refuses this.
+                return None, None  # The run raises an error for this.
             envs.append(other)
             theirs = SyncVectorEnv([other], spaces)
             _Play(theirs, spaces, 1)
@@ -240,19 +240,19 @@ def _beside(source: EnvSpec, envs: list[Any], first: _Play) -> tuple[str | None,
             source.release(envs[1:])
             del envs[1:]
             cause = error.__cause__ or error
-            reason = f"a second copy fails while one is open ({type(cause).__name__}: {cause})"
+            reason = f"a second instance fails while one is open ({type(cause).__name__}: {cause})"
     else:
         return reason, None
     are_shared, second = _interfere(first, SyncVectorEnv(envs[:1], spaces), theirs, spaces)
     if are_shared:
-        return "its copies share one simulator, so a step of one changes the others", None
+        return "its instances share one simulator, so a step of one changes the others", None
     return None, second
 
 
 def _interfere(
     alone: _Play, ours: SyncVectorEnv, theirs: SyncVectorEnv, spaces: Spaces
 ) -> tuple[bool, _Play | None]:
-    """Some number must always repeat when a copy plays alone, and never when another plays too.
+    """Some number must always repeat when one environment plays alone, and never beside another.
 
     A fault counts as a change of them all: an action may be legal only in the other's state.
     """

@@ -16,25 +16,25 @@ from upslope.envs.vector_env import VectorEnv, VectorStep
 def random_steps(
     spaces: Spaces, batch: VectorEnv, timestep: TimeStep, seed: int
 ) -> Iterator[tuple[Any, VectorStep, float]]:
-    """The observation before each step on from `timestep`, the step, and its seconds."""
-    noise, validator = np.random.default_rng(seed), Validator(spaces)
+    """Random steps from `timestep` on: the observation before each, its result, and its seconds."""
+    rng, validator = np.random.default_rng(seed), Validator(spaces)
     layout, space = MaskLayout(spaces.action), spaces.action
 
     def draw(leaf: Leaf, mask: Any) -> Any:
         if leaf.kind == "box":
-            return noise.uniform(-1, 1, (len(mask), *leaf.shape))
+            return rng.uniform(-1, 1, (len(mask), *leaf.shape))
         legal = mask[:, layout.slices[leaf]]
-        entries = np.split(legal + noise.random(legal.shape), leaf.counts.cumsum()[:-1], axis=1)
+        entries = np.split(legal + rng.random(legal.shape), leaf.counts.cumsum()[:-1], axis=1)
         return np.stack([x.argmax(1) for x in entries], 1).reshape(len(mask), *leaf.shape)
 
-    made = np.zeros(batch.size, np.int64)
+    steps = np.zeros(batch.size, np.int64)
     while True:
-        check_values(validator.in_timestep(timestep), made)
+        check_values(validator.in_timestep(timestep), steps)
         action = space.to_env(space.map(lambda leaf, mask=timestep.mask: draw(leaf, mask)))
         started = time.perf_counter()
         stepped = batch.step(action)
         seconds = time.perf_counter() - started
-        made += stepped.real
-        check_values(validator.in_step_result(stepped.step_result), made)
+        steps += stepped.real
+        check_values(validator.in_step_result(stepped.step_result), steps)
         yield timestep.obs, stepped, seconds
         timestep = stepped.timestep

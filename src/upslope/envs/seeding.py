@@ -25,7 +25,7 @@ class Seeding:
     def __init__(self, env: Any) -> None:
         self._env, self._inner = env, innermost(env)
         self._passes_seeds: bool | None = None
-        """Or `None` until the second episode shows it."""
+        """Whether later episodes call `reset(seed=)`. `None` until the second episode shows it."""
         self._has_other_generators = False
         self._first_seed, self._first = 0, dict[str, Any]()
 
@@ -96,7 +96,7 @@ def _watching_globals(function: Callable[[], Any]) -> tuple[Any, bool]:
 
 def _holds_generator(env: Any) -> bool:
     """Other than `np_random`, in an attribute or in an attribute's attribute."""
-    held = [x for x in getattr(env, "__dict__", {}).values() if not isinstance(x, gym.Space)]
-    held += [x for part in held for x in getattr(part, "__dict__", {}).values()]
+    values = [x for x in getattr(env, "__dict__", {}).values() if not isinstance(x, gym.Space)]
+    values += [x for part in values for x in getattr(part, "__dict__", {}).values()]
     own = env, getattr(env, "_np_random", None)
-    return any(isinstance(x, _GENERATORS) and all(x is not y for y in own) for x in held)
+    return any(isinstance(x, _GENERATORS) and all(x is not y for y in own) for x in values)

@@ -14,7 +14,7 @@ import jax
 from upslope.core.errors import UpslopeError, brief, wrap_user_error
 from upslope.core.spaces import Spaces
 from upslope.envs import atari
-from upslope.envs.classic_control import TWINS
+from upslope.envs.classic_control import JAX_PORTS
 from upslope.envs.gymnasium_vector import GymnasiumVectorEnv, autoreset_mode
 from upslope.envs.gymnax import Gymnax, is_gymnax
 from upslope.envs.jax_env import JaxEnv
@@ -23,7 +23,7 @@ from upslope.envs.registry import factory_for, package_of
 from upslope.envs.subproc_vector import SubprocVectorEnv
 from upslope.envs.sync_vector import SyncVectorEnv
 from upslope.envs.vector_env import VectorEnv
-from upslope.envs.wrappers import close_all, refuse_normalisers, time_limit
+from upslope.envs.wrappers import check_no_normalizers, close_all, time_limit
 
 _STANDARD = "gymnasium.envs.", "ale_py."
 
@@ -38,26 +38,26 @@ class EnvSpec:
     make: Callable[[], Any] | None = None
     """Makes one Python environment, single or vector."""
     instance: Any = None
-    """Or else the user's own object, which is never cloned or closed."""
+    """Without `make`, the user's own object, which is never cloned or closed."""
     is_vector: bool = False
     spares: list[Any] = field(default_factory=list)
     """Environments that have been made and are as good as new. They are used first."""
     count: int | None = None
-    """The number of copies, if the environment fixes it."""
+    """The number of environments, if the user's object fixes it."""
     only_one: str | None = None
-    """Why a process can hold only one copy, if that has been found."""
+    """Why a process can hold only one instance, if that has been found."""
     time_limit: int | None = None
     """The most steps in an episode, where the environment states it."""
     preprocessing: str | None = None
     """What upslope does to the observations."""
     screen: tuple[int, ...] | None = None
-    """Their shape before that."""
+    """The shape of the observations before preprocessing."""
     package: str | None = None
     """The module of an installed package's own id, if no script can have set anything in it."""
 
     @property
     def factory(self) -> Callable[[], Any] | None:
-        """Makes one copy. Only with this can copies go to workers."""
+        """Makes a single environment. Only with this can environments go to workers."""
         return None if self.is_vector else self.make
 
     @property
@@ -93,7 +93,7 @@ class EnvSpec:
     def open(
         self, count: int, *, workers: int = 0, first_index: int = 0, restarts: int = 0
     ) -> VectorEnv:
-        """So many of a run's copies, or all those of an environment that fixes their number."""
+        """`count` of a run's environments, or all of them if the user's object fixes the number."""
         if self.compiled:
             return SteppedFromPython(self.compiled, count)
         if self.is_vector:
@@ -114,7 +114,7 @@ class EnvSpec:
 def resolve(env: Any, kwargs: Mapping[str, Any] | None, compiled: bool | None) -> EnvSpec:
     """Read the `env`, `env_kwargs` and `compiled` arguments."""
     if isinstance(env, str) and compiled is not False and not kwargs and has_jax_port(env):
-        return _twin(env)
+        return _of_jax_port(env)
     named = factory_for(env, in_python=compiled is False) if isinstance(env, str) else env
     if _is_environment(named):
         if kwargs:
@@ -124,7 +124,7 @@ def resolve(env: Any, kwargs: Mapping[str, Any] | None, compiled: bool | None) -
             )
         source = _of_object(named, None)
     elif callable(named):
-        _refuse_misfit(named, kwargs or {})
+        _check_arguments(named, kwargs or {})
         factory = functools.partial(named, **(kwargs or {}))
         source = _of_object(made(factory), factory)
         if isinstance(env, str):
@@ -135,7 +135,7 @@ def resolve(env: Any, kwargs: Mapping[str, Any] | None, compiled: bool | None) -
         source.close()
         raise UpslopeError(
             "compiled=True needs a JAX environment, or one of these ids as Gymnasium registers "
-            f"it and with no env_kwargs: {', '.join(TWINS)}. Leave compiled out to step the "
+            f"it and with no env_kwargs: {', '.join(JAX_PORTS)}. Leave compiled out to step the "
             "environment in Python."
         )
     return source
@@ -147,23 +147,23 @@ def takes_arguments(env: Any) -> bool:
 
 
 def has_jax_port(env_id: str) -> bool:
-    """Whether an id is still Gymnasium's own registration of a task that has a twin."""
-    twin, spec = TWINS.get(env_id), gym.registry.get(env_id)
-    if not (twin and spec) or spec.kwargs or spec.additional_wrappers:
+    """Whether an id is still Gymnasium's own registration of a task that has a JAX port."""
+    port, spec = JAX_PORTS.get(env_id), gym.registry.get(env_id)
+    if not (port and spec) or spec.kwargs or spec.additional_wrappers:
         return False
-    return (spec.entry_point, spec.max_episode_steps) == (twin.entry_point, twin.time_limit)
+    return (spec.entry_point, spec.max_episode_steps) == (port.entry_point, port.time_limit)
 
 
 @functools.cache
-def _twin(env_id: str) -> EnvSpec:
-    return _of_compiled(JaxVectorEnv(TWINS[env_id], jax.random.split), is_jax_port=True)
+def _of_jax_port(env_id: str) -> EnvSpec:
+    return _of_compiled(JaxVectorEnv(JAX_PORTS[env_id], jax.random.split), is_jax_port=True)
 
 
 def _of_compiled(env: JaxVectorEnv, *, is_jax_port: bool = False) -> EnvSpec:
     return EnvSpec(env.spaces, env, is_jax_port)
 
 
-def _refuse_misfit(make: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
+def _check_arguments(make: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
     """A constructor that takes all its settings as one dict, as RLlib's do, needs that dict."""
     with contextlib.suppress(ValueError):  # It has no signature.
         parameters = inspect.signature(make).parameters
@@ -190,7 +190,7 @@ def made(factory: Callable[[], Any]) -> Any:
 
 
 def _of_object(env: Any, factory: Callable[[], Any] | None) -> EnvSpec:
-    """The source for `env`, which is the user's own or else a sample that `factory` made."""
+    """The spec of `env`, which is the user's own or else a sample that `factory` made."""
     if is_gymnax(env):
         return _of_compiled(JaxVectorEnv(Gymnax(env)))
     if isinstance(env, JaxEnv) or "key" in inspect.signature(env.reset).parameters:
@@ -200,7 +200,7 @@ def _of_object(env: Any, factory: Callable[[], Any] | None) -> EnvSpec:
     is_atari = isinstance(env, atari.Atari)
     try:
         spaces = _spaces(env, "single_" * is_vector)
-        refuse_normalisers(env)
+        check_no_normalizers(env)
         if is_vector:
             autoreset_mode(env)
     except UpslopeError:

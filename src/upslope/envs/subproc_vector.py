@@ -1,4 +1,4 @@
-"""Copies spread over worker processes.
+"""Environments stepped in worker processes.
 
 Workers are fresh interpreters, since forking is unsafe beside JAX. They do not import the user's
 script, so it needs no `__main__` guard; the factory travels by value, so it may be a lambda.
@@ -31,7 +31,7 @@ _CLOSE_SECONDS = 2.0
 
 
 class SubprocVectorEnv:
-    """Gives exactly what `Copies` gives, however many workers share the copies."""
+    """Gives exactly what `SyncVectorEnv` gives, however many workers there are."""
 
     def __init__(
         self,
@@ -56,19 +56,17 @@ class SubprocVectorEnv:
             raise
 
     def reset(self, seed: int | None) -> TimeStep:
-        """Start new episodes everywhere."""
         self._seed = self._seed if seed is None else seed
         parts = self._ask("reset", [seed] * len(self._workers), lambda x: x)
         return TimeStep(*self._join(parts))
 
     def step(self, actions: Tree, info_keys: tuple[str, ...] = ()) -> VectorStep:
-        """Step every copy."""
-        shares = [
+        arguments = [
             (self._spaces.action.map(lambda _, x, span=worker.span: x[span], actions), info_keys)
             for worker in self._workers
         ]
         parts: list[VectorStep] = self._ask(
-            "step", shares, lambda timestep: VectorStep.crashed(timestep, (), info_keys)
+            "step", arguments, lambda timestep: VectorStep.crashed(timestep, (), info_keys)
         )
         infos = {
             worker.span.start + i: info
@@ -87,7 +85,6 @@ class SubprocVectorEnv:
         return VectorStep(step_result, timestep, infos, real, self._restarts.report())
 
     def call(self, request: EnvCall) -> list[Any]:
-        """Each copy's answer."""
         for worker in self._workers:
             worker.send(("call", request))
         replies = [worker.reply() for worker in self._workers]  # None may be left in its pipe.
@@ -99,7 +96,7 @@ class SubprocVectorEnv:
     def close(self) -> None:
         """End every worker, by force if it does not leave in time."""
         for worker in self._workers:
-            worker.hang_up()
+            worker.close_pipes()
         deadline = time.monotonic() + _CLOSE_SECONDS
         for worker in self._workers:
             worker.reap(deadline)
@@ -112,7 +109,7 @@ class SubprocVectorEnv:
     def _ask(
         self, method: str, arguments: Sequence[Any], instead: Callable[[TimeStep], Any]
     ) -> Any:
-        """A dead worker's reply is made `instead` from the first view of its replacement."""
+        """A dead worker's reply is made `instead` from the first timestep of its replacement."""
         for worker, argument in zip(self._workers, arguments, strict=True):
             worker.send((method, argument))
         replies = []
@@ -126,7 +123,7 @@ class SubprocVectorEnv:
     def _replace(self, index: int, error: CrashError) -> TimeStep:
         while True:
             self._restarts.spend(error)
-            self._workers[index].hang_up()
+            self._workers[index].close_pipes()
             worker = self._workers[index] = self._start(self._workers[index].span)
             seed = restart_seed(self._seed, self._restarts.made)
             try:
@@ -155,7 +152,7 @@ def in_worker(function: Callable[[], Any]) -> Any:
         worker.send(("run", recipe))
         return worker.receive()
     finally:
-        worker.hang_up()
+        worker.close_pipes()
         worker.reap(time.monotonic() + _CLOSE_SECONDS)
 
 
@@ -211,10 +208,10 @@ class _Worker:
 
     def waiting_for(self) -> str:
         first, last = self.span.start, self.span.stop - 1
-        copies = f"copy {first}" if first == last else f"copies {first} to {last}"
-        return f"The worker for environment {copies}"
+        envs = f"environment {first}" if first == last else f"environments {first} to {last}"
+        return f"The worker for {envs}"
 
-    def hang_up(self) -> None:
+    def close_pipes(self) -> None:
         for pipe in (self._requests, self._replies):
             with contextlib.suppress(OSError):
                 pipe.close()

@@ -30,8 +30,8 @@ class SyncVectorEnv:
     """A plain loop, which is faster than Gymnasium's `SyncVectorEnv` and checks what it is given.
 
     Every observation is copied before the next call into an environment, which may reuse its array.
-    `first_index` is the number of `envs[0]` among all the copies of a run. Copies that come with
-    their `factory` are closed with the batch, and may be built again after so many `restarts`.
+    `first_index` is the index of `envs[0]` among all the environments of a run. Those that come
+    with their `factory` are closed with the batch, and rebuilt after up to `restarts` crashes.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class SyncVectorEnv:
         first_index: int = 0,
         restarts: int = 0,
     ) -> "SyncVectorEnv":
-        """New copies, which `close` will close."""
+        """Make new environments, which `close` will close."""
         envs: list[Any] = []
         try:
             for _ in range(count):
@@ -73,8 +73,9 @@ class SyncVectorEnv:
         except Exception as error:
             close_all(envs)
             made = first_index + len(envs)
-            who = f"Making copy {made} (if only {made} can be open at once, set num_envs={made})"
-            raise wrap_user_error(who if made else "Making the environment", error) from error
+            hint = f"if only {made} can be open at once, set num_envs={made}"
+            who = f"Making environment {made} ({hint})" if made else "Making the environment"
+            raise wrap_user_error(who, error) from error
         if len({id(innermost(env)) for env in envs}) < count:
             close_all(envs)
             raise UpslopeError(
@@ -84,7 +85,6 @@ class SyncVectorEnv:
         return cls(envs, spaces, factory=factory, first_index=first_index, restarts=restarts)
 
     def reset(self, seed: int | None) -> TimeStep:
-        """Start new episodes everywhere."""
         obs, mask = self._blank()
         for i in range(self.size):
             own = None if seed is None else seed + self._first_index + i
@@ -93,7 +93,6 @@ class SyncVectorEnv:
         return first_timestep(self._spaces.observation.nest(obs), mask, np)
 
     def step(self, actions: Tree, info_keys: tuple[str, ...] = ()) -> VectorStep:
-        """Step every copy, and reset those whose episode ended."""
         self._steps += 1
         next_obs, next_mask = self._blank()
         rewards = [0.0] * self.size
@@ -108,24 +107,24 @@ class SyncVectorEnv:
                 self._busy = i
                 result = self._envs[i].step(action)
                 is_usual = type(result) is tuple and len(result) == 5
-                seen, reward, is_terminal, is_cut, info = (
+                raw_obs, reward, is_terminal, is_truncated, info = (
                     result if is_usual else unpack_step(result)
                 )
                 if (
-                    type(seen) is np.ndarray
-                    and seen.shape == shape
-                    and seen.dtype is dtype
+                    type(raw_obs) is np.ndarray
+                    and raw_obs.shape == shape
+                    and raw_obs.dtype is dtype
                     and type(info) is dict
                     and not (info or self._mask_methods[i])
                 ):
-                    only[i] = seen
+                    only[i] = raw_obs
                 else:
-                    self._write(i, seen, info, next_obs, next_mask)
+                    self._write(i, raw_obs, info, next_obs, next_mask)
                     if values:
                         write_info(values, i, info)
                 rewards[i] = reward if isinstance(reward, float) else _as_reward(reward)
-                if is_terminal or is_cut:
-                    terminated[i], truncated[i] = _as_flag(is_terminal), _as_flag(is_cut)
+                if is_terminal or is_truncated:
+                    terminated[i], truncated[i] = _as_flag(is_terminal), _as_flag(is_truncated)
                     infos[i] = numbers_in(info)
             except Exception as error:
                 self._restarts.spend(
@@ -149,22 +148,21 @@ class SyncVectorEnv:
         return VectorStep(step_result, timestep, infos, real, self._restarts.report())
 
     def call(self, request: EnvCall) -> list[Any]:
-        """Each copy's answer."""
-        answers = []
+        results = []
         for self._busy, env in enumerate(self._envs):  # noqa: B020
             try:
-                answers.append(request.on(env))
+                results.append(request.on(env))
             except Exception as error:
                 raise wrap_user_error(self._who(self._busy, f"in {request.name}"), error) from error
         self._requests += [request] * bool(self._restarts.allowed)
-        return answers
+        return results
 
     def close(self) -> None:
-        """Close the copies, unless they are someone else's."""
+        """Close the environments, unless they are someone else's."""
         close_all(self._envs if self._factory else ())
 
     def waiting_for(self) -> str:
-        """What a call that does not return is stuck in."""
+        """The name of what a blocked call is waiting for."""
         return f"Environment {self._first_index + self._busy}"
 
     def _blank(self) -> tuple[list[NDArray[Any]], NDArray[np.bool_]]:
@@ -180,7 +178,7 @@ class SyncVectorEnv:
         *,
         is_broken: bool = False,
     ) -> None:
-        """Start a copy's episode. One that is broken, or breaks now, is built again."""
+        """Start an episode in environment `i`. If it is broken, or breaks now, it is rebuilt."""
         self._busy = i
         while True:
             try:
@@ -188,15 +186,15 @@ class SyncVectorEnv:
                 env = self._envs[i]
                 if seed is not None:
                     _require_seed_argument(env)
-                seen, info = unpack_reset(env.reset() if seed is None else env.reset(seed=seed))
+                raw_obs, info = unpack_reset(env.reset() if seed is None else env.reset(seed=seed))
                 mask[i], self._mask_methods[i] = True, self._mask_methods[i] or _mask_method(env)
-                return self._write(i, seen, info, obs, mask)
+                return self._write(i, raw_obs, info, obs, mask)
             except Exception as error:
                 self._restarts.spend(wrap_env_error(self._who(i, "in reset"), error))
                 is_broken = True
 
     def _rebuild(self, i: int) -> int:
-        """Gives the new copy's seed."""
+        """Replace environment `i`, and give the new one's seed."""
         assert self._factory
         close_all([self._envs[i]])
         self._rebuilt[i] += 1
@@ -206,10 +204,10 @@ class SyncVectorEnv:
         return restart_seed(self._seeds[i], self._rebuilt[i])
 
     def _write(
-        self, i: int, seen: Any, info: Any, obs: list[NDArray[Any]], mask: NDArray[np.bool_]
+        self, i: int, raw_obs: Any, info: Any, obs: list[NDArray[Any]], mask: NDArray[np.bool_]
     ) -> None:
         for leaf, batch in zip(self._leaves, obs, strict=True):
-            value = leaf.pick(seen) if leaf.path else seen
+            value = leaf.pick(raw_obs) if leaf.path else raw_obs
             if (
                 type(value) is np.ndarray
                 and value.shape == leaf.plain_shape
@@ -220,7 +218,7 @@ class SyncVectorEnv:
                 batch[i] = leaf.conform(value)
         if self.masks.size:
             method = self._mask_methods[i]
-            legal = method() if method else mask_in(info, seen)
+            legal = method() if method else mask_in(info, raw_obs)
             if legal is not None:
                 mask[i] = self.masks.read(legal)
 

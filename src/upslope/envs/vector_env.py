@@ -1,4 +1,4 @@
-"""What every batch of environments stepped from Python looks like, whatever is behind it."""
+"""The interface of a batch of environments that is stepped from Python."""
 
 import math
 import traceback
@@ -20,22 +20,22 @@ _MISSING = object()
 
 
 class VectorStep(NamedTuple):
-    """One step of every copy. Copies whose episode ended have been reset."""
+    """One step of every environment. Those whose episode ended have been reset."""
 
     step_result: StepResult
     timestep: TimeStep
     infos: dict[int, dict[str, float]]
-    """The numbers in the last info of each copy whose episode ended."""
+    """The numbers in the last info of each environment whose episode ended."""
     real: NDArray[np.bool_] | bool = True
-    """False for a copy that made no transition: it spent this step on its reset, or crashed."""
+    """False where an environment made no transition: it spent the step on a reset, or crashed."""
     crashes: tuple[str, ...] = ()
-    """The message of each crash after which a copy was built again."""
+    """The message of each crash after which an environment was rebuilt."""
 
     @classmethod
     def crashed(
         cls, timestep: TimeStep, crashes: tuple[str, ...], info_keys: tuple[str, ...]
     ) -> "VectorStep":
-        """A step in which every copy was built again, and now shows `timestep`."""
+        """A step in which every environment was rebuilt, and now shows `timestep`."""
         no = np.zeros(len(timestep.first), bool)
         info = blank_info(info_keys, len(no))
         result = StepResult(np.zeros(len(no)), no, no, timestep.obs, timestep.mask, info)
@@ -43,14 +43,14 @@ class VectorStep(NamedTuple):
 
 
 class EnvCall(NamedTuple):
-    """A method to call on each copy, or with no `kwargs`, an attribute to set to `args[0]`."""
+    """A method to call on each environment, or if `kwargs` is None, an attribute to set."""
 
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any] | None
 
     def on(self, env: Any) -> Any:
-        """Make it through any wrappers. As in Gymnasium, what is not callable is only read."""
+        """Apply it through any wrappers. As in Gymnasium, what is not callable is only read."""
         try:
             found = getattr(env, "get_wrapper_attr", env.__getattribute__)(self.name)
         except AttributeError:
@@ -63,7 +63,7 @@ class EnvCall(NamedTuple):
 
 
 class Restarts:
-    """How often crashed copies may still be built again, and the crashes not yet reported."""
+    """The allowance of restarts after crashes, and the crashes not yet reported."""
 
     def __init__(self, allowed: int) -> None:
         self.allowed, self.made, self._crashes = allowed, 0, list[str]()
@@ -84,25 +84,25 @@ class Restarts:
 
 
 def restart_seed(seed: int, restarts: int) -> int:
-    """A seed for a copy that is built again, so that it does not replay its way to the crash."""
+    """A seed for a rebuilt environment, so that it does not replay its way to the crash."""
     return int(np.random.SeedSequence([seed, restarts]).generate_state(1)[0]) >> 2
 
 
 class VectorEnv(Protocol):
-    """Copies of one environment, stepped together."""
+    """Instances of one environment, stepped together."""
 
     @property
     def size(self) -> int:
-        """The number of copies."""
+        """The number of environments."""
 
     def reset(self, seed: int | None) -> TimeStep:
-        """Start new episodes everywhere. Copy i is seeded with `seed + i`."""
+        """Start new episodes everywhere. Environment i is seeded with `seed + i`."""
 
     def step(self, actions: Tree, info_keys: tuple[str, ...] = ()) -> VectorStep:
         """Apply a batch of environment-ready actions. `StepResult.info` holds the `info_keys`."""
 
     def call(self, request: EnvCall) -> list[Any]:
-        """Each copy's answer. A copy that is built again is given the same requests."""
+        """Each environment's result. One that is rebuilt is given the same requests again."""
 
     def close(self) -> None:
         """Release whatever the batch itself opened."""
@@ -111,14 +111,14 @@ class VectorEnv(Protocol):
 class Episode(NamedTuple):
     """A finished episode."""
 
-    copy: int
+    env_index: int
     total_reward: float
     length: int
     info: dict[str, float]
 
 
 class EpisodeStatistics:
-    """Keeps each copy's return and length until its episode ends."""
+    """Keeps each environment's return and length until its episode ends."""
 
     def __init__(self, size: int) -> None:
         self.returns = np.zeros(size)
@@ -128,15 +128,15 @@ class EpisodeStatistics:
         """Count a step and return the episodes that it ended."""
         self.returns += stepped.step_result.reward
         self.lengths += stepped.real
-        if stepped.crashes:  # The open episodes of those copies are dropped.
+        if stepped.crashes:  # The open episodes of those environments are dropped.
             self.returns *= stepped.real
             self.lengths *= stepped.real
-        return [self.close(copy, info) for copy, info in stepped.infos.items()]
+        return [self.close(index, info) for index, info in stepped.infos.items()]
 
-    def close(self, copy: int, info: dict[str, float]) -> Episode:
-        """End a copy's episode."""
-        episode = Episode(copy, float(self.returns[copy]), int(self.lengths[copy]), info)
-        self.returns[copy] = self.lengths[copy] = 0
+    def close(self, index: int, info: dict[str, float]) -> Episode:
+        """End an environment's episode."""
+        episode = Episode(index, float(self.returns[index]), int(self.lengths[index]), info)
+        self.returns[index] = self.lengths[index] = 0
         return episode
 
 
@@ -206,7 +206,7 @@ def _is_finite_number(value: Any) -> bool:
 
 
 def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:
-    """Refuse anything but Gymnasium's five values."""
+    """The five values of Gymnasium's `step`. Anything else is an error."""
     if not isinstance(result, tuple | list) or len(result) != 5:
         raise _wrong_step(describe_count(result))
     return result[0], result[1], result[2], result[3], result[4]
@@ -218,9 +218,9 @@ def wrap_env_error(who: str, error: Exception) -> UpslopeError:
     in_gymnasium = [frame.f_globals.get("__name__", "") for frame, _ in frames][-1:]
     is_theirs = any(name.startswith("gymnasium.") for name in in_gymnasium)
     is_short = is_theirs and "(expected 5, got 4)" in str(error)
-    blamed = wrap_user_error(who, _wrong_step("4 values") if is_short else error)
-    blamed.__cause__ = error
-    return blamed
+    wrapped = wrap_user_error(who, _wrong_step("4 values") if is_short else error)
+    wrapped.__cause__ = error
+    return wrapped
 
 
 def _wrong_step(returned: str) -> UpslopeError:
@@ -232,7 +232,7 @@ def _wrong_step(returned: str) -> UpslopeError:
 
 
 def unpack_reset(result: Any) -> tuple[Any, Any]:
-    """Refuse anything but Gymnasium's observation and info."""
+    """The observation and info of Gymnasium's `reset`. Anything else is an error."""
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise UpslopeError(
             f"reset must return (observation, info), but returned {describe_count(result)}. "

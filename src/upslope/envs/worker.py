@@ -1,4 +1,4 @@
-"""The program of a worker process: it steps its share of the copies until its input closes."""
+"""The program of a worker process: it steps its environments until its input closes."""
 
 import os
 import pickle
@@ -26,7 +26,7 @@ def serve() -> None:
         signal.signal(number, lambda *_: None)
     threading.Thread(target=_leave_with_parent, args=(os.getppid(),), daemon=True).start()
 
-    copies: Any = None
+    envs: Any = None
     try:
         while True:
             _stay_awake(requests)
@@ -34,15 +34,15 @@ def serve() -> None:
             reply: Any = None
             try:
                 if method == "step":
-                    reply = copies.step(*argument)
+                    reply = envs.step(*argument)
                 elif method == "run":
                     reply = _unpacked(*argument)()
                 elif method == "make":
                     *packed, restarts, count, first_index = argument
                     factory, spaces = _unpacked(*packed)
-                    copies = SyncVectorEnv.make(factory, spaces, count, first_index, restarts)
+                    envs = SyncVectorEnv.make(factory, spaces, count, first_index, restarts)
                 else:
-                    reply = getattr(copies, method)(argument)
+                    reply = getattr(envs, method)(argument)
             except UpslopeError as error:
                 reply = error
             replies.write(_sendable(reply) if method != "step" else pickle.dumps(reply, 5))
@@ -50,8 +50,8 @@ def serve() -> None:
     except (EOFError, BrokenPipeError):
         pass
     finally:
-        if copies is not None:
-            copies.close()
+        if envs is not None:
+            envs.close()
 
 
 def _stay_awake(requests: Any) -> None:

@@ -9,13 +9,13 @@ import numpy as np
 
 from upslope.core.errors import UpslopeError
 
-_NORMALISERS = {
+_NORMALIZERS = {
     "obs_rms": "NormalizeObservation keeps running statistics that would not be saved with the "
     "policy, which would then act wrongly without them",
     "return_rms": "NormalizeReward rescales rewards by running statistics, so every reported "
     "return would be distorted",
 }
-_MOST_DEPTH = 3
+_MAX_DEPTH = 3
 
 
 def innermost(env: Any) -> Any:
@@ -24,15 +24,15 @@ def innermost(env: Any) -> Any:
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """An environment and all that it wraps or holds as copies, from the outside in."""
+    """An environment and all that it wraps or holds, from the outside in."""
     waiting, seen = [env], set()
     while waiting:
         if id(layer := waiting.pop(0)) not in seen:
             seen.add(id(layer))
             yield layer
             waiting += layer.envs if isinstance(layer, gym.vector.SyncVectorEnv) else []
-            held = getattr(layer, "__dict__", {}).values()
-            waiting += [x for x in held if isinstance(x, gym.Env | gym.vector.VectorEnv)]
+            attributes = getattr(layer, "__dict__", {}).values()
+            waiting += [x for x in attributes if isinstance(x, gym.Env | gym.vector.VectorEnv)]
 
 
 def overlap(one: Any, other: Any) -> bool:
@@ -41,7 +41,7 @@ def overlap(one: Any, other: Any) -> bool:
 
 
 def close_all(envs: Iterable[Any]) -> None:
-    """A broken copy, or one that was never reset, must not hide why a run ended."""
+    """Ignores errors: a broken environment, or one never reset, must not hide why a run ended."""
     for env in envs:
         with contextlib.suppress(Exception):
             env.close()
@@ -55,10 +55,10 @@ def time_limit(env: Any) -> int | None:
     )
 
 
-def refuse_normalisers(env: Any) -> None:
-    """Refuse Gymnasium's wrappers with running statistics, unless those have been frozen."""
+def check_no_normalizers(env: Any) -> None:
+    """Raise for Gymnasium's wrappers with running statistics, unless those have been frozen."""
     for layer in layers(env):
-        for name, reason in _NORMALISERS.items():
+        for name, reason in _NORMALIZERS.items():
             if isinstance(layer, gym.vector.AsyncVectorEnv):
                 is_running = all(layer.call("has_wrapper_attr", name))
                 is_running = is_running and any(layer.call("update_running_mean"))
@@ -86,7 +86,7 @@ def same_state(before: dict[str, str], now: dict[str, str]) -> bool:
 def _plain(value: Any, depth: int) -> str:
     if isinstance(value, np.ndarray) and value.dtype != object:
         return value.flat[:1_000].tobytes().hex()
-    if isinstance(value, list | tuple | dict) and depth < _MOST_DEPTH:
+    if isinstance(value, list | tuple | dict) and depth < _MAX_DEPTH:
         items = list(value.values() if isinstance(value, dict) else value)
         return f"{len(items)}:" + ",".join(_plain(x, depth + 1) for x in items[:30])
     return repr(value) if isinstance(value, int | float | str | np.generic) else ""

@@ -24,7 +24,7 @@ from upslope.envs.vector_env import EnvCall
 CHUNK_SECONDS = 0.25  # Long enough to hide the loop's cost, short enough for Ctrl-C.
 
 RESTARTS = "env/restarts"
-"""The measure whose count is that of the copies built again."""
+"""The measure whose count is the number of environments rebuilt after a crash."""
 
 Measures = dict[str, NDArray[np.float64]]
 """For each quantity, rows that each hold a count of values, their mean, and their variance."""
@@ -45,7 +45,7 @@ class RunState(NamedTuple):
 
     @property
     def is_spent(self) -> bool:
-        """Whether a later state has taken over the replay."""
+        """Whether the replay buffer has been donated to a later state."""
         return any(x.is_deleted() for x in jax.tree.leaves(self.replay))
 
 
@@ -57,7 +57,7 @@ class LearnResult(NamedTuple):
     """For each metric: the count of values, their mean, and a variance of 0."""
     items: Metrics
     finite: Array
-    """Whether the metrics and the policy are."""
+    """Whether the metrics and the policy's weights are all finite."""
 
 
 class Chunk(NamedTuple):
@@ -70,7 +70,7 @@ class Chunk(NamedTuple):
 
 
 class Runner(Protocol):
-    """Advances several seeds. Only replay changes in place, which leaves the old state spent."""
+    """Advances several seeds. Only the replay buffer changes in place, spending the old state."""
 
     @property
     def longest_chunk(self) -> int:
@@ -87,12 +87,12 @@ class Runner(Protocol):
         """Compile, and open whatever `advance` needs. Each resume meets new episodes."""
 
     def call(self, index: int, request: EnvCall) -> list[Any]:
-        """The answers of the training copies of the seed at this index."""
+        """Apply a request to the training environments of the seed at this index."""
 
     def advance(
         self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
     ) -> Iterator[Chunk]:
-        """Make so many iterations of each seed. Raises `Abandoned` if it heeds `stopping`."""
+        """Run `counts` iterations of each seed. Raises `Abandoned` if it heeds `stopping`."""
 
     def close(self) -> None:
         """Release environments and threads."""
@@ -105,17 +105,17 @@ class Abandoned(Exception):  # noqa: N818
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Schedules:
-    """Every dial's schedule, as one input of the program."""
+    """The schedule of every hyperparameter, as one input of the program."""
 
     names: tuple[str, ...] = field(metadata={"static": True})
     lines: Any
-    """Per dial: the start, the end, and the number of iterations between them."""
+    """Per hyperparameter: the start, the end, and the number of iterations between them."""
 
     @classmethod
     def of(cls, schedules: Mapping[str, Linear], iterations: int, total: int = 0) -> "Schedules":
-        """Lay schedules over so many iterations.
+        """Lay schedules over `iterations`.
 
-        In a run with a greater `total`, one that would have stopped all learning spans that.
+        In a run with a greater `total`, a schedule that would have stopped all learning spans that.
         """
 
         def span(name: str, line: Linear) -> float:
@@ -126,7 +126,7 @@ class Schedules:
         return cls(tuple(schedules), np.array(lines, np.float32).reshape(-1, 3))
 
     def at(self, iterations_made: Any) -> Hyperparameters:
-        """The dials at a point in the run."""
+        """The hyperparameters at a point in the run."""
         start, end, span = self.lines.T
         values = start + (end - start) * (iterations_made / span).clip(max=1)
         return dict(zip(self.names, values, strict=True))
@@ -142,7 +142,7 @@ class Keys(NamedTuple):
 
     @classmethod
     def of(cls, root_key: Any, iteration: Counter) -> "Keys":
-        """They depend on the iteration alone, so it does not matter where chunks are cut."""
+        """Keys depend on the iteration alone, so it does not matter where chunks are cut."""
         key = jax.random.fold_in(
             jax.random.fold_in(as_key(root_key), iteration.high), iteration.low
         )
@@ -150,7 +150,7 @@ class Keys(NamedTuple):
 
 
 class DonatingJit:
-    """`jit_loops` for a function whose first argument is a `RunState`, donating only its replay."""
+    """`jit_loops` for a function of a `RunState` and more. Only the replay buffer is donated."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         def program(replay: Any, state: RunState, *arguments: Any) -> Any:
@@ -159,22 +159,20 @@ class DonatingJit:
         self._program = jit_loops(program, donate_argnums=0)
 
     def __call__(self, state: RunState, *arguments: Any) -> Any:
-        """Run it, which leaves `state` spent."""
+        """Run the function, which leaves `state` spent."""
         return self._program(state.replay, state._replace(replay=None), *arguments)
 
     def trace(self, state: RunState, *arguments: Any) -> Any:
-        """Trace it for such arguments, without running it."""
         return self._program.trace(state.replay, state._replace(replay=None), *arguments)
 
     def lower(self, state: RunState, *arguments: Any) -> Any:
-        """The traced program, ready to compile."""
         return self.trace(state, *arguments).lower()
 
 
 def start_state(
     agent: BuiltAgent, root_key: Any, schedules: Schedules, snapshot: Any | None
 ) -> RunState:
-    """A new seed's state, without a world."""
+    """A new seed's state, without `env_state`."""
     zero = Counter.of(0)
     state = agent.init(Keys.of(root_key, zero).init, schedules.at(np.float32(0)), snapshot)
     return RunState(state, root_key, zero, np.False_, None, agent.init_replay())
@@ -188,7 +186,7 @@ def learn(
     *,
     by_item: bool = False,
 ) -> LearnResult:
-    """Finish an iteration."""
+    """Learn from a rollout, and count the iteration."""
     hyperparameters = schedules.at(state.iteration.as_float())
     key = Keys.of(state.root_key, state.iteration).learn
     learned, replay, metrics = agent.learn(
@@ -221,7 +219,7 @@ def measured(metrics: MetricMeans, policies: Any) -> tuple[NamedArray, Metrics, 
 
 
 def _are_finite(vectors: Sequence[Array]) -> Array:
-    """By sums that cannot overflow, which XLA vectorises on CPU, as it does not `all`."""
+    """Tests sums that cannot overflow: on CPU, XLA vectorises those but not `all`."""
     padding = jnp.zeros(-sum(map(len, vectors)) % 32, jnp.float32)
     return jnp.isfinite((jnp.concatenate([*vectors, padding]).reshape(32, -1) / 64).sum(0)).all()
 
@@ -232,7 +230,7 @@ def measures_in(table: NamedArray) -> Measures:
 
 
 def joined(parts: Sequence[Measures]) -> Measures:
-    """The rows of several, in order."""
+    """Concatenate the rows of several sets of measures."""
     names = dict.fromkeys(name for part in parts for name in part)
     return {name: np.concatenate([x[name] for x in parts if name in x]) for name in names}
 
@@ -244,7 +242,7 @@ def shard_rollout(rollout: Rollout) -> Rollout:
 
 
 def divergence_error(steps: int) -> UpslopeError:
-    """The refusal to go on from non-finite weights or losses."""
+    """The error for non-finite weights or losses."""
     return DivergedError(
         f"Training diverged by step {steps:,}: a loss or a weight is not "
         "finite, and the update was discarded. Look for enormous observations or rewards, a "

@@ -23,7 +23,7 @@ from upslope.runners.columns import Columns, Row
 _LOG = logging.getLogger("upslope")
 
 Act = Callable[[Any, TimeStep, int], tuple[Tree, Any, Any]]
-"""From the carry, the view and the step's number in the rollout, to what `Actor.act` gives."""
+"""From the carry, the timestep and its index in the rollout, to what `Actor.act` gives."""
 
 
 def jit_act(actor: Actor) -> Any:
@@ -86,12 +86,12 @@ class Collector:
         self._episode_statistics = EpisodeStatistics(batch.size)
         self._steps = np.full(batch.size, steps_before)
         self._columns: Columns | None = None
-        """Needed from the first step at which some copy makes no transition."""
+        """Needed from the first step at which some environment makes no transition."""
         self.timestep = batch.reset(seed)
         self.carry = agent.actor.init_carry(batch.size)
 
     def collect(self, act: Act, stopping: Callable[[], bool]) -> Collected:
-        """Step until there are T real transitions for each copy."""
+        """Step until there are T real transitions for each environment."""
         length = self._agent.rollout_shape[0]
         space, info_keys = self._agent.spaces.action, self._agent.info_keys
         rows: list[Row] = []
@@ -120,7 +120,7 @@ class Collector:
             if self._columns:
                 self._columns.add(rows[-1], stepped.real)
             self.timestep = stepped.timestep
-        if rows:  # An outcome that was also the next view has been checked as that, but the last.
+        if rows:  # Earlier results were checked above, or as the next timestep.
             self._check(rows[-1][3])
         if self._columns:
             stacked, carry = self._columns.take()

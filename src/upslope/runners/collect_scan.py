@@ -24,14 +24,14 @@ class EnvState(NamedTuple):
     timestep: TimeStep
     carry: Any
     returns: Array
-    """Of the open episodes."""
+    """The returns so far of the open episodes."""
     lengths: Array
     returns_error: Array
     """What rounding has left out of `returns`."""
 
 
 def init_env_state(agent: RolloutSpec, env: JaxVectorEnv, key: Array) -> EnvState:
-    """Freshly reset environments and empty memory."""
+    """Freshly reset environments and the initial hidden state."""
     num_envs = agent.rollout_shape[1]
     zeros = jnp.zeros(num_envs, jnp.float32)
     return EnvState(*env.reset(key, num_envs), agent.actor.init_carry(num_envs), *[zeros] * 3)
@@ -87,28 +87,30 @@ def measures_of(episodes: dict[str, Array], rollout: Rollout) -> NamedArray:
 
 
 def find_invalid(spaces: Spaces, rollout: Rollout) -> NamedArray:
-    """For each possible flaw, its first position in the flattened rollout, or T * B for none."""
+    """For each kind of invalid value, its first position in the flat rollout, or T * B for none."""
     validator = Validator(spaces, jnp)
     before, after = (
         validator.in_timestep(rollout.timestep),
         validator.in_step_result(rollout.step_result),
     )
-    labels = [(flaw, 0) for flaw in before] + [(flaw, 1) for flaw in after]
+    labels = [(problem, 0) for problem in before] + [(problem, 1) for problem in after]
     rows = rollout.reward.size
     flags = jnp.stack([x.reshape(rows, -1).any(1) for x in (*before.values(), *after.values())])
     return NamedArray(tuple(labels), jnp.where(flags, jnp.arange(rows)[None], rows).min(axis=1))
 
 
 def check_values(
-    flaws: NamedArray, shape: tuple[int, int], steps_before: int, first_index: int = 0
+    invalid: NamedArray, shape: tuple[int, int], steps_before: int, first_index: int = 0
 ) -> None:
-    """Raise for the earliest of `find_invalid` a rollout of this shape."""
+    """Raise for the earliest value that `find_invalid` found in a rollout of this shape."""
     steps, num_envs = shape
     found = [
-        (int(position) // num_envs, delay, int(position) % num_envs, flaw)
-        for (flaw, delay), position in zip(flaws.labels, np.asarray(flaws.values), strict=True)
+        (int(position) // num_envs, delay, int(position) % num_envs, problem)
+        for (problem, delay), position in zip(
+            invalid.labels, np.asarray(invalid.values), strict=True
+        )
         if position < steps * num_envs
     ]
     if found:
-        row, delay, copy, flaw = min(found, key=lambda fault: fault[:2])
-        raise invalid_value_error(flaw, first_index + copy, steps_before + row + delay)
+        row, delay, index, problem = min(found, key=lambda fault: fault[:2])
+        raise invalid_value_error(problem, first_index + index, steps_before + row + delay)

@@ -1,8 +1,8 @@
-"""Full columns of a rollout, from copies that do not all make a transition at every step.
+"""Full columns of a rollout, from environments that do not all make a transition at every step.
 
-Each column takes whole episodes, so memory and traces stay true. A column that has run dry takes
-the next episode of a copy that is ahead, so that no transition is dropped. A copy gains a step for
-each reset of the others, and its backlog is shared out when its episode ends.
+Each column takes whole episodes, so hidden states and traces stay true. A column that has run dry
+takes the next episode of an environment that is ahead, so that no transition is dropped. One gains
+a step for each reset of the others, and its backlog is shared out when its episode ends.
 """
 
 from collections import deque
@@ -13,14 +13,14 @@ import jax
 import numpy as np
 
 Row = tuple[Any, ...]
-"""One step of all copies: the view, the action, the extras, the outcome, and the carry before."""
+"""One step of the batch: the timestep, action, extras, step result, and the carry before."""
 
 
 @dataclass(eq=False)
 class _Episode:
-    copy: int
+    env: int
     rows: deque[Row] = field(default_factory=deque)
-    """Those that no column has taken yet."""
+    """The rows that no column has taken yet."""
     last: Row | None = None
     is_over: bool = False
 
@@ -30,30 +30,29 @@ class Columns:
 
     def __init__(self, size: int, length: int) -> None:
         self._length = length
-        self._open = [_Episode(copy) for copy in range(size)]
+        self._open = [_Episode(env) for env in range(size)]
         self._reading = list(self._open)
         self._waiting: list[_Episode] = []
         self._columns: list[list[tuple[Row, int]]] = [[] for _ in range(size)]
 
     @property
     def are_full(self) -> bool:
-        """Whether a rollout is ready."""
         return all(len(column) == self._length for column in self._columns)
 
     def add(self, row: Row, real: Any) -> None:
-        """Take in a step. A copy that made no transition in mid-episode has crashed."""
+        """Add a step. An environment that made no transition in mid-episode has crashed."""
         step_result = row[3]
         ended = step_result.terminated | step_result.truncated
-        for copy, is_real in enumerate(np.broadcast_to(real, ended.shape)):
-            episode = self._open[copy]
+        for env, is_real in enumerate(np.broadcast_to(real, ended.shape)):
+            episode = self._open[env]
             if is_real:
                 episode.rows.append(row)
                 episode.last = row
             elif episode.last:
-                episode.last[3].truncated[copy] = True
-            if ended[copy] or (episode.last and not is_real):
-                episode.is_over, self._open[copy] = True, _Episode(copy)
-                self._waiting.append(self._open[copy])
+                episode.last[3].truncated[env] = True
+            if ended[env] or (episode.last and not is_real):
+                episode.is_over, self._open[env] = True, _Episode(env)
+                self._waiting.append(self._open[env])
         self._fill()
 
     def take(self) -> tuple[Any, Any]:
@@ -61,13 +60,13 @@ class Columns:
         rows = {id(row): row for column in self._columns for row, _ in column}
         places = {key: place for place, key in enumerate(rows)}
         steps = np.array([[places[id(row)] for row, _ in x] for x in self._columns]).T
-        copies = np.array([[copy for _, copy in x] for x in self._columns]).T
+        envs = np.array([[env for _, env in x] for x in self._columns]).T
         stacked = jax.tree.map(
-            lambda *x: np.array([*map(np.asarray, x)])[steps, copies],
+            lambda *x: np.array([*map(np.asarray, x)])[steps, envs],
             *(row[:4] for row in rows.values()),
         )
         carry = jax.tree.map(
-            lambda *x: np.array([np.asarray(y)[i] for y, i in zip(x, copies[0], strict=True)]),
+            lambda *x: np.array([np.asarray(y)[i] for y, i in zip(x, envs[0], strict=True)]),
             *(column[0][0][4] for column in self._columns),
         )
         self._columns = [[] for _ in self._columns]
@@ -79,9 +78,9 @@ class Columns:
             while len(column) < self._length:
                 episode = self._reading[index]
                 if episode.rows:
-                    column.append((episode.rows.popleft(), episode.copy))
+                    column.append((episode.rows.popleft(), episode.env))
                 elif episode.is_over and (ready := [x for x in self._waiting if x.rows]):
-                    self._reading[index] = next((x for x in ready if x.copy == index), ready[0])
+                    self._reading[index] = next((x for x in ready if x.env == index), ready[0])
                     self._waiting.remove(self._reading[index])
                 else:
                     break

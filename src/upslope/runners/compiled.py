@@ -30,7 +30,7 @@ class _Result(NamedTuple):
     state: RunState
     measures: NamedArray
     """[quantity, 3] for one iteration; a chunk stacks them."""
-    flaws: NamedArray
+    invalid: NamedArray
     finite: Array
 
 
@@ -57,14 +57,14 @@ class _Programs:
             self._agent, self._env, snapshot, state.env_state, keys
         )
         state, metrics, _, finite = base.learn(self._agent, state, rollout, schedules)
-        ended, flaws = (
+        ended, invalid = (
             collect_scan.measures_of(episodes, rollout),
             collect_scan.find_invalid(self._agent.spaces, rollout),
         )
         measures = NamedArray(
             (*ended.labels, *metrics.labels), jnp.concatenate([ended.values, metrics.values])
         )
-        return _Result(state._replace(env_state=env_state), measures, flaws, finite)
+        return _Result(state._replace(env_state=env_state), measures, invalid, finite)
 
     def _chunk(self, state: RunState, count: Array, schedules: Schedules) -> _Result:
         """Up to `count` iterations, stopping at a fault. The count is traced, so any will do."""
@@ -73,7 +73,7 @@ class _Programs:
 
         def going(loop: tuple[Array, _Result]) -> Array:
             made, result = loop
-            return (made < count) & result.finite & jnp.all(result.flaws.values == rows)
+            return (made < count) & result.finite & jnp.all(result.invalid.values == rows)
 
         def iterate(loop: tuple[Array, _Result]) -> tuple[Array, _Result]:
             made, before = loop
@@ -82,11 +82,11 @@ class _Programs:
             return made + 1, result._replace(measures=NamedArray(result.measures.labels, table))
 
         table = jnp.zeros((_LONGEST_CHUNK, *shapes.measures.values.shape), jnp.float32)
-        clean = jnp.full(shapes.flaws.values.shape, rows, shapes.flaws.values.dtype)
+        clean = jnp.full(shapes.invalid.values.shape, rows, shapes.invalid.values.dtype)
         start = _Result(
             state,
             NamedArray(shapes.measures.labels, table),
-            NamedArray(shapes.flaws.labels, clean),
+            NamedArray(shapes.invalid.labels, clean),
             jnp.bool(True),
         )
         result: _Result = jax.lax.while_loop(going, iterate, (jnp.int32(0), start))[1]
@@ -100,7 +100,7 @@ class CompiledRunner:
     """Seeds share one program. On CPU they run in threads, so that each equals its solo run.
 
     On an accelerator they are one `vmap`, which is faster there but lets seeds drift by rounding.
-    Seeds with replay are not, since stacking their states would copy it.
+    Seeds with a replay buffer are not, since stacking their states would copy it.
     """
 
     longest_chunk, chunk_seconds = _LONGEST_CHUNK, base.CHUNK_SECONDS
@@ -125,7 +125,6 @@ class CompiledRunner:
         self._threads = ThreadPoolExecutor(1 if placement.is_sharded else usable_cores(), "upslope")
 
     def start(self, seed: int, snapshot: Any | None) -> RunState:
-        """The state of a new seed."""
         arguments = key_data(seed, Stream.TRAINING), self._schedules, snapshot
         start = self._programs.start.lower(*arguments)
         compiling = self._threads.submit(start.compile)
@@ -136,8 +135,6 @@ class CompiledRunner:
         return state
 
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
-        """Compile."""
-        del seeds, resumes
         profiler, light = self._programs.profiler, states[0]._replace(replay=None)
         compiling = self._threads.submit(profiler.compile, light)  # On one device.
         if self._vmap and len(states) > 1:
@@ -151,22 +148,18 @@ class CompiledRunner:
     def advance(
         self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
     ) -> Iterator[Chunk]:
-        """Make so many iterations of each seed. A chunk is too short to be worth abandoning."""
-        del stopping
+        """Ignores `stopping`: a chunk is too short to be worth abandoning."""
         for (result, seconds), count in zip(self._run(states, counts), counts, strict=True):
-            self._refuse_faults(result)
+            self._check(result)
             table = np.asarray(result.measures.values)[:count].astype(np.float64)
             measures = dict(zip(result.measures.labels, table.swapaxes(0, 1), strict=True))
-            shares = self._programs.profiler.split(seconds, count / self._placement.count)
-            yield Chunk(result.state, measures, shares)
+            seconds_by_part = self._programs.profiler.split(seconds, count / self._placement.count)
+            yield Chunk(result.state, measures, seconds_by_part)
 
     def call(self, index: int, request: EnvCall) -> list[Any]:
-        """There is nothing to call."""
-        del index
         raise no_objects(request)
 
     def close(self) -> None:
-        """End the threads."""
         self._threads.shutdown(cancel_futures=True)
 
     def _run(
@@ -187,9 +180,9 @@ class CompiledRunner:
         result.finite.block_until_ready()
         return result, time.perf_counter() - started
 
-    def _refuse_faults(self, result: _Result) -> None:
+    def _check(self, result: _Result) -> None:
         steps, num_envs = self._agent.rollout_shape
         steps_before = (int(result.state.iteration) - 1) * steps
-        collect_scan.check_values(result.flaws, (steps, num_envs), steps_before)
+        collect_scan.check_values(result.invalid, (steps, num_envs), steps_before)
         if not result.finite:
             raise base.divergence_error(int(result.state.iteration) * steps * num_envs)

@@ -43,7 +43,7 @@ class Devices:
 
 
 class Placement:
-    """Calls programs on one device, or on a mesh with the environments spread over it."""
+    """Calls programs on one device, or on a mesh with the environments sharded over it."""
 
     def __init__(self, count: int = 1, batch_sizes: Mapping[str, int] | None = None) -> None:
         self.count, self.is_sharded = count, count > 1

@@ -42,21 +42,20 @@ class HostRunner:
     def __init__(
         self,
         agent: BuiltAgent,
-        open_batch: Callable[[], VectorEnv],
+        open_envs: Callable[[], VectorEnv],
         schedules: Schedules,
         placement: Placement,
     ) -> None:
         self._placement = placement
         self._agent = agent
         self._programs = _programs(agent)
-        self._open_batch = open_batch
+        self._open_envs = open_envs
         self._schedules = schedules
         self._collectors: list[Collector] = []
         self._batches = contextlib.ExitStack()
         self._threads = self._batches.enter_context(ThreadPoolExecutor(usable_cores(), "upslope"))
 
     def start(self, seed: int, snapshot: Any | None) -> RunState:
-        """The state of a new seed."""
         root_key = key_data(seed, Stream.TRAINING)
         state: RunState = self._programs.start(root_key, self._schedules, snapshot)
         return state
@@ -64,7 +63,7 @@ class HostRunner:
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
         """Open and reset the environments, then compile."""
         for seed, state in zip(seeds, states, strict=True):
-            batch = self._batches.enter_context(contextlib.closing(self._open_batch()))
+            batch = self._batches.enter_context(contextlib.closing(self._open_envs()))
             iteration = int(state.iteration)
             collector = Collector(
                 self._agent,
@@ -97,7 +96,6 @@ class HostRunner:
             yield from (future.result() for future in begun)
 
     def call(self, index: int, request: EnvCall) -> list[Any]:
-        """The answers of a seed's copies."""
         return self._collectors[index].batch.call(request)
 
     def close(self) -> None:

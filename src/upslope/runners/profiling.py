@@ -18,7 +18,7 @@ from upslope.core.prng import as_key
 from upslope.envs.jax_vector import JaxVectorEnv
 from upslope.runners.base import RunState
 
-_LEAST_SECONDS = 0.003  # Well above the cost of a call.
+_MIN_SECONDS = 0.003  # Well above the cost of a call.
 
 
 class Profiler:
@@ -30,7 +30,6 @@ class Profiler:
         self._seconds_per_rollout: dict[str, float] = {}
 
     def compile(self, state: RunState) -> None:
-        """Compile the timing program."""
         self._time(state)
 
     def measure(self, state: RunState) -> None:
@@ -42,7 +41,7 @@ class Profiler:
             }
 
     def split(self, seconds: float, rollouts: float) -> dict[str, float]:
-        """Divide the time in which one device made so many rollouts and learned from them."""
+        """Divide the seconds in which one device collected `rollouts` and learned from them."""
         parts = {name: each * rollouts for name, each in self._seconds_per_rollout.items()}
         collecting = sum(parts.values())
         shrink = seconds / collecting if collecting > seconds else 1
@@ -52,7 +51,7 @@ class Profiler:
     def _seconds_per_step(self, state: RunState, part: str) -> float:
         for steps in (1 << power for power in range(0, 17, 2)):
             seconds = min(self._time(state, **{part: steps}) for _ in range(2))
-            if seconds >= _LEAST_SECONDS:
+            if seconds >= _MIN_SECONDS:
                 break
         return seconds / steps
 

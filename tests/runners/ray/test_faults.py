@@ -50,7 +50,7 @@ def test_workers_whose_cores_were_taken_start_without_them(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_flaw_names_its_copy_among_all():
+def test_an_invalid_value_names_its_environment_among_all():
     class Spoilt(probes.Constant):
         def reset(self, *, seed=None, options=None):
             self.is_spoilt = getattr(self, "is_spoilt", seed == last_seed)
@@ -60,7 +60,9 @@ def test_a_flaw_names_its_copy_among_all():
             return np.nan if self.is_spoilt and self.time == 3 else 1.0
 
     last_seed = env_seed(0, Stream.ENVIRONMENTS, 0) + 3
-    with pytest.raises(up.UpslopeError, match=r"copy 3 returned a non-finite reward .* step 3"):
+    with pytest.raises(
+        up.UpslopeError, match=r"Environment 3 returned a non-finite reward .* step 3"
+    ):
         drive.train(drive.small(), Spoilt, runner=up.Ray(2))
 
 
@@ -77,7 +79,7 @@ def test_a_compiled_run_moves_on_and_off_ray_with_any_number_of_workers(kind, tm
 
 
 @pytest.mark.parametrize("seeds", drive.quick_only([1, 2], 1), ids=["sync", "seeds"])
-def test_crashed_copies_are_built_again_and_a_callback_reaches_them(seeds):
+def test_crashed_environments_are_built_again_and_a_callback_reaches_them(seeds):
     def raise_the_pay(row):
         if row["steps"] == 64:
             row.envs.set_attr("level", 2.0 + row["seed"])

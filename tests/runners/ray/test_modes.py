@@ -44,7 +44,7 @@ def test_workers_in_step_give_the_host_runners_weights(name):
     assert_same_rows(spread.history, host.history)
 
 
-def test_each_copy_keeps_its_seed_and_no_step_is_made_in_vain(tmp_path):
+def test_each_environment_keeps_its_seed_and_no_step_is_made_in_vain(tmp_path):
     host = drive.train(drive.small(), probes.Lottery)
     run = drive.train(drive.small(), partial(envs.Logged, tmp_path), runner=up.Ray(2))
     assert drive.same_weights(run.policy, host.policy)
@@ -65,11 +65,11 @@ def test_a_fake_agent_goes_through():
     from upslope.runners.ray.runner import RayRunner
 
     source = resolve(probes.Constant, None, None)
-    schedules = Schedules.of({"dial": up.Linear(8, 0, 0.5)}, 8)
+    schedules = Schedules.of({"rate": up.Linear(8, 0, 0.5)}, 8)
     runner = RayRunner(Counting, Counting(), source, schedules, up.Ray(2), Layout("sync", 2), 8)
     with contextlib.closing(runner):
         _, results = advance(runner, [runner.start(0, None)], 3)
-    seen = [[x[name][0, 1] for x in results] for name in ("carry", "version", "dial")]
+    seen = [[x[name][0, 1] for x in results] for name in ("carry", "version", "rate")]
     assert seen == [[0, 4, 8], [0, 1, 2], [8, 6, 4]]
 
 

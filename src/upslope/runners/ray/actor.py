@@ -11,13 +11,13 @@ from upslope.runners.ray.session import Variables, set_variables
 
 
 class Job(Protocol):
-    """What an actor does. It is made from the worker's number and how often that was replaced."""
+    """What an actor does. It is built from the worker's index and its count of replacements."""
 
     def answer(self, common: Any, request: Any) -> Any:
         """The reply to a request, and to what several workers were sent alike."""
 
     def call(self, request: Any) -> list[Any]:
-        """What its environments answer."""
+        """Apply a request to the job's environments."""
 
     def close(self) -> None:
         """Release the environments."""
@@ -42,7 +42,7 @@ class RayActor:
         return self._reply(lambda job: pickle.dumps(job.answer(pickle.loads(common), request), 5))
 
     def call(self, request: bytes) -> bytes:
-        """Likewise for a request to the job's environments. Both may hold users' own objects."""
+        """Like `answer`, for an `EnvCall`. The request and the reply may hold users' objects."""
         return self._reply(lambda job: pickled(job.call(pickle.loads(request))))
 
     def _reply(self, work: Callable[[Job], bytes]) -> bytes:
@@ -53,7 +53,6 @@ class RayActor:
             return pickle.dumps(wrap_user_error(f"Ray worker {self._identity[0]}", error))
 
     def close(self) -> None:
-        """Release the environments."""
         if self._job:
             self._job.close()
 

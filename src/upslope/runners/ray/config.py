@@ -17,7 +17,7 @@ RayMode = Literal["sync", "async", "gradients", "seeds"]
 
 @dataclass(frozen=True)
 class Ray(Config):
-    """Run on so many Ray actors. With no `address`, a Ray is started on this machine for the run.
+    """Run on `workers` Ray actors. With no `address`, Ray is started on this machine for the run.
 
     With no `mode`, an agent runs in its own, or each actor runs whole seeds if there are several
     and fewer than two workers for each.
@@ -48,13 +48,14 @@ class Ray(Config):
             )
 
     def layout(self, agent: AgentConfig, seeds: int) -> "Layout":
-        """Refuses a mode that the agent cannot learn in."""
+        """Lay out a run. Raises for a mode that the agent cannot learn in."""
         each = max(1, self.workers // seeds)
         mode = self.mode or ("seeds" if seeds > 1 and each == 1 else agent.worker_mode)
         if mode not in ("sync", "seeds", agent.worker_mode):
             raise UpslopeError(
-                f"{agent.name} needs fresh data from all its copies at every update, so it cannot "
-                f"run in the mode {mode}. Leave the mode out, or train impala, a3c, dqn or sac."
+                f"{agent.name} needs fresh data from all its environments at every update, so it "
+                f"cannot run in the mode {mode}. Leave the mode out, or train impala, a3c, dqn or "
+                "sac."
                 if agent.worker_mode == "sync"
                 else f"{agent.name} runs in the modes {agent.worker_mode}, sync and seeds, not "
                 f"{mode}. Leave the mode out."

@@ -1,4 +1,4 @@
-"""A worker's job in every mode but "seeds": step some of the copies, and report each rollout."""
+"""A worker's job in every mode but "seeds": step some environments, and send each rollout."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class WorkerConfig(NamedTuple):
 
 
 class Request(NamedTuple):
-    """For one rollout. It comes with the learner's orders."""
+    """A request for one rollout. It comes with the learner's weights."""
 
     iteration: int
     ticket: int
@@ -47,7 +47,7 @@ class Request(NamedTuple):
 
 
 class RolloutBatch(NamedTuple):
-    """A whole rollout of one worker's copies."""
+    """A whole rollout of one worker's environments."""
 
     rollout: Rollout
     push: Any
@@ -56,95 +56,87 @@ class RolloutBatch(NamedTuple):
 
 
 def split_for(agent: BuiltAgent, layout: Layout) -> ActorLearnerSplit:
-    """In step with the learner, workers only act."""
+    """Without policy lag, workers only act."""
     return agent.actor_learner_split() if layout.lags else ActorLearnerSplit(agent)
 
 
 class RolloutWorker:
-    """A replacement starts new episodes, from seeds of its own."""
+    """Collects rollouts. A replacement worker starts new episodes, from seeds of its own."""
 
-    def __init__(self, brief: WorkerConfig, worker: int, generation: int) -> None:
-        agent, workers = brief.make_agent(), brief.layout.workers
+    def __init__(self, config: WorkerConfig, worker: int, generation: int) -> None:
+        agent, workers = config.make_agent(), config.layout.workers
         steps, total = agent.rollout_shape
         first, stop = (total * x // workers for x in (worker, worker + 1))
-        self._brief, self._split = brief, split_for(agent, brief.layout)
-        self._copies = np.arange(first, stop, dtype=np.int32)
+        self._config, self._split = config, split_for(agent, config.layout)
+        self._env_indices = np.arange(first, stop, dtype=np.int32)
         self.rank = np.float32(worker / max(1, workers - 1))
-        self._root = key_data(brief.seed, Stream.TRAINING)
-        self._held: Any = None
-        self._begin, self._report = jit(self._begun), jit_loops(self._reported)
-        actor = _AmongAll(agent.actor, None if brief.layout.lags else total)
-        share, source = (
-            _Share(actor, agent.spaces, (steps, stop - first), agent.info_keys),
-            brief.source,
-        )
-        seed = training_seed(brief.seed, brief.iteration, brief.resumes, generation)
-        start = seed, brief.iteration * steps, first
+        self._root = key_data(config.seed, Stream.TRAINING)
+        self._state: Any = None
+        self._begin, self._report = jit(self._snapshot_and_keys), jit_loops(self._output)
+        actor = _PaddedActor(agent.actor, None if config.layout.lags else total)
+        spec = _WorkerSpec(actor, agent.spaces, (steps, stop - first), agent.info_keys)
+        source = config.source
+        seed = training_seed(config.seed, config.iteration, config.resumes, generation)
+        start = seed, config.iteration * steps, first
         self._collector = (
-            _Scanning(share, source.compiled, *start)
+            _ScanCollector(spec, source.compiled, *start)
             if source.compiled
-            else _Looping(share, source, brief.restarts, *start)
+            else _LoopCollector(spec, source, config.restarts, *start)
         )
 
-    def answer(self, weights_for_actor: Any, request: Request) -> RolloutBatch:
-        """Act under the learner's orders for one rollout."""
-        if self._held is None:
-            self._held = self._split.init_worker(weights_for_actor, jnp.asarray(self._copies))
+    def answer(self, weights: Any, request: Request) -> RolloutBatch:
+        """Collect one rollout with the learner's weights."""
+        if self._state is None:
+            self._state = self._split.init_worker(weights, jnp.asarray(self._env_indices))
         iteration, ticket = Counter.of(request.iteration), np.uint32(request.ticket % 2**32)
-        snapshot, keys = self._begin(
-            weights_for_actor, self._held, self.rank, self._root, iteration, ticket
-        )
-        rollout, episodes = self._collector.collect((snapshot, self._copies[0]), keys)
-        self._held, *sent = self._report(
-            weights_for_actor, self._held, rollout, self._brief.schedules, iteration, keys.learn
+        snapshot, keys = self._begin(weights, self._state, self.rank, self._root, iteration, ticket)
+        rollout, episodes = self._collector.collect((snapshot, self._env_indices[0]), keys)
+        self._state, *sent = self._report(
+            weights, self._state, rollout, self._config.schedules, iteration, keys.learn
         )
         rollout, push = jax.tree.map(np.asarray, sent)
         return RolloutBatch(rollout, push, episodes, request.version)
 
     def call(self, request: EnvCall) -> list[Any]:
-        """The answers of this worker's copies."""
         return self._collector.call(request)
 
     def close(self) -> None:
-        """Close the environments."""
         self._collector.close()
 
-    def _begun(
+    def _snapshot_and_keys(
         self,
-        weights_for_actor: Any,
-        held: Any,
+        weights: Any,
+        state: Any,
         rank: Array,
         root_key: Array,
         iteration: Counter,
         ticket: Array,
     ) -> tuple[Any, Keys]:
-        """The snapshot, and keys in their raw form. Workers in step share the key of acting."""
+        """The snapshot, and raw keys. Synchronous workers share the key for acting."""
         common = Keys.of(root_key, iteration)
         keys = Keys(*(jax.random.fold_in(key, ticket) for key in common))
-        keys = keys if self._brief.layout.lags else keys._replace(act=common.act)
-        return self._split.acting(weights_for_actor, held, rank), Keys(
-            *map(jax.random.key_data, keys)
-        )
+        keys = keys if self._config.layout.lags else keys._replace(act=common.act)
+        return self._split.acting(weights, state, rank), Keys(*map(jax.random.key_data, keys))
 
-    def _reported(
+    def _output(
         self,
-        weights_for_actor: Any,
-        held: Any,
+        weights: Any,
+        state: Any,
         rollout: Rollout,
         schedules: Schedules,
         iteration: Counter,
         key: Array,
     ) -> ActorOutput:
         hyperparameters = schedules.at(iteration.as_float())
-        return self._split.report(weights_for_actor, held, rollout, hyperparameters, as_key(key))
+        return self._split.report(weights, state, rollout, hyperparameters, as_key(key))
 
 
 @dataclass(frozen=True, eq=False)
-class _AmongAll:
-    """Acts for a worker's copies at their places in a batch of the `total` width, if there is one.
+class _PaddedActor:
+    """Acts for a worker's environments at their places in a batch of width `total`, if given.
 
-    A copy then meets the random numbers, the rounding and the member of a team that it would in
-    one process. The snapshot comes with the number of the first copy.
+    Each then meets the random numbers, the rounding and the member of a team that it would in one
+    process. The snapshot comes with the index of the worker's first environment.
     """
 
     actor: Actor
@@ -173,24 +165,21 @@ class _AmongAll:
 
 
 @dataclass(frozen=True)
-class _Share:
+class _WorkerSpec:
     actor: Actor
     spaces: Spaces
     rollout_shape: tuple[int, int]
     info_keys: tuple[str, ...]
 
 
-class _Looping:
+class _LoopCollector:
     def __init__(
-        self, share: _Share, source: EnvSpec, restarts: int, seed: int, steps: int, first: int
+        self, spec: _WorkerSpec, source: EnvSpec, restarts: int, seed: int, steps: int, first: int
     ) -> None:
-        batch = source.open(share.rollout_shape[1], first_index=first, restarts=restarts)
-        self.close, self.call, self._act = (
-            batch.close,
-            batch.call,
-            collect_loop.jit_act(share.actor),
-        )
-        self._collector = collect_loop.Collector(share, batch, seed, steps, first)
+        batch = source.open(spec.rollout_shape[1], first_index=first, restarts=restarts)
+        self.close, self.call = batch.close, batch.call
+        self._act = collect_loop.jit_act(spec.actor)
+        self._collector = collect_loop.Collector(spec, batch, seed, steps, first)
 
     def collect(self, snapshot: Any, keys: Keys) -> tuple[Rollout, Measures]:
         act = collect_loop.bound(self._act, jax.device_put(snapshot), keys.act)
@@ -198,23 +187,25 @@ class _Looping:
         return collected.rollout, collected.measures
 
 
-class _Scanning:
-    def __init__(self, share: _Share, env: JaxVectorEnv, seed: int, steps: int, first: int) -> None:
+class _ScanCollector:
+    def __init__(
+        self, spec: _WorkerSpec, env: JaxVectorEnv, seed: int, steps: int, first: int
+    ) -> None:
         def collect(snapshot: Any, env_state: collect_scan.EnvState, keys: Keys) -> Any:
             env_state, rollout, episodes = collect_scan.collect(
-                share, env, snapshot, env_state, Keys(*map(as_key, keys))
+                spec, env, snapshot, env_state, Keys(*map(as_key, keys))
             )
             measures = collect_scan.measures_of(episodes, rollout)
-            return env_state, rollout, measures, collect_scan.find_invalid(share.spaces, rollout)
+            return env_state, rollout, measures, collect_scan.find_invalid(spec.spaces, rollout)
 
-        self._shape, self._steps, self._first = share.rollout_shape, steps, first
+        self._shape, self._steps, self._first = spec.rollout_shape, steps, first
         self._collect = jit_loops(collect)
-        start = jit(lambda key: collect_scan.init_env_state(share, env, as_key(key)))
-        self._world = start(key_data(seed, Stream.ENVIRONMENTS, first))
+        start = jit(lambda key: collect_scan.init_env_state(spec, env, as_key(key)))
+        self._env_state = start(key_data(seed, Stream.ENVIRONMENTS, first))
 
     def collect(self, snapshot: Any, keys: Keys) -> tuple[Rollout, Measures]:
-        self._world, rollout, measures, flaws = self._collect(snapshot, self._world, keys)
-        collect_scan.check_values(flaws, self._shape, self._steps, self._first)
+        self._env_state, rollout, measures, invalid = self._collect(snapshot, self._env_state, keys)
+        collect_scan.check_values(invalid, self._shape, self._steps, self._first)
         self._steps += self._shape[0]
         return rollout, measures_in(measures)
 

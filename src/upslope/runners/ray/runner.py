@@ -71,7 +71,7 @@ class RayRunner:
         last_iteration: int,
         restarts: int,
     ) -> None:
-        self._brief = WorkerConfig(make_agent, source, schedules, layout, 0, 0, restarts=restarts)
+        self._config = WorkerConfig(make_agent, source, schedules, layout, 0, 0, restarts=restarts)
         self._programs, self._ray = _programs(agent, layout), ray
         self._last_iteration = last_iteration
         self._learners: list[_Learner] = []
@@ -80,21 +80,25 @@ class RayRunner:
     def start(self, seed: int, snapshot: Any | None) -> RunState:
         """The state of a new seed. Its environments are the workers' own."""
         root_key = key_data(seed, Stream.TRAINING)
-        state: RunState = self._programs.start(root_key, self._brief.schedules, snapshot)
+        state: RunState = self._programs.start(root_key, self._config.schedules, snapshot)
         return state
 
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
         """Start the workers, wait for their first rollouts, and compile."""
-        layout = self._brief.layout
+        layout = self._config.layout
         variables = self._opened.enter_context(connected(self._ray.address))
         cores = cores_for(len(seeds) * layout.workers)
         for seed, state in zip(seeds, states, strict=True):
-            brief = self._brief._replace(seed=seed, iteration=int(state.iteration), resumes=resumes)
+            config = self._config._replace(
+                seed=seed, iteration=int(state.iteration), resumes=resumes
+            )
             actor_pool = ActorPool(
-                functools.partial(RolloutWorker, brief), layout.workers, cores, variables
+                functools.partial(RolloutWorker, config), layout.workers, cores, variables
             )
             self._opened.callback(actor_pool.close)
-            self._learners.append(_Learner(self._programs, actor_pool, brief, self._last_iteration))
+            self._learners.append(
+                _Learner(self._programs, actor_pool, config, self._last_iteration)
+            )
             self._learners[-1].begin(
                 state, self._ray.queue_rollouts if layout.mode == "async" else 1
             )
@@ -109,8 +113,8 @@ class RayRunner:
             yield learner.iterate(state, stopping) if count else Chunk(state, {}, {})
 
     def call(self, index: int, request: EnvCall) -> list[Any]:
-        """The answers of a seed's copies. Rollouts that have been asked for come first."""
-        actor_pool, workers = self._learners[index].actor_pool, self._brief.layout.workers
+        """Rollouts that have already been requested are collected first."""
+        actor_pool, workers = self._learners[index].actor_pool, self._config.layout.workers
         return [answer for worker in range(workers) for answer in actor_pool.call(worker, request)]
 
     def close(self) -> None:
@@ -122,17 +126,17 @@ class _Learner:
     """An iteration takes the next `num_envs` columns of the workers' rollouts.
 
     A worker is asked for another rollout only when one of its own is taken, which bounds the queue.
-    Until the replay is handed over, an iteration can be abandoned with nothing changed.
+    Until the replay buffer is donated, an iteration can be abandoned with nothing changed.
     """
 
     def __init__(
-        self, programs: _Programs, actor_pool: ActorPool, brief: WorkerConfig, last_iteration: int
+        self, programs: _Programs, actor_pool: ActorPool, config: WorkerConfig, last_iteration: int
     ) -> None:
-        self._programs, self.actor_pool, self._schedules = programs, actor_pool, brief.schedules
-        self._layout, self._last_iteration = brief.layout, last_iteration
+        self._programs, self.actor_pool, self._schedules = programs, actor_pool, config.schedules
+        self._layout, self._last_iteration = config.layout, last_iteration
         self._shape = programs.split.learner.rollout_shape
-        self._iteration, self._version, self._tickets = brief.iteration, 0, itertools.count()
-        self._orders: tuple[int, Any] = -1, None
+        self._iteration, self._version, self._tickets = config.iteration, 0, itertools.count()
+        self._weights: tuple[int, Any] = -1, None
         self._arrived: deque[tuple[int, RolloutBatch]] = deque()
         self._taken: list[Rollout] = []
 
@@ -141,15 +145,15 @@ class _Learner:
         self._ask([*range(self._layout.workers)] * depth, state)
 
     def compile(self, state: RunState) -> None:
-        """For the shapes of the workers' first rollouts."""
+        """Compile for the shapes of the workers' first rollouts."""
         if self._iteration >= self._last_iteration:
             return
         self._await_all(lambda: False)
-        pieces = dict(self._arrived).values()
-        for piece in pieces:
-            if piece.push is not None:
-                self._programs.push.lower(*self._push_arguments(state, piece)).compile()
-        rollout = _joined([piece.rollout for piece in pieces])
+        outputs = dict(self._arrived).values()
+        for output in outputs:
+            if output.push is not None:
+                self._programs.push.lower(*self._push_arguments(state, output)).compile()
+        rollout = _joined([output.rollout for output in outputs])
         self._programs.learn.lower(state, rollout, self._schedules).compile()
 
     def iterate(self, state: RunState, stopping: Callable[[], bool]) -> Chunk:
@@ -162,16 +166,18 @@ class _Learner:
             if self._layout.lags:
                 self._ask(idle, state)
             before = time.perf_counter()
-            worker, piece = self._next(stopping)
+            worker, output = self._next(stopping)
             waited += time.perf_counter() - before
             idle.append(worker)
-            parts += [piece.episodes, *self._lag_of(piece)]
-            if piece.push is not None:
-                learned, measures, finite = self._programs.push(*self._push_arguments(state, piece))
+            parts += [output.episodes, *self._lag_of(output)]
+            if output.push is not None:
+                learned, measures, finite = self._programs.push(
+                    *self._push_arguments(state, output)
+                )
                 state = state._replace(agent=learned)
                 parts.append(self._checked(measures, finite))
-            self._taken.append(piece.rollout)
-            columns += piece.rollout.reward.shape[1]
+            self._taken.append(output.rollout)
+            columns += output.rollout.reward.shape[1]
         state, measures, _, finite = self._programs.learn(state, self._batch(), self._schedules)
         parts.append({x: y for x, y in self._checked(measures, finite).items() if self._is_own(x)})
         self._iteration += 1
@@ -182,20 +188,18 @@ class _Learner:
     def _ask(self, idle: list[int], state: RunState) -> None:
         """Give these workers their next request, and strike them off the list."""
         while idle and self._iteration < self._last_iteration:
-            if self._orders[0] != self._version:
-                weights_for_actor = jax.tree.map(
-                    np.asarray, self._programs.split.weights_for_actor(state.agent)
-                )
-                self._orders = self._version, shared(weights_for_actor)
+            if self._weights[0] != self._version:
+                weights = self._programs.split.weights_for_actor(state.agent)
+                self._weights = self._version, shared(jax.tree.map(np.asarray, weights))
             request = Request(self._iteration, next(self._tickets), self._version)
-            self.actor_pool.send(idle.pop(0), self._orders[1], request)
+            self.actor_pool.send(idle.pop(0), self._weights[1], request)
 
     def _await_all(self, stopping: Callable[[], bool]) -> None:
         while len(dict(self._arrived)) < self._layout.workers:
             self._arrived += self.actor_pool.receive(stopping)
 
     def _next(self, stopping: Callable[[], bool]) -> tuple[int, RolloutBatch]:
-        """In the order of arrival, or for workers in step, of their copies."""
+        """The next rollout: in order of arrival, or for synchronous workers, of their index."""
         if not (self._layout.lags or self._taken):
             self._await_all(stopping)
             self._arrived = deque(sorted(self._arrived, key=lambda pair: pair[0]))
@@ -209,12 +213,12 @@ class _Learner:
         self._taken = [_columns(rollout, slice(width, None))] * (rollout.reward.shape[1] > width)
         return _columns(rollout, slice(width)) if self._taken else rollout
 
-    def _push_arguments(self, state: RunState, piece: RolloutBatch) -> tuple[Any, ...]:
+    def _push_arguments(self, state: RunState, output: RolloutBatch) -> tuple[Any, ...]:
         turn = np.uint32(len(self._taken))
-        return state._replace(replay=None), piece.rollout, piece.push, self._schedules, turn
+        return state._replace(replay=None), output.rollout, output.push, self._schedules, turn
 
-    def _lag_of(self, piece: RolloutBatch) -> list[Measures]:
-        row = np.array([[piece.rollout.reward.shape[1], self._version - piece.version, 0.0]])
+    def _lag_of(self, output: RolloutBatch) -> list[Measures]:
+        row = np.array([[output.rollout.reward.shape[1], self._version - output.version, 0.0]])
         return [{LAG: row}] * self._layout.lags
 
     def _is_own(self, metric: str) -> bool:

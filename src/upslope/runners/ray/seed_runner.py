@@ -21,7 +21,7 @@ class _Request(NamedTuple):
 class _Reply(NamedTuple):
     seed: int
     leaves: list[Any]
-    """Of the state. Its structure may hold the user's classes, and each side has its own."""
+    """The state's leaves. Its structure may hold the user's classes, so each side has its own."""
     measures: Measures
     seconds: dict[str, float]
 
@@ -30,7 +30,7 @@ class SeedsRunner:
     """A seed's whole state goes out and comes back with each chunk, so no worker can lose it."""
 
     longest_chunk = 2**30
-    chunk_seconds = 30.0  # Replay travels too.
+    chunk_seconds = 30.0  # The replay buffer is sent too.
 
     def __init__(
         self, make_runner: Callable[[], Runner], local: Runner, address: str, workers: int
@@ -44,7 +44,7 @@ class SeedsRunner:
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
         """Start the workers, and have them compile."""
         variables = self._opened.enter_context(connected(self._address))
-        job = functools.partial(_Seeds, self._make_runner, resumes)
+        job = functools.partial(_SeedWorker, self._make_runner, resumes)
         self._actor_pool = ActorPool(job, self._workers, cores_for(self._workers), variables)
         self._opened.callback(self._actor_pool.close)
         self._seeds = seeds
@@ -53,7 +53,6 @@ class SeedsRunner:
     def advance(
         self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
     ) -> Iterator[Chunk]:
-        """Make so many iterations of each seed."""
         for index, (seed, state, count) in enumerate(zip(self._seeds, states, counts, strict=True)):
             leaves = shared(jax.device_get(jax.tree.leaves(state)))
             self._actor_pool.send(index % self._workers, leaves, _Request(seed, count))
@@ -65,7 +64,6 @@ class SeedsRunner:
             yield Chunk(_filled(jax.tree.structure(state), leaves), measures, seconds)
 
     def call(self, index: int, request: EnvCall) -> list[Any]:
-        """The answers of a seed's copies."""
         return self._actor_pool.call(index % self._workers, (self._seeds[index], request))
 
     def close(self) -> None:
@@ -73,13 +71,12 @@ class SeedsRunner:
         self._opened.close()
 
 
-class _Seeds:
+class _SeedWorker:
     """A worker's job. It keeps each seed's runner, and so its open episodes."""
 
     def __init__(
         self, make_runner: Callable[[], Runner], resumes: int, worker: int, generation: int
     ) -> None:
-        del worker
         self._make_runner, self._resumes = make_runner, resumes + generation
         self._early: list[tuple[int, EnvCall]] = []
         """A replacement is sent its requests before it has any environments."""

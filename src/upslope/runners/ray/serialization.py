@@ -30,7 +30,7 @@ class SerializedCode(NamedTuple):
 
     @classmethod
     def of(cls, content: Any) -> "SerializedCode":
-        """Refuses what cannot be pickled."""
+        """Raises for what cannot be pickled."""
         try:
             forms = [pickled(content)]
         except Exception as error:

@@ -30,7 +30,7 @@ Variables = Mapping[str, str | None]
 
 
 def import_ray() -> Any:
-    """The module, or a refusal with the command that installs it."""
+    """Import Ray, or raise an error with the command that installs it."""
     # Under `uv run`, Ray would upload the working directory and install it again for each worker.
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     return import_extra("ray", "ray", "Running on Ray")

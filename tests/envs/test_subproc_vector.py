@@ -19,7 +19,7 @@ from upslope.training.run_options import RunOptions
 
 
 def troubled(folder, trouble):
-    """A class that cannot be imported, like a notebook's. Its copy 3 has trouble at step 7."""
+    """A class that cannot be imported, like a notebook's. Environment 3 fails at step 7."""
 
     class Troubled(probes.Constant):
         def reset(self, *, seed=None, options=None):
@@ -48,8 +48,8 @@ def jam():
 @pytest.mark.parametrize(
     ("trouble", "words"),
     [
-        (jam, r"(?s)copy 3, at its step 7, raised ValueError.*Traceback.*in jam"),
-        (lambda: os._exit(5), "copies 2 to 3 died with exit code 5"),
+        (jam, r"(?s)Environment 3, at its step 7, raised ValueError.*Traceback.*in jam"),
+        (lambda: os._exit(5), "environments 2 to 3 died with exit code 5"),
         (lambda: sys.exit(6), "exit code 6"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), r"exit code -9 \(Killed"),
     ],
@@ -64,9 +64,9 @@ def test_trouble_is_reported_and_leaves_no_process(trouble, words, tmp_path, mon
 
 def test_an_exception_in_this_process_keeps_its_cause(tmp_path, monkeypatch):
     monkeypatch.setattr("upslope.runners.host.training_seed", lambda *_: 0)
-    with pytest.raises(up.UpslopeError, match="copy 3, at its step 7, raised") as refusal:
+    with pytest.raises(up.UpslopeError, match="Environment 3, at its step 7, raised") as raised:
         drive.train(drive.small(), troubled(tmp_path, jam), env_workers=0)
-    assert isinstance(refusal.value.__cause__, ValueError)
+    assert isinstance(raised.value.__cause__, ValueError)
 
 
 UNGUARDED = """

@@ -48,7 +48,7 @@ def test_workers_are_divided_among_seeds(ray, seeds, layout):
     assert ray.layout(up.DQN(), seeds) == layout
 
 
-def test_automatic_copies_grow_only_until_each_worker_has_one():
+def test_automatic_environments_grow_only_until_each_worker_has_one():
     agents = up.PPO(), up.A3C(), up.DiCE(up.PPO()), up.PPO(num_envs=3)
     counts = [[settled(x, ray_workers=n).values()["num_envs"] for x in agents] for n in (3, 11)]
     assert settled(up.A3C(num_envs=6), ray_workers=3).gradient_workers == 2
@@ -115,7 +115,9 @@ def test_a_config_from_a_cluster_runs_without_ray(tmp_path, monkeypatch):
     assert [x.options.ray for x in plans] == [up.Ray(8, "10.9.8.7:6379", mode="sync"), None]
 
 
-def test_a_parcel_holds_the_users_modules_for_a_machine_that_lacks_them(tmp_path, monkeypatch):
+def test_serialized_code_holds_the_users_modules_for_a_machine_that_lacks_them(
+    tmp_path, monkeypatch
+):
     (tmp_path / "own_rewards.py").write_text("def pay():\n    return 7\n")
     monkeypatch.syspath_prepend(tmp_path)
     import own_rewards

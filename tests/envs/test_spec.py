@@ -17,7 +17,7 @@ class Watched(probes.Constant):
         self.closed = True
 
 
-def test_an_instance_is_one_copy_and_stays_open():
+def test_an_instance_is_one_environment_and_stays_open():
     env = Watched()
     run = drive.train(drive.small(num_envs=None), env, steps=16)
     assert (run.policy.agent.num_envs, env.time, env.closed) == (1, 1, False)
@@ -29,7 +29,7 @@ def test_a_vector_environment_fixes_the_count_and_stays_open():
     assert not env.closed
 
 
-def test_copies_from_a_factory_are_closed():
+def test_environments_from_a_factory_are_closed():
     made = []
     drive.train(drive.small(), lambda: made.append(Watched()) or made[-1], eval_every=128)
     assert len(made) > 4

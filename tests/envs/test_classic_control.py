@@ -1,4 +1,4 @@
-"""Each twin against Gymnasium, step for step."""
+"""Each JAX port against Gymnasium, step for step."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from upslope.envs.classic_control import TWINS, State
+from upslope.envs.classic_control import JAX_PORTS, State
 from upslope.envs.spec import has_jax_port, resolve
 
 
@@ -20,12 +20,12 @@ def pumping(env_id, env, obs):
     return env.action_space.high * np.sign(speed or 1)
 
 
-@pytest.mark.parametrize("env_id", TWINS)
+@pytest.mark.parametrize("env_id", JAX_PORTS)
 def test_every_step_matches(env_id):
     """Both start each step from Gymnasium's state, since chaos would magnify float32's rounding."""
-    twin, env = TWINS[env_id], gym.make(env_id)
-    assert (twin.observation_space, twin.action_space) == (env.observation_space, env.action_space)
-    step, key = jax.jit(twin.step), jax.random.key(0)
+    port, env = JAX_PORTS[env_id], gym.make(env_id)
+    assert (port.observation_space, port.action_space) == (env.observation_space, env.action_space)
+    step, key = jax.jit(port.step), jax.random.key(0)
     env.action_space.seed(0)
     endings = set()
     for episode in range(8):
@@ -36,7 +36,7 @@ def test_every_step_matches(env_id):
             state = State(np.array(env.unwrapped.state, np.float32), time)
             obs, reward, terminated, truncated, _ = env.step(action)
             state, *ours, _ = step(key, state, np.asarray(action))
-            np.testing.assert_allclose(ours[0], obs, rtol=1e-4, atol=1e-4 * twin_scale(env_id))
+            np.testing.assert_allclose(ours[0], obs, rtol=1e-4, atol=1e-4 * port_scale(env_id))
             assert ours[1] == pytest.approx(reward, abs=1e-3)
             assert (ours[2], ours[3]) == (terminated, truncated)
             time, ended = state.time, terminated or truncated
@@ -44,16 +44,16 @@ def test_every_step_matches(env_id):
     assert endings == ({False} if env_id == "Pendulum-v1" else {False, True})
 
 
-def twin_scale(env_id):
+def port_scale(env_id):
     return 0.01 if "MountainCar" in env_id else 1
 
 
-@pytest.mark.parametrize("env_id", TWINS)
-def test_free_running_twins_stay_together(env_id):
-    twin, env = TWINS[env_id], gym.make(env_id)
+@pytest.mark.parametrize("env_id", JAX_PORTS)
+def test_free_running_ports_stay_together(env_id):
+    port, env = JAX_PORTS[env_id], gym.make(env_id)
     env.reset(seed=0)
     env.action_space.seed(0)
-    state, step = State(np.array(env.unwrapped.state, np.float32), np.int32(0)), jax.jit(twin.step)
+    state, step = State(np.array(env.unwrapped.state, np.float32), np.int32(0)), jax.jit(port.step)
     for _ in range(9):
         action = env.action_space.sample()
         state, obs, *_ = step(jax.random.key(0), state, np.asarray(action))
@@ -62,12 +62,12 @@ def test_free_running_twins_stay_together(env_id):
 
 @pytest.mark.parametrize("env_id", ["MountainCar-v0", "MountainCarContinuous-v0"])
 def test_the_left_wall_stops_the_car(env_id):
-    action = np.zeros(TWINS[env_id].action_space.shape, np.int32)
-    _, obs, *_ = TWINS[env_id].step(None, State(np.float32([-1.19, -0.05]), 0), action)
+    action = np.zeros(JAX_PORTS[env_id].action_space.shape, np.int32)
+    _, obs, *_ = JAX_PORTS[env_id].step(None, State(np.float32([-1.19, -0.05]), 0), action)
     assert obs.tolist() == pytest.approx([-1.2, 0])
 
 
-@pytest.mark.parametrize("env_id", TWINS)
+@pytest.mark.parametrize("env_id", JAX_PORTS)
 def test_starts_have_the_same_distribution(env_id):
     env = gym.make(env_id)
     theirs = np.array([env.reset(seed=seed)[0] for seed in range(1_000)])
@@ -84,12 +84,12 @@ def test_starts_have_the_same_distribution(env_id):
         {"entry_point": "tests.support.probes:Constant"},
     ],
 )
-def test_a_twin_stands_in_only_for_gymnasiums_own_registration(change, monkeypatch):
+def test_a_port_stands_in_only_for_gymnasiums_own_registration(change, monkeypatch):
     assert has_jax_port("CartPole-v1")
     changed = dataclasses.replace(gym.spec("CartPole-v1"), **change)
     monkeypatch.setitem(gym.registry, "CartPole-v1", changed)
     assert resolve("CartPole-v1", None, None).compiled is None
 
 
-def test_arguments_rule_the_twin_out():
+def test_arguments_rule_the_port_out():
     assert resolve("Pendulum-v1", {"g": 3.0}, None).compiled is None

@@ -67,7 +67,7 @@ def test_settings_are_frozen_and_keyword_only():
         up.PPO(8)
 
 
-def test_dials_are_no_part_of_the_structure():
+def test_hyperparameters_are_no_part_of_the_structure():
     assert up.PPO(gamma=0.5, learning_rate=1).structure() == up.PPO().structure()
     assert up.PPO(max_grad_norm=None).structure() != up.PPO().structure()
 
