@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,6 @@ from upslope.envs.spec import EnvSpec, resolve, takes_arguments
 from upslope.inference.policy import BatchedPolicy, Policy, PolicyData, PolicyMetadata, parts_of
 from upslope.io import serialization
 from upslope.runners.base import Abandoned
-from upslope.training.final_checks import greedy_shortfall
 
 ENDLESS_STEPS = 10_000
 """How much is played of episodes that show no sign of ending."""
@@ -91,6 +90,16 @@ def evaluate(
         for message in greedy_shortfall(result.mean, trained.metadata.training_returns, "sample"):
             warnings.warn(message, UpslopeWarning, stacklevel=2)
     return result
+
+
+def greedy_shortfall(score: float, training: Sequence[float] | None, option: str) -> Iterator[str]:
+    """Says so if the likeliest actions score far below the sampled ones of training."""
+    if training and training[0] - score > max(2 * training[1], 0.5 * abs(training[0]), 1e-9):
+        yield (
+            f"Greedy play scores {score:.4g}, where the last training episodes, whose actions are "
+            f"sampled, scored {training[0]:.4g}. The policy may need its randomness: evaluate "
+            f"with {option}=True, and act with sample=True."
+        )
 
 
 def arguments_for(metadata: PolicyMetadata, env: Any, given: Mapping[str, Any] | None) -> Any:

@@ -1,1 +1,1 @@
-"""Metrics, the progress bar and TensorBoard."""
+"""Metrics and the progress bar."""

@@ -1,7 +1,7 @@
 """What the rows of one seed add up to."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -67,16 +67,6 @@ def recent_returns(rows: Sequence[Row]) -> tuple[float, float] | None:
     scored = [row for row in reversed(rows) if row["episode/count"]]
     last = _pooled(scored, 1, _LEAST_EPISODES) if scored else None
     return (float(last.mean), last.spread) if last and last.episodes >= _LEAST_EPISODES else None
-
-
-def greedy_shortfall(score: float, training: Sequence[float] | None, option: str) -> Iterator[str]:
-    """Says so if the likeliest actions score far below the sampled ones of training."""
-    if training and training[0] - score > max(2 * training[1], 0.5 * abs(training[0]), 1e-9):
-        yield (
-            f"Greedy play scores {score:.4g}, where the last training episodes, whose actions are "
-            f"sampled, scored {training[0]:.4g}. The policy may need its randomness: evaluate "
-            f"with {option}=True, and act with sample=True."
-        )
 
 
 class _Pool(NamedTuple):

@@ -11,12 +11,12 @@ from upslope.backend.cache import configure_jax
 from upslope.core.errors import CrashError, UpslopeError, UpslopeWarning, brief
 from upslope.core.interfaces import BuiltAgent
 from upslope.envs.probing import Probe, has_one_start
+from upslope.inference.evaluate import greedy_shortfall
 from upslope.inference.policy import Policy, parts_of
 from upslope.io.config_file import read_config, write_config
 from upslope.io.run_folder import CONFIG, INIT, RunFolder
 from upslope.logging.metrics import Row
 from upslope.logging.progress import Progress
-from upslope.logging.tensorboard import TensorBoardLogger
 from upslope.registry import all_schedules, build
 from upslope.runners.devices import Devices
 from upslope.training import final_checks
@@ -26,6 +26,7 @@ from upslope.training.memory_check import check_memory, out_of_memory_errors
 from upslope.training.run_config import RunConfig
 from upslope.training.setup import Setup, probed, require_same_network, set_up
 from upslope.training.signals import HeldSignals
+from upslope.training.tensorboard import TensorBoardLogger
 from upslope.training.trainer import Trainer
 
 
@@ -216,9 +217,7 @@ class _Session:
                 final_checks.lack_of_progress(rows, num_envs, was_trained=plan.init is not None)
             ]
             if is_greedy and (score := rows[-1].get("eval/return")) is not None:
-                found += final_checks.greedy_shortfall(
-                    score, final_checks.recent_returns(rows), "eval_sample"
-                )
+                found += greedy_shortfall(score, final_checks.recent_returns(rows), "eval_sample")
             messages += [f"Seed {position.seed}: {text}" for text in found if text]
         if plan.addons and any(trainer.policy(x).sparsity == 1 for x in trainer.positions):
             messages.append("Pruning has masked every weight of the policy. Lower its threshold.")

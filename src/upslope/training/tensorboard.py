@@ -14,9 +14,9 @@ from upslope.core.extras import import_extra
 from upslope.envs.spec import EnvSpec
 from upslope.io import container
 from upslope.io.run_folder import RunFolder
-from upslope.logging.diagnostics import Diagnostics
 from upslope.logging.metrics import Row
 from upslope.runners.base import Abandoned
+from upslope.training.diagnostics import Diagnostics
 from upslope.training.run_config import RunConfig
 from upslope.training.trainer import Trainer
 
