@@ -11,6 +11,7 @@ from scipy import stats
 
 import upslope as up
 from tests.support import drive, probes
+from upslope.io import container
 
 RICH = {"memory": "gru", "see_last_action": True, "see_last_reward": True}
 
@@ -299,3 +300,63 @@ def test_a_learner_of_format_1_still_opens(tmp_path):
     learner.observe({"place": [0], "clock": 2}, 1, False, False)
     assert learner.update().item_losses["policy"].shape == (2,)
     assert learner.steps == 4
+
+
+READS_INFO = [
+    up.Loss("cost", lambda net, batch: batch.info["cost"], info=["cost"]),
+    up.Loss("heat", lambda net, batch: batch.info["motor/heat"], info=["motor/heat"]),
+]
+
+
+def observe_costs(learner, costs):
+    for cost in costs:
+        learner.act([0])
+        info = {"cost": cost, "motor": {"heat": -cost}, "unused": "text"}
+        learner.observe([0], 1, False, False, info=info)
+
+
+def test_chosen_info_values_reach_losses_and_survive_a_save(tmp_path):
+    learner = learner_for(probes.Constant(), addons=READS_INFO, rollout_steps=2)
+    observe_costs(learner, [3])
+    learner.save(tmp_path / "learner")
+    learner = up.Learner.load(tmp_path / "learner", addons=READS_INFO)
+    observe_costs(learner, [5])
+    losses = learner.update().item_losses
+    assert (losses["cost"].tolist(), losses["heat"].tolist()) == ([3, 5], [-3, -5])
+
+    obs, zeros = np.zeros((2, 1)), np.zeros(2)
+    steps = dict.fromkeys(("action", "reward", "terminated", "truncated"), zeros)
+    batch = up.Trajectory(obs=obs, next_obs=obs, **steps)
+    with pytest.raises(up.UpslopeError, match="Pass that dict as info="):
+        learner.update(batch)
+    with pytest.raises(up.UpslopeError, match=r"info\['cost'\] has shape \(3,\)"):
+        learner.update(dataclasses.replace(batch, info={"cost": [1, 2, 3]}))
+    info = {"cost": [7, 8], "motor/heat": [True, False]}
+    losses = learner.update(dataclasses.replace(batch, info=info)).item_losses
+    assert (losses["cost"].tolist(), losses["heat"].tolist()) == ([7, 8], [1, 0])
+
+
+def test_missing_or_non_finite_info_raises_and_changes_nothing():
+    learner = learner_for(probes.Constant(), addons=READS_INFO, num_envs=2)
+    obs, zeros = np.zeros((2, 1)), np.zeros(2)
+    good = {"cost": zeros, "_cost": np.ones(2, bool), "motor": {"heat": zeros}}
+    learner.act(obs)
+    for info, words in (
+        (None, "reads 'cost', 'motor/heat' from each step's info"),
+        ({"cost": zeros}, "info has no key 'motor/heat'"),
+        (good | {"cost": [0, np.nan]}, r"info\['cost'\] holds a non-finite value at \[1\]"),
+        (good | {"cost": "high"}, "must be numbers"),
+        (good | {"_cost": np.array([True, False])}, r"holds no value at \[1\]"),
+    ):
+        with pytest.raises(up.UpslopeError, match=words):
+            learner.observe(obs, zeros, zeros, zeros, info=info)
+    learner.observe(obs, zeros, zeros, zeros, info=good)
+
+
+def test_info_that_nothing_reads_is_not_saved(tmp_path):
+    learner = learner_for(probes.Constant(), rollout_steps=2)
+    observe_costs(learner, [np.nan])
+    learner.save(tmp_path / "learner")
+    names = container.read(tmp_path / "learner", "learner").arrays
+    fields = {name.split("/")[2] for name in names if name.startswith("rows/outcome/")}
+    assert fields == {"reward", "terminated", "truncated", "next_obs", "next_mask"}

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -227,15 +227,24 @@ class Learner:
         return space.to_env(action) if self._lead else space.unbatch(space.to_env(action))[0]
 
     def observe(
-        self, next_obs: Any, reward: Any, terminated: Any, truncated: Any, *, mask: Any = None
+        self,
+        next_obs: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        mask: Any = None,
+        info: Mapping[str, Any] | None = None,
     ) -> None:
         """Record what the last action led to. `next_obs` is the true successor, never a reset.
 
         `mask` is the one at `next_obs`. Agents that learn action values need it for their targets.
+        `info` is the step's. It is needed if the agent or an add-on asks for some of its values.
         """
         if not self._pending:
             raise UpslopeError("observe needs an action to follow. Call act first.")
         step_result = self._read.step_result(reward, terminated, truncated, next_obs, mask)
+        step_result = step_result._replace(info=self._read.info(info, self._agent.info_keys))
         following = next_timestep(step_result, None, None, np)
         self._rows.append(self._pending._replace(step_result=step_result))
         self._stream = _Stream(self._stream.carry, following.first, following.last_reward)
@@ -341,9 +350,9 @@ class Learner:
         obs = self._agent.spaces.observation.blank(len(first))
         timestep = TimeStep(obs, self._read.mask(None, None), first, reward)
         action, _, extras = self._programs.act.eval_shape(*self._acting(timestep))
-        return _Turn(
-            timestep, action, extras, carry, StepResult(reward, first, first, obs, timestep.mask)
-        )
+        info = dict.fromkeys(self._agent.info_keys, reward) or None
+        step_result = StepResult(reward, first, first, obs, timestep.mask, info)
+        return _Turn(timestep, action, extras, carry, step_result)
 
     def _learn(self, rollout: Rollout) -> Any:
         span = self._options.steps or 1

@@ -1,7 +1,7 @@
 """Transitions made elsewhere, and the checks they pass before anything learns from them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,8 @@ class Trajectory:
     """Used as given, without standardising. `None` means GAE."""
     value_target: Any = None
     """In the units of the rewards. `None` means the λ-return."""
+    info: Mapping[str, Any] | None = None
+    """The `info` values that the agent or its add-ons ask for, each shaped like the rewards."""
 
 
 class Reader:
@@ -91,6 +93,30 @@ class Reader:
         self.refuse(name, {"a value that is neither true nor false": numbers * numbers != numbers})
         return numbers.astype(bool)
 
+    def info(self, info: Any, keys: Sequence[str]) -> dict[str, NDArray[np.float32]] | None:
+        """The values of `keys`, in which "/" joins nested keys. `None` if there are no keys."""
+        if not keys:
+            return None
+        if not isinstance(info, Mapping):
+            raise UpslopeError(
+                f"The agent or an add-on reads {', '.join(map(repr, keys))} from each step's info. "
+                f"Pass that dict as info=, not {brief(info)}."
+            )
+        flat, values = dict(_flattened(info)), {}
+        for key in keys:
+            if key not in flat:
+                raise UpslopeError(
+                    f"info has no key {key!r}, which the agent or an add-on reads at every step. "
+                    f"Its keys are {brief(list(flat))}."
+                )
+            values[key] = self.numbers(f"info[{key!r}]", flat[key])
+            # A Gymnasium vector environment fills in 0 for a missing value, and flags it in "_key".
+            parent, slash, name = key.rpartition("/")
+            is_given = flat.get(f"{parent}{slash}_{name}")
+            if np.shape(is_given) == self._lead and np.asarray(is_given).dtype == bool:
+                self.refuse(f"info[{key!r}]", {"no value": np.logical_not(is_given)})
+        return values
+
     def step_result(
         self, reward: Any, terminated: Any, truncated: Any, next_obs: Any, next_mask: Any
     ) -> StepResult:
@@ -120,6 +146,14 @@ class Reader:
 
     def _shaped(self, values: NDArray[Any]) -> NDArray[Any]:
         return values.reshape(self._shape + values.shape[len(self._lead) :])
+
+
+def _flattened(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in info.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
 
 
 @contextlib.contextmanager
@@ -159,7 +193,7 @@ def as_rollout(batch: Any, agent: BuiltAgent, for_replay: bool) -> tuple[Rollout
     read = Reader(agent.spaces, lead, (steps, streams))
     step_result = read.step_result(
         batch.reward, batch.terminated, batch.truncated, batch.next_obs, batch.next_mask
-    )
+    )._replace(info=read.info(batch.info, agent.info_keys))
     if for_replay:
         step_result.truncated[:-1] |= _gaps(
             read.observation("obs", batch.obs), step_result.next_obs
