@@ -1,4 +1,4 @@
-"""Agents by name, and built agents by what shapes them."""
+"""Agents by name, and a cache of built agents by structure."""
 
 import functools
 import re

@@ -14,7 +14,6 @@ _EXAMPLES = {"auxiliary": "inverse=0.1 forward=0.1", "prune": "sparsity=0.9"}
 
 
 def add(parser: Parser) -> None:
-    """Declare the flags."""
     for name, kind in NAMED.items():
         settings = ", ".join(field.name for field in dataclasses.fields(kind))
         doc = f"Add up.{kind.__name__}, as in --{name} {_EXAMPLES[name]}. Settings: {settings}."

@@ -17,7 +17,7 @@ from upslope.io import serialization
 from upslope.io.run_folder import BEST, POLICY, policy_files
 from upslope.registry import AGENTS, given_agent
 from upslope.runners.devices import Devices
-from upslope.training.run_config import RunConfig, refuse_recorded_code
+from upslope.training.run_config import RunConfig, check_no_recorded_code
 
 AGENT = f"One of {', '.join(AGENTS)}; or your own, as file.py:Name."
 ENV = "A Gymnasium id, module:Id-v0, file.py:Name, gymnax/Name or a map in a .txt file."
@@ -26,7 +26,6 @@ QUIET = "Show no progress."
 
 
 def add_environment_flags(parser: Parser) -> None:
-    """Add --env-kwargs."""
     parser.flag("env_kwargs", _ENV_KWARGS, "YAML")
 
 
@@ -50,16 +49,16 @@ def environment_of(policy: Policy, given: Mapping[str, Any]) -> tuple[Any, Any]:
     metadata = parts_of(policy).metadata
     recorded = serialization.recall(metadata.env)
     if "env" not in given:
-        refuse_recorded_code(recorded, "env", "--env FILE.py:NAME")
+        check_no_recorded_code(recorded, "env", "--env FILE.py:NAME")
     env = grid_task.pinned(given.get("env", recorded))[0]
     return env, arguments_for(metadata, env, given.get("env_kwargs"))
 
 
-def new_folder(plan: RunConfig, prefix: str = "") -> Path:
+def new_folder(config: RunConfig, prefix: str = "") -> Path:
     """A short name that is legal on every system. The config keeps the real id."""
-    name = "map" if grid_task.is_map(plan.env) else serialization.short_name(plan.env)
+    name = "map" if grid_task.is_map(config.env) else serialization.short_name(config.env)
     env = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40]
-    stem = f"{prefix}{plan.agent.name}-{env}".rstrip("-")
+    stem = f"{prefix}{config.agent.name}-{env}".rstrip("-")
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     return next(path for name in names if not (path := Path("runs", name)).exists())
 
@@ -86,7 +85,7 @@ def add_policy_flags(parser: Parser, *, plays: bool) -> None:
 
 
 def saved_policies(given: Mapping[str, Any]) -> Iterator[tuple[Path, Policy]]:
-    """Those that the flags name, each read when it is asked for."""
+    """The policies that the flags name, each read when it is asked for."""
     for file in policy_files(Path(given["path"]).expanduser(), BEST if "best" in given else POLICY):
         yield file, load_policy(file, given)
 

@@ -29,10 +29,10 @@ from upslope.inference.policy import parts_of
 from upslope.io import config_file, serialization
 from upslope.io.run_folder import RunFolder
 from upslope.registry import AGENTS
-from upslope.training.api import recorded_plan
+from upslope.training.api import recorded_config
 from upslope.training.launch import Run, launch
 from upslope.training.presets import PRESETS
-from upslope.training.run_config import RunConfig, refuse_recorded_code
+from upslope.training.run_config import RunConfig, check_no_recorded_code
 from upslope.training.run_options import RAY_OPTIONS, RunOptions
 
 _EVAL_ENV = "Another environment to evaluate on."
@@ -70,19 +70,19 @@ def run_train(arguments: Sequence[str]) -> None:
     given |= addon_flags.read(given, values)
     for name, value in values.items():
         if name not in given:
-            refuse_recorded_code(value, name, f"--{name.replace('_', '-')} on the command line.")
+            check_no_recorded_code(value, name, f"--{name.replace('_', '-')} on the command line.")
     for name, derived in _DERIVED:
         if given.get(name, values.get(name)) != values.get(name) and name in values:
             values.pop(derived, None)  # It was worked out for the value that is being replaced.
     if given.get("ray_workers") == "0":
         values = {name: x for name, x in values.items() if name not in RAY_OPTIONS}
     values |= given
-    plan = dataclasses.replace(
+    config = dataclasses.replace(
         RunConfig.from_values(values), evaluates="eval_every" not in values, is_command=True
     )
-    folder = RunFolder.at(out or new_folder(plan))
+    folder = RunFolder.at(out or new_folder(config))
     folder.require_free()
-    _summarise(launch(plan, folder, progress=not quiet))
+    _summarise(launch(config, folder, progress=not quiet))
 
 
 def run_resume(arguments: Sequence[str]) -> None:
@@ -112,8 +112,8 @@ def run_resume(arguments: Sequence[str]) -> None:
     folder, quiet = RunFolder.at(given.pop("path")), given.pop("quiet", False)
     code = {name: given.pop(name) for name in serialization.CODE_SETTINGS if name in given}
     agent = given.pop("agent", None)
-    plan = dataclasses.replace(recorded_plan(folder, given, agent, code), is_command=True)
-    _summarise(launch(plan, folder, resuming=True, progress=not quiet))
+    config = dataclasses.replace(recorded_config(folder, given, agent, code), is_command=True)
+    _summarise(launch(config, folder, resuming=True, progress=not quiet))
 
 
 def run_eval(arguments: Sequence[str]) -> None:
@@ -141,8 +141,8 @@ def run_eval(arguments: Sequence[str]) -> None:
         print(json.dumps(summary))
         return
     for file, result in results.items():
-        spread = f"sd {result.returns.std():.4g}, {len(result.returns)} episodes"
-        print(f"{file}: mean return {result.mean:.6g} ({spread})")
+        details = f"sd {result.returns.std():.4g}, {len(result.returns)} episodes"
+        print(f"{file}: mean return {result.mean:.6g} ({details})")
     if len(results) > 1:
         print(f"All {len(results)} seeds: mean return {returns.mean():.6g}")
 

@@ -1,4 +1,4 @@
-"""The entry point: choose a command, and show a refusal as one message."""
+"""The entry point: choose a command, and show an error as one message."""
 
 import importlib
 import io
@@ -15,12 +15,12 @@ from upslope.core.errors import UpslopeError, UpslopeWarning, unknown_name
 
 COMMANDS = {
     "check": "Look for what would spoil a run in an environment.",
-    "tune": "Search for good settings and write them as a config.",
+    "tune": "Search for good hyperparameters and write them as a config.",
     "train": "Train an agent and write a run folder.",
-    "resume": "Go on with the run in a folder.",
+    "resume": "Continue the run in a folder.",
     "eval": "Play a saved policy and print its return.",
     "report": "Compare runs in one HTML page, picture or table.",
-    "record": "Film a saved policy as a GIF or an MP4.",
+    "record": "Record a saved policy as a GIF or an MP4.",
     "export": "Write a saved policy as an ONNX model.",
     "options": "Draw a gridworld's eigenvectors and options, or those that a run learned.",
     "list": "Show the agents, compiled environments and presets.",
@@ -43,7 +43,7 @@ commands:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. The exit code is 0, 1 for a refusal, or 130 after Ctrl-C."""
+    """Run a command. The exit code is 0, 1 for an error, or 130 after Ctrl-C."""
     command, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows has no Greek letters.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -41,28 +41,28 @@ def run_options(arguments: Sequence[str]) -> None:
     add_code_flags(parser)
     given = with_objects(parser.read(arguments))
     require_matplotlib()
-    source = Path(given["source"]).expanduser()
-    if len(source.parts) > 1 and ":" not in source.name and not source.exists():
-        raise UpslopeError(f"There is no run folder, policy or map at {source}.")
-    is_run = source.is_dir() or source.suffix == ".safetensors"
-    home = source if source.is_dir() else source.parent if is_run else Path()
+    path = Path(given["source"]).expanduser()
+    if len(path.parts) > 1 and ":" not in path.name and not path.exists():
+        raise UpslopeError(f"There is no run folder, policy or map at {path}.")
+    is_run = path.is_dir() or path.suffix == ".safetensors"
+    home = path if path.is_dir() else path.parent if is_run else Path()
     out = given.get("out", home / "options")
     for name in given.keys() & ({"count", "steps"} if is_run else {"env", "agent", *CODE_SETTINGS}):
         raise UpslopeError(
             f"--{name} does not apply to a {'run' if is_run else 'map'}. Leave it out."
         )
     if is_run:
-        policy = load_policy(source, given)
-        options.LearnedOptions(policy)  # Another agent's is refused ahead of its environment.
+        policy = load_policy(path, given)
+        options.LearnedOptions(policy)  # Check the agent before the environment.
         env = _gridworld(*environment_of(policy, given))
         paths = options.draw(env, out, policy=policy)
     else:
-        grid = Grid.read(source) if source.is_file() else given["source"]
+        grid = Grid.read(path) if path.is_file() else given["source"]
         env, count = _gridworld(grid, given.get("env_kwargs")), given.get("count")
         steps = convert(given.get("steps", _STEPS), int, "steps")
         if steps < 0:
             raise UpslopeError(f"steps must be at least 0, not {steps}.")
-        paths = options.draw(env, out, count=count)  # Whatever is refused, is before the wait.
+        paths = options.draw(env, out, count=count)  # Any error comes before the wait.
         if steps:
             walk = GridWorld(
                 env.grid, slip=env.slip, observation=env.observation, start="random", goals=()

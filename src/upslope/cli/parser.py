@@ -16,7 +16,7 @@ from upslope.registry import AGENTS, given_agent
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports only the flags that were given, and refuses like the rest of the package."""
+    """Reports only the flags that were given, and raises `UpslopeError` for bad ones."""
 
     def __init__(self, command: str, usage: str) -> None:
         super().__init__(
@@ -73,7 +73,7 @@ class Parser(argparse.ArgumentParser):
         }
 
     def error(self, message: str) -> NoReturn:
-        """Refuse, where argparse would exit."""
+        """Raise, where argparse would exit."""
         hint = " A flag may have taken it, so put it first." * ("required: DIR" in message)
         usage = (self.usage or "") % {"prog": self.prog}
         raise UpslopeError(f"{message}.{hint} See {self.prog} --help. Usage: {usage}")
@@ -109,7 +109,7 @@ def parse_yaml(name: str, text: str) -> Any:
         ):
             raise UpslopeError("write it as in '{size: 5}', with a space after each colon.")
         if name == "env_kwargs":
-            config_file.refuse_unclear(value)
+            config_file.check_unambiguous(value)
         return config_file.as_text(value)
     except UpslopeError as error:
         raise UpslopeError(f"--{name.replace('_', '-')}: {error}") from None

@@ -69,9 +69,9 @@ def run_tune(arguments: Sequence[str]) -> None:
     given = {"seeds": 3, "eval_episodes": 20, **with_objects(parser.read(arguments))}
     options, quiet = TuneOptions(**taken(given, TuneOptions)), given.pop("quiet", False)
     out, ranges = given.pop("out", None), given.pop("space", None)
-    plan = dataclasses.replace(RunConfig.from_values(given), is_command=True)
-    space = SearchSpace.of(plan.agent, ranges, set(given))
-    found = search(plan, space, options, out or new_folder(plan, "tune-"), not quiet)
+    config = dataclasses.replace(RunConfig.from_values(given), is_command=True)
+    space = SearchSpace.of(config.agent, ranges, set(given))
+    found = search(config, space, options, out or new_folder(config, "tune-"), not quiet)
     for name in space.ranges:
         print(f"{name}: {found.agent.values()[name]}")
     print(

@@ -101,8 +101,8 @@ def _int(value: Any) -> int:
     return int(exact)
 
 
-def refuse_thousands(text: str) -> None:
-    """Refuse a list in which a comma probably groups the digits of one number."""
+def check_thousands(text: str) -> None:
+    """Raise if a comma in a list probably groups the digits of one number."""
     group = r"(?<![\w.])[0-9]{1,3},0[0-9]{2}(?![\w])"
     if re.search(r",\s|[0-9]\s+[0-9]", text):  # Its items are set apart in another way.
         group += r"|(?<![\w.])[0-9],[0-9]{3}(?![\w])"
@@ -115,7 +115,7 @@ def refuse_thousands(text: str) -> None:
 
 def _items(value: Any) -> Sequence[Any]:
     if isinstance(value, str):
-        refuse_thousands(value)
+        check_thousands(value)
         return value.strip().strip("[]()").replace(",", " ").split()
     return value if isinstance(value, list | tuple) else [value]
 

@@ -25,9 +25,9 @@ from upslope.io import serialization
 from upslope.runners.base import Abandoned
 
 ENDLESS_STEPS = 10_000
-"""How much is played of episodes that show no sign of ending."""
+"""Where episodes that show no sign of ending are truncated."""
 _PATIENCE = 10
-"""So many times as much is played of the first, to find that out."""
+"""The first such episode is played this many times longer, to find that out."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ class EvalOptions(Config):
 
     episodes: int = setting(100, "Episodes to play.", least=1, most=10_000_000)
     seed: int = setting(0, "Seed of the episodes.", least=0)
-    sample: bool = setting(False, "Sample actions instead of taking the likeliest.")
-    max_episode_steps: int | None = setting(None, "Cut episodes after so many steps.", least=1)
-    compiled: bool | None = setting(False, "Play on the compiled twin of the environment.")
+    sample: bool = setting(False, "Sample actions instead of acting greedily.")
+    max_episode_steps: int | None = setting(None, "Truncate episodes at this length.", least=1)
+    compiled: bool | None = setting(False, "Play on the environment's JAX port.")
 
 
 def evaluate(
@@ -83,8 +83,8 @@ def evaluate(
     )
     configure_jax()
     arguments = arguments_for(trained.metadata, env, env_kwargs)
-    with contextlib.closing(resolve(env, arguments, options.compiled)) as source:
-        result = play_episodes(trained, fitted(source, trained), options)
+    with contextlib.closing(resolve(env, arguments, options.compiled)) as env_spec:
+        result = play_episodes(trained, fitted(env_spec, trained), options)
     is_as_trained = env_kwargs is None and _is_same(trained.metadata, env)
     if is_as_trained and not (options.sample or options.max_episode_steps):
         for message in greedy_shortfall(result.mean, trained.metadata.training_returns, "sample"):
@@ -93,7 +93,7 @@ def evaluate(
 
 
 def greedy_shortfall(score: float, training: Sequence[float] | None, option: str) -> Iterator[str]:
-    """Says so if the likeliest actions score far below the sampled ones of training."""
+    """A warning if greedy actions score far below the sampled ones of training."""
     if training and training[0] - score > max(2 * training[1], 0.5 * abs(training[0]), 1e-9):
         yield (
             f"Greedy play scores {score:.4g}, where the last training episodes, whose actions are "
@@ -122,21 +122,21 @@ def _is_same(metadata: PolicyMetadata, env: Any) -> bool:
     )
 
 
-def fitted(source: EnvSpec, trained: PolicyData) -> EnvSpec:
-    """The source with its observations stored as the policy reads them, if their spaces match."""
-    ours, theirs = trained.agent.spaces, source.spaces
+def fitted(env_spec: EnvSpec, trained: PolicyData) -> EnvSpec:
+    """The spec with observations stored as the policy reads them. Raises if the spaces differ."""
+    ours, theirs = trained.agent.spaces, env_spec.spaces
     if trained.metadata.preprocessing and atari.is_screen(theirs.observation.gym.shape or ()):
         ours.require_match(theirs._replace(observation=ours.observation), "The policy")
-        return source
+        return env_spec
     ours.require_match(theirs, "The policy")
-    return source.with_spaces(theirs.read_like(ours))
+    return env_spec.with_spaces(theirs.read_like(ours))
 
 
 def play_episodes(
-    trained: PolicyData, source: EnvSpec, options: EvalOptions, watch: Watch | None = None
+    trained: PolicyData, env_spec: EnvSpec, options: EvalOptions, watch: Watch | None = None
 ) -> Evaluation:
-    """Evaluate once, on a source that has been `fitted`."""
-    with contextlib.closing(Evaluator(source, options, 1 if watch else None, watch)) as evaluator:
+    """Evaluate once, on a spec that has been `fitted`."""
+    with contextlib.closing(Evaluator(env_spec, options, 1 if watch else None, watch)) as evaluator:
         result = evaluator.play(trained, env_seed(options.seed, Stream.EVALUATION))
         evaluator.require_masks(trained)
     return result
@@ -147,19 +147,19 @@ class Evaluator:
 
     def __init__(
         self,
-        source: EnvSpec,
+        env_spec: EnvSpec,
         options: EvalOptions,
-        most_copies: int | None = None,
+        max_envs: int | None = None,
         watch: Watch | None = None,
     ) -> None:
-        self._source, self._options = source, options
-        self._episodes = Episodes(source, most_copies or options.episodes, watch)
-        self._validator = Validator(source.spaces)
+        self._env_spec, self._options = env_spec, options
+        self._episodes = Episodes(env_spec, max_envs or options.episodes, watch)
+        self._validator = Validator(env_spec.spaces)
         self._longest, self._is_patient = 0.0, True
         self.has_cut = False
         """Whether an episode has shown no sign of ending."""
         self.steps = 0
-        """All that it has made."""
+        """The environment steps taken so far."""
 
     def play(
         self,
@@ -196,7 +196,7 @@ class Evaluator:
         return Evaluation(returns, lengths.astype(np.int64))
 
     def require_masks(self, trained: PolicyData) -> None:
-        """Refuse what a masked policy has scored on an environment that gave it no mask."""
+        """Raise if the policy was trained with action masks and the environment gave none."""
         if trained.metadata.saw_masks and not self._episodes.batch.masks.was_given:
             raise UpslopeError(
                 "This policy was trained with action masks, and this environment gave none. If "
@@ -215,21 +215,21 @@ class Evaluator:
         last_step: float,
         stopping: Callable[[], bool],
     ) -> list[tuple[float, int]]:
-        """The return and the length of one episode of each copy that plays; if late, of none."""
+        """One episode's return and length for each playing environment; none if steps run out."""
         wanted, (returns, lengths) = playing.copy(), np.zeros((2, len(playing)))
         cap, patience = self._caps()
-        action_space, at_cap = self._source.spaces.action, returns
+        action_space, at_cap = self._env_spec.spaces.action, returns
         for made in range(1, patience + 1):
             if stopping():
                 raise Abandoned
             if self.steps + playing.sum() > last_step:
                 return []
-            _refuse_among(self._validator.in_timestep(timestep), playing, lengths)
+            _check_playing(self._validator.in_timestep(timestep), playing, lengths)
             action = action_space.to_env(play.act(timestep, sample=self._options.sample))
             step_result, timestep, *_ = self._episodes.batch.step(action)
             self.steps += int(playing.sum())
             returns, lengths = returns + np.where(playing, step_result.reward, 0), lengths + playing
-            _refuse_among(self._validator.in_step_result(step_result), playing, lengths)
+            _check_playing(self._validator.in_step_result(step_result), playing, lengths)
             playing = playing & ~(step_result.terminated | step_result.truncated)
             at_cap = returns if made == cap else at_cap
             if not playing.any():
@@ -244,7 +244,7 @@ class Evaluator:
         """The steps that count of an episode that does not end, and those played to be sure."""
         if given := self._options.max_episode_steps:
             return given, given
-        cap = int(max(ENDLESS_STEPS, 2 * self._longest, self._source.time_limit or 0))
+        cap = int(max(ENDLESS_STEPS, 2 * self._longest, self._env_spec.time_limit or 0))
         return cap, cap * (max(_PATIENCE, self._options.episodes) if self._is_patient else 1)
 
     def _note_cut(self, cap: int) -> None:
@@ -259,6 +259,6 @@ class Evaluator:
         self.has_cut, self._is_patient = True, False
 
 
-def _refuse_among(flaws: Flaws, playing: Any, steps: Any) -> None:
+def _check_playing(flaws: Flaws, playing: Any, steps: Any) -> None:
     found = {name: (flags.T & playing).T for name, flags in flaws.items() if flags.any()}
     check_values(found, steps)

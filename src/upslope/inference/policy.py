@@ -57,11 +57,11 @@ class PolicyMetadata(NamedTuple):
     episode_steps: float = 0
     """About the length of the longest episodes in training."""
     training_returns: Sequence[float] | None = None
-    """The mean and the standard deviation of the last ones."""
+    """The mean and the standard deviation of the last training returns."""
 
 
 class PolicyData(NamedTuple):
-    """All that a policy is."""
+    """The contents of a `Policy`."""
 
     settings: AgentConfig
     agent: BuiltAgent
@@ -79,14 +79,14 @@ class PolicyData(NamedTuple):
 
     @property
     def normalizers(self) -> dict[Leaf, Normalizer]:
-        """What training measured of each Box that is read as a vector, if it kept count."""
+        """The normalizer of each Box observation that is read as a vector, if it has one."""
         boxes = [leaf for leaf in self.agent.spaces.observation.leaves if leaf.kind == "box"]
         pairs = zip(boxes, statistics_in(self.snapshot).observations.boxes, strict=False)
         return {leaf: x for leaf, x in pairs if x.mean.shape == leaf.shape}
 
 
 class BatchedPolicy:
-    """A policy acting in a batch of environments, with its memory and its random stream."""
+    """A policy acting in a batch of environments, with its hidden state and random stream."""
 
     def __init__(self, trained: PolicyData, size: int, seed: int) -> None:
         self._snapshot, self._prepared = trained.snapshot, trained.prepared
@@ -104,7 +104,7 @@ class BatchedPolicy:
         return action
 
     def act_from(self, carry: Any, timestep: TimeStep, *, sample: bool) -> tuple[Tree, Any]:
-        """The same with the caller's memory, and that memory afterwards."""
+        """Internal actions and the next carry, from the caller's carry."""
         timestep = timestep._replace(obs=self._prepared(timestep.obs, 1, np))
         self._calls = (self._calls + sample) % 2**32
         action, carry = self._act(
@@ -141,12 +141,12 @@ class Policy:
 
     @property
     def observation_space(self) -> gym.Space[Any]:
-        """The space it reads."""
+        """The observation space it was trained on."""
         return self._spaces.observation.gym
 
     @property
     def action_space(self) -> gym.Space[Any]:
-        """The space it acts in."""
+        """The action space it was trained on."""
         return self._spaces.action.gym
 
     @property
@@ -156,7 +156,7 @@ class Policy:
         return sum(int((x == 0).sum()) for x in arrays) / max(1, sum(x.size for x in arrays))
 
     def reset(self, seed: int | None = None) -> None:
-        """Clear the memory, at the start of each episode. A seed makes sampling repeatable."""
+        """Clear the hidden state at an episode's start. A seed makes sampling repeatable."""
         self._first = True
         if seed is not None:
             self._play.seed(checked_seed(seed))
@@ -164,7 +164,7 @@ class Policy:
     def act(
         self, obs: Any, *, mask: Any = None, sample: bool = False, reward: float | None = None
     ) -> Any:
-        """The likeliest action for one observation, or a sampled one.
+        """The greedy action for one observation, or a sampled one.
 
         A policy trained with masks needs `mask`, unless the observation holds it; `True` says
         that every action is legal. `reward` is the one that came with `obs`; only a policy trained
@@ -187,8 +187,8 @@ class Policy:
     ) -> tuple[Any, Any]:
         """Stable-Baselines3's call: actions for one observation or a batch, and the next `state`.
 
-        Memory lives in `state`, which starts empty if it is `None`, and in which `episode_start`
-        clears it. As there, actions are sampled unless `deterministic` is true.
+        `state` is the hidden state, which starts empty if it is `None` and is cleared by
+        `episode_start`. As there, actions are sampled unless `deterministic` is true.
         """
         self._require_no_reward()
         leaf = self._spaces.observation.leaves[0]
@@ -207,7 +207,7 @@ class Policy:
         return action if lead else self._spaces.action.unbatch(action)[0], carry
 
     def init_carry(self, batch_size: int) -> Any:
-        """Empty memory for `step`."""
+        """The initial hidden state for `step`."""
         return self._trained.agent.actor.init_carry(batch_size)
 
     def step(
@@ -265,7 +265,7 @@ class Policy:
         container.save(container.path_at(path), "policy", header, snapshot, sparse=self._pruned())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For `copy` and for sending to another process. The copy starts with empty memory."""
+        """For `copy` and for sending to another process. The hidden state is not copied."""
         settings, agent, snapshot, metadata = self._trained
         metadata = metadata._replace(
             env_kwargs=serialization.recall(serialization.record(metadata.env_kwargs))

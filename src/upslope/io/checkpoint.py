@@ -1,4 +1,4 @@
-"""Where one seed stands, and the file that lets it go on from there."""
+"""One seed's training state, and its checkpoint file."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -17,32 +17,31 @@ class SeedState(NamedTuple):
     seed: int
     state: RunState
     iteration: int
-    tally: MetricsAccumulator
+    metrics: MetricsAccumulator
     seconds: float
     """Wall time so far, over every start of the run."""
 
     @property
     def mark(self) -> tuple[int, int]:
-        """What tells two positions of a seed apart: the iterations made, and those unreported."""
-        return self.iteration, self.tally.iterations
+        """What tells two states of a seed apart: the iterations made, and those not yet logged."""
+        return self.iteration, self.metrics.iterations
 
 
-def save_checkpoint(path: Path, agent: BuiltAgent, position: SeedState) -> None:
-    """Write a seed's position."""
+def save_checkpoint(path: Path, agent: BuiltAgent, seed_state: SeedState) -> None:
     header = {
-        "seed": position.seed,
+        "seed": seed_state.seed,
         "rollout_shape": agent.rollout_shape,
         "spaces": serialization.record_spaces(agent.spaces),
-        "tally": position.tally._asdict(),
-        "seconds": position.seconds,
+        "tally": seed_state.metrics._asdict(),
+        "seconds": seed_state.seconds,
     }
     container.save(
-        path, "checkpoint", header, position.state._replace(replay=None), position.state.replay
+        path, "checkpoint", header, seed_state.state._replace(replay=None), seed_state.state.replay
     )
 
 
 def read_checkpoint(path: Path, agent: BuiltAgent, start: SeedState) -> SeedState:
-    """Read a seed's position, refusing one made for another seed, agent or environment."""
+    """Read a seed's state. Raises if it was saved for another seed, agent or environment."""
     saved = container.read(path, "checkpoint")
     with container.header_errors(path):
         header = saved.header
@@ -53,20 +52,20 @@ def read_checkpoint(path: Path, agent: BuiltAgent, start: SeedState) -> SeedStat
                 "it was saved with seed {}, rollout_steps {} and num_envs {}, which cannot change "
                 "during a run.".format(*found)
             )
-        tally, seconds = MetricsAccumulator(**header["tally"]), float(header["seconds"])
-    env_state = {name for name in saved.arrays if name.startswith("world/")}
-    if env_state and start.state.env_state is not None:
+        metrics, seconds = MetricsAccumulator(**header["tally"]), float(header["seconds"])
+    env_names = {name for name in saved.arrays if name.startswith("world/")}
+    if env_names and start.state.env_state is not None:
         state = saved.fill(start.state._replace(replay=None))
     else:  # Ray's workers keep the environments to themselves, so episodes start again.
-        saved = saved._replace(arrays={x: y for x, y in saved.arrays.items() if x not in env_state})
+        saved = saved._replace(arrays={x: y for x, y in saved.arrays.items() if x not in env_names})
         state = saved.fill(start.state._replace(replay=None, env_state=None))
         state = state._replace(env_state=start.state.env_state)
     state = state._replace(replay=saved.restore_into(start.state.replay))
-    return SeedState(start.seed, state, int(state.iteration), tally, seconds)
+    return SeedState(start.seed, state, int(state.iteration), metrics, seconds)
 
 
 def saved_spaces(path: Path) -> Spaces:
-    """Those of a checkpoint, which say how its observations are stored."""
+    """A checkpoint's spaces, which say how its observations are stored."""
     saved = container.read(path, "checkpoint", checked=False)
     with container.header_errors(path):
         return serialization.recall_spaces(saved.header["spaces"])

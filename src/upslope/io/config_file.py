@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from upslope.addons.listing import named_addons
-from upslope.config.convert import plain_name, refuse_thousands
+from upslope.config.convert import check_thousands, plain_name
 from upslope.config.fields import Config
 from upslope.core.errors import UpslopeError, brief
 from upslope.io import container, serialization
@@ -61,7 +61,6 @@ class _Dumper(yaml.SafeDumper):
     yaml_implicit_resolvers = _RESOLVERS
 
     def ignore_aliases(self, data: Any) -> bool:
-        del data
         return True
 
 
@@ -77,7 +76,7 @@ _Dumper.add_representer(
 
 
 def parse(text: str) -> Any:
-    """The value that a piece of YAML holds. Aliases and deep nesting are refused."""
+    """The value that a piece of YAML holds. Aliases and deep nesting are errors."""
     try:
         starts = []
         for event in yaml.parse(text, _Loader):
@@ -100,11 +99,11 @@ def parse(text: str) -> Any:
 def _check_collection(text: str, start: Any, end: Any) -> None:
     inside = text[start.start_mark.index : end.end_mark.index]
     if start.flow_style and not re.search(r"""[\[{'"]""", inside[1:]):
-        refuse_thousands(inside)
+        check_thousands(inside)
 
 
-def refuse_unclear(value: Any, name: str = "env_kwargs") -> None:
-    """Arguments for an environment have no declared type to say what such text means."""
+def check_unambiguous(value: Any, name: str = "env_kwargs") -> None:
+    """Raise for ambiguous text: an environment's arguments have no declared type to settle it."""
     if isinstance(value, _Unclear):
         word = {"yes": "true", "on": "true", "no": "false", "off": "false", "none": "null"}
         number = "the number with no commas or leading zeros"
@@ -114,7 +113,7 @@ def refuse_unclear(value: Any, name: str = "env_kwargs") -> None:
         )
     if isinstance(value, list | dict):
         for key, item in value.items() if isinstance(value, dict) else ((name, x) for x in value):
-            refuse_unclear(item, key)
+            check_unambiguous(item, key)
 
 
 def as_text(value: Any) -> Any:
@@ -143,7 +142,7 @@ def read_config(path: Path) -> dict[str, Any]:
     container.check_version(path, "config", VERSION if version is None else version, VERSION)
     with container.header_errors(path):
         if str(version) != "1":  # Format 1 wrote such text without quotes.
-            refuse_unclear(values.get("env_kwargs"))
+            check_unambiguous(values.get("env_kwargs"))
         # Only upslope writes a version, and marks code. A person's arguments are as they stand.
         values = {
             name: as_text(x)
@@ -158,7 +157,6 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def write_config(path: Path, values: Mapping[str, Any]) -> None:
-    """Write plain data as a config."""
     text = yaml.dump(
         {"format_version": VERSION, **values}, Dumper=_Dumper, sort_keys=False, allow_unicode=True
     )
@@ -180,7 +178,7 @@ def _decode(content: bytes) -> str:
 
 
 def _without_unused(values: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 took settings whose switch was off, which had no effect and are now refused."""
+    """Format 1 took settings whose switch was off, which had no effect and are now errors."""
 
     def used(defaults: Config, given: dict[str, Any]) -> dict[str, Any]:
         known = {name: x for name, x in given.items() if name in defaults.values()}

@@ -45,16 +45,16 @@ class Saved(NamedTuple):
         return jax.device_put(jax.tree.unflatten(jax.tree.structure(template), leaves))
 
     def restore_into(self, blank: Any) -> Any:
-        """The saved replay, in the memory of an empty one, which is given up."""
+        """The saved replay buffer, read into an empty one, which is donated."""
         pairs = self._pairs(blank, _REPLAY)
         if self.replay_shapes != [list(like.shape) for _, like in pairs]:
-            raise self._mismatch("has a replay of another size")
+            raise self._mismatch("has a replay buffer of another size")
         leaves = [found.restore_into(like) for found, like in pairs]
         return jax.tree.unflatten(jax.tree.structure(blank), leaves)
 
     @property
     def replay_shapes(self) -> Any:
-        """As they were in memory: the file leaves out the empty rows at the end."""
+        """The replay buffer's shapes in memory: the file leaves out the empty rows at the end."""
         return self.header.get("replay_shapes", [])
 
     def _pairs(self, template: Any, prefix: str) -> list[tuple[Any, Any]]:
@@ -110,7 +110,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def _replace(partial: Path, path: Path) -> None:
-    """Windows refuses for as long as a reader has the old file open."""
+    """On Windows this fails for as long as a reader has the old file open."""
     deadline = time.monotonic() + _READER_SECONDS
     while time.monotonic() < deadline:
         with suppress(PermissionError):
@@ -122,7 +122,7 @@ def _replace(partial: Path, path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn a full disk or a forbidden path into a refusal."""
+    """Turn a full disk or a forbidden path into an `UpslopeError`."""
     try:
         yield
     except OSError as error:
@@ -138,7 +138,7 @@ def save(
     *,
     sparse: Sequence[Any] = (),
 ) -> None:
-    """Write a tree of arrays with its header, and as much of a replay as has been filled.
+    """Write a tree of arrays with its header, and the filled part of a replay buffer.
 
     Those of its arrays that are in `sparse` are written without their zeros, if that is shorter.
     """
@@ -167,7 +167,7 @@ def save(
 
 
 def read(path: Path, kind: Kind, *, checked: bool = True) -> Saved:
-    """Read a file, refusing one that is missing, cut off, foreign, damaged or too new.
+    """Read a file. Raises if it is missing, cut off, foreign, damaged or too new.
 
     A first look at a large file's header need not be `checked` against the checksum.
     """
@@ -202,7 +202,7 @@ def header_errors(path: Path) -> Iterator[None]:
 
 
 def check_version(path: Path, kind: str, version: object, newest: int) -> None:
-    """Refuse a format that this release does not know."""
+    """Raise for a format version that this release does not know."""
     if not str(version).isdecimal() or len(str(version)) > 9 or int(str(version)) < 1:
         raise UpslopeError(f"{path} has the unknown {kind} format version {version!r:.40}.")
     if int(str(version)) > newest:

@@ -56,11 +56,10 @@ class RunFolder:
         return f"{command} (or up.resume), passing {', '.join(again)} again" if again else command
 
     def file(self, seed: int, name: str) -> Path:
-        """One of a seed's files."""
         return self.path / f"seed-{seed}" / name
 
     def require_free(self) -> None:
-        """Refuse a folder that already holds a run."""
+        """Raise if the folder already holds a run."""
         if _seed_folders(self.path) or (
             (self.path / CONFIG).exists() and (self.path / _LOCK).exists()
         ):
@@ -74,7 +73,7 @@ class RunFolder:
             )
 
     def require_run(self) -> None:
-        """Refuse a folder that holds no run."""
+        """Raise if the folder holds no run."""
         if not (self.path / CONFIG).is_file():
             parents = [x for x in self.path.parents[:2] if (x / CONFIG).is_file()]
             hint = f"Did you mean {parents[0]}?" if parents else "Give the `out` folder of a run."
@@ -102,7 +101,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def kept_only_if(self, worth_keeping: Callable[[], bool]) -> Iterator[None]:
-        """Take back a new run that is refused before it learns, so the folder can be used again."""
+        """Remove a new run that fails before it learns, so the folder can be used again."""
         had_init = (self.path / INIT).exists()
         try:
             yield
@@ -135,7 +134,7 @@ class RunFolder:
                 os.fsync(file.fileno())
 
     def seeds(self) -> list[int]:
-        """Those that have a folder."""
+        """The seeds that have a folder."""
         return [int(folder.name.removeprefix("seed-")) for folder in _seed_folders(self.path)]
 
     def read_rows(self, seed: int) -> list[Row]:
@@ -173,12 +172,12 @@ def policy_files(path: Path, name: str = POLICY) -> list[Path]:
         return [path]
     found = [x / name for x in (path, *_seed_folders(path)) if (x / name).is_file()]
     if not found:
-        way_out = (
+        advice = (
             "Only a run that evaluates has one."
             if name == BEST
             else "Give a policy file or a run folder."
         )
-        raise UpslopeError(f"{path} holds no {name}. {way_out}")
+        raise UpslopeError(f"{path} holds no {name}. {advice}")
     return found
 
 

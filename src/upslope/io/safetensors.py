@@ -40,13 +40,12 @@ class Outgoing(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """That of the array."""
         dtype: np.dtype[Any] = np.dtype(self.array.dtype)
         return dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """As written."""
+        """The shape in the file."""
         return tuple(self.array.shape if self.rows is None else (self.rows, *self.array.shape[1:]))
 
     def pieces(self) -> Iterator[NDArray[np.uint8]]:
@@ -67,7 +66,7 @@ class OpenFile:
         weakref.finalize(self, self._file.close)
 
     def read(self, offset: int, count: int) -> bytearray:
-        """So many bytes, or fewer at the end of the file."""
+        """`count` bytes, or fewer at the end of the file."""
         content = bytearray(count)
         self._file.seek(offset)
         del content[self._file.readinto(content) :]
@@ -84,11 +83,9 @@ class Stored(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Its size in the file."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     def whole(self) -> NDArray[Any]:
-        """All of it."""
         content = self.file.read(self.offset, self.nbytes)
         return np.frombuffer(content, self.dtype).reshape(self.shape)
 
@@ -99,7 +96,7 @@ class Stored(NamedTuple):
             yield np.frombuffer(self.file.read(self.offset + start, count), np.uint8)
 
     def restore_into(self, blank: Any) -> Any:
-        """`blank`, which is given up, with this array as its first rows."""
+        """`blank`, which is donated, with this array as its first rows."""
         if not self.shape:
             return jax.device_put(self.whole())
         row_bytes, step = math.prod(self.shape[1:]) * self.dtype.itemsize, _piece_rows(self)

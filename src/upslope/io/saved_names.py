@@ -16,7 +16,7 @@ SAVED_NAMES: dict[str, dict[str, str]] = {
     "RewardSnapshot": {"normalizer": "scales"},
     "OffPolicyState": {"updates_owed": "owed"},
     "PolicyLagState": {"queue": "sent"},
-    "_Turn": {"timestep": "view", "step_result": "outcome"},
+    "_Transition": {"timestep": "view", "step_result": "outcome"},
 }
 """By class, each field whose name in files differs from its own. "" leaves the field out."""
 

@@ -110,7 +110,7 @@ def record_settings(settings: Config) -> dict[str, Any]:
 
 
 def record_value(value: Any) -> Any:
-    """One setting, in that form."""
+    """One setting, in the form that a person would type."""
     if isinstance(value, Linear):
         return str(value)
     return record(list(value) if isinstance(value, tuple) else value)

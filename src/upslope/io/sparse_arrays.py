@@ -23,7 +23,7 @@ def split(array: Any) -> dict[str, NDArray[Any]]:
 
 
 class Scattered(NamedTuple):
-    """Such an array, still in its file."""
+    """A sparse array, still in its file."""
 
     values: Stored
     bits: Stored
@@ -31,11 +31,10 @@ class Scattered(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """That of its values."""
         return self.values.dtype
 
     def whole(self) -> NDArray[Any]:
-        """With its zeros."""
+        """The dense array."""
         size = math.prod(self.shape)
         if self.bits.shape == (-(-size // 8),) and self.bits.dtype == np.uint8:
             flags = np.unpackbits(self.bits.whole(), count=size).astype(bool)
@@ -50,7 +49,7 @@ class Scattered(NamedTuple):
 
 
 def joined(arrays: Mapping[str, Stored], likes: Mapping[str, Any]) -> dict[str, Any]:
-    """A file's arrays, with each pair that `split` made as one, in the shape of its like."""
+    """A file's arrays, with each pair that `split` made as one, shaped as in `likes`."""
     whole: dict[str, Any] = dict(arrays)
     for name, like in likes.items():
         if name in arrays and name + _BITS in arrays:

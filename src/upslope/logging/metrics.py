@@ -20,7 +20,6 @@ class MetricsAccumulator(NamedTuple):
 
     @classmethod
     def empty(cls) -> "MetricsAccumulator":
-        """Nothing yet."""
         return cls({}, {}, 0)
 
     def plus(self, chunk: Chunk, iterations: int) -> "MetricsAccumulator":
@@ -34,7 +33,7 @@ class MetricsAccumulator(NamedTuple):
         return MetricsAccumulator(sums, seconds, self.iterations + iterations)
 
     def means(self) -> Row:
-        """The mean of each quantity that had a value, with the count and spread of the returns."""
+        """The mean of each quantity that had a value, with the returns' count and std."""
         row = {name: total / count for name, (count, total, _) in self.sums.items() if count}
         count, total, squares = self.sums.get("episode/return", (0, 0, 0))
         row["episode/count"] = int(count)
@@ -45,7 +44,7 @@ class MetricsAccumulator(NamedTuple):
 
     @property
     def mean_return(self) -> float | None:
-        """Of the episodes so far, if any has ended."""
+        """The mean return of the episodes since the last row, if any has ended."""
         count, total, _ = self.sums.get("episode/return", (0, 0, 0))
         return total / count if count else None
 

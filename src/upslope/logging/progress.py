@@ -24,7 +24,6 @@ class Progress:
         self._started: tuple[float, int] | None = None
 
     def note(self, text: str) -> None:
-        """Say something once."""
         _LOG.info("%s", text)
         if self._shown:
             with contextlib.suppress(OSError):  # The terminal may have been closed.
@@ -38,7 +37,7 @@ class Progress:
                 os.write(2, b"\nStopping. Interrupt again to stop at once.\n")
 
     def compiling(self) -> None:
-        """Say why nothing moves yet."""
+        """Show that the run is compiling."""
         if self._shown and (sys.stderr.isatty() or "ipykernel" in sys.modules):
             self._bar = tqdm(
                 desc="compiling...",
@@ -56,7 +55,6 @@ class Progress:
         self._started = time.monotonic(), steps
 
     def update(self, steps: int, mean_return: float | None) -> None:
-        """Show where the run stands."""
         if not self._shown or self._started is None:
             return
         now = time.monotonic()
@@ -72,6 +70,5 @@ class Progress:
             print(text, file=sys.stderr, flush=True)  # noqa: T201
 
     def close(self) -> None:
-        """Leave the bar as it stands."""
         if self._bar is not None:
             self._bar.close()

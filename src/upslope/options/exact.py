@@ -1,6 +1,6 @@
 """What can be solved for when the dynamics are known. All of it is NumPy, in float64.
 
-`transitions` is the chance of each next state, [states, actions, states].
+`transitions` is the probability of each next state, [states, actions, states].
 """
 
 from typing import Any, NamedTuple
@@ -74,24 +74,20 @@ def eigenoptions(
 
     `features` is φ [states, n]. `None` is one-hot (Machado et al. 2017).
     """
-    chances, vectors, gamma = (
-        _checked(transitions),
-        _array(directions, "directions", 2),
-        _discount(gamma),
-    )
-    table = np.eye(len(chances)) if features is None else _array(features, "features", 2)
-    if table.shape != (len(chances), vectors.shape[1]):
+    probs, vectors = _checked(transitions), _array(directions, "directions", 2)
+    gamma = _discount(gamma)
+    table = np.eye(len(probs)) if features is None else _array(features, "features", 2)
+    if table.shape != (len(probs), vectors.shape[1]):
         raise UpslopeError(
-            f"These directions have {vectors.shape[1]} entries, and there are {len(chances)} "
+            f"These directions have {vectors.shape[1]} entries, and there are {len(probs)} "
             "states. They are another map's, or they need features of shape "
-            f"{(len(chances), vectors.shape[1])}."
+            f"{(len(probs), vectors.shape[1])}."
         )
-    heights, flat = table @ vectors.T, chances.reshape(-1, len(chances))
+    heights, flat = table @ vectors.T, probs.reshape(-1, len(probs))
     values, change = np.zeros_like(heights), np.inf
     while change > 1e-14 * abs(heights).max():
-        gains = (flat @ (heights + gamma * values)).reshape(*chances.shape[:2], -1) - heights[
-            :, None
-        ]
+        expected = flat @ (heights + gamma * values)
+        gains = expected.reshape(*probs.shape[:2], -1) - heights[:, None]
         values, before = gains.max(axis=1).clip(min=0), values
         change = abs(values - before).max()
     return Eigenoptions(gains.argmax(axis=1).T, values.T <= _NO_GAIN, values.T)
@@ -105,8 +101,8 @@ def diffusion_time(
     Each decision is uniform among the actions and the options that may start. A state counts as
     reached when an option is `passing` through it, or else only when one ends there.
     """
-    chances = _checked(transitions)
-    size, actions = chances.shape[:2]
+    probs = _checked(transitions)
+    size, actions = probs.shape[:2]
     if size > MOST_DIFFUSION_STATES:
         raise UpslopeError(
             f"Diffusion time is limited to {MOST_DIFFUSION_STATES} states, not {size:,}."
@@ -115,12 +111,12 @@ def diffusion_time(
         raise UpslopeError("options must be what eigenoptions(transitions, directions) returns.")
     if options and options.stops.shape[1] != size:
         raise UpslopeError(f"The options are for {options.stops.shape[1]} states, not {size}.")
-    _require_connected(chances)
+    _require_connected(probs)
     taken, stops = options[:2] if options else (np.zeros((0, size), int), np.zeros((0, size), bool))
-    visits = np.linalg.inv(np.eye(size) - chances[np.arange(size), taken] * ~stops[..., None])
+    visits = np.linalg.inv(np.eye(size) - probs[np.arange(size), taken] * ~stops[..., None])
     ends, choices = visits * stops[:, None], actions + (~stops).sum(axis=0)
     shares = ~stops / choices
-    step = chances.sum(axis=1) / choices[:, None] + np.einsum("os,ose->se", shares, ends)
+    step = probs.sum(axis=1) / choices[:, None] + np.einsum("os,ose->se", shares, ends)
     total = 0.0
     for target in range(size):
         passes = visits[:, :, target] / visits[:, target, target, None]
@@ -130,9 +126,9 @@ def diffusion_time(
     return float(total / (size * (size - 1)))
 
 
-def _require_connected(chances: Floats) -> None:
-    reaches = chances.any(axis=1) + np.eye(len(chances))
-    for _ in range(len(chances).bit_length()):
+def _require_connected(probs: Floats) -> None:
+    reaches = probs.any(axis=1) + np.eye(len(probs))
+    for _ in range(len(probs).bit_length()):
         reaches = np.sign(reaches @ reaches)
     if not reaches.all():
         start, target = np.argwhere(reaches == 0)[0]
@@ -140,14 +136,14 @@ def _require_connected(chances: Floats) -> None:
 
 
 def _checked(transitions: ArrayLike) -> Floats:
-    chances = _array(transitions, "transitions", 3)
-    is_square = len(chances) == chances.shape[2] > 1
-    if not (is_square and (chances >= 0).all() and np.allclose(chances.sum(axis=2), 1, atol=1e-5)):
+    probs = _array(transitions, "transitions", 3)
+    is_square = len(probs) == probs.shape[2] > 1
+    if not (is_square and (probs >= 0).all() and np.allclose(probs.sum(axis=2), 1, atol=1e-5)):
         raise UpslopeError(
-            "transitions must be chances [states, actions, states] that sum to 1 over the last "
-            f"axis, for two or more states. These have shape {chances.shape}."
+            "transitions must be probabilities [states, actions, states] that sum to 1 over the "
+            f"last axis, for two or more states. These have shape {probs.shape}."
         )
-    return np.asarray(chances / chances.sum(axis=2, keepdims=True))
+    return np.asarray(probs / probs.sum(axis=2, keepdims=True))
 
 
 def _array(values: Any, name: str, axes: int) -> Floats:

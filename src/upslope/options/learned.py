@@ -1,6 +1,6 @@
 """Looking inside what was learned. Methods take a batch of raw observations, and give NumPy.
 
-Each observation is read as the first of an episode, so any memory is empty.
+Each observation is read as the first of an episode, so any hidden state is empty.
 """
 
 from collections.abc import Callable
@@ -42,7 +42,7 @@ class _Inside:
         return first_timestep(space.map(lambda leaf, x: leaf.conform(x, shape[:1]), obs), mask, np)
 
     def _at(self, obs: Any, function: Callable[[Array, TimeStep], Any]) -> Any:
-        """A function of the encoder's output and the view."""
+        """A function of the encoder's output and the time step."""
 
         def read(timestep: TimeStep) -> Any:
             step, _ = self._actor.encode(
@@ -93,16 +93,16 @@ class LearnedOptions(_Inside):
         super().__init__(trained)
         is_eigen = isinstance(trained.settings, EigenoptionCritic)
         self.features = LearnedFeatures(trained) if is_eigen else None
-        """An eigenoption-critic's."""
+        """An eigenoption-critic's successor features; otherwise `None`."""
         self.directions = np.asarray(self._net.directions) if is_eigen else None
-        """An eigenoption-critic's, [options, feature_size]."""
+        """An eigenoption-critic's directions, [options, feature_size]."""
 
     def values(self, obs: Any) -> Table:
         """Q [batch, options], with any primitive actions last, in units of the typical reward."""
         return np.asarray(self._heads(obs, lambda x, _: self._net.critic(x)))
 
     def stop_chances(self, obs: Any) -> Table:
-        """β [batch, options]."""
+        """The termination probabilities β [batch, options]."""
 
         def beta(inputs: Array, _: TimeStep, option: Array) -> Any:
             return self._agent.termination_probability(self._net, inputs, option)
@@ -110,12 +110,12 @@ class LearnedOptions(_Inside):
         return np.asarray(self._each(obs, beta))
 
     def actions(self, obs: Any) -> Any:
-        """Each option's likeliest action [batch, options, ...], as the environment takes it."""
+        """Each option's greedy action [batch, options, ...], as the environment takes it."""
 
-        def likeliest(inputs: Array, timestep: TimeStep, option: Array) -> Any:
+        def greedy(inputs: Array, timestep: TimeStep, option: Array) -> Any:
             return self._net.actor(inputs, timestep.mask, option).mode()
 
-        return self._spaces.action.to_env(self._each(obs, likeliest))
+        return self._spaces.action.to_env(self._each(obs, greedy))
 
     def _heads(self, obs: Any, function: Callable[[Array, TimeStep], Any]) -> Any:
         return self._at(

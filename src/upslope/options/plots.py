@@ -70,7 +70,7 @@ def draw(
 
 
 def require_matplotlib() -> Any:
-    """The library, or the way to get it."""
+    """Import matplotlib, or raise an error that says how to install it."""
     import_extra("matplotlib.figure", "report", "Drawing")
     return sys.modules["matplotlib"]
 
@@ -94,7 +94,7 @@ def _learned(env: GridTask, options: LearnedOptions) -> dict[str, tuple[str, lis
     obs = env.observations()
     stops = options.stop_chances(obs).T
     names = [f"option {i}" for i in range(len(stops))]
-    title = f"Likeliest actions, redder with the chance to stop ({stops.min():.2f} to "
+    title = f"Greedy actions, redder with the termination probability ({stops.min():.2f} to "
     title += f"{stops.max():.2f})"
     values = options.values(obs).T[: len(stops)]
     scaled = (values - values.min()) / (np.ptp(values) or 1)

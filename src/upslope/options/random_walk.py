@@ -59,16 +59,16 @@ def successor_features(
 
 def _walked(walk: Walk, env: Any, env_kwargs: Any, steps: Any, seed: int) -> PolicyData:
     configure_jax()
-    plan = RunConfig(
+    config = RunConfig(
         agent=walk, env=env, env_kwargs=env_kwargs, options=RunOptions(steps=steps, seed=seed)
     )
     with contextlib.ExitStack() as stack:
-        plan, source, *_ = set_up(plan, probed(plan, stack), None, stack)
-        plan.agent.refuse_unused()
-        agent = build(plan.agent, source.spaces)
-        check_memory(agent, plan.agent.schedules())
+        config, env_spec, *_ = set_up(config, probed(config, stack), None, stack)
+        config.agent.refuse_unused()
+        agent = build(config.agent, env_spec.spaces)
+        check_memory(agent, config.agent.schedules())
         trainer = stack.enter_context(
-            contextlib.closing(Trainer(plan, agent, source, source, None))
+            contextlib.closing(Trainer(config, agent, env_spec, env_spec, None))
         )
         trainer.begin(None)
         rows = [row for rows in trainer.chunks(lambda: False) for row in rows]

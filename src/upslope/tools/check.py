@@ -29,7 +29,7 @@ _SLIGHT, _LONG_EPISODE = 0.01, 2_000
 _HIGH_LEVEL = 100
 """Below this, a number that hardly moves is taken for a constant with rounding noise."""
 _FLOAT32_REACH = 1e5
-"""A level so many times its own range leaves float32 only about 100 values for that range."""
+"""At this ratio of level to range, float32 has only about 100 values for the range."""
 
 
 class Finding(NamedTuple):
@@ -46,7 +46,7 @@ class Checkup:
 
     findings: tuple[Finding, ...]
     agents: tuple[str, ...] = ()
-    """Those whose defaults fit the spaces."""
+    """The agents whose defaults fit the spaces."""
     steps_per_second: float | None = None
     random_return: float | None = None
     """The mean over the episodes that ended, with uniformly random legal actions."""
@@ -74,9 +74,7 @@ class Checkup:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckOptions(Config):
-    """How to check."""
-
-    steps: int = setting(10_000, "Steps to play in each copy, for 20 seconds at most.", least=1)
+    steps: int = setting(10_000, "Steps to play per environment, for 20 seconds at most.", least=1)
     seed: int = setting(0, "Seed of the episodes and the actions.", least=0, most=2**31)
 
 
@@ -87,48 +85,48 @@ def check(
     options = CheckOptions(steps=steps, seed=seed)
     configure_jax()
     try:
-        source = resolve(env, env_kwargs, False)
+        env_spec = resolve(env, env_kwargs, False)
     except UpslopeError as error:
         return Checkup((Finding("error", "refused", str(error)),))
-    with contextlib.closing(source):
-        return _checkup(source, options)
+    with contextlib.closing(env_spec):
+        return _checkup(env_spec, options)
 
 
-def _checkup(source: EnvSpec, options: CheckOptions) -> Checkup:
-    found = probe(source)
-    source = found.source
-    reuse, summary = _Reuse(), _Summary(source.spaces.observation)
-    findings, agents = list(_of_bounds(source.spaces.action)), _fitting(source.spaces)
+def _checkup(env_spec: EnvSpec, options: CheckOptions) -> Checkup:
+    found = probe(env_spec)
+    env_spec = found.source
+    reuse, summary = _Reuse(), _Summary(env_spec.spaces.observation)
+    findings, agents = list(_of_bounds(env_spec.spaces.action)), _fitting(env_spec.spaces)
     try:
-        with _watched_copy(source, reuse.watch) as batch:
-            summary.play(source.spaces, batch, options)
-        source.close()
-        findings += _of_seeding(source, options, min(summary.turns, _REPEATED_STEPS))
+        with _watched_env(env_spec, reuse.watch) as batch:
+            summary.play(env_spec.spaces, batch, options)
+        env_spec.close()
+        findings += _of_seeding(env_spec, options, min(summary.batch_steps, _REPEATED_STEPS))
     except UpslopeError as error:
         return Checkup((Finding("error", "refused", str(error)), *findings), agents)
-    findings += _of_copies(found, summary)
-    findings += [*reuse.findings, *_of_values(summary), *_of_endings(summary, source.time_limit)]
+    findings += _of_parallel_envs(found, summary)
+    findings += [*reuse.findings, *_of_values(summary), *_of_endings(summary, env_spec.time_limit)]
     return Checkup(
         tuple(sorted(findings, key=lambda finding: finding.severity)),
         agents,
         summary.steps / summary.seconds,
         summary.mean_return(),
-        summary.masked if MaskLayout(source.spaces.action).size else None,
+        summary.masked if MaskLayout(env_spec.spaces.action).size else None,
     )
 
 
 @contextlib.contextmanager
-def _watched_copy(source: EnvSpec, watch: Watch) -> Iterator[VectorEnv]:
+def _watched_env(env_spec: EnvSpec, watch: Watch) -> Iterator[VectorEnv]:
     """A vector or a JAX environment cannot be watched."""
-    if source.compiled or source.is_vector:
-        with contextlib.closing(source.open(1)) as batch:
+    if env_spec.compiled or env_spec.is_vector:
+        with contextlib.closing(env_spec.open(1)) as batch:
             yield batch
         return
-    env = made(source.take)
+    env = made(env_spec.take)
     try:
-        yield SyncVectorEnv([ObservedEnv(env, watch)], source.spaces)
+        yield SyncVectorEnv([ObservedEnv(env, watch)], env_spec.spaces)
     finally:
-        source.release([env])
+        env_spec.release([env])
 
 
 class _Summary:
@@ -140,37 +138,37 @@ class _Summary:
         self.highs = [np.full(leaf.shape, -np.inf) for leaf in self.boxes]
         self.episodes: list[Episode] = []
         self.terminated: list[bool] = []
-        self.turns, self.seconds, self.largest_reward = 0, 1e-9, 0.0
-        self.ledger, self.masked = EpisodeStatistics(1), False
+        self.batch_steps, self.seconds, self.largest_reward = 0, 1e-9, 0.0
+        self.statistics, self.masked = EpisodeStatistics(1), False
 
     @property
     def steps(self) -> int:
-        return self.turns * len(self.ledger.lengths)
+        return self.batch_steps * len(self.statistics.lengths)
 
     def play(self, spaces: Spaces, batch: VectorEnv, options: CheckOptions) -> None:
-        deadline, self.ledger = time.monotonic() + _MOST_SECONDS, EpisodeStatistics(batch.size)
-        turns = random_steps(spaces, batch, batch.reset(options.seed), options.seed)
-        for obs, stepped, seconds in turns:
+        deadline, self.statistics = time.monotonic() + _MOST_SECONDS, EpisodeStatistics(batch.size)
+        batch_steps = random_steps(spaces, batch, batch.reset(options.seed), options.seed)
+        for obs, stepped, seconds in batch_steps:
             step_result = stepped.step_result
             self._include(obs)
             self._include(step_result.next_obs)
-            ended = self.ledger.record(stepped)
+            ended = self.statistics.record(stepped)
             self.episodes += ended
             self.terminated += [bool(step_result.terminated[episode.copy]) for episode in ended]
             self.largest_reward = max(self.largest_reward, abs(step_result.reward).max())
-            self.seconds += seconds if self.turns or options.steps == 1 else 0  # It compiles.
+            self.seconds += seconds if self.batch_steps or options.steps == 1 else 0  # It compiles.
             self.masked |= not stepped.timestep.mask.all()
-            self.turns += 1
-            if self.turns >= options.steps or time.monotonic() > deadline:
+            self.batch_steps += 1
+            if self.batch_steps >= options.steps or time.monotonic() > deadline:
                 return
 
     def mean_return(self) -> float | None:
-        """Of as many episodes from each copy: all that ended would favour the short ones."""
-        by_copy: list[list[float]] = [[] for _ in self.ledger.lengths]
+        """Over equally many episodes per environment: using all would favour short ones."""
+        by_env: list[list[float]] = [[] for _ in self.statistics.lengths]
         for episode in self.episodes:
-            by_copy[episode.copy].append(episode.total_reward)
-        count = min(map(len, by_copy))
-        return float(np.mean([returns[:count] for returns in by_copy])) if count else None
+            by_env[episode.copy].append(episode.total_reward)
+        count = min(map(len, by_env))
+        return float(np.mean([returns[:count] for returns in by_env])) if count else None
 
     def _include(self, obs: Tree) -> None:
         for index, leaf in enumerate(self.boxes):
@@ -186,7 +184,6 @@ class _Reuse:
         self._last: list[tuple[Any, bytes]] = []
 
     def watch(self, _: Any, result: Any, is_reset: bool) -> None:
-        del is_reset
         if not self.findings and any(x.tobytes() != copy for x, copy in self._last):
             message = (
                 "An observation that was returned changed at a later step or reset. upslope copies "
@@ -197,32 +194,32 @@ class _Reuse:
         self._last = [(x, x.tobytes()) for x in jax.tree.leaves(obs) if isinstance(x, np.ndarray)]
 
 
-def _of_seeding(source: EnvSpec, options: CheckOptions, steps: int) -> Iterator[Finding]:
+def _of_seeding(env_spec: EnvSpec, options: CheckOptions, steps: int) -> Iterator[Finding]:
     def played(*seeds: int) -> list[list[bytes]]:
-        """The last of several plays on one new copy, all with the same draws for the actions."""
-        with contextlib.closing(source.open(1)) as batch:
+        """The last of several plays on one new environment, all with the same action seed."""
+        with contextlib.closing(env_spec.open(1)) as batch:
             for seed in seeds:
-                turns = itertools.islice(
-                    random_steps(source.spaces, batch, batch.reset(seed), 0), steps
+                batch_steps = itertools.islice(
+                    random_steps(env_spec.spaces, batch, batch.reset(seed), 0), steps
                 )
                 rows = [
                     [x.tobytes() for x in jax.tree.leaves((obs, y.step_result))]
-                    for obs, y, _ in turns
+                    for obs, y, _ in batch_steps
                 ]
         return rows
 
-    seed, way_out = (
-        options.seed,
-        "Call super().reset(seed=seed), and draw only from self.np_random.",
-    )
+    seed = options.seed
+    advice = "Call super().reset(seed=seed), and draw only from self.np_random."
     first = played(seed)
     if (again := played(seed)) != first:
         step = 1 + [one == other for one, other in zip(first, again, strict=True)].index(False)
         message = f"With the same seed and actions, plays differ by step {step}: no run repeats."
-        yield Finding("warning", "seeding", f"{message} {way_out}")
+        yield Finding("warning", "seeding", f"{message} {advice}")
     elif played(seed + 1) == first != played(seed, seed):
-        message = "Episodes vary, but not with the seed: every copy and run will meet the same."
-        yield Finding("warning", "seeding", f"{message} {way_out}")
+        message = (
+            "Episodes vary, but not with the seed: all environments and runs will repeat them."
+        )
+        yield Finding("warning", "seeding", f"{message} {advice}")
 
 
 def _of_bounds(space: Space) -> Iterator[Finding]:
@@ -230,7 +227,7 @@ def _of_bounds(space: Space) -> Iterator[Finding]:
         if not leaf.bounded.all():
             message = (
                 f"{leaf.name} lacks a finite bound, so exploration moves it by about 1, and SAC "
-                "and TD3 refuse it. Give the Box the range that makes sense."
+                "and TD3 cannot use it. Give the Box the range that makes sense."
             )
             yield Finding("warning", "bounds", message)
         elif (width := 2 * leaf.unit[1].max()) > _HUGE:
@@ -241,21 +238,21 @@ def _of_bounds(space: Space) -> Iterator[Finding]:
             yield Finding("warning", "bounds", message)
 
 
-def _of_copies(found: Probe, summary: _Summary) -> Iterator[Finding]:
-    source = found.source
+def _of_parallel_envs(found: Probe, summary: _Summary) -> Iterator[Finding]:
+    env_spec = found.source
     if found.crash:
         yield Finding("error", "refused", found.crash)
-    if source.only_one:
-        message = f"A run can use only one copy in a process, since {source.only_one}."
+    if env_spec.only_one:
+        message = f"A run can use only one environment per process, since {env_spec.only_one}."
         yield Finding("warning", "one-copy", message)
-    lengths = [x.length for x in summary.episodes] or [source.time_limit or summary.turns]
+    lengths = [x.length for x in summary.episodes] or [env_spec.time_limit or summary.batch_steps]
     if min(lengths) >= _LONG_EPISODE and (
-        has_one_start(source) if source.compiled else found.has_one_start
+        has_one_start(env_spec) if env_spec.compiled else found.has_one_start
     ):
         message = (
             f"Episodes last {min(lengths):,} steps or more, and always start at the same point. "
-            f"With 8 copies, a run of fewer than {8 * min(lengths):,} steps sees only their first "
-            "part, 8 times over. Start each episode at a random point."
+            f"With 8 parallel environments, a run of fewer than {8 * min(lengths):,} steps sees "
+            "only their first part, 8 times over. Start each episode at a random point."
         )
         yield Finding("warning", "start", message)
 
@@ -304,14 +301,15 @@ def _of_endings(summary: _Summary, time_limit: int | None) -> Iterator[Finding]:
     if not len(lengths):
         if not time_limit:
             message = (
-                f"No episode ended in {summary.turns:,} steps, and no time limit is registered, so "
-                "a run would report no return. Wrap it in gymnasium.wrappers.TimeLimit."
+                f"No episode ended in {summary.batch_steps:,} steps, and no time limit is "
+                "registered, so a run would report no return. Wrap it in "
+                "gymnasium.wrappers.TimeLimit."
             )
             yield Finding("warning", "no-time-limit", message)
         return
     longest = lengths == lengths.max()
     is_a_wall = longest.sum() >= max(3, len(lengths) / 4) and lengths.max() > 2
-    is_a_wall &= summary.ledger.lengths.max() < lengths.max()
+    is_a_wall &= summary.statistics.lengths.max() < lengths.max()
     if is_a_wall and np.array(summary.terminated)[longest].all():
         message = (
             f"{longest.sum()} of {len(lengths)} episodes were terminated at step {lengths.max()}, "

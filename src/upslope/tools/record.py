@@ -1,4 +1,4 @@
-"""A film of a policy, made without a display."""
+"""A video of a policy, made without a display."""
 
 import contextlib
 import os
@@ -34,12 +34,10 @@ _HOW = "Recording needs a Gymnasium environment that takes render_mode='rgb_arra
 
 @dataclass(frozen=True, kw_only=True)
 class RecordOptions(Config):
-    """How to record."""
-
     episodes: int = setting(1, "Episodes to play.", least=1, most=1_000)
     seed: int = setting(0, "Seed of the episodes.", least=0)
-    sample: bool = setting(False, "Sample actions instead of taking the likeliest.")
-    max_episode_steps: int | None = setting(None, "Cut episodes after so many steps.", least=1)
+    sample: bool = setting(False, "Sample actions instead of acting greedily.")
+    max_episode_steps: int | None = setting(None, "Truncate episodes at this length.", least=1)
     fps: float | None = setting(
         None, "Frames per second; none is the environment's.", above=0, most=1_000
     )
@@ -59,14 +57,14 @@ def record(
 ) -> Evaluation:
     """Write a GIF or an MP4, by the extension of `out`, and give the returns of its episodes.
 
-    An instance must have been made with `render_mode="rgb_array"`. Episodes are filmed whole,
+    An instance must have been made with `render_mode="rgb_array"`. Episodes are recorded whole,
     or if they show no sign of ending, for 1,000 steps.
     """
     trained, path = parts_of(policy), container.path_at(out)
     playing: dict[str, Any] = {"episodes": episodes, "seed": seed, "sample": sample}
     options = RecordOptions(**playing, max_episode_steps=max_episode_steps, fps=fps)
     if path.suffix.lower() not in (".gif", ".mp4"):
-        raise UpslopeError(f"The film's name must end in .gif or .mp4, unlike {path.name!r}.")
+        raise UpslopeError(f"The video's name must end in .gif or .mp4, unlike {path.name!r}.")
     imageio = import_extra("imageio.v2", "report", "Recording")
     _render_headless()
     is_made = not isinstance(env, str | type) and hasattr(env, "step")
@@ -74,29 +72,29 @@ def record(
     if not (is_made or "render_mode" in (env_kwargs or {})):
         kwargs["render_mode"] = "rgb_array"
     try:
-        source = resolve(env, kwargs, False)
+        env_spec = resolve(env, kwargs, False)
     except UpslopeError as error:
         raise UpslopeError(f"{_HOW}. {error}" if "render_mode" in str(error) else error) from None
-    with contextlib.closing(source), tempfile.TemporaryDirectory() as folder:
-        if source.compiled or source.is_vector:
+    with contextlib.closing(env_spec), tempfile.TemporaryDirectory() as folder:
+        if env_spec.compiled or env_spec.is_vector:
             raise UpslopeError(f"{_HOW}, and this is a vector or a JAX one.")
-        source, play = fitted(source, trained), EvalOptions(**playing)
-        cap = options.max_episode_steps or _cap_if_endless(trained, source, play)
-        camera = _Camera(imageio, Path(folder, f"film{path.suffix.lower()}"), options.fps)
+        env_spec, play = fitted(env_spec, trained), EvalOptions(**playing)
+        cap = options.max_episode_steps or _cap_if_endless(trained, env_spec, play)
+        camera = _Camera(imageio, Path(folder, f"video{path.suffix.lower()}"), options.fps)
         with contextlib.closing(camera):
             result = play_episodes(
-                trained, source, play.changed(max_episode_steps=cap), camera.watch
+                trained, env_spec, play.changed(max_episode_steps=cap), camera.watch
             )
         with container.atomic_write(path) as file:
             file.write(camera.path.read_bytes())
     return result
 
 
-def _cap_if_endless(trained: PolicyData, source: EnvSpec, options: EvalOptions) -> int | None:
-    """Found by playing without the camera, since a film's frames are kept in memory."""
-    if source.time_limit:
+def _cap_if_endless(trained: PolicyData, env_spec: EnvSpec, options: EvalOptions) -> int | None:
+    """Found by playing without the camera, since a video's frames are kept in memory."""
+    if env_spec.time_limit:
         return None
-    with contextlib.closing(Evaluator(source, options)) as evaluator, warnings.catch_warnings():
+    with contextlib.closing(Evaluator(env_spec, options)) as evaluator, warnings.catch_warnings():
         warnings.simplefilter("ignore", UpslopeWarning)
         evaluator.play(trained, env_seed(options.seed, Stream.EVALUATION))
     if not evaluator.has_cut:

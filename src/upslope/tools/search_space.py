@@ -61,7 +61,7 @@ class SearchSpace:
         """Changes to the starting settings. A number drawn for a schedule scales all of it."""
         changes = {}
         for name, entry in self.ranges.items():
-            if isinstance(entry, list):  # By position, as Optuna stores only the plainest values.
+            if isinstance(entry, list):  # By index, as Optuna stores only the plainest values.
                 changes[name] = entry[trial.suggest_categorical(name, range(len(entry)))]
                 continue
             draw = trial.suggest_int if isinstance(entry["low"], int) else trial.suggest_float

@@ -1,4 +1,4 @@
-"""A search for good settings, on Optuna."""
+"""Hyperparameter search with Optuna."""
 
 import contextlib
 import dataclasses
@@ -47,13 +47,11 @@ _OPTIONAL = {
     "critic_network",
 }
 """Options that belong to a study's identity only if they are set."""
-_LOOKS, _ENDED = 5, ("COMPLETE", "PRUNED")
+_EVALUATIONS, _ENDED = 5, ("COMPLETE", "PRUNED")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TuneOptions(Config):
-    """How to search."""
-
     trials: int = setting(30, "Trials in all, those of a resumed study included.", least=1)
     confirm_seeds: int = setting(5, "Fresh seeds to confirm the winner on.", least=1, most=1_000)
     pruning: bool = setting(True, "Stop a trial that falls below the median of earlier ones.")
@@ -68,7 +66,7 @@ class Tuning:
     returns: Any
     """Their final evaluation on each fresh seed."""
     start_returns: Any
-    """That of the settings that the search started from, on the same seeds."""
+    """The final evaluation of the starting settings on the same seeds."""
     trials: list[dict[str, Any]]
     """Each one's "number", "state", "score" and "settings"."""
     config: Path | None
@@ -103,54 +101,59 @@ def tune(
     """
     numbers: dict[str, Any] = {"steps": steps, "seed": seed, "seeds": seeds, "compiled": compiled}
     numbers |= {"env_restarts": env_restarts, "max_episode_steps": max_episode_steps}
-    plan = RunConfig(
+    config = RunConfig(
         agent=settings_for(agent, env, env_kwargs),
         env=env,
         env_kwargs=env_kwargs,
         addons=tuple(addons),
         options=RunOptions(**numbers, eval_episodes=eval_episodes, eval_sample=eval_sample),
     )
-    usual = {field.name: field.default for field in plan.agent.fields()}
-    own = {} if has_preset(agent, env, env_kwargs) else plan.agent.values()
+    usual = {field.name: field.default for field in config.agent.fields()}
+    own = {} if has_preset(agent, env, env_kwargs) else config.agent.values()
     fixed = {name for name, value in own.items() if value != usual[name]}
     options = TuneOptions(trials=trials, confirm_seeds=confirm_seeds, pruning=pruning)
-    return search(plan, SearchSpace.of(plan.agent, space, fixed), options, out, progress)
+    return search(config, SearchSpace.of(config.agent, space, fixed), options, out, progress)
 
 
 def search(
-    plan: RunConfig, space: SearchSpace, options: TuneOptions, out: Any, progress: bool | None
+    config: RunConfig, space: SearchSpace, options: TuneOptions, out: Any, progress: bool | None
 ) -> Tuning:
     """The study, and then the winner beside the start on seeds that no trial has seen."""
     optuna = import_extra("optuna", "tune", "Tuning")
     with contextlib.ExitStack() as stack:
-        return _search(optuna, _Judge(plan, stack), space, options, out, progress)
+        return _search(optuna, _Objective(config, stack), space, options, out, progress)
 
 
 def _search(
-    optuna: Any, judge: "_Judge", space: SearchSpace, options: TuneOptions, out: Any, progress: Any
+    optuna: Any,
+    objective: "_Objective",
+    space: SearchSpace,
+    options: TuneOptions,
+    out: Any,
+    progress: Any,
 ) -> Tuning:
-    plan, folder = judge.plan, None if out is None else RunFolder.at(out)
+    config, folder = objective.config, None if out is None else RunFolder.at(out)
     note = Progress(0, shown=progress is not False).note
-    values = plan.to_values(INIT).items()
+    values = config.to_values(INIT).items()
     problem = {x: y for x, y in values if x not in _OPTIONAL or y != getattr(RunOptions, x, None)}
-    identity = repr(_fingerprint([problem, plan.env, plan.env_kwargs, space.ranges]))
-    with _opened(optuna, folder, identity, options, plan.options.seed) as study:
+    identity = repr(_fingerprint([problem, config.env, config.env_kwargs, space.ranges]))
+    with _opened(optuna, folder, identity, options, config.options.seed) as study:
         while len(made := _summaries(study)) < options.trials:
             trial = study.ask()
-            state, score = judge.try_out(trial, space.suggest(trial))
+            state, score = objective.try_out(trial, space.suggest(trial))
             trial.set_user_attr("state", state)
             ending = optuna.trial.TrialState["COMPLETE" if state == "complete" else "PRUNED"]
             study.tell(trial, score, state=ending)
-            step_result = state if score is None else f"{score:.5g}"
-            note(f"Trial {len(made) + 1} of {options.trials}: {step_result}")
+            outcome = state if score is None else f"{score:.5g}"
+            note(f"Trial {len(made) + 1} of {options.trials}: {outcome}")
         if not (complete := [x for x in made if x["state"] == "complete"]):
             raise UpslopeError(f"No trial was completed. The last was {made[-1]['state']}.")
         winner = study.trials[max(complete, key=lambda x: x["score"])["number"]]
-        best = plan.agent.changed(
+        best = config.agent.changed(
             **space.suggest(optuna.trial.FixedTrial(winner.params))
         ).without_unused()
         note(f"Confirming the winner on {options.confirm_seeds} fresh seeds...")
-        returns, start = (judge.confirm(x, options.confirm_seeds) for x in (best, plan.agent))
+        returns, start = (objective.confirm(x, options.confirm_seeds) for x in (best, config.agent))
         has_won = np.isfinite(returns).all() and not returns.mean() <= start.mean()
         if not has_won:
             result = f"scored {returns.mean():.5g}" if np.isfinite(returns).all() else "diverged"
@@ -160,9 +163,9 @@ def _search(
                 UpslopeWarning,
                 stacklevel=4,
             )
-            best, returns = plan.agent, start
+            best, returns = config.agent, start
         if folder:
-            write_config(folder.path / BEST, judge.config_of(best))
+            write_config(folder.path / BEST, objective.config_of(best))
     return Tuning(best, returns, start, made, folder.path / BEST if folder else None)
 
 
@@ -179,26 +182,28 @@ def _fingerprint(value: Any) -> Any:
     return serialization.record_value(value)
 
 
-class _Judge:
+class _Objective:
     """The environment is resolved once, so that trials find their programs again."""
 
-    def __init__(self, plan: RunConfig, stack: contextlib.ExitStack) -> None:
+    def __init__(self, config: RunConfig, stack: contextlib.ExitStack) -> None:
         configure_jax()
-        self._found = probed(dataclasses.replace(plan, evaluates=True), stack)
-        self._source = self._found.source
-        if self._source.is_borrowed:
+        self._found = probed(dataclasses.replace(config, evaluates=True), stack)
+        self._env_spec = self._found.source
+        if self._env_spec.is_borrowed:
             raise UpslopeError(
-                "Tuning needs many copies. Pass the environment's class or a factory."
+                "Tuning needs many environments. Pass the environment's class or a factory."
             )
-        if self._source.only_one and not (plan.options.env_workers or plan.options.ray):
+        if self._env_spec.only_one and not (config.options.env_workers or config.options.ray):
             raise UpslopeError(
-                f"Tuning needs many copies, but {self._source.only_one}. If separate processes "
-                "are independent, run upslope tune with --env-workers 1."
+                f"Tuning needs many environments, but {self._env_spec.only_one}. If separate "
+                "processes are independent, run upslope tune with --env-workers 1."
             )
-        steps = self._require_sound(plan)
-        options = dataclasses.replace(plan.options, steps=steps, eval_every=-(-steps // _LOOKS))
-        self.plan = dataclasses.replace(plan, options=options)
-        self.plan.settled(self._source).refuse_unused(has_folder=False)
+        steps = self._require_sound(config)
+        options = dataclasses.replace(
+            config.options, steps=steps, eval_every=-(-steps // _EVALUATIONS)
+        )
+        self.config = dataclasses.replace(config, options=options)
+        self.config.settled(self._env_spec).refuse_unused(has_folder=False)
 
     def try_out(self, trial: Any, changes: dict[str, Any]) -> tuple[str, float | None]:
         """How the trial ended, and its score if it was completed."""
@@ -209,13 +214,13 @@ class _Judge:
             if earlier.params == trial.params and earlier.state.name in _ENDED:
                 return _outcome(earlier)
         try:
-            settings = self.plan.agent.changed(**changes).without_unused()
-            self._require_sound(dataclasses.replace(self.plan, agent=settings))
+            settings = self.config.agent.changed(**changes).without_unused()
+            self._require_sound(dataclasses.replace(self.config, agent=settings))
         except UpslopeError as error:
             return f"refused: {error}", None
-        options, seen, is_pruned = self.plan.options, list[float](), False
+        options, seen, is_pruned = self.config.options, list[float](), False
 
-        def look(row: Row) -> bool:
+        def on_row(row: Row) -> bool:
             nonlocal is_pruned
             seen.extend([row["eval/return"]] if "eval/return" in row else [])
             if "eval/return" in row and not len(seen) % options.seeds:
@@ -224,7 +229,7 @@ class _Judge:
             return is_pruned
 
         try:
-            last = self._train(settings, options, look).history[-options.seeds :]
+            last = self._train(settings, options, on_row).history[-options.seeds :]
         except DivergedError:
             return "diverged", None
         returns = np.array([row.get("eval/return", np.nan) for row in last])
@@ -234,7 +239,7 @@ class _Judge:
 
     def confirm(self, settings: AgentConfig, seeds: int) -> Any:
         """The final score of each of the seeds that follow the trials', on fresh episodes too."""
-        options = self.plan.options
+        options = self.config.options
         unevaluated = {name: getattr(RunOptions, name) for name in ("eval_every", *EVAL_OPTIONS)}
         fresh = options.changed(seed=options.seed + options.seeds, seeds=seeds, **unevaluated)
         try:
@@ -242,30 +247,35 @@ class _Judge:
         except DivergedError:
             return np.full(seeds, np.nan)
         trained = list(map(parts_of, run.policies))
-        source = fitted(self._source, trained[0])
-        with contextlib.closing(PeriodicEvaluator(options, source, is_separate=False)) as assessor:
-            return np.array([assessor.confirm(x) for x in trained])
+        env_spec = fitted(self._env_spec, trained[0])
+        with contextlib.closing(
+            PeriodicEvaluator(options, env_spec, is_separate=False)
+        ) as evaluator:
+            return np.array([evaluator.confirm(x) for x in trained])
 
     def config_of(self, settings: AgentConfig) -> dict[str, Any]:
         """What trains these settings for as long as a trial did."""
-        options = RunOptions(steps=self.plan.options.steps, compiled=self.plan.options.compiled)
-        values = dataclasses.replace(self.plan, agent=settings, options=options).to_values(INIT)
+        options = RunOptions(steps=self.config.options.steps, compiled=self.config.options.compiled)
+        values = dataclasses.replace(self.config, agent=settings, options=options).to_values(INIT)
         unset = {name for name, value in RunOptions().values().items() if values[name] == value}
         return {name: value for name, value in values.items() if name not in unset}
 
-    def _require_sound(self, plan: RunConfig) -> int:
-        """Make a launch's refusals now, where they are not the environment's. Gives the steps."""
-        plan = plan.settled(self._source)
-        agent, steps = build(plan.agent, self._source.spaces, plan.addons), plan.options.steps or 0
-        check_memory(agent, all_schedules(plan.agent, plan.addons), plan.options.seeds)
-        check_timing(plan, Intervals(math.prod(agent.rollout_shape), steps, steps, None, None))
+    def _require_sound(self, config: RunConfig) -> int:
+        """Run a launch's checks of the settings, not of the environment. Returns the steps."""
+        config = config.settled(self._env_spec)
+        agent, steps = (
+            build(config.agent, self._env_spec.spaces, config.addons),
+            config.options.steps or 0,
+        )
+        check_memory(agent, all_schedules(config.agent, config.addons), config.options.seeds)
+        check_timing(config, Intervals(math.prod(agent.rollout_shape), steps, steps, None, None))
         return steps
 
     def _train(self, settings: AgentConfig, options: RunOptions, callback: Any) -> Run:
-        plan = dataclasses.replace(self.plan, agent=settings, options=options)
+        config = dataclasses.replace(self.config, agent=settings, options=options)
         with warnings.catch_warnings():  # A poor trial is no news.
             warnings.filterwarnings("ignore", "Seed [0-9]+:", UpslopeWarning)
-            return launch(plan, None, callback=callback, progress=False, found=self._found)
+            return launch(config, None, callback=callback, progress=False, found=self._found)
 
 
 @contextlib.contextmanager

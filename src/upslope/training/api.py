@@ -23,9 +23,9 @@ from upslope.training.callback import Callback
 from upslope.training.launch import Run, launch
 from upslope.training.run_config import (
     RunConfig,
+    check_no_recorded_code,
+    check_same_settings,
     has_preset,
-    refuse_changed_settings,
-    refuse_recorded_code,
     settings_for,
 )
 from upslope.training.run_options import RAY_OPTIONS, RunOptions
@@ -67,11 +67,12 @@ def train(
         steps: Rounded up to a whole iteration. `None` is the preset's budget.
         seed: The first seed.
         seeds: How many consecutive seeds to run. On CPU each equals its solo run.
-        addons: Changes to the agent's losses or rules: `Auxiliary`, `Prune`, `Loss`, `UseRule`.
+        addons: Changes to the agent's losses or rules: `Auxiliary`, `Prune`, `Loss`, `Reward`,
+            `UseRule`.
         out: A new folder for the config, metrics, policies and checkpoints.
         env_kwargs: Arguments for the id, class or factory.
-        compiled: `None` uses an id's compiled twin if it has one, `False` never does, and `True`
-            refuses to step a Python environment.
+        compiled: `None` uses an id's JAX port if it has one, `False` never does, and `True`
+            raises an error if there is none.
         env_workers: Processes that step Python environments. `None` starts them only for an
             installed package's id whose steps are slow.
         runner: `Devices(n)` shards each seed over n devices, and `Ray(n, address)` runs on n
@@ -84,11 +85,11 @@ def train(
         tensorboard: `True` logs the scalars in `out`. So does a list, along with what it names of
             "weights", "gradients", "activations" and "frames".
         callback: Is given each row of the history, and stops the run by returning true. The row's
-            `envs.call(name, *args)` and `envs.set_attr(name, value)` reach the training copies.
+            `envs.call(name, *args)` and `envs.set_attr(name, value)` reach the environments.
         progress: `False` prints nothing.
-        env_restarts: How often a seed's copies may crash and be built again.
-        eval_sample: Sample actions in evaluations, instead of taking the likeliest.
-        max_episode_steps: Cut evaluation episodes there. `None` plays them whole.
+        env_restarts: How many times a seed's environments may be restarted after a crash.
+        eval_sample: Sample actions in evaluations, instead of acting greedily.
+        max_episode_steps: Truncate evaluation episodes at this length. `None` plays them whole.
 
     An error or a `KeyboardInterrupt` that ends a run has the run so far as its `run`.
     """
@@ -109,7 +110,7 @@ def train(
         "checkpoint_every": checkpoint_every,
         "tensorboard": tensorboard,
     }
-    plan = RunConfig(
+    config = RunConfig(
         agent=settings_for(agent, env, env_kwargs),
         has_preset=has_preset(agent, env, env_kwargs),
         env=env,
@@ -122,7 +123,7 @@ def train(
     folder = None if out is None else RunFolder.at(out)
     if folder:
         folder.require_free()
-    return launch(plan, folder, callback=callback, progress=progress)
+    return launch(config, folder, callback=callback, progress=progress)
 
 
 def resume(
@@ -141,33 +142,33 @@ def resume(
     progress: bool | None = None,
     env_restarts: int | None = None,
 ) -> Run:
-    """Go on with the run in a folder, up to its own total or to a new total of `steps`.
+    """Continue the run in a folder, up to its own total or to a new total of `steps`.
 
     A folder holds no code: pass `env`, `eval_env`, `env_kwargs`, `agent` or `addons` again if
-    they held yours. A compiled run goes on bit for bit. A Python environment starts new
+    they held yours. A compiled run continues bit for bit. A Python environment starts new
     episodes. The run is on Ray only if `runner` says so, whatever it was on before.
     """
     folder, agent = RunFolder.at(path), given_agent(agent)
     given: dict[str, Any] = {"steps": steps, "env_workers": env_workers, "tensorboard": tensorboard}
     given |= {"addons": addons, "env_restarts": env_restarts, **_options_of(runner)}
     given |= {"env": env, "env_kwargs": env_kwargs, "eval_env": eval_env}
-    plan = recorded_plan(folder, {name: x for name, x in given.items() if x is not None}, agent)
-    return launch(plan, folder, resuming=True, callback=callback, progress=progress)
+    config = recorded_config(folder, {name: x for name, x in given.items() if x is not None}, agent)
+    return launch(config, folder, resuming=True, callback=callback, progress=progress)
 
 
-def recorded_plan(
+def recorded_config(
     folder: RunFolder,
     given: Mapping[str, Any],
     agent: Any = None,
     code: Mapping[str, Any] | None = None,
 ) -> RunConfig:
-    """The plan in a run's config, with the values that the user has passed again or changed."""
+    """A run's saved config, with the values that the user has passed again or changed."""
     folder.require_run()
     values = read_config(folder.path / CONFIG)
     for name in ("env", "eval_env", "env_kwargs"):
         if name not in given:
             flag = name.replace("_", "-")
-            refuse_recorded_code(
+            check_no_recorded_code(
                 values.get(name),
                 name,
                 f"up.resume(path, {name}=...), or --{flag}"
@@ -183,27 +184,29 @@ def recorded_plan(
             values["agent"] = kind if "agent_class" in values else values["agent"]
         addons = recall_addons(recorded, given.get("addons", ()))
         before = RunConfig.from_values(values).options
-    plan = RunConfig.from_values({**values, **given, "addons": addons})
-    settings = serialization.with_code(plan.agent, agent, "up.resume(path, agent={})", code)
+    config = RunConfig.from_values({**values, **given, "addons": addons})
+    settings = serialization.with_code(config.agent, agent, "up.resume(path, agent={})", code)
     if agent is not None:
-        refuse_changed_settings(settings, agent)
-    plan = dataclasses.replace(plan, agent=settings)
-    _warn_of_another_environment(values, plan)
-    if plan.options.steps == before.steps:
-        return plan
+        check_same_settings(settings, agent)
+    config = dataclasses.replace(config, agent=settings)
+    _warn_of_another_environment(values, config)
+    if config.options.steps == before.steps:
+        return config
     span = before.schedule_steps or before.steps  # Schedules keep to the original total.
-    return dataclasses.replace(plan, options=dataclasses.replace(plan.options, schedule_steps=span))
+    return dataclasses.replace(
+        config, options=dataclasses.replace(config.options, schedule_steps=span)
+    )
 
 
-def _warn_of_another_environment(recorded: Mapping[str, Any], plan: RunConfig) -> None:
-    """It may be the same one, mended or moved, so it is not refused."""
+def _warn_of_another_environment(recorded: Mapping[str, Any], config: RunConfig) -> None:
+    """It may be the same environment, fixed or moved, so this is only a warning."""
     before = (
         serialization.short_name(recorded["env"]),
         serialization.record(recorded.get("env_kwargs") or {}),
     )
     now = (
-        serialization.short_name(serialization.recall(serialization.record_env(plan.env))),
-        serialization.record(dict(plan.env_kwargs or {})),
+        serialization.short_name(serialization.recall(serialization.record_env(config.env))),
+        serialization.record(dict(config.env_kwargs or {})),
     )
     if before != now:
         names = {x for x in {*before[1], *now[1]} if before[1].get(x) != now[1].get(x)}

@@ -1,4 +1,4 @@
-"""A look inside a run, on experience that is gathered for it alone and never learned from."""
+"""Weights, gradients and activations, on separate rollouts that are never learned from."""
 
 import contextlib
 import functools
@@ -38,38 +38,36 @@ DiagnosticArrays = dict[str, dict[str, Any]]
 class Diagnostics:
     """Weights, gradients, activations and predicted frames. Of a team, the first member's."""
 
-    def __init__(self, plan: RunConfig, source: EnvSpec, kinds: Collection[str]) -> None:
+    def __init__(self, config: RunConfig, env_spec: EnvSpec, kinds: Collection[str]) -> None:
         # Rematerialisation changes no value, and would hide layers inside loops.
-        self._agent = build(plan.agent.changed(remat=None), source.spaces, plan.addons)
-        self._source, self._acts = source, set(kinds) != {"weights"}
+        self._agent = build(config.agent.changed(remat=None), env_spec.spaces, config.addons)
+        self._env_spec, self._acts = env_spec, set(kinds) != {"weights"}
         self._act = collect_loop.jit_act(self._agent.actor)
         self._examine = jit(functools.partial(_examine, self._agent, frozenset(kinds)))
         self._collectors: dict[int, collect_loop.Collector] = {}
         self._batches = contextlib.ExitStack()
 
     def __call__(
-        self, position: SeedState, hyperparameters: Hyperparameters, stopping: Callable[[], bool]
+        self, seed_state: SeedState, hyperparameters: Hyperparameters, stopping: Callable[[], bool]
     ) -> DiagnosticArrays:
-        """What there is to see of a seed as it stands."""
-        seed, state = position.seed, position.state
-        key = key_data(seed, Stream.EVALUATION, _PURPOSE, position.iteration)
+        seed, state = seed_state.seed, seed_state.state
+        key = key_data(seed, Stream.EVALUATION, _PURPOSE, seed_state.iteration)
         rollout = None
         if self._acts:
             act = collect_loop.bound(self._act, self._agent.snapshot(state.agent), key)  # type: ignore[arg-type]
             rollout = self._collector(seed).collect(act, stopping).rollout
-        sights: DiagnosticArrays = jax.device_get(
+        diagnostics: DiagnosticArrays = jax.device_get(
             self._examine(state.agent, state.replay, rollout, hyperparameters, key)
         )
-        return sights
+        return diagnostics
 
     def close(self) -> None:
-        """Release the environments."""
         self._batches.close()
 
     def _collector(self, seed: int) -> collect_loop.Collector:
-        """Its episodes go on from one look to the next, or only their starts would be seen."""
+        """Its episodes continue from one call to the next, or only their starts would be seen."""
         if seed not in self._collectors:
-            batch = self._source.open(self._agent.rollout_shape[1])
+            batch = self._env_spec.open(self._agent.rollout_shape[1])
             self._batches.callback(batch.close)
             start = env_seed(seed, Stream.EVALUATION, _PURPOSE)
             self._collectors[seed] = collect_loop.Collector(self._agent, batch, start)
@@ -85,25 +83,25 @@ def _examine(
     hyperparameters: Hyperparameters,
     key: Any,
 ) -> DiagnosticArrays:
-    def inspect(net: Net, turns: list[tuple[Phase, Batch]]) -> DiagnosticArrays:
-        sights: DiagnosticArrays = {kind: {} for kind in _LOOKS.keys() & kinds}
-        for (phase, batch), kind in itertools.product(turns, sights):
-            sights[kind] = _LOOKS[kind](phase, net, batch) | sights[kind]
-        return sights
+    def inspect(net: Net, batches: list[tuple[Phase, Batch]]) -> DiagnosticArrays:
+        diagnostics: DiagnosticArrays = {kind: {} for kind in _PROBES.keys() & kinds}
+        for (phase, batch), kind in itertools.product(batches, diagnostics):
+            diagnostics[kind] = _PROBES[kind](phase, net, batch) | diagnostics[kind]
+        return diagnostics
 
     examine = functools.partial(agent.examine, state, replay)
-    sights: DiagnosticArrays = examine(rollout, hyperparameters, as_key(key), inspect)
+    diagnostics: DiagnosticArrays = examine(rollout, hyperparameters, as_key(key), inspect)
     if "weights" in kinds:  # With no rollout, as preparing one rescales a critic.
-        sights["weights"] = examine(
+        diagnostics["weights"] = examine(
             None, hyperparameters, as_key(key), lambda net, _: by_name(net.params)
         )
-    return sights
+    return diagnostics
 
 
 def gradients(phase: Phase, net: Net, batch: Batch) -> dict[str, Array]:
-    """Of the sum of a phase's losses, before any fusion or clip."""
-    slopes = jax.grad(phase.objective(net, batch).total, has_aux=True)(phase.trained(net.params))[0]
-    return {f"{phase.name}/{name}": x for name, x in by_name(slopes).items()}
+    """Gradients of the sum of a phase's losses, before any fusion or clipping."""
+    grads = jax.grad(phase.objective(net, batch).total, has_aux=True)(phase.trained(net.params))[0]
+    return {f"{phase.name}/{name}": x for name, x in by_name(grads).items()}
 
 
 def activations(phase: Phase, net: Net, batch: Batch) -> dict[str, Array]:
@@ -129,7 +127,7 @@ def activations(phase: Phase, net: Net, batch: Batch) -> dict[str, Array]:
 
 
 def frames(phase: Phase, net: Net, batch: Batch) -> dict[str, Any]:
-    """The first few of what a phase's decoder should give, each beside what it does give."""
+    """The first few target frames of a phase's decoder, each with its prediction."""
     pairs = phase.frames(net, batch) if phase.frames else {}
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:8], pairs)  # type: ignore[no-any-return]
 
@@ -140,4 +138,4 @@ def _thinned(values: Array) -> Array:
     return rows[:: int(np.ceil(max(1, values.size / _MOST_VALUES))) | 1]
 
 
-_LOOKS = {"gradients": gradients, "activations": activations, "frames": frames}
+_PROBES = {"gradients": gradients, "activations": activations, "frames": frames}

@@ -11,7 +11,7 @@ from upslope.rules.pruning import by_name, masked_names
 
 
 class PolicyExtractor:
-    """A policy knows nothing of the team or the add-ons that trained it."""
+    """Makes policies that do not depend on the team or the add-ons that trained them."""
 
     def __init__(self, settings: AgentConfig, agent: BuiltAgent) -> None:
         self._agent, self._settings = agent, settings.member
@@ -24,7 +24,7 @@ class PolicyExtractor:
         metadata: PolicyMetadata,
         place: Callable[[Any], Any] = lambda snapshot: snapshot,
     ) -> list[PolicyData]:
-        """Each policy as it stands, with its arrays wherever `place` puts them."""
+        """Each member's current policy, with its arrays wherever `place` puts them."""
         snapshots = self._agent.policies(state)
         pruned = sorted(by_name(snapshots[0].params).keys() & masked_names(state))
         metadata = metadata._replace(pruned=pruned)

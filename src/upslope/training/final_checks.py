@@ -1,4 +1,4 @@
-"""What the rows of one seed add up to."""
+"""Checks of whether a seed has learned, from its rows of metrics."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _AFTER_A_FALL = (
 def lack_of_progress(
     rows: Sequence[Row], num_envs: int, *, was_trained: bool = False
 ) -> str | None:
-    """Says so if the last episodes are no better than the first, and evaluations have not risen.
+    """A warning if the last episodes are no better than the first, and evaluations have not risen.
 
     A policy that `was_trained` before the run may have had nothing to gain. Only a fall counts.
     """
@@ -44,12 +44,12 @@ def lack_of_progress(
     noise = 2 * math.hypot(before.error, after.error) + 1e-6 * abs(before.mean)
     if before.length != after.length:
         # Short episodes end first, which biases the first mean by up to about this much.
-        noise += before.spread * min(1, num_envs / before.episodes)
+        noise += before.std * min(1, num_envs / before.episodes)
     is_paid_sooner = after.mean >= before.mean > 0 and 2 * after.length < before.length
     # Exploration can hide in training what the first evaluation already showed.
-    evaluates_well = evaluations and evaluations[-1] - before.mean > noise + 2 * before.spread
-    if after.spread:  # One wild return among the first would otherwise hide any gain.
-        noise = min(noise, 10 * after.spread)
+    evaluates_well = evaluations and evaluations[-1] - before.mean > noise + 2 * before.std
+    if after.std:  # One wild return among the first would otherwise hide any gain.
+        noise = min(noise, 10 * after.std)
     if after.mean - before.mean > noise or is_paid_sooner or evaluates_well:
         return None
     change = f"the mean return went from {before.mean:.4g} to {after.mean:.4g}"
@@ -66,26 +66,28 @@ def recent_returns(rows: Sequence[Row]) -> tuple[float, float] | None:
     """The mean and the standard deviation of the last training episodes, if there are enough."""
     scored = [row for row in reversed(rows) if row["episode/count"]]
     last = _pooled(scored, 1, _LEAST_EPISODES) if scored else None
-    return (float(last.mean), last.spread) if last and last.episodes >= _LEAST_EPISODES else None
+    return (float(last.mean), last.std) if last and last.episodes >= _LEAST_EPISODES else None
 
 
-class _Pool(NamedTuple):
+class _EpisodeSummary(NamedTuple):
     episodes: int
     mean: float
-    spread: float
+    std: float
     length: float
 
     @property
     def error(self) -> float:
-        return self.spread / math.sqrt(max(self.episodes - 1, 1))
+        return self.std / math.sqrt(max(self.episodes - 1, 1))
 
 
-def _pooled(rows: Sequence[Row], least_rows: int, least_episodes: int) -> _Pool:
+def _pooled(rows: Sequence[Row], least_rows: int, least_episodes: int) -> _EpisodeSummary:
     """The episodes of as many leading rows as give enough of them."""
     names = ("count", "return", "return_std", "length")
     table = np.array([[row[f"episode/{name}"] for name in names] for row in rows])
     used = max(least_rows, int(np.searchsorted(table[:, 0].cumsum(), least_episodes)) + 1)
-    counts, means, spreads, lengths = table[:used].T
+    counts, means, stds, lengths = table[:used].T
     mean = np.average(means, weights=counts)
-    variance = np.average(spreads**2 + (means - mean) ** 2, weights=counts)
-    return _Pool(int(counts.sum()), mean, math.sqrt(variance), np.average(lengths, weights=counts))
+    variance = np.average(stds**2 + (means - mean) ** 2, weights=counts)
+    return _EpisodeSummary(
+        int(counts.sum()), mean, math.sqrt(variance), np.average(lengths, weights=counts)
+    )

@@ -1,4 +1,4 @@
-"""When things fall due. Intervals count transitions; a run moves in whole iterations."""
+"""When to log, evaluate and checkpoint. Intervals count transitions, rounded up to iterations."""
 
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ class Intervals:
         return -(-steps // self.steps_per_iteration)
 
     def share_at(self, iterations: int) -> float:
-        """How much of the schedules' span has passed after so many iterations."""
+        """The fraction of the schedules' span that has passed after `iterations`."""
         return iterations / self.iterations_in(self.schedule_steps)
 
     def next_evaluation(self, after: int) -> int | None:
@@ -38,7 +38,7 @@ class Intervals:
         return self._next(self.eval_every, after) if self.eval_every else None
 
     def next_report(self, after: int) -> int:
-        """The first iteration past `after` that ends with a row. The first shows the new policy."""
+        """The first iteration past `after` that logs a row. The run's first always does."""
         interval = min(max(1, self.schedule_steps // _REPORTS), _LONGEST_REPORT_STEPS)
         regular = self._next(interval, after) if after else 1
         return min(regular, self.next_evaluation(after) or regular)

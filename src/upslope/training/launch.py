@@ -1,4 +1,4 @@
-"""From a plan to a finished run: the checks before training, and what is said around it."""
+"""From a `RunConfig` to a finished run, with the checks and messages around training."""
 
 import contextlib
 import functools
@@ -65,7 +65,7 @@ class Run:
 
 
 def launch(
-    plan: RunConfig,
+    config: RunConfig,
     folder: RunFolder | None,
     *,
     resuming: bool = False,
@@ -75,35 +75,37 @@ def launch(
 ) -> Run:
     """Check everything that can be checked, and only then write or train.
 
-    `found` is the plan's environment, if that has been probed already.
+    `found` is the config's environment, if that has been probed already.
     """
     if not (callback is None or callable(callback)):
-        raise UpslopeError(f"callback must be a function of one report, not {brief(callback)}.")
-    Devices(plan.options.devices)  # On a CPU this creates them, which must come before all else.
+        raise UpslopeError(
+            f"callback must be a function of one row of metrics, not {brief(callback)}."
+        )
+    Devices(config.options.devices)  # On a CPU this creates them, which must come before all else.
     configure_jax()
     with contextlib.ExitStack() as stack:
-        setup = set_up(plan, found or probed(plan, stack), folder if resuming else None, stack)
-        plan = setup.plan
+        setup = set_up(config, found or probed(config, stack), folder if resuming else None, stack)
+        config = setup.config
         if not resuming:
-            plan.refuse_unused(has_folder=folder is not None)
-        agent = build(plan.agent, setup.source.spaces, plan.addons)
-        hyperparameters = all_schedules(plan.agent, plan.addons)
-        check_memory(agent, hyperparameters, plan.options.seeds, plan.options.devices)
+            config.refuse_unused(has_folder=folder is not None)
+        agent = build(config.agent, setup.env_spec.spaces, config.addons)
+        hyperparameters = all_schedules(config.agent, config.addons)
+        check_memory(agent, hyperparameters, config.options.seeds, config.options.devices)
         if setup.init:
-            require_same_network(plan, agent, setup.init)
+            require_same_network(config, agent, setup.init)
         session = _Session(setup, agent, folder, callback, shown=progress is not False)
         try:
             session.run(resuming=resuming)
         except BaseException as error:
             session.attach_run(error)
             raise
-    for message in session.verdicts():
+    for message in session.final_warnings():
         warnings.warn(message, UpslopeWarning, stacklevel=3)
     return session.result()
 
 
 class _Session:
-    """One start of a run."""
+    """One call of `train` or `resume`."""
 
     def __init__(
         self,
@@ -115,17 +117,21 @@ class _Session:
         shown: bool,
     ) -> None:
         self._setup, self._agent, self._folder, self._callback = setup, agent, folder, callback
-        self._plan = plan = setup.plan
-        self._trainer = Trainer(plan, agent, setup.source, setup.eval_source, folder, setup.workers)
-        has_board = plan.options.tensorboard is not False
-        self._board = TensorBoardLogger(plan, setup.source, folder) if has_board else None
-        check_timing(plan, intervals := self._trainer.intervals)
+        self._config = config = setup.config
+        self._trainer = Trainer(
+            config, agent, setup.env_spec, setup.eval_spec, folder, setup.workers
+        )
+        has_tensorboard = config.options.tensorboard is not False
+        self._tensorboard = (
+            TensorBoardLogger(config, setup.env_spec, folder) if has_tensorboard else None
+        )
+        check_timing(config, intervals := self._trainer.intervals)
         self._total = intervals.last * intervals.steps_per_iteration
         self._display = Progress(self._total, shown=shown)
         self._is_training = False
 
     def run(self, *, resuming: bool) -> None:
-        plan, trainer, folder, display = self._plan, self._trainer, self._folder, self._display
+        config, trainer, folder, display = self._config, self._trainer, self._folder, self._display
         init = self._setup.init
         with (
             HeldSignals(display.stopping, trainer.save) as signals,
@@ -140,21 +146,21 @@ class _Session:
                     stack.enter_context(folder.kept_only_if(lambda: trainer.has_learned))
                     if init:
                         init.save(folder.path / INIT)
-                    write_config(folder.path / CONFIG, plan.to_values(INIT))
+                    write_config(folder.path / CONFIG, config.to_values(INIT))
             stack.enter_context(out_of_memory_errors())
             opening = _introduction(self._setup, self._total, resuming=resuming)
             for note in (opening, *self._setup.notes, *self._agent.notes):
                 display.note(note)
-            if plan.layout:
+            if config.layout:
                 display.note("Starting Ray's workers...")
             display.compiling()
             resumes = folder.count_resume() if folder and resuming else 0
             trainer.begin(parts_of(init).snapshot if init else None, resumes)
             if folder and resuming:
-                _take_up(plan, trainer, folder, display)
-            if self._board:
-                stack.callback(self._board.close)
-                self._board.begin(trainer)
+                _finish_resuming(config, trainer, folder, display)
+            if self._tensorboard:
+                stack.callback(self._tensorboard.close)
+                self._tensorboard.begin(trainer)
             try:
                 self._is_training = True
                 self._train(signals.arrived)
@@ -171,23 +177,20 @@ class _Session:
         trainer = self._trainer
         policies = tuple(map(trainer.policy, trainer.positions))
         teams = tuple(tuple(map(Policy, trainer.members(x))) for x in trainer.positions)
-        path, is_compiled = (
-            self._folder.path if self._folder else None,
-            bool(self._setup.source.compiled),
-        )
+        path = self._folder.path if self._folder else None
+        is_compiled = bool(self._setup.env_spec.compiled)
         is_evaluated = len(trainer.best) == len(policies)
         best = tuple(trainer.best[x.seed] for x in trainer.positions if is_evaluated)
         return Run(policies, trainer.history, trainer.steps, path, is_compiled, teams, best)
 
     def attach_run(self, error: BaseException) -> None:
-        """Put what has been learned on whatever ends the run, and say how to get it."""
-        plan, trainer, advice = self._plan, self._trainer, []
-        if isinstance(error, CrashError) and self._setup.source.make:
-            is_unused = not plan.options.env_restarts and trainer.positions
-            advice += ["env_restarts=N builds a crashed copy again, up to N times."] * bool(
-                is_unused
-            )
-        if trainer.has_learned and len(trainer.positions) == plan.options.seeds:
+        """Set `error.run` to the run so far, and add advice to the error's message."""
+        config, trainer, advice = self._config, self._trainer, []
+        if isinstance(error, CrashError) and self._setup.env_spec.make:
+            is_unused = not config.options.env_restarts and trainer.positions
+            if is_unused:
+                advice.append("env_restarts=N restarts a crashed environment, up to N times.")
+        if trainer.has_learned and len(trainer.positions) == config.options.seeds:
             error.run = self.result()  # type: ignore[attr-defined]
             advice.append(
                 f"The run is saved. Go on with: {self._folder.resume_hint()}"
@@ -200,26 +203,25 @@ class _Session:
         elif advice:
             error.add_note("\n".join(advice))
 
-    def verdicts(self) -> list[str]:
-        """What the user should know of a run that has finished."""
-        plan, trainer, messages = self._plan, self._trainer, []
-        if trainer.steps <= (warm_up := plan.agent.values().get("warmup_steps", -1)):
+    def final_warnings(self) -> list[str]:
+        config, trainer, messages = self._config, self._trainer, []
+        if trainer.steps <= (warmup := config.agent.values().get("warmup_steps", -1)):
             return [
                 f"Nothing was learned: all {trainer.steps:,} steps fell within "
-                f"warmup_steps={warm_up:,}. Train for longer, or lower warmup_steps."
+                f"warmup_steps={warmup:,}. Train for longer, or lower warmup_steps."
             ]
-        options, num_envs = plan.options, self._agent.rollout_shape[1]
-        is_greedy = not (options.eval_sample or options.max_episode_steps or plan.eval_env)
-        for position in trainer.positions:
-            if not (rows := trainer.rows_of(position.seed)):
+        options, num_envs = config.options, self._agent.rollout_shape[1]
+        is_greedy = not (options.eval_sample or options.max_episode_steps or config.eval_env)
+        for seed_state in trainer.positions:
+            if not (rows := trainer.rows_of(seed_state.seed)):
                 continue
             found = [
-                final_checks.lack_of_progress(rows, num_envs, was_trained=plan.init is not None)
+                final_checks.lack_of_progress(rows, num_envs, was_trained=config.init is not None)
             ]
             if is_greedy and (score := rows[-1].get("eval/return")) is not None:
                 found += greedy_shortfall(score, final_checks.recent_returns(rows), "eval_sample")
-            messages += [f"Seed {position.seed}: {text}" for text in found if text]
-        if plan.addons and any(trainer.policy(x).sparsity == 1 for x in trainer.positions):
+            messages += [f"Seed {seed_state.seed}: {text}" for text in found if text]
+        if config.addons and any(trainer.policy(x).sparsity == 1 for x in trainer.positions):
             messages.append("Pruning has masked every weight of the policy. Lower its threshold.")
         return messages
 
@@ -231,13 +233,13 @@ class _Session:
         for rows in trainer.chunks(stopping):
             returns |= {row["seed"]: row["episode/return"] for row in rows if row["episode/count"]}
             returns |= {
-                x.seed: r for x in trainer.positions if (r := x.tally.mean_return) is not None
+                x.seed: r for x in trainer.positions if (r := x.metrics.mean_return) is not None
             }
             display.update(trainer.steps, sum(returns.values()) / len(returns) if returns else None)
             if looks_for_ending and not returns:
                 looks_for_ending = not self._warn_of_one_start()
-            if self._board:
-                self._board.write(rows, trainer, stopping)
+            if self._tensorboard:
+                self._tensorboard.write(rows, trainer, stopping)
             if self._callback and any([self._callback(self._for_callback(row)) for row in rows]):  # noqa: C419
                 display.note(
                     f"The callback returned true, so the run stops at step {trainer.steps:,}."
@@ -249,30 +251,30 @@ class _Session:
         return CallbackRow(row, Envs(send, lambda: self._is_training))
 
     def _warn_of_one_start(self) -> bool:
-        """While no episode has ended. Gives whether the matter is settled."""
-        source, num_envs = self._setup.source, self._agent.rollout_shape[1]
-        each, limit = self._total // num_envs, source.time_limit
+        """Called while no episode has ended. Returns whether it need not be called again."""
+        env_spec, num_envs = self._setup.env_spec, self._agent.rollout_shape[1]
+        each, limit = self._total // num_envs, env_spec.time_limit
         if num_envs == 1 or (limit and limit <= each):
             return True
         if self._trainer.steps < self._total / (10 if limit else 4):
             return False
-        if has_one_start(source) if source.compiled else self._setup.has_one_start:
+        if has_one_start(env_spec) if env_spec.compiled else self._setup.has_one_start:
             warnings.warn(
-                f"All {num_envs} copies start their episodes at the same point, and none has ended "
-                f"after {self._trainer.steps // num_envs:,} steps. If episodes are longer than "
-                f"{each:,} steps, the run sees only that first part, {num_envs} times over. Start "
-                "each episode at a random point, or lower num_envs.",
+                f"All {num_envs} environments start their episodes at the same point, and none has "
+                f"ended after {self._trainer.steps // num_envs:,} steps. If episodes are longer "
+                f"than {each:,} steps, the run sees only that first part, {num_envs} times over. "
+                "Start each episode at a random point, or lower num_envs.",
                 UpslopeWarning,
                 stacklevel=6,
             )
         return True
 
 
-def check_timing(plan: RunConfig, intervals: Intervals) -> None:
-    """Add-ons read the run's clock at the start of each iteration."""
-    warming = plan.agent.values().get("warmup_steps", 0) // intervals.steps_per_iteration
-    for addon in plan.addons:
-        addon.require_time(intervals.share_at(warming))
+def check_timing(config: RunConfig, intervals: Intervals) -> None:
+    """Check that the run is long enough for its add-ons, which read progress once per iteration."""
+    warmup = config.agent.values().get("warmup_steps", 0) // intervals.steps_per_iteration
+    for addon in config.addons:
+        addon.require_time(intervals.share_at(warmup))
         if intervals.share_at(intervals.last - 1) < addon.ready_share:
             message = (
                 f"{addon.label} will not be complete: the run has only {intervals.last:,} rollouts "
@@ -282,35 +284,41 @@ def check_timing(plan: RunConfig, intervals: Intervals) -> None:
 
 
 def _introduction(setup: Setup, total: int, *, resuming: bool) -> str:
-    plan, source = setup.plan, setup.source
-    seeds = f"{plan.options.seeds} seeds" if plan.options.seeds > 1 else f"seed {plan.options.seed}"
-    if source.is_jax_port:
-        where = f"the built-in compiled twin of {plan.env} (compiled=False steps Gymnasium's own)"
+    config, env_spec = setup.config, setup.env_spec
+    seeds = (
+        f"{config.options.seeds} seeds"
+        if config.options.seeds > 1
+        else f"seed {config.options.seed}"
+    )
+    if env_spec.is_jax_port:
+        where = f"the built-in JAX port of {config.env} (compiled=False steps Gymnasium's own)"
     else:
-        where = "a compiled JAX environment" if source.compiled else "a Python environment"
+        where = "a compiled JAX environment" if env_spec.compiled else "a Python environment"
     where += f" in {setup.workers} worker processes" * bool(setup.workers)
-    spread = f", over {plan.options.devices} devices" if plan.options.devices > 1 else ""
-    if layout := plan.layout:
-        spread = f", over Ray in the mode {layout.mode}"
+    placement = f", over {config.options.devices} devices" if config.options.devices > 1 else ""
+    if layout := config.layout:
+        placement = f", over Ray in the mode {layout.mode}"
     preset = (
-        f" Its settings start from the preset for {plan.env}."
-        if plan.has_preset
+        f" Its settings start from the preset for {config.env}."
+        if config.has_preset
         else " No preset is used."
     )
-    text = f"Training {plan.agent.name} for {total:,} steps, {seeds}{spread}, on {where}."
+    text = f"Training {config.agent.name} for {total:,} steps, {seeds}{placement}, on {where}."
     return text + preset * (not resuming)
 
 
-def _take_up(plan: RunConfig, trainer: Trainer, folder: RunFolder, display: Progress) -> None:
-    """The checkpoints fit, so the config can take the new total."""
+def _finish_resuming(
+    config: RunConfig, trainer: Trainer, folder: RunFolder, display: Progress
+) -> None:
+    """Once the checkpoints are known to fit, write the new total to the config."""
     if trainer.steps > trainer.intervals.last * trainer.intervals.steps_per_iteration:
         raise UpslopeError(
             f"steps is the new total, and the run has already made {trainer.steps:,}, more than "
-            f"{plan.options.steps:,}. Give a larger number."
+            f"{config.options.steps:,}. Give a larger number."
         )
-    left_ray = read_config(folder.path / CONFIG).get("ray_workers") and not plan.layout
-    write_config(folder.path / CONFIG, plan.to_values(INIT))
-    is_whole = all(position.state.env_state is not None for position in trainer.positions)
+    left_ray = read_config(folder.path / CONFIG).get("ray_workers") and not config.layout
+    write_config(folder.path / CONFIG, config.to_values(INIT))
+    is_whole = all(seed_state.state.env_state is not None for seed_state in trainer.positions)
     restart = "" if is_whole else " Open episodes start again."
     if left_ray:
         restart = " It was on Ray, and goes on without it, as no Ray workers were asked for."

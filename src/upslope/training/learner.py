@@ -31,7 +31,7 @@ from upslope.runners import base
 from upslope.runners.base import LearnResult, RunState, Schedules
 from upslope.training.extract_policies import PolicyExtractor
 from upslope.training.memory_check import check_memory
-from upslope.training.run_config import refuse_changed_settings, settings_for
+from upslope.training.run_config import check_same_settings, settings_for
 from upslope.training.run_options import RunOptions
 from upslope.training.trajectory import Reader, Trajectory, as_rollout, lead_of
 
@@ -47,14 +47,14 @@ class Update:
     item_losses: dict[str, NDArray[np.float32]]
     """Each loss at each transition, shaped like the rewards.
 
-    It is a mean over the times the transition was used, or with replay its loss after the update.
+    It is a mean over the transition's uses, or with a replay buffer its loss after the update.
     """
     metrics: dict[str, float]
     """Everything that a run would report of the update."""
 
 
-class _Turn(NamedTuple):
-    """An action, with what it was chosen from. Once observed, it is a row of a rollout."""
+class _Transition(NamedTuple):
+    """An action, with the inputs it was chosen from. Once observed, it is a row of a rollout."""
 
     timestep: TimeStep
     action: Tree
@@ -63,8 +63,8 @@ class _Turn(NamedTuple):
     step_result: StepResult | None
 
 
-class _Stream(NamedTuple):
-    """Where the open episodes stand."""
+class _EpisodeState(NamedTuple):
+    """The hidden state, start flags and last rewards of the current episodes."""
 
     carry: Any
     first: NDArray[np.bool_]
@@ -80,13 +80,13 @@ class _Programs:
         self.forget = jit(agent.forget, static_argnums=1, donate_argnums=0)
 
     def _act(
-        self, snapshot: Any, carry: Any, timestep: TimeStep, root_key: Array, turns: Array
+        self, snapshot: Any, carry: Any, timestep: TimeStep, root_key: Array, act_calls: Array
     ) -> Any:
-        key = jax.random.fold_in(jax.random.fold_in(as_key(root_key), turns[0]), turns[1])
+        key = jax.random.fold_in(jax.random.fold_in(as_key(root_key), act_calls[0]), act_calls[1])
         return self._agent.actor.act(snapshot, carry, timestep, key, explore=True)
 
     def _learn(self, state: RunState, rollout: Rollout, schedules: Schedules) -> LearnResult:
-        """The state's clock counts transitions here, since batches come in any size."""
+        """The state's `iteration` counts transitions here, since batches come in any size."""
         learned = base.learn(self._agent, state, rollout, schedules, by_item=True)
         clock = state.iteration.plus(rollout.reward.size)
         return learned._replace(state=learned.state._replace(iteration=clock))
@@ -100,7 +100,7 @@ class Learner:
 
     Values are for one environment. If the settings give `num_envs` above 1, they are batches with
     that first axis. Schedules span `steps` transitions and then hold, except that a learning rate
-    that has reached 0 is laid over twice as many. A refused call changes nothing.
+    that has reached 0 is laid over twice as many. A call that raises changes nothing.
     """
 
     def __init__(
@@ -139,10 +139,10 @@ class Learner:
         self._acting_root = key_data(self._options.seed, Stream.SAMPLING)
         size = self._agent.rollout_shape[1]
         carry = self._agent.actor.init_carry(size)
-        self._stream = _Stream(carry, np.ones(size, bool), np.zeros(size, np.float32))
-        self._rows: list[_Turn] = []
-        self._pending: _Turn | None = None
-        self._turns = 0
+        self._episodes = _EpisodeState(carry, np.ones(size, bool), np.zeros(size, np.float32))
+        self._rows: list[_Transition] = []
+        self._pending: _Transition | None = None
+        self._act_calls = 0
         self._first_obs: list[Tree] = []
 
     def _build(self, spaces: Spaces) -> None:
@@ -159,22 +159,22 @@ class Learner:
         return Reader(precise, lead, (math.prod(lead),)).observation("obs", obs)
 
     def _choose_offsets(self, batches: list[Tree]) -> None:
-        """Offsets change no shape in the state."""
+        """Choose the observation offsets. They change no shape in the state, so it is kept."""
         spaces = self._agent.spaces
         space = offsets.with_offsets(spaces.observation, batches)
         if space != spaces.observation and self._settings.values()["normalize_observations"]:
             self._build(spaces._replace(observation=space))
 
     def _note_for_offsets(self, obs: Any) -> None:
-        """The very first observation may be no real reading, so they are chosen once more."""
+        """The very first observation may be a placeholder, so offsets are chosen again later."""
         seen, rows = self._first_obs, self._rows
-        is_unbroken = len(seen) + 1 == self._turns + len(rows)
+        is_unbroken = len(seen) + 1 == self._act_calls + len(rows)
         if self.steps or not is_unbroken or len(seen) >= 2 * _OFFSET_STEPS:
             return
         seen.append(self._precise(obs, self._lead))
         if len(seen) == 2 * min(_OFFSET_STEPS, self._length):
             self._choose_offsets(seen)
-            size = len(self._stream.first)
+            size = len(self._episodes.first)
             read = Reader(self._agent.spaces, (size,), (size,))
             stored = [read.observation("obs", x) for x in seen]
             for t, row in enumerate(rows):
@@ -190,7 +190,7 @@ class Learner:
 
     @property
     def policy(self) -> Policy:
-        """The policy as it stands, or a team's first. Later updates do not change it."""
+        """The current policy, or a team's first. Later updates do not change it."""
         return self.team[0]
 
     @property
@@ -208,8 +208,8 @@ class Learner:
                 "act was called twice with no observe between. Call observe with what the last "
                 "action led to, or reset if the episode was abandoned."
             )
-        carry, first, last_reward = self._stream
-        if not (self._turns or self.steps):
+        carry, first, last_reward = self._episodes
+        if not (self._act_calls or self.steps):
             self._choose_offsets([self._precise(obs, self._lead)])
         mask = required_mask(obs, mask, bool(self._state.saw_masks))
         timestep = self._read.timestep(obs, mask, first, last_reward)
@@ -219,9 +219,9 @@ class Learner:
         if self._rows and (last := self._rows[-1].step_result):
             next_mask = np.where(first[:, None], last.next_mask, timestep.mask)
             self._rows[-1] = self._rows[-1]._replace(step_result=last._replace(next_mask=next_mask))
-        self._pending = _Turn(timestep, action, extras, carry, None)
-        self._stream = self._stream._replace(carry=next_carry)
-        self._turns += 1
+        self._pending = _Transition(timestep, action, extras, carry, None)
+        self._episodes = self._episodes._replace(carry=next_carry)
+        self._act_calls += 1
         self._note_for_offsets(obs)
         space = self._agent.spaces.action
         return space.to_env(action) if self._lead else space.unbatch(space.to_env(action))[0]
@@ -247,18 +247,20 @@ class Learner:
         step_result = step_result._replace(info=self._read.info(info, self._agent.info_keys))
         following = next_timestep(step_result, None, None, np)
         self._rows.append(self._pending._replace(step_result=step_result))
-        self._stream = _Stream(self._stream.carry, following.first, following.last_reward)
+        self._episodes = _EpisodeState(self._episodes.carry, following.first, following.last_reward)
         self._pending = None
         self._note_for_offsets(next_obs)
 
     def reset(self) -> None:
         """Abandon the open episodes, as if a time limit had ended them at the last `observe`."""
-        first = np.ones_like(self._stream.first)
+        first = np.ones_like(self._episodes.first)
         if self._rows and (step_result := self._rows[-1].step_result):
             self._rows[-1] = self._rows[-1]._replace(
                 step_result=step_result._replace(truncated=first)
             )
-        self._stream = _Stream(self._stream.carry, first, np.zeros_like(self._stream.last_reward))
+        self._episodes = _EpisodeState(
+            self._episodes.carry, first, np.zeros_like(self._episodes.last_reward)
+        )
         self._pending = None
 
     def update(self, batch: Trajectory | None = None) -> Update | None:
@@ -268,7 +270,7 @@ class Learner:
         rollout that makes the update diverge is dropped.
         """
         if batch is not None:
-            if not (self._turns or self.steps):
+            if not (self._act_calls or self.steps):
                 self._choose_offsets([self._precise(batch.obs, lead_of(batch))])
             rollout, lead = as_rollout(batch, self._agent, self._state.replay is not None)
             return _summary([self._learn(rollout)], lead)
@@ -289,7 +291,7 @@ class Learner:
             **record_addons(self._addons),
             "steps": self._options.steps,
             "seed": self._options.seed,
-            "turns": self._turns,
+            "turns": self._act_calls,
             "rows": len(self._rows),
             "pending": self._pending is not None,
         }
@@ -313,15 +315,12 @@ class Learner:
                 header, agent, "Learner.load(path, agent={})"
             )
             if agent is not None:
-                refuse_changed_settings(settings, agent)
+                check_same_settings(settings, agent)
             addons = recall_addons(serialization.recall(header), addons)
             self = cls.__new__(cls)
             self._start(settings, spaces, header["steps"], header["seed"], addons)
-            self._turns, count, pending = (
-                int(header["turns"]),
-                int(header["rows"]),
-                header["pending"],
-            )
+            self._act_calls = int(header["turns"])
+            count, pending = int(header["rows"]), header["pending"]
         row = self._blank_row()
         rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), row)
         template = self._arrays(
@@ -329,7 +328,7 @@ class Learner:
         )
         arrays = saved.fill(template)
         self._state = arrays.pop("state")._replace(replay=saved.restore_into(self._state.replay))
-        self._stream, rows, self._pending = map(
+        self._episodes, rows, self._pending = map(
             jax.device_get(arrays).get, ("stream", "rows", "pending")
         )
         self._rows = [jax.tree.map(lambda x, t=t: x[t], rows) for t in range(count)]
@@ -337,22 +336,22 @@ class Learner:
 
     def _arrays(self, rows: Any, pending: Any) -> dict[str, Any]:
         state = self._state._replace(replay=None)
-        return {"state": state, "stream": self._stream, "rows": rows, "pending": pending}
+        return {"state": state, "stream": self._episodes, "rows": rows, "pending": pending}
 
     def _acting(self, timestep: TimeStep) -> tuple[Any, ...]:
-        turns = np.array(divmod(self._turns, 2**32), np.uint32)
+        act_calls = np.array(divmod(self._act_calls, 2**32), np.uint32)
         snapshot = self._agent.snapshot(self._state.agent)
-        return snapshot, self._stream.carry, timestep, self._acting_root, turns
+        return snapshot, self._episodes.carry, timestep, self._acting_root, act_calls
 
-    def _blank_row(self) -> _Turn:
-        """The shapes of an observed turn."""
-        carry, first, reward = self._stream
+    def _blank_row(self) -> _Transition:
+        """The shapes of an observed transition."""
+        carry, first, reward = self._episodes
         obs = self._agent.spaces.observation.blank(len(first))
         timestep = TimeStep(obs, self._read.mask(None, None), first, reward)
         action, _, extras = self._programs.act.eval_shape(*self._acting(timestep))
         info = dict.fromkeys(self._agent.info_keys, reward) or None
         step_result = StepResult(reward, first, first, obs, timestep.mask, info)
-        return _Turn(timestep, action, extras, carry, step_result)
+        return _Transition(timestep, action, extras, carry, step_result)
 
     def _learn(self, rollout: Rollout) -> Any:
         span = self._options.steps or 1

@@ -1,4 +1,4 @@
-"""Which runner a plan gets."""
+"""Choosing a run's runner: compiled, host or Ray."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,49 +19,56 @@ from upslope.training.run_config import RunConfig
 
 
 def make_runner(
-    plan: RunConfig,
+    config: RunConfig,
     agent: BuiltAgent,
-    source: EnvSpec,
+    env_spec: EnvSpec,
     schedules: Schedules,
     placement: Placement,
     last_iteration: int,
     workers: int,
 ) -> Runner:
-    """Nothing is opened or started yet."""
-    options = plan.options
+    """The runner, which has opened no environment and started no worker yet."""
+    options = config.options
     if not (ray := options.ray):
-        return _local(lambda: agent, source, schedules, placement, options.env_restarts, workers)
+        return _local(lambda: agent, env_spec, schedules, placement, options.env_restarts, workers)
     import_ray()
-    source.close()  # Its spare copies cannot travel.
+    env_spec.close()  # Its spare environments cannot be sent to workers.
     from upslope.runners.ray.runner import RayRunner
     from upslope.runners.ray.seed_runner import SeedsRunner
 
-    layout = ray.layout(plan.agent, options.seeds).fitted(options.seeds, agent.rollout_shape[1])
-    make_agent = functools.partial(_built_on_a_worker, plan.agent, source.spaces, plan.addons)
+    layout = ray.layout(config.agent, options.seeds).fitted(options.seeds, agent.rollout_shape[1])
+    make_agent = functools.partial(_built_on_a_worker, config.agent, env_spec.spaces, config.addons)
     if layout.mode != "seeds":
         return RayRunner(
-            make_agent, agent, source, schedules, ray, layout, last_iteration, options.env_restarts
+            make_agent,
+            agent,
+            env_spec,
+            schedules,
+            ray,
+            layout,
+            last_iteration,
+            options.env_restarts,
         )
     make_runner = functools.partial(
-        _local, make_agent, source, schedules, placement, options.env_restarts
+        _local, make_agent, env_spec, schedules, placement, options.env_restarts
     )
-    local = _local(lambda: agent, source, schedules, placement)
+    local = _local(lambda: agent, env_spec, schedules, placement)
     return SeedsRunner(make_runner, local, ray.address, layout.workers)
 
 
 def _local(
     make_agent: Callable[[], BuiltAgent],
-    source: EnvSpec,
+    env_spec: EnvSpec,
     schedules: Schedules,
     placement: Placement,
     restarts: int = 0,
     workers: int = 0,
 ) -> Runner:
     agent = make_agent()
-    if source.compiled:
-        return CompiledRunner(agent, source.compiled, schedules, placement)
+    if env_spec.compiled:
+        return CompiledRunner(agent, env_spec.compiled, schedules, placement)
     open_batch = functools.partial(
-        source.open, agent.rollout_shape[1], workers=workers, restarts=restarts
+        env_spec.open, agent.rollout_shape[1], workers=workers, restarts=restarts
     )
     return HostRunner(agent, open_batch, schedules, placement)
 

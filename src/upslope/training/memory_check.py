@@ -1,4 +1,4 @@
-"""Refusing, before anything is allocated, what would not fit in memory."""
+"""Checking that a run fits in memory, before anything is allocated."""
 
 import contextlib
 import math
@@ -23,14 +23,14 @@ _STATE_COPIES = 3
 
 
 def replay_bytes(agent: BuiltAgent) -> int:
-    """The size of one seed's replay."""
+    """The size of one seed's replay buffer."""
     return _bytes_of(jax.eval_shape(agent.init_replay))
 
 
 def check_memory(
     agent: BuiltAgent, hyperparameters: dict[str, Linear], seeds: int = 1, devices: int = 1
 ) -> None:
-    """Refuse a rollout, networks or a replay that are too large. Each device holds the last two."""
+    """Raise if a rollout, the networks or the replay buffer (both on each device) won't fit."""
     rows, memory = math.prod(agent.rollout_shape), usable_bytes()
     row_bytes = agent.spaces.observation.stored_bytes + MaskLayout(agent.spaces.action).size
     needed = _ROLLOUT_COPIES * rows * row_bytes
@@ -61,7 +61,7 @@ def check_memory(
 
 @contextlib.contextmanager
 def out_of_memory_errors() -> Iterator[None]:
-    """Turn a failed allocation, which no estimate foresaw, into a refusal."""
+    """Turn a failed allocation, which no estimate foresaw, into an `UpslopeError`."""
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError) as error:

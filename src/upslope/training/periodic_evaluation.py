@@ -21,26 +21,26 @@ _SCORING, _CHOOSING, _CONFIRMING = 1, 2, 4
 class PeriodicEvaluator:
     """Every seed of every run meets the same episodes. A failure never stops the training."""
 
-    def __init__(self, options: RunOptions, source: EnvSpec, *, is_separate: bool) -> None:
-        self._options, self._source, self._is_separate = options, source, is_separate
+    def __init__(self, options: RunOptions, env_spec: EnvSpec, *, is_separate: bool) -> None:
+        self._options, self._env_spec, self._is_separate = options, env_spec, is_separate
         playing = EvalOptions(
             episodes=options.eval_episodes,
             sample=options.eval_sample,
             max_episode_steps=options.max_episode_steps,
         )
-        self._evaluator = Evaluator(source, playing, 1 if options.eval_share else None)
+        self._evaluator = Evaluator(env_spec, playing, 1 if options.eval_share else None)
         self._failures: set[str] = set()
 
     def compile(self, trained: PolicyData) -> None:
-        """By playing one step. Any fault is left for the first real evaluation to report."""
+        """Compile by playing one step. The first real evaluation reports any error."""
         sample, episodes = self._options.eval_sample, self._options.eval_episodes
         options = EvalOptions(episodes=episodes, sample=sample, max_episode_steps=1)
-        Evaluator(self._source, options, 1 if self._options.eval_share else None).play(trained, 0)
+        Evaluator(self._env_spec, options, 1 if self._options.eval_share else None).play(trained, 0)
 
     def allowance(self, rows: Sequence[Row], total: int, num_envs: int) -> float:
         """The steps that an evaluation may take after a seed's rows, or 0 if it should be skipped.
 
-        Evaluations are spread over the run, with enough kept back for the last.
+        Evaluations are spaced over the run, with enough kept back for the last.
         """
         if not (share := self._options.eval_share):
             return math.inf
@@ -50,7 +50,7 @@ class PeriodicEvaluator:
             for name in ("episode/length", "eval/length")
         ]
         limit = min(
-            self._source.time_limit or math.inf, self._options.max_episode_steps or math.inf
+            self._env_spec.time_limit or math.inf, self._options.max_episode_steps or math.inf
         )
         length = min(limit, max(latest) or (steps / num_envs if math.isinf(limit) else limit))
         left = share * total - spent
@@ -75,7 +75,7 @@ class PeriodicEvaluator:
     def choose(
         self, members: Sequence[PolicyData], most_steps: float, stopping: Callable[[], bool]
     ) -> Row:
-        """On episodes of its own: the best of several scores would flatter whoever made it."""
+        """Pick a team's best member, on separate episodes: a maximum of scores is biased upward."""
         before = self._evaluator.steps
         results = [self._play(x, _CHOOSING, stopping, most_steps / len(members)) for x in members]
         row: Row = {"eval/steps": self._evaluator.steps - before}
@@ -90,7 +90,6 @@ class PeriodicEvaluator:
         return math.nan if result is None else result.mean
 
     def close(self) -> None:
-        """Release the environments."""
         self._evaluator.close()
 
     def _play(

@@ -118,34 +118,34 @@ class RunConfig:
         """How the run uses Ray, if it does."""
         return self.options.ray.layout(self.agent, self.options.seeds) if self.options.ray else None
 
-    def settled(self, source: EnvSpec, *, is_new: bool = True) -> "RunConfig":
-        """With every automatic value filled in. Refuses what conflicts with the environment."""
-        self._refuse_conflicts(source)
-        agent = (self._for_workers(source) if is_new else self.agent).resolved(
-            max(1, self._processes) if source.only_one else source.count,
-            frame_stack=source.frame_stack,
-            observation_bytes=source.spaces.observation.stored_bytes,
+    def settled(self, env_spec: EnvSpec, *, is_new: bool = True) -> "RunConfig":
+        """With every automatic value filled in. Raises on a conflict with the environment."""
+        self._check_conflicts(env_spec)
+        agent = (self._for_workers(env_spec) if is_new else self.agent).resolved(
+            max(1, self._processes) if env_spec.only_one else env_spec.count,
+            frame_stack=env_spec.frame_stack,
+            observation_bytes=env_spec.spaces.observation.stored_bytes,
         )
         if (self.options.env_workers or 0) > (num_envs := agent.values()["num_envs"]):
             raise UpslopeError(
                 f"env_workers={self.options.env_workers} is more than num_envs={num_envs}, "
-                "and each worker needs a copy. Lower one or raise the other."
+                "and each worker needs an environment. Lower one or raise the other."
             )
         steps = self._steps()
-        by_default = self.evaluates and self.eval_env is None and self._has_spare_copy(source)
+        by_default = self.evaluates and self.eval_env is None and self._has_spare_env(env_spec)
         evaluates = self.eval_env is not None or by_default
-        share = _EVAL_SHARE if by_default and not source.compiled else None
+        share = _EVAL_SHARE if by_default and not env_spec.compiled else None
         options = dataclasses.replace(
             self.options,
             steps=steps,
-            compiled=source.compiled is not None,
+            compiled=env_spec.compiled is not None,
             eval_every=self.options.eval_every or (max(1, steps // 10) if evaluates else None),
             eval_share=self.options.eval_share or share,
         )
         return dataclasses.replace(self, agent=agent, options=options)
 
     def refuse_unused(self, *, has_folder: bool) -> None:
-        """Of a settled plan: refuse a setting that would silently do nothing."""
+        """Raise for a setting that would silently do nothing. The config must be `settled`."""
         for settings in (self.agent, *self.addons):
             if isinstance(settings, Config):
                 settings.refuse_unused()
@@ -162,30 +162,30 @@ class RunConfig:
                 )
 
     @property
-    def needs_several_copies(self) -> bool:
-        """Whether more than one copy of the environment would be open at once."""
+    def needs_several_envs(self) -> bool:
+        """Whether more than one instance of the environment would be open at once."""
         options = self.options
-        looks = options.eval_every or self.evaluates or options.tensorboard_details
+        evaluates = options.eval_every or self.evaluates or options.tensorboard_details
         has_more = self.agent.values()["num_envs"] != 1 or options.seeds > 1
-        return bool(has_more or looks or self.eval_env is not None)
+        return bool(has_more or evaluates or self.eval_env is not None)
 
     @property
     def _processes(self) -> int:
-        """The other processes that have been asked for, to step one seed's copies."""
+        """The other processes that have been asked for, to step one seed's environments."""
         layout = self.layout
         return (
             layout.workers if layout and layout.mode != "seeds" else self.options.env_workers or 0
         )
 
-    def _has_spare_copy(self, source: EnvSpec) -> bool:
-        return not source.is_borrowed and bool(self._processes or not source.only_one)
+    def _has_spare_env(self, env_spec: EnvSpec) -> bool:
+        return not env_spec.is_borrowed and bool(self._processes or not env_spec.only_one)
 
-    def _for_workers(self, source: EnvSpec) -> AgentConfig:
-        """An automatic `num_envs` is multiplied until each worker has a copy."""
+    def _for_workers(self, env_spec: EnvSpec) -> AgentConfig:
+        """An automatic `num_envs` is multiplied until each worker has an environment."""
         if not (layout := self.layout) or layout.mode == "seeds":
             return self.agent
         agent = self.agent.for_lagging_workers() if layout.lags else self.agent
-        if agent.values()["num_envs"] or source.count or source.only_one:
+        if agent.values()["num_envs"] or env_spec.count or env_spec.only_one:
             return agent
         usual = agent.resolved(None).values()["num_envs"]
         return agent.changed(num_envs=usual * math.ceil(layout.workers / usual))
@@ -200,51 +200,50 @@ class RunConfig:
             )
         return tuned.steps
 
-    def _refuse_conflicts(self, source: EnvSpec) -> None:
+    def _check_conflicts(self, env_spec: EnvSpec) -> None:
         options, num_envs = self.options, self.agent.values()["num_envs"]
-        way_out = "or pass the environment's class or a factory."
-        if source.count and num_envs not in (None, source.count):
+        advice = "or pass the environment's class or a factory."
+        if env_spec.count and num_envs not in (None, env_spec.count):
             raise UpslopeError(
-                f"num_envs={num_envs} conflicts with the environment given, which is "
-                f"{source.count} cop{'y' if source.count == 1 else 'ies'} and is never cloned. "
-                f"Leave num_envs out, {way_out}"
+                f"num_envs={num_envs} conflicts with the environment given, which has "
+                f"num_envs={env_spec.count} and is never cloned. Leave num_envs out, {advice}"
             )
-        if source.compiled and options.compiled is False:
+        if env_spec.compiled and options.compiled is False:
             raise UpslopeError("compiled=False cannot apply to a JAX environment. Leave it out.")
-        if options.env_workers and not source.factory:
+        if options.env_workers and not env_spec.factory:
             raise UpslopeError(
                 "env_workers step Python environments, and this one runs compiled. Leave "
                 "env_workers out, or set compiled=False to step a Gymnasium id in Python."
-                if source.compiled
-                else f"env_workers cannot clone the environment given. Leave it out, {way_out}"
+                if env_spec.compiled
+                else f"env_workers cannot clone the environment given. Leave it out, {advice}"
             )
-        if options.env_restarts and not source.make:
+        if options.env_restarts and not env_spec.make:
             raise UpslopeError(
                 "env_restarts builds Python environments again, and this one is compiled or an "
-                f"instance. Leave it out, {way_out}"
+                f"instance. Leave it out, {advice}"
             )
-        if source.only_one:
-            self._require_one_copy(source.only_one)
-        if (layout := self.layout) and source.count:
-            _require_room_for(layout, source)
-        if source.is_borrowed and options.seeds > 1:
+        if env_spec.only_one:
+            self._require_one_env(env_spec.only_one)
+        if (layout := self.layout) and env_spec.count:
+            _require_room_for(layout, env_spec)
+        if env_spec.is_borrowed and options.seeds > 1:
             raise UpslopeError(
                 f"seeds={options.seeds} needs an environment for each seed, and an instance is "
-                f"never cloned. Run one seed, {way_out}"
+                f"never cloned. Run one seed, {advice}"
             )
         evaluates = options.eval_every or self.eval_env is not None
         if (
-            source.is_borrowed
+            env_spec.is_borrowed
             and evaluates
             and (self.eval_env is None or self.eval_env is self.env)
         ):
             raise UpslopeError(
                 "Evaluating would disturb the training episodes, as an instance is never cloned. "
-                f"Give a separate eval_env, {way_out}"
+                f"Give a separate eval_env, {advice}"
             )
 
-    def _require_one_copy(self, reason: str) -> None:
-        """Each worker is a process of its own, and so has room for one."""
+    def _require_one_env(self, reason: str) -> None:
+        """Each worker is a process of its own, and so can hold one environment."""
         options, most = self.options, max(1, self._processes)
         num_envs, is_here = self.agent.values()["num_envs"], not self._processes
         needs = {
@@ -255,14 +254,14 @@ class RunConfig:
         }
         for name in (name for name, is_needed in needs.items() if is_needed):
             raise UpslopeError(
-                f"A process can hold only one copy of this environment: {reason}. But {name} "
+                f"A process can hold only one instance of this environment: {reason}. But {name} "
                 f"needs more. Leave it out to train with num_envs={most}, or if separate "
                 "processes are independent, set env_workers and num_envs to the same number."
             )
 
 
-def _require_room_for(layout: Layout, source: EnvSpec) -> None:
-    if source.is_borrowed:
+def _require_room_for(layout: Layout, env_spec: EnvSpec) -> None:
+    if env_spec.is_borrowed:
         raise UpslopeError(
             "An instance is never cloned, so it cannot go to Ray's workers. Pass the environment's "
             "class or a factory."
@@ -270,7 +269,7 @@ def _require_room_for(layout: Layout, source: EnvSpec) -> None:
     if layout.mode != "seeds" and layout.workers > 1:
         raise UpslopeError(
             f"A vector environment cannot be divided among {layout.workers} Ray workers. Pass the "
-            "class or a factory of one copy."
+            "class or a factory of a single environment."
         )
 
 
@@ -290,8 +289,8 @@ def settings_for(agent: Any, env: Any, env_kwargs: Any = None, /, **overrides: A
     )
 
 
-def refuse_recorded_code(value: Any, name: str, how: str) -> None:
-    """A saved file names users' code and never imports it. `how` says how to pass it again."""
+def check_no_recorded_code(value: Any, name: str, how: str) -> None:
+    """Raise if a saved value names user code, which is never imported. `how` is the remedy."""
     named = value if isinstance(value, str) and name.endswith("env") and names_code(value) else None
     for key, item in value.items() if isinstance(value, dict) else [(None, value)]:
         for code in serialization.code_in(item):
@@ -305,7 +304,7 @@ def refuse_recorded_code(value: Any, name: str, how: str) -> None:
         )
 
 
-def refuse_changed_settings(recorded: AgentConfig, given: Any) -> None:
+def check_same_settings(recorded: AgentConfig, given: Any) -> None:
     """A setting left at its default takes the recorded value. Any other must equal it."""
     if getattr(given, "name", None) != recorded.name or not isinstance(given, AgentConfig):
         raise UpslopeError(f"agent must be up.{type(recorded).__name__}(...), not {brief(given)}.")

@@ -15,14 +15,14 @@ _DETAILS = "weights", "gradients", "activations", "frames"
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(Config):
-    """The numbers that shape a run and belong to no agent. Intervals count transitions per seed."""
+    """The options of a run that belong to no agent. Intervals count transitions per seed."""
 
     steps: int | None = setting(
         None, "Transitions per seed; none is the preset's budget.", least=1, most=_MOST_STEPS
     )
     seed: int = setting(0, "The first seed.", least=0, most=2**63)
     seeds: int = setting(1, "How many seeds to run.", least=1, most=10_000)
-    compiled: bool | None = setting(None, "Use the compiled twin; none is if there is one.")
+    compiled: bool | None = setting(None, "Use the environment's JAX port; none is if it has one.")
     env_workers: int | None = setting(
         None, "Processes that step the environment; none is automatic.", least=0, most=1_000
     )
@@ -35,16 +35,16 @@ class RunOptions(Config):
         None, "Transitions between evaluations; the command line's default is steps / 10.", least=1
     )
     eval_episodes: int = setting(10, "Episodes in each evaluation.", least=1, most=10_000_000)
-    eval_sample: bool = setting(False, "Sample actions in evaluations, not the likeliest.")
+    eval_sample: bool = setting(False, "Sample actions in evaluations, not greedy ones.")
     eval_share: float | None = setting(
         None,
         "Skip evaluations past this share of steps; by default 0.2 if eval_every is automatic.",
         above=0,
     )
     max_episode_steps: int | None = setting(
-        None, "Cut evaluation episodes after so many steps; none plays them whole.", least=1
+        None, "Truncate evaluation episodes at this length; none plays them whole.", least=1
     )
-    env_restarts: int = setting(0, "How often a copy that crashes is built again.", least=0)
+    env_restarts: int = setting(0, "How many times to restart environments that crash.", least=0)
     checkpoint_every: int | None = setting(
         None, "Transitions between checkpoints; none is automatic.", least=1
     )
@@ -66,7 +66,7 @@ class RunOptions(Config):
                 )
         if self.ray and (self.devices > 1 or self.env_workers):
             other = "env_workers" if self.env_workers else "devices"
-            raise UpslopeError(f"Ray and {other} are two ways to spread a run. Leave one out.")
+            raise UpslopeError(f"Ray and {other} are two ways to distribute a run. Leave one out.")
 
     @property
     def tensorboard_details(self) -> tuple[str, ...]:

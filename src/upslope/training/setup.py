@@ -1,4 +1,4 @@
-"""The environments and the first policy of a run, found fit before anything is written."""
+"""A run's environments and initial policy, checked before anything is written."""
 
 import contextlib
 import os
@@ -28,52 +28,52 @@ _LEAST_RUN_SAVING_SECONDS = 3.0
 class Setup(NamedTuple):
     """What a run starts from."""
 
-    plan: RunConfig
+    config: RunConfig
     """With every automatic value filled in."""
-    source: EnvSpec
-    eval_source: EnvSpec
+    env_spec: EnvSpec
+    eval_spec: EnvSpec
     init: Policy | None
     workers: int
     notes: list[str]
     has_one_start: bool
 
 
-def probed(plan: RunConfig, stack: contextlib.ExitStack) -> Probe:
-    """A plan's environment, whose spare copies are closed with the stack."""
-    source = resolve(plan.env, plan.env_kwargs, plan.options.compiled)
-    stack.callback(source.close)
-    apart = bool(plan.options.env_workers or plan.options.ray)
-    return probe(source, needs_several=plan.needs_several_copies, apart=apart)
+def probed(config: RunConfig, stack: contextlib.ExitStack) -> Probe:
+    """Probe a config's environment. Its spare instances are closed with the stack."""
+    env_spec = resolve(config.env, config.env_kwargs, config.options.compiled)
+    stack.callback(env_spec.close)
+    apart = bool(config.options.env_workers or config.options.ray)
+    return probe(env_spec, needs_several=config.needs_several_envs, apart=apart)
 
 
 def set_up(
-    plan: RunConfig, found: Probe, resumed: RunFolder | None, stack: contextlib.ExitStack
+    config: RunConfig, found: Probe, resumed: RunFolder | None, stack: contextlib.ExitStack
 ) -> Setup:
     """Observations are stored as the checkpoint or the init policy has them, or else as probed."""
-    source, init = found.source, _starting_policy(plan)
-    checkpoint = resumed.file(plan.options.seed, CHECKPOINT) if resumed else None
+    env_spec, init = found.source, _starting_policy(config)
+    checkpoint = resumed.file(config.options.seed, CHECKPOINT) if resumed else None
     if checkpoint and checkpoint.exists():
-        source = _read_like(source, saved_spaces(checkpoint), "The checkpoint")
+        env_spec = _read_like(env_spec, saved_spaces(checkpoint), "The checkpoint")
     elif init:
-        source = _read_like(source, parts_of(init).agent.spaces, "The init policy")
-    elif not plan.agent.values()["normalize_observations"]:  # The network is to see raw values.
-        raw = source.spaces.observation.changed(lambda _: {"offset": None})
-        source = source.with_spaces(source.spaces._replace(observation=raw))
-    plan = plan.settled(source, is_new=not resumed)
-    workers, notes = _workers(plan, source, found.seconds_per_step)
-    if source.only_one and not (workers or plan.layout):
-        notes.append(f"One copy of the environment is used, since {source.only_one}.")
+        env_spec = _read_like(env_spec, parts_of(init).agent.spaces, "The init policy")
+    elif not config.agent.values()["normalize_observations"]:  # The network is to see raw values.
+        raw = env_spec.spaces.observation.changed(lambda _: {"offset": None})
+        env_spec = env_spec.with_spaces(env_spec.spaces._replace(observation=raw))
+    config = config.settled(env_spec, is_new=not resumed)
+    workers, notes = _workers(config, env_spec, found.seconds_per_step)
+    if env_spec.only_one and not (workers or config.layout):
+        notes.append(f"Only one environment is used, since {env_spec.only_one}.")
     if found.crash:
         notes.append(f"In a trial before training: {found.crash.splitlines()[0]}")
-    if plan.eval_env is not None and plan.env_kwargs:
+    if config.eval_env is not None and config.env_kwargs:
         notes.append("env_kwargs apply to env, and not to eval_env.")
-    eval_source = _eval_source(plan, source, stack)
-    return Setup(plan, source, eval_source, init, workers, notes, found.has_one_start)
+    eval_spec = _eval_spec(config, env_spec, stack)
+    return Setup(config, env_spec, eval_spec, init, workers, notes, found.has_one_start)
 
 
-def require_same_network(plan: RunConfig, agent: BuiltAgent, init: Policy) -> None:
-    """Refuse an init policy whose weights do not fit."""
-    settings, trained = plan.agent.member, parts_of(init)
+def require_same_network(config: RunConfig, agent: BuiltAgent, init: Policy) -> None:
+    """Raise if the init policy's weights do not fit."""
+    settings, trained = config.agent.member, parts_of(init)
 
     def shapes(snapshot: object) -> object:
         return [(path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(snapshot)]
@@ -90,61 +90,63 @@ def require_same_network(plan: RunConfig, agent: BuiltAgent, init: Policy) -> No
         )
 
 
-def _read_like(source: EnvSpec, spaces: Spaces, owner: str) -> EnvSpec:
-    spaces.require_match(source.spaces, owner)
-    return source.with_spaces(source.spaces.read_like(spaces))
+def _read_like(env_spec: EnvSpec, spaces: Spaces, owner: str) -> EnvSpec:
+    spaces.require_match(env_spec.spaces, owner)
+    return env_spec.with_spaces(env_spec.spaces.read_like(spaces))
 
 
-def _starting_policy(plan: RunConfig) -> Policy | None:
-    if not isinstance(plan.init, str | os.PathLike):
-        return None if plan.init is None else Policy(parts_of(plan.init, "init"))
-    path, agent = policy_files(container.path_at(plan.init))[0], plan.agent.member
+def _starting_policy(config: RunConfig) -> Policy | None:
+    if not isinstance(config.init, str | os.PathLike):
+        return None if config.init is None else Policy(parts_of(config.init, "init"))
+    path, agent = policy_files(container.path_at(config.init))[0], config.agent.member
     is_custom = "agent_class" in container.read(path, "policy", checked=False).header
     return load_with_code(path, agent if is_custom else None, agent.values())
 
 
-def _workers(plan: RunConfig, source: EnvSpec, seconds_per_step: float) -> tuple[int, list[str]]:
+def _workers(
+    config: RunConfig, env_spec: EnvSpec, seconds_per_step: float
+) -> tuple[int, list[str]]:
     """Workers import the environment afresh, so they start unasked only if that loses nothing."""
-    options, count = plan.options, plan.agent.values()["num_envs"]
-    if options.env_workers is not None or plan.layout or not source.factory:
+    options, count = config.options, config.agent.values()["num_envs"]
+    if options.env_workers is not None or config.layout or not env_spec.factory:
         return options.env_workers or 0, []
     most = min(count, usable_cores())
     saving = seconds_per_step * (1 - 1 / most)
     total = saving * (options.steps or 0)
     if saving * count <= _LEAST_STEP_SAVING_SECONDS or total <= _LEAST_RUN_SAVING_SECONDS:
         return 0, []
-    if plan.is_command or source.package:
+    if config.is_command or env_spec.package:
         return most, []
     return 0, [
         f"A step takes {1e3 * seconds_per_step:.2g} ms, so env_workers={most} would save about "
         f"{total:,.0f} seconds. Workers do not see what the script changes while it trains; reach "
-        "their copies through row.envs in a callback."
+        "their environments through row.envs in a callback."
     ]
 
 
-def _eval_source(plan: RunConfig, source: EnvSpec, stack: contextlib.ExitStack) -> EnvSpec:
-    if plan.eval_env is None:
-        return source
-    other = resolve(plan.eval_env, None, None if source.compiled else False)
+def _eval_spec(config: RunConfig, env_spec: EnvSpec, stack: contextlib.ExitStack) -> EnvSpec:
+    if config.eval_env is None:
+        return env_spec
+    other = resolve(config.eval_env, None, None if env_spec.compiled else False)
     stack.callback(other.close)
-    source.spaces.require_match(other.spaces, "eval_env does not fit. The policy")
-    if not (source.compiled or other.compiled or plan.options.env_workers or plan.layout):
-        _require_independence(source, other)
-    return other.with_spaces(other.spaces.read_like(source.spaces))
+    env_spec.spaces.require_match(other.spaces, "eval_env does not fit. The policy")
+    if not (env_spec.compiled or other.compiled or config.options.env_workers or config.layout):
+        _require_independence(env_spec, other)
+    return other.with_spaces(other.spaces.read_like(env_spec.spaces))
 
 
-def _require_independence(source: EnvSpec, other: EnvSpec) -> None:
-    ours, theirs = source.take(), other.take()
-    is_suspect = source.only_one or (
-        source.is_borrowed and type(innermost(ours)) is type(innermost(theirs))
+def _require_independence(env_spec: EnvSpec, other: EnvSpec) -> None:
+    ours, theirs = env_spec.take(), other.take()
+    is_suspect = env_spec.only_one or (
+        env_spec.is_borrowed and type(innermost(ours)) is type(innermost(theirs))
     )
-    is_tested = is_suspect and not (source.is_vector or other.is_vector)
-    if overlap(ours, theirs) or (is_tested and interfere(source, ours, theirs)):
+    is_tested = is_suspect and not (env_spec.is_vector or other.is_vector)
+    if overlap(ours, theirs) or (is_tested and interfere(env_spec, ours, theirs)):
         raise UpslopeError(
             "eval_env shares its simulator with the training environment, so evaluating would "
             "disturb the training episodes. Give it one of its own."
         )
-    for owner, env in ((source, ours), (other, theirs)):
+    for owner, env in ((env_spec, ours), (other, theirs)):
         if is_tested:
             owner.release([env])
         elif owner.make:

@@ -88,7 +88,7 @@ class HeldSignals:
                 os._exit(128 + number[0])
 
     def _await_hang(self, seconds: float) -> str | None:
-        """The environment that the main thread is waiting for, once so many seconds have passed."""
+        """The environment that the main thread is waiting for, once `seconds` have passed."""
         while not self._left.wait(seconds):
             top = sys._current_frames()[threading.main_thread().ident or 0]  # noqa: SLF001
             for frame, _ in traceback.walk_stack(top):

@@ -20,70 +20,69 @@ from upslope.training.diagnostics import Diagnostics
 from upslope.training.run_config import RunConfig
 from upslope.training.trainer import Trainer
 
-_LOOKS, _BINS = 20, 64
+_HISTOGRAMS_PER_RUN, _BINS = 20, 64
 _LEAST_SIDE = 64
 
 
 class TensorBoardLogger:
     """Scalars at every row. Histograms and frames at the first, and then 20 times in a run."""
 
-    def __init__(self, plan: RunConfig, source: EnvSpec, folder: RunFolder | None) -> None:
+    def __init__(self, config: RunConfig, env_spec: EnvSpec, folder: RunFolder | None) -> None:
         if not folder:
             raise UpslopeError("tensorboard writes into the run folder. Name one with out=.")
-        self._folder, self._kinds = folder, plan.options.tensorboard_details
+        self._folder, self._kinds = folder, config.options.tensorboard_details
         self._summary, self._writing, self._events = (
             import_extra(f"tensorboardX.{name}", "tensorboard", "TensorBoard")
             for name in ("summary", "event_file_writer", "proto.event_pb2")
         )
-        _refuse_conflicts(plan, source)
-        self._examiner = Diagnostics(plan, source, self._kinds) if self._kinds else None
+        _check_conflicts(config, env_spec)
+        self._diagnostics = Diagnostics(config, env_spec, self._kinds) if self._kinds else None
         self._writers: dict[int, Any] = {}
-        self._looked: dict[int, int] = {}
+        self._last_period: dict[int, int] = {}
 
     def begin(self, trainer: Trainer) -> None:
         """Have TensorBoard forget the rows that a kill undid, or catch up with a resumed run."""
-        for position in trainer.positions:
-            rows = [row for row in trainer.history if row["seed"] == position.seed]
-            steps, prefix = (
-                rows[-1]["steps"] if rows else 0,
-                self._folder.file(position.seed, "events"),
-            )
+        for seed_state in trainer.positions:
+            rows = trainer.rows_of(seed_state.seed)
+            steps = rows[-1]["steps"] if rows else 0
+            prefix = self._folder.file(seed_state.seed, "events")
             with container.writing(prefix):
                 is_first = not any(prefix.parent.glob("events.*"))
                 writer = self._writing.EventsWriter(str(prefix), f".{time.time_ns()}")
-            self._writers[position.seed] = writer
+            self._writers[seed_state.seed] = writer
             restart = self._events.SessionLog(status=self._events.SessionLog.START)
-            self._write(position.seed, steps + 1, session_log=restart)
+            self._write(seed_state.seed, steps + 1, session_log=restart)
             for row in rows * is_first:
                 self._write_scalars(row)
 
     def write(self, rows: Sequence[Row], trainer: Trainer, stopping: Callable[[], bool]) -> None:
-        """Add rows that have just been made."""
         for row in rows:
             self._write_scalars(row)
-            look = _LOOKS * row["steps"] // trainer.intervals.steps
-            if self._examiner and look != self._looked.get(row["seed"]):
-                self._looked[row["seed"]] = look
-                position = next(x for x in trainer.positions if x.seed == row["seed"])
+            period = _HISTOGRAMS_PER_RUN * row["steps"] // trainer.intervals.steps
+            if self._diagnostics and period != self._last_period.get(row["seed"]):
+                self._last_period[row["seed"]] = period
+                seed_state = next(x for x in trainer.positions if x.seed == row["seed"])
                 with contextlib.suppress(Abandoned):
-                    self._write_sights(
-                        row, self._examiner(position, trainer.hyperparameters(position), stopping)
+                    self._write_diagnostics(
+                        row,
+                        self._diagnostics(
+                            seed_state, trainer.hyperparameters(seed_state), stopping
+                        ),
                     )
 
     def close(self) -> None:
-        """Release the files and the environments."""
         for writer in self._writers.values():
             with contextlib.suppress(OSError):  # Writing has reported it.
                 writer.close()
-        if self._examiner:
-            self._examiner.close()
+        if self._diagnostics:
+            self._diagnostics.close()
 
     def _write_scalars(self, row: Row) -> None:
         numbers = {name: x for name, x in row.items() if name not in ("seed", "steps")}
         self._write_all(row, (self._summary.scalar(*pair) for pair in numbers.items()))
 
-    def _write_sights(self, row: Row, sights: dict[str, dict[str, Any]]) -> None:
-        if sights.get("frames") == {}:
+    def _write_diagnostics(self, row: Row, diagnostics: dict[str, dict[str, Any]]) -> None:
+        if diagnostics.get("frames") == {}:
             warnings.warn(
                 "There are no frames for TensorBoard: only eigenoption-critic and "
                 "Auxiliary(autoencoder=...) predict any.",
@@ -92,11 +91,11 @@ class TensorBoardLogger:
             )
         pictures = [
             self._summary.image(f"frames/{name}", _picture(*pair), dataformats="HWC")
-            for name, pair in sights.pop("frames", {}).items()
+            for name, pair in diagnostics.pop("frames", {}).items()
         ]
         histograms = [
             self._summary.histogram(f"{kind}/{name}", finite, _BINS)
-            for kind, arrays in sights.items()
+            for kind, arrays in diagnostics.items()
             for name, x in arrays.items()
             if (finite := x[np.isfinite(x)]).size
         ]
@@ -114,9 +113,9 @@ class TensorBoardLogger:
             self._writers[seed].flush()
 
 
-def _refuse_conflicts(plan: RunConfig, source: EnvSpec) -> None:
-    kinds = plan.options.tensorboard_details
-    if source.is_borrowed and (needy := [kind for kind in kinds if kind != "weights"]):
+def _check_conflicts(config: RunConfig, env_spec: EnvSpec) -> None:
+    kinds = config.options.tensorboard_details
+    if env_spec.is_borrowed and (needy := [kind for kind in kinds if kind != "weights"]):
         raise UpslopeError(
             f"TensorBoard's {needy[0]} are taken on episodes of their own, and an instance is "
             "never cloned. Pass the environment's class or a factory."

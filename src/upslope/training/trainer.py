@@ -34,24 +34,24 @@ _MOST_SECONDS_UNSAVED = 300.0
 
 
 class Trainer:
-    """Owns the runner and each seed's position. With a folder, it keeps the files up to date."""
+    """Owns the runner and each seed's state. With a folder, it keeps the files up to date."""
 
     def __init__(
         self,
-        plan: RunConfig,
+        config: RunConfig,
         agent: BuiltAgent,
-        source: EnvSpec,
-        eval_source: EnvSpec,
+        env_spec: EnvSpec,
+        eval_spec: EnvSpec,
         folder: RunFolder | None,
         workers: int = 0,
     ) -> None:
-        options = plan.options
+        options = config.options
         assert options.steps
-        self._plan, self._agent, self._source, self._folder = plan, agent, source, folder
-        self._assessor = PeriodicEvaluator(
-            options, eval_source, is_separate=eval_source is not source
+        self._config, self._agent, self._env_spec, self._folder = config, agent, env_spec, folder
+        self._evaluator = PeriodicEvaluator(
+            options, eval_spec, is_separate=eval_spec is not env_spec
         )
-        self._compiles_evaluation = bool(options.eval_every and eval_source.compiled)
+        self._compiles_evaluation = bool(options.eval_every and eval_spec.compiled)
         self.intervals = Intervals(
             int(np.prod(agent.rollout_shape)),
             options.steps,
@@ -60,16 +60,16 @@ class Trainer:
             options.checkpoint_every,
         )
         span = self.intervals.iterations_in(self.intervals.schedule_steps)
-        self._lines = all_schedules(plan.agent, plan.addons)
-        self._schedules = Schedules.of(self._lines, span, self.intervals.last)
+        self._linear_schedules = all_schedules(config.agent, config.addons)
+        self._schedules = Schedules.of(self._linear_schedules, span, self.intervals.last)
         sizes = agent.batch_sizes(self._schedules.at(np.float32(0)))
         self._placement = Placement(options.devices, sizes)
         self._runner = make_runner(
-            plan, agent, source, self._schedules, self._placement, self.intervals.last, workers
+            config, agent, env_spec, self._schedules, self._placement, self.intervals.last, workers
         )
         self.positions: list[SeedState] = []
         self.history: list[Row] = []
-        self._extractor = PolicyExtractor(plan.agent, agent)
+        self._extractor = PolicyExtractor(config.agent, agent)
         self._chosen: dict[int, int] = {}
         """For each seed's team, the member that was last found best."""
         self.best: dict[int, Policy] = {}
@@ -86,11 +86,11 @@ class Trainer:
     @property
     def has_learned(self) -> bool:
         """Whether any seed has made an iteration."""
-        return any(position.iteration for position in self.positions)
+        return any(seed_state.iteration for seed_state in self.positions)
 
     def begin(self, snapshot: Any | None, resumes: int = 0) -> None:
-        """Start each seed, or take it up from its checkpoint."""
-        options = self._plan.options
+        """Start each seed, or restore it from its checkpoint."""
+        options = self._config.options
         snapshot = jax.device_get(snapshot)  # Its device would otherwise become the run's.
         for seed in range(options.seed, options.seed + options.seeds):
             start = SeedState(
@@ -98,16 +98,16 @@ class Trainer:
             )
             self.positions.append(self._restored(self._folder, start) if self._folder else start)
         if self._folder:
-            for position in self.positions:
-                self.history += self._rows_on_file(self._folder, position)
+            for seed_state in self.positions:
+                self.history += self._rows_on_file(self._folder, seed_state)
             self.history.sort(key=lambda row: (row["steps"], row["seed"]))
             self._chosen = {x["seed"]: x["eval/member"] for x in self.history if "eval/member" in x}
         self.save()
         if self._iteration < self.intervals.last:
-            seeds = [position.seed for position in self.positions]
+            seeds = [seed_state.seed for seed_state in self.positions]
             with ThreadPoolExecutor(1) as thread:
                 if self._compiles_evaluation:
-                    thread.submit(self._assessor.compile, parts_of(self.policy(self.positions[0])))
+                    thread.submit(self._evaluator.compile, parts_of(self.policy(self.positions[0])))
                 self._runner.prepare(seeds, [x.state for x in self.positions], resumes)
         self._compile_seconds = time.monotonic() - self._clock
 
@@ -115,8 +115,8 @@ class Trainer:
         """Train to the end, giving the new rows, if any, after each chunk."""
         length = 1
         with contextlib.suppress(Abandoned):
-            if owed := self._settle(stopping):
-                yield owed
+            if due := self._settle(stopping):
+                yield due
             while (now := self._iteration) < self.intervals.last and not stopping():
                 goal = min(
                     now + length,
@@ -133,128 +133,133 @@ class Trainer:
 
     def save(self) -> None:
         """Checkpoint every seed that has moved since its last checkpoint."""
-        for position in self.positions:
-            self._save(position)
+        for seed_state in self.positions:
+            self._save(seed_state)
 
-    def policy(self, position: SeedState, eval_return: float | None = None) -> Policy:
-        """A seed's policy as it stands."""
-        return Policy(self.members(position, eval_return)[self._chosen.get(position.seed, 0)])
+    def policy(self, seed_state: SeedState, eval_return: float | None = None) -> Policy:
+        """A seed's current policy."""
+        return Policy(self.members(seed_state, eval_return)[self._chosen.get(seed_state.seed, 0)])
 
-    def members(self, position: SeedState, eval_return: float | None = None) -> list[PolicyData]:
+    def members(self, seed_state: SeedState, eval_return: float | None = None) -> list[PolicyData]:
         """The policy of each member of a seed's team, or the only one."""
-        rows = self.rows_of(position.seed)
+        rows = self.rows_of(seed_state.seed)
         metadata = PolicyMetadata(
-            serialization.record_env(self._plan.env),
-            dict(self._plan.env_kwargs or {}),
-            position.seed,
-            position.iteration * self.intervals.steps_per_iteration,
-            bool(position.state.saw_masks),
+            serialization.record_env(self._config.env),
+            dict(self._config.env_kwargs or {}),
+            seed_state.seed,
+            seed_state.iteration * self.intervals.steps_per_iteration,
+            bool(seed_state.state.saw_masks),
             eval_return,
-            self._source.preprocessing,
-            screen=self._source.screen,
+            self._env_spec.preprocessing,
+            screen=self._env_spec.screen,
             episode_steps=max((row.get("episode/length", 0) for row in rows), default=0),
             training_returns=recent_returns(rows),
         )
-        return self._extractor.members(position.state.agent, metadata, self._placement.for_acting)
+        return self._extractor.members(seed_state.state.agent, metadata, self._placement.for_acting)
 
     def rows_of(self, seed: int) -> list[Row]:
-        """A seed's part of the history."""
         return [row for row in self.history if row["seed"] == seed]
 
     def call(self, seed: int, request: EnvCall) -> list[Any]:
-        """The answers of a seed's training copies."""
-        return self._runner.call(seed - self._plan.options.seed, request)
+        """Call a method of each of a seed's training environments."""
+        return self._runner.call(seed - self._config.options.seed, request)
 
-    def hyperparameters(self, position: SeedState) -> Hyperparameters:
-        """Those of a seed's last iteration."""
-        return self._schedules.at(np.float32(position.iteration - 1))
+    def hyperparameters(self, seed_state: SeedState) -> Hyperparameters:
+        """The scheduled values at a seed's last iteration."""
+        return self._schedules.at(np.float32(seed_state.iteration - 1))
 
     def choose_members(self, stopping: Callable[[], bool]) -> None:
         """Once training is over, find each team's best member and make it the saved policy."""
         with contextlib.suppress(Abandoned):
-            for position in self.positions:
-                last = self.rows_of(position.seed)[-1:]
+            for seed_state in self.positions:
+                last = self.rows_of(seed_state.seed)[-1:]
                 if any("eval/member" in row for row in last):
                     continue
-                if self._choose(position, math.inf, stopping) and self._folder:
-                    self.policy(position).save(self._folder.file(position.seed, POLICY))
+                if self._choose(seed_state, math.inf, stopping) and self._folder:
+                    self.policy(seed_state).save(self._folder.file(seed_state.seed, POLICY))
 
     def close(self) -> None:
-        """Release the environments."""
         self._runner.close()
-        self._assessor.close()
+        self._evaluator.close()
 
     @property
     def _iteration(self) -> int:
-        return min(position.iteration for position in self.positions)
+        return min(seed_state.iteration for seed_state in self.positions)
 
     def _advance_to(self, goal: int, stopping: Callable[[], bool]) -> None:
         """After a kill some seeds may be ahead. They wait for the others."""
-        counts = [max(0, goal - position.iteration) for position in self.positions]
+        counts = [max(0, goal - seed_state.iteration) for seed_state in self.positions]
         chunks = self._runner.advance([x.state for x in self.positions], counts, stopping)
         for index, (chunk, count) in enumerate(zip(chunks, counts, strict=True)):
-            seed, _, before, tally, seconds = self.positions[index]
+            seed, _, before, metrics, seconds = self.positions[index]
             if count:
-                tally, seconds = tally.plus(chunk, count), seconds + time.monotonic() - self._clock
-            self.positions[index] = SeedState(seed, chunk.state, before + count, tally, seconds)
+                metrics, seconds = (
+                    metrics.plus(chunk, count),
+                    seconds + time.monotonic() - self._clock,
+                )
+            self.positions[index] = SeedState(seed, chunk.state, before + count, metrics, seconds)
         self._clock = time.monotonic()
 
     def _settle(self, stopping: Callable[[], bool]) -> list[Row]:
         """Write the rows and checkpoints that are due.
 
-        A row is owed while its tally stands, so one that a stop prevents is made on resume.
+        A row is due until its metrics are cleared, so one that a stop prevents is made on resume.
         """
         rows = []
-        for index, position in enumerate(self.positions):
-            now = position.iteration
-            if position.tally.iterations and now == self.intervals.next_report(now - 1):
+        for index, seed_state in enumerate(self.positions):
+            now = seed_state.iteration
+            if seed_state.metrics.iterations and now == self.intervals.next_report(now - 1):
                 evaluating = now == self.intervals.next_evaluation(now - 1)
-                row = self._row(position)
-                row |= self._evaluate(position, row, stopping) if evaluating else {}
+                row = self._row(seed_state)
+                row |= self._evaluate(seed_state, row, stopping) if evaluating else {}
                 if self._folder:
                     self._folder.append_row(row)
-                self.positions[index] = position._replace(tally=MetricsAccumulator.empty())
+                self.positions[index] = seed_state._replace(metrics=MetricsAccumulator.empty())
                 self.history.append(row)
                 rows.append(row)
             overdue = (
                 not self.intervals.checkpoint_every
-                and time.monotonic() - self._saved[position.seed][1] > _MOST_SECONDS_UNSAVED
+                and time.monotonic() - self._saved[seed_state.seed][1] > _MOST_SECONDS_UNSAVED
             )
             if overdue or now == self.intervals.next_checkpoint(now - 1):
                 self._save(self.positions[index])
         return rows
 
-    def _row(self, position: SeedState) -> Row:
-        hyperparameters = self.hyperparameters(position)
-        scheduled = [name for name, line in self._lines.items() if line.start != line.end]
+    def _row(self, seed_state: SeedState) -> Row:
+        hyperparameters = self.hyperparameters(seed_state)
+        scheduled = [
+            name
+            for name, schedule in self._linear_schedules.items()
+            if schedule.start != schedule.end
+        ]
         return {
-            "seed": position.seed,
-            "steps": position.iteration * self.intervals.steps_per_iteration,
-            **({RESTARTS: 0} if self._plan.options.env_restarts else {}),
-            **position.tally.means(),
+            "seed": seed_state.seed,
+            "steps": seed_state.iteration * self.intervals.steps_per_iteration,
+            **({RESTARTS: 0} if self._config.options.env_restarts else {}),
+            **seed_state.metrics.means(),
             **{f"schedule/{name}": float(hyperparameters[name]) for name in scheduled},
-            **position.tally.times(self.intervals.steps_per_iteration),
+            **seed_state.metrics.times(self.intervals.steps_per_iteration),
             "time/compile_seconds": round(self._compile_seconds, 3),
-            "time/total_seconds": round(position.seconds, 3),
+            "time/total_seconds": round(seed_state.seconds, 3),
         }
 
-    def _evaluate(self, position: SeedState, row: Row, stopping: Callable[[], bool]) -> Row:
-        rows = [*self.rows_of(position.seed), row]
+    def _evaluate(self, seed_state: SeedState, row: Row, stopping: Callable[[], bool]) -> Row:
+        rows = [*self.rows_of(seed_state.seed), row]
         total = self.intervals.last * self.intervals.steps_per_iteration
-        if not (steps := self._assessor.allowance(rows, total, self._agent.rollout_shape[1])):
+        if not (steps := self._evaluator.allowance(rows, total, self._agent.rollout_shape[1])):
             return {}
-        size = len(self.members(position))
-        team = self._choose(position, steps * size / (size + 1), stopping)
-        chosen, spent = parts_of(self.policy(position)), team.get("eval/steps", 0)
+        size = len(self.members(seed_state))
+        team = self._choose(seed_state, steps * size / (size + 1), stopping)
+        chosen, spent = parts_of(self.policy(seed_state)), team.get("eval/steps", 0)
         spent += self._rescore_best(chosen.metadata, (steps - spent) / 2, stopping)
-        result = self._assessor.score(chosen, steps - spent, stopping)
-        self._keep_if_best(position, result)
+        result = self._evaluator.score(chosen, steps - spent, stopping)
+        self._keep_if_best(seed_state, result)
         return team | result | {"eval/steps": spent + result["eval/steps"]}
 
     def _rescore_best(
         self, now: PolicyMetadata, most_steps: float, stopping: Callable[[], bool]
     ) -> int:
-        """If the run has been resumed on another environment. Gives the steps that this took."""
+        """Evaluate the best policy again if the environment has changed. Returns the steps used."""
         if now.seed not in self.best:
             return 0
         best = parts_of(self.best[now.seed])
@@ -263,7 +268,7 @@ class Trainer:
         )
         if is_same and serialization.is_same_env(best.metadata.env, now.env):
             return 0
-        result = self._assessor.score(best, most_steps, stopping)
+        result = self._evaluator.score(best, most_steps, stopping)
         if (score := result.get("eval/return")) is not None:
             metadata = best.metadata._replace(
                 env=now.env, env_kwargs=now.env_kwargs, eval_return=score
@@ -276,38 +281,47 @@ class Trainer:
         if self._folder:
             policy.save(self._folder.file(seed, BEST))
 
-    def _keep_if_best(self, position: SeedState, result: Row) -> None:
+    def _keep_if_best(self, seed_state: SeedState, result: Row) -> None:
         """A score on fewer episodes cannot be compared with the others."""
-        best, share = self.best.get(position.seed), self.intervals.share_at(position.iteration - 1)
-        if "eval/return" not in result or any(share < x.ready_share for x in self._plan.addons):
+        best, share = (
+            self.best.get(seed_state.seed),
+            self.intervals.share_at(seed_state.iteration - 1),
+        )
+        if "eval/return" not in result or any(share < x.ready_share for x in self._config.addons):
             return
         score = result["eval/return"]
         if not best or (
             "eval/episodes" not in result and score >= parts_of(best).metadata.eval_return
         ):
-            self._set_best(position.seed, self.policy(position, score))
+            self._set_best(seed_state.seed, self.policy(seed_state, score))
 
-    def _choose(self, position: SeedState, most_steps: float, stopping: Callable[[], bool]) -> Row:
-        if len(members := self.members(position)) == 1:
+    def _choose(
+        self, seed_state: SeedState, most_steps: float, stopping: Callable[[], bool]
+    ) -> Row:
+        if len(members := self.members(seed_state)) == 1:
             return {}
-        team = self._assessor.choose(members, most_steps, stopping)
-        self._chosen[position.seed] = team.get("eval/member", self._chosen.get(position.seed, 0))
+        team = self._evaluator.choose(members, most_steps, stopping)
+        self._chosen[seed_state.seed] = team.get(
+            "eval/member", self._chosen.get(seed_state.seed, 0)
+        )
         return team
 
-    def _save(self, position: SeedState) -> None:
+    def _save(self, seed_state: SeedState) -> None:
         """The checkpoint goes last, so whatever it implies is already on disk.
 
-        A state is spent if the chunk that took its replay failed. Its policy is still good, and its
-        last checkpoint stands.
+        A state is spent if its replay buffer was donated to a chunk that failed. Its policy is
+        still good, and its last checkpoint is kept.
         """
-        if self._saved.get(position.seed, (None,))[0] == position.mark:
+        if self._saved.get(seed_state.seed, (None,))[0] == seed_state.mark:
             return
         if self._folder:
-            self._folder.sync_rows(position.seed)
-            self.policy(position).save(self._folder.file(position.seed, POLICY))
-            if not position.state.is_spent:
-                save_checkpoint(self._folder.file(position.seed, CHECKPOINT), self._agent, position)
-        self._saved[position.seed] = position.mark, time.monotonic()
+            self._folder.sync_rows(seed_state.seed)
+            self.policy(seed_state).save(self._folder.file(seed_state.seed, POLICY))
+            if not seed_state.state.is_spent:
+                save_checkpoint(
+                    self._folder.file(seed_state.seed, CHECKPOINT), self._agent, seed_state
+                )
+        self._saved[seed_state.seed] = seed_state.mark, time.monotonic()
 
     def _restored(self, folder: RunFolder, start: SeedState) -> SeedState:
         path, metrics = folder.file(start.seed, CHECKPOINT), folder.file(start.seed, METRICS)
@@ -318,25 +332,24 @@ class Trainer:
                     "new run from its policy with init."
                 )
             return start
-        position = read_checkpoint(path, self._agent, start)
+        seed_state = read_checkpoint(path, self._agent, start)
         if folder.file(start.seed, POLICY).exists():
-            self._saved[start.seed] = position.mark, time.monotonic()
+            self._saved[start.seed] = seed_state.mark, time.monotonic()
         with contextlib.suppress(UpslopeError):  # With no best policy, the next evaluation is it.
             self.best[start.seed] = load(
-                folder.file(start.seed, BEST), agent=self._plan.agent.member
+                folder.file(start.seed, BEST), agent=self._config.agent.member
             )
-        return position
+        return seed_state
 
-    def _rows_on_file(self, folder: RunFolder, position: SeedState) -> list[Row]:
-        """Those up to the checkpoint."""
-        reported = (
-            position.iteration - position.tally.iterations
-        ) * self.intervals.steps_per_iteration
-        rows = folder.rewind_rows(position.seed, reported)
+    def _rows_on_file(self, folder: RunFolder, seed_state: SeedState) -> list[Row]:
+        """The rows of `metrics.jsonl` up to the checkpoint."""
+        iterations = seed_state.iteration - seed_state.metrics.iterations
+        reported = iterations * self.intervals.steps_per_iteration
+        rows = folder.rewind_rows(seed_state.seed, reported)
         if (last := rows[-1]["steps"] if rows else 0) < reported:
             warnings.warn(
-                f"{folder.file(position.seed, METRICS)} has lost its rows after step {last:,}, so "
-                f"the history has a gap up to step {reported:,}. The policy is not affected.",
+                f"{folder.file(seed_state.seed, METRICS)} has lost its rows after step {last:,}, "
+                f"so the history has a gap up to step {reported:,}. The policy is not affected.",
                 UpslopeWarning,
                 stacklevel=6,
             )

@@ -21,8 +21,9 @@ from upslope.core.validation import Flaws, Validator
 class Trajectory:
     """Consecutive transitions in the environment's own units, for `Learner.update`.
 
-    Every field starts with time, [T, ...], or with time and stream, [T, B, ...]. Observations and
-    actions are nested like their spaces. Memory starts empty at row 0 and after each episode's end.
+    Every field starts with time, [T, ...], or with time and environment, [T, B, ...].
+    Observations and actions are nested like their spaces. An RNN's hidden state is reset at row 0
+    and after each episode's end.
     """
 
     obs: Any
@@ -84,13 +85,13 @@ class Reader:
                 f"{name} has shape {numbers.shape}, but {self._lead} is expected{like}."
             )
         numbers = numbers.reshape(self._shape)
-        self.refuse(name, {"a non-finite value": ~np.isfinite(numbers)})
+        self.check(name, {"a non-finite value": ~np.isfinite(numbers)})
         return numbers
 
     def flags(self, name: str, values: Any) -> NDArray[np.bool_]:
         """One boolean per row."""
         numbers = self.numbers(name, values)
-        self.refuse(name, {"a value that is neither true nor false": numbers * numbers != numbers})
+        self.check(name, {"a value that is neither true nor false": numbers * numbers != numbers})
         return numbers.astype(bool)
 
     def info(self, info: Any, keys: Sequence[str]) -> dict[str, NDArray[np.float32]] | None:
@@ -112,15 +113,14 @@ class Reader:
             values[key] = self.numbers(f"info[{key!r}]", flat[key])
             # A Gymnasium vector environment fills in 0 for a missing value, and flags it in "_key".
             parent, slash, name = key.rpartition("/")
-            is_given = flat.get(f"{parent}{slash}_{name}")
+            is_given: Any = flat.get(f"{parent}{slash}_{name}")
             if np.shape(is_given) == self._lead and np.asarray(is_given).dtype == bool:
-                self.refuse(f"info[{key!r}]", {"no value": np.logical_not(is_given)})
+                self.check(f"info[{key!r}]", {"no value": np.logical_not(is_given)})
         return values
 
     def step_result(
         self, reward: Any, terminated: Any, truncated: Any, next_obs: Any, next_mask: Any
     ) -> StepResult:
-        """What actions led to."""
         step_result = StepResult(
             self.numbers("reward", reward),
             self.flags("terminated", terminated),
@@ -128,21 +128,20 @@ class Reader:
             self.observation("next_obs", next_obs),
             self.mask(next_mask, next_obs, "next_mask"),
         )
-        self.refuse("next_obs", Validator(self._spaces).in_step_result(step_result))
+        self.check("next_obs", Validator(self._spaces).in_step_result(step_result))
         return step_result
 
     def timestep(self, obs: Any, mask: Any, first: Any, last_reward: Any) -> TimeStep:
-        """What was acted on."""
         timestep = TimeStep(self.observation("obs", obs), self.mask(mask, obs), first, last_reward)
-        self.refuse("obs or mask", Validator(self._spaces).in_timestep(timestep))
+        self.check("obs or mask", Validator(self._spaces).in_timestep(timestep))
         return timestep
 
-    def refuse(self, name: str, flaws: Flaws) -> None:
-        """Raise for the first flaw, with its position."""
-        for flaw, flags in flaws.items():
+    def check(self, name: str, errors: Flaws) -> None:
+        """Raise for the first flaw, with its index."""
+        for error, flags in errors.items():
             if np.count_nonzero(flags):
                 index = np.argwhere(flags)[0, : len(self._lead)].tolist()
-                raise UpslopeError(f"{name} holds {flaw}{f' at {index}' if index else ''}.")
+                raise UpslopeError(f"{name} holds {error}{f' at {index}' if index else ''}.")
 
     def _shaped(self, values: NDArray[Any]) -> NDArray[Any]:
         return values.reshape(self._shape + values.shape[len(self._lead) :])
@@ -158,7 +157,7 @@ def _flattened(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
 
 @contextlib.contextmanager
 def naming(field: str) -> Iterator[None]:
-    """Say which field a refusal is about."""
+    """Prefix any `UpslopeError` with the field that it is about."""
     try:
         yield
     except UpslopeError as error:
@@ -185,12 +184,12 @@ def lead_of(batch: Any) -> tuple[int, ...]:
 def as_rollout(batch: Any, agent: BuiltAgent, for_replay: bool) -> tuple[Rollout, tuple[int, ...]]:
     """A checked rollout [T, B], and the leading axes that the batch came with.
 
-    Replay stores an observation and its mask once, so there a row that is not followed by its own
-    successor is marked as truncated.
+    A replay buffer stores an observation and its mask once, so there a row that is not followed by
+    its own successor is marked as truncated.
     """
     lead = lead_of(batch)
-    steps, streams = (*lead, 1)[:2]
-    read = Reader(agent.spaces, lead, (steps, streams))
+    steps, num_envs = (*lead, 1)[:2]
+    read = Reader(agent.spaces, lead, (steps, num_envs))
     step_result = read.step_result(
         batch.reward, batch.terminated, batch.truncated, batch.next_obs, batch.next_mask
     )._replace(info=read.info(batch.info, agent.info_keys))
@@ -199,7 +198,7 @@ def as_rollout(batch: Any, agent: BuiltAgent, for_replay: bool) -> tuple[Rollout
             read.observation("obs", batch.obs), step_result.next_obs
         )
     first = np.vstack(
-        [np.ones(streams, bool), (step_result.terminated | step_result.truncated)[:-1]]
+        [np.ones(num_envs, bool), (step_result.terminated | step_result.truncated)[:-1]]
     )
     last_reward = np.where(first, 0, np.roll(step_result.reward, 1, axis=0))
     timestep = read.timestep(batch.obs, batch.mask, first, last_reward)
@@ -211,17 +210,17 @@ def as_rollout(batch: Any, agent: BuiltAgent, for_replay: bool) -> tuple[Rollout
     step_result.truncated[-1] |= ~step_result.terminated[-1]  # No later batch continues this one.
     action = read.action(batch.action)
     illegal = MaskLayout(agent.spaces.action).rules_out(timestep.mask, action)
-    read.refuse("action", {"a choice that the mask rules out": illegal})
+    read.check("action", {"a choice that the mask rules out": illegal})
     given = {name: getattr(batch, name) for name in ("log_prob", "advantage", "value_target")}
     extras = {name: read.numbers(name, x) for name, x in given.items() if x is not None}
     if (log_prob := extras.get("log_prob")) is not None:
         if all(leaf.kind != "box" for leaf in agent.spaces.action.leaves):
-            read.refuse(
+            read.check(
                 "log_prob", {"a value above 0, which is no log-probability": log_prob > 1e-5}
             )
         extras["log_prob"] = log_prob + _log_scale(agent.spaces.action)
     return Rollout.of(
-        (timestep, action, extras, step_result), agent.actor.init_carry(streams)
+        (timestep, action, extras, step_result), agent.actor.init_carry(num_envs)
     ), lead
 
 

@@ -40,15 +40,15 @@ class Export:
     def __str__(self) -> str:
         lines = [
             f"  {role:7}{name}: {dtype}[{', '.join(map(str, ('batch', *shape)))}]"
-            for role, ports in (("input", self.inputs), ("output", self.outputs))
-            for name, (shape, dtype) in ports.items()
+            for role, specs in (("input", self.inputs), ("output", self.outputs))
+            for name, (shape, dtype) in specs.items()
         ]
         checked = f"It acts as the policy does on {_STREAMS * _STEPS} random inputs."
         return "\n".join([f"Wrote {self.path}. {checked}", *lines])
 
 
 def export(policy: Policy, out: str | os.PathLike[str], *, mask: bool | None = None) -> Export:
-    """Write a model that maps raw observations to the likeliest actions, ready for `env.step`.
+    """Write a model that maps raw observations to greedy actions, ready for `env.step`.
 
     Args:
         policy: From `train` or `load`.
@@ -60,13 +60,13 @@ def export(policy: Policy, out: str | os.PathLike[str], *, mask: bool | None = N
     if path.suffix.lower() != ".onnx":
         raise UpslopeError(f"The model's name must end in .onnx, unlike {path.name!r}.")
     runtime = import_onnx("onnxruntime")
-    ports = Signature(policy, mask=convert(mask, bool | None, "mask"))
+    signature = Signature(policy, mask=convert(mask, bool | None, "mask"))
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # What it would print is in its exceptions too.
     try:
-        content = _described(to_onnx(ports), trained).SerializeToString()
+        content = _described(to_onnx(signature), trained).SerializeToString()
         session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        _require_agreement(session, ports, trained)
+        _require_agreement(session, signature, trained)
     except UpslopeError:
         raise
     except Exception as error:
@@ -79,7 +79,7 @@ def export(policy: Policy, out: str | os.PathLike[str], *, mask: bool | None = N
     with container.atomic_write(path) as file:
         file.write(content)
     inputs, outputs = (
-        {name: x[:2] for name, x in side.items()} for side in (ports.inputs, ports.outputs)
+        {name: x[:2] for name, x in side.items()} for side in (signature.inputs, signature.outputs)
     )
     return Export(path, inputs, outputs)
 
@@ -96,19 +96,19 @@ def _described(model: Any, trained: PolicyData) -> Any:
     return model
 
 
-def _require_agreement(session: Any, ports: Signature, trained: PolicyData) -> None:
-    """Each side keeps its own memory. An episode ends where they differ, as that might last."""
+def _require_agreement(session: Any, signature: Signature, trained: PolicyData) -> None:
+    """Each side keeps its own hidden state. A mismatch ends the episode, as it might persist."""
     random, spaces = np.random.default_rng(0), trained.agent.spaces
     seen: dict[Any, Normalizer] = trained.normalizers
     unmasked = trained._replace(metadata=trained.metadata._replace(saw_masks=False))
     policies, state, wrong = [Policy(unmasked) for _ in range(_STREAMS)], None, 0
     for _ in range(_STEPS):
-        given = {name: _drawn(x, seen.get(x.leaf), random) for name, x in ports.inputs.items()}
+        given = {name: _drawn(x, seen.get(x.leaf), random) for name, x in signature.inputs.items()}
         obs = spaces.observation.nest([given[name_of("obs", x)] for x in spaces.observation.leaves])
-        _leave_a_choice(given, obs, ports, spaces)
+        _leave_a_choice(given, obs, signature, spaces)
         if "state" in given:
             given["state"] = np.zeros_like(given["state"]) if state is None else state
-        found = dict(zip(ports.outputs, session.run(None, given), strict=True))
+        found = dict(zip(signature.outputs, session.run(None, given), strict=True))
         state = found.get("next_state")
         for i, policy in enumerate(policies):
             more = {name: given[name][i] for name in given.keys() & {"mask", "reward"}}
@@ -129,13 +129,13 @@ def _require_agreement(session: Any, ports: Signature, trained: PolicyData) -> N
         )
 
 
-def _leave_a_choice(given: dict[str, Any], obs: Any, ports: Signature, spaces: Spaces) -> None:
-    """Allow everything where a drawn mask allows nothing, which the policy would refuse."""
+def _leave_a_choice(given: dict[str, Any], obs: Any, signature: Signature, spaces: Spaces) -> None:
+    """Allow everything where a drawn mask allows nothing, which is an error for the policy."""
     layout = MaskLayout(spaces.action)
     flags = layout.read(given.get("mask", mask_in(obs)), (_STREAMS,))
     is_empty = layout.nothing_legal(flags).any(axis=-1)
-    for name, port in ports.inputs.items():
-        if name == "mask" or (port.leaf and is_mask(port.leaf)):
+    for name, spec in signature.inputs.items():
+        if name == "mask" or (spec.leaf and is_mask(spec.leaf)):
             given[name][is_empty] = 1
 
 
@@ -146,21 +146,21 @@ def _agrees(leaf: Leaf, found: Any, expected: Any) -> bool:
     return bool((abs(np.float64(found) - expected) <= _TOLERANCE * leaf.unit[1] + rounding).all())
 
 
-def _drawn(port: TensorSpec, seen: Normalizer | None, random: np.random.Generator) -> NDArray[Any]:
+def _drawn(spec: TensorSpec, seen: Normalizer | None, random: np.random.Generator) -> NDArray[Any]:
     """Like what training saw: far from that, all inputs would be squeezed to much the same."""
-    leaf, shape = port.leaf, (_STREAMS, *port.shape)
+    leaf, shape = spec.leaf, (_STREAMS, *spec.shape)
     values: NDArray[Any]
-    if port.dtype == bool or (leaf and is_mask(leaf)):
+    if spec.dtype == bool or (leaf and is_mask(leaf)):
         values = random.random(shape) < 0.7
     elif not leaf:
         values = (
             random.normal(size=shape)
-            if port.dtype.kind == "f"
+            if spec.dtype.kind == "f"
             else random.integers(256, size=shape)
         )
     elif leaf.kind != "box":
         values = random.integers(leaf.low, leaf.high, shape, endpoint=True)
     else:
-        centre, spread = (seen.mean, seen.scale) if seen else leaf.unit
-        values = leaf.shifted(random.normal(centre, spread, shape), 1).clip(leaf.low, leaf.high)
-    return np.asarray(values).astype(port.dtype)
+        centre, std = (seen.mean, seen.scale) if seen else leaf.unit
+        values = leaf.shifted(random.normal(centre, std, shape), 1).clip(leaf.low, leaf.high)
+    return np.asarray(values).astype(spec.dtype)

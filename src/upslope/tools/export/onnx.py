@@ -33,14 +33,14 @@ def import_onnx(module: str) -> ModuleType:
     return import_extra(module, "onnx", "Exporting")
 
 
-def to_onnx(ports: Signature) -> Any:
+def to_onnx(signature: Signature) -> Any:
     """A model of the function for batches of any size."""
     jax2onnx = import_onnx("jax2onnx")
-    rows = [(port.shape, _narrowed(port)) for port in ports.inputs.values()]
+    rows = [(spec.shape, _narrowed(spec)) for spec in signature.inputs.values()]
 
     def for_one(*row: Any) -> list[Any]:
-        results = ports({name: x[None] for name, x in zip(ports.inputs, row, strict=True)})
-        return [results[name][0] for name in ports.outputs]
+        results = signature({name: x[None] for name, x in zip(signature.inputs, row, strict=True)})
+        return [results[name][0] for name in signature.outputs]
 
     example = [jax.ShapeDtypeStruct(*row) for row in rows]
     plain = retraced(retraced(for_one, _simplified, *example), bind, *example)
@@ -48,13 +48,13 @@ def to_onnx(ports: Signature) -> Any:
     with _hushed(), jax.numpy_rank_promotion("allow"):
         model = jax2onnx.to_onnx(jax.vmap(plain), batches, model_name="policy", opset=OPSET)
     model.ir_version = _IR_VERSION
-    _connect(model.graph, ports)
+    _connect(model.graph, signature)
     import_onnx("onnx").checker.check_model(model)
     return model
 
 
-def _narrowed(port: TensorSpec) -> Any:
-    return port.leaf.stored if port.leaf else port.dtype
+def _narrowed(spec: TensorSpec) -> Any:
+    return spec.leaf.stored if spec.leaf else spec.dtype
 
 
 def _simplified(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
@@ -101,15 +101,15 @@ def _padded(x: Any, filler: Any, widths: Any) -> Any:
     return x
 
 
-def _connect(graph: Any, ports: Signature) -> None:
+def _connect(graph: Any, signature: Signature) -> None:
     """Give the inputs and outputs their names, and the environment's dtypes: JAX has 32 bits."""
     onnx = import_onnx("onnx")
     node, code = onnx.helper.make_node, onnx.helper.np_dtype_to_tensor_dtype
     nodes = []
-    for (name, port), inner in zip(ports.inputs.items(), graph.input, strict=True):
+    for (name, spec), inner in zip(signature.inputs.items(), graph.input, strict=True):
         shifted = name
-        if port.leaf and port.leaf.offset is not None:
-            offset = port.leaf.offset.astype(np.float64 if port.dtype.kind == "f" else np.int64)
+        if spec.leaf and spec.leaf.offset is not None:
+            offset = spec.leaf.offset.astype(np.float64 if spec.dtype.kind == "f" else np.int64)
             graph.initializer.append(onnx.numpy_helper.from_array(offset, f"offset:{name}"))
             nodes.append(node("Cast", [name], [f"wide:{name}"], to=code(offset.dtype)))
             nodes.append(
@@ -117,12 +117,12 @@ def _connect(graph: Any, ports: Signature) -> None:
             )
         nodes.append(node("Cast", [shifted], [inner.name], to=inner.type.tensor_type.elem_type))
     nodes += map(copy.deepcopy, graph.node)
-    for (name, port), inner in zip(ports.outputs.items(), graph.output, strict=True):
+    for (name, spec), inner in zip(signature.outputs.items(), graph.output, strict=True):
         steps: list[tuple[str, list[str], dict[str, int]]] = [
-            ("Cast", [], {"to": code(port.dtype)})
+            ("Cast", [], {"to": code(spec.dtype)})
         ]
-        if port.leaf and port.dtype == np.float64:  # A bound in 32 bits may lie just outside.
-            for kind, bound in (("Max", port.leaf.low), ("Min", port.leaf.high)):
+        if spec.leaf and spec.dtype == np.float64:  # A bound in 32 bits may lie just outside.
+            for kind, bound in (("Max", spec.leaf.low), ("Min", spec.leaf.high)):
                 graph.initializer.append(onnx.numpy_helper.from_array(bound, f"{kind}:{name}"))
                 steps.append((kind, [f"{kind}:{name}"], {}))
         names = [inner.name, *(f"{i}:{name}" for i in range(1, len(steps))), name]
@@ -133,7 +133,7 @@ def _connect(graph: Any, ports: Signature) -> None:
     for field in ("node", "input", "output"):
         graph.ClearField(field)
     graph.node.extend(nodes)
-    for side, named in ((graph.input, ports.inputs), (graph.output, ports.outputs)):
+    for side, named in ((graph.input, signature.inputs), (graph.output, signature.outputs)):
         side.extend(
             onnx.helper.make_tensor_value_info(name, code(x.dtype), (_BATCH, *x.shape))
             for name, x in named.items()

@@ -25,7 +25,7 @@ class TensorSpec(NamedTuple):
 
 
 class Signature:
-    """All memory travels in one row of floats, whose first is 0 at the start of an episode."""
+    """The hidden state is one row of floats, whose first is 0 at the start of an episode."""
 
     def __init__(self, policy: Policy, *, mask: bool | None) -> None:
         trained = parts_of(policy)
@@ -55,7 +55,7 @@ class Signature:
             self.inputs["state"], self.outputs["next_state"] = state, state
 
     def __call__(self, given: Mapping[str, Array]) -> dict[str, Array]:
-        """The likeliest actions for a batch."""
+        """Greedy actions for a batch."""
         size = len(next(iter(given.values())))
         carry, first = self._policy.init_carry(size), jnp.ones(size, bool)
         if "state" in given:
@@ -83,15 +83,15 @@ def is_mask(leaf: Leaf) -> bool:
 
 
 def _named(root: str, space: Space) -> dict[str, TensorSpec]:
-    ports: dict[str, TensorSpec] = {}
+    specs: dict[str, TensorSpec] = {}
     for leaf in space.leaves:
-        if (name := name_of(root, leaf)) in ports:
+        if (name := name_of(root, leaf)) in specs:
             raise UpslopeError(
                 f"Two parts of the {space.name} would be {name}. Rename {leaf.name}."
             )
         is_wide = leaf.offset is not None and leaf.dtype.kind == "f"
-        ports[name] = TensorSpec(leaf.shape, np.dtype(np.float64) if is_wide else leaf.dtype, leaf)
-    return ports
+        specs[name] = TensorSpec(leaf.shape, np.dtype(np.float64) if is_wide else leaf.dtype, leaf)
+    return specs
 
 
 def _packed(carry: Any, size: int) -> Array:

@@ -79,7 +79,7 @@ class _Comparison:
         self.by_env = {x.env: [y for y in results if y.env == x.env] for x in results}
 
     def scores(self, result: Result) -> Any:
-        """Each seed's, such that higher is better."""
+        """Each seed's score, signed so that higher is better."""
         return self.sign * result.scores(self.metric)
 
     def curves(self, kind: str) -> bytes:

@@ -38,7 +38,7 @@ class Result:
 
     @property
     def steps(self) -> int:
-        """Those that every seed has reported."""
+        """The steps that every seed has reported."""
         return min(int(rows[-1]["steps"]) for rows in self.rows.values())
 
     @property
@@ -75,7 +75,7 @@ class Result:
 
 
 def read_results(paths: Sequence[Any]) -> list[Result]:
-    """Refuses a folder with no run, or with nothing reported yet."""
+    """Read run folders. Raises for one with no run, or with no metrics yet."""
     given = [RunFolder.at(x).path.resolve() for x in paths]
     found = [
         x

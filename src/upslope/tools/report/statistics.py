@@ -27,7 +27,7 @@ def interquartile_mean(scores: Scores) -> Any:
 
 
 def probability_of_improvement(ours: Scores, theirs: Scores) -> Any:
-    """That a seed of ours beats one of theirs on a random task. A tie counts as half."""
+    """P(a seed of ours beats one of theirs) on a random task. A tie counts as half."""
     signs = [np.sign(x[..., None] - y[..., None, :]) for x, y in zip(ours, theirs, strict=True)]
     return np.mean([(1 + x.mean(axis=(-2, -1))) / 2 for x in signs], axis=0)
 
