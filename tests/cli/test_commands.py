@@ -8,18 +8,8 @@ from tests.support import drive, probes, processes
 from upslope.cli.main import main
 from upslope.io.config_file import read_config
 
-SMALL = [
-    "--num-envs",
-    "4",
-    "--rollout_steps",
-    "16",
-    "--hidden",
-    "16",
-    "--epochs",
-    "2",
-    "--minibatch-size",
-    "32",
-]
+SMALL = ["--num-envs", "4", "--rollout_steps", "16", "--hidden", "16", "--epochs", "2"]
+SMALL += ["--minibatch-size", "32"]
 PROBE = f"{probes.__file__}:Constant"
 
 

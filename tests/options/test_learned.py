@@ -5,11 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from upslope.nets.successor import SuccessorNetwork
 
 import upslope as up
 from tests.support import drive
 from upslope import options
+from upslope.agent import Net
+from upslope.agents.options.random_walk import DeepWalk
 from upslope.envs.gridworld import GridWorld
 from upslope.inference.policy import parts_of
 
@@ -90,13 +91,18 @@ def test_deep_features_predict_frames_and_their_sums_are_near_the_exact_ones(see
 @long
 def test_features_shrink_if_td_may_train_them():
     """The collapse that the stop-gradient and the prediction are there to prevent."""
-    encoder = drive.fresh(up.OptionCritic(), drive.spaces_of(FREE))[0].actor.encoder
-    network, walk = SuccessorNetwork(encoder, (), 16, norm=False), FREE.transitions().mean(axis=1)
+    agent, spaces = DeepWalk(feature_size=16, hidden=()).resolved(None), drive.spaces_of(FREE)
+    networks, walk = agent.networks(spaces, drive.key()), FREE.transitions().mean(axis=1)
+    start = {name: networks.params[name] for name in ("features", "successor")}
+
+    def features_and_sums(params):
+        net = Net(agent, spaces, networks, params, None)
+        features = net["features"](jnp.eye(104))
+        return features, agent.successors(net, features)
 
     def size_after_td(is_held):
         def loss(params):
-            features = network.features(params, jnp.eye(104))
-            sums = network.successors(params, features)
+            features, sums = features_and_sums(params)
             target = features + 0.9 * walk @ sums
             return (
                 jnp.square((jax.lax.stop_gradient(target) if is_held else target) - sums).sum()
@@ -104,11 +110,10 @@ def test_features_shrink_if_td_may_train_them():
             )
 
         def step(_, params):
-            return jax.tree.map(lambda x, slope: x - 0.3 * slope, params, jax.grad(loss)(params))
+            return jax.tree.map(lambda x, grad: x - 0.3 * grad, params, jax.grad(loss)(params))
 
-        start = network.init(drive.key())
         sizes = [
-            jnp.linalg.norm(network.features(x, jnp.eye(104)))
+            jnp.linalg.norm(features_and_sums(x)[0])
             for x in (start, jax.lax.fori_loop(0, 2_000, step, start))
         ]
         return sizes[1] / sizes[0]

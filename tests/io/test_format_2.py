@@ -3,7 +3,7 @@
 import pytest
 
 import upslope as up
-from tests.runs.test_format_1 import fixture, on_meters
+from tests.io.test_format_1 import fixture, on_meters
 from tests.support import drive, probes
 
 
@@ -28,7 +28,7 @@ def test_a_learner_goes_on(tmp_path):
     assert on_meters(learner.policy) == pytest.approx(expected, abs=1e-5)
     obs, _ = env.reset(seed=0)
     for _ in range(2):  # Two more steps are waiting.
-        obs, *step_result, _ = env.step(learner.act(obs))
-        learner.observe(obs, *step_result)
+        obs, *result, _ = env.step(learner.act(obs))
+        learner.observe(obs, *result)
     assert learner.update()
     assert learner.steps == 20

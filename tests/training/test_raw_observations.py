@@ -152,9 +152,9 @@ def test_a_learner_takes_the_offset_out_and_its_losses_see_raw_observations(tmp_
     learner = up.Learner(agent, env.observation_space, env.action_space, steps=640, addons=[level])
     obs, _ = env.reset(seed=0)
     for _ in range(640):
-        obs, *step_result, _ = env.step(learner.act(obs))
-        learner.observe(obs, *step_result)
-        obs, update = env.reset()[0] if step_result[2] else obs, learner.update()
+        obs, *result, _ = env.step(learner.act(obs))
+        learner.observe(obs, *result)
+        obs, update = env.reset()[0] if result[2] else obs, learner.update()
     assert update.losses["level"] == pytest.approx(1.7)
     learner.save(tmp_path / "l")
     policy = up.Learner.load(tmp_path / "l", addons=[level]).policy
@@ -195,9 +195,9 @@ class Gamble(probes.JaxConstant):
 
 def test_a_large_penalty_that_recurs_counts_in_full():
     agent = drive.small(up.DQN, replay_capacity=20_000, epsilon=1.0, batch_size=64)
-    learned = drive.learned(agent, Gamble, 20_000)
-    params, scales = learned.state.model
-    values = learned.agent.actor.head(params["q"], jnp.zeros((1, 1)))[0, :, 0] * scales.reward_size
+    trained = parts_of(drive.train(agent, Gamble, steps=20_000).policy)
+    net = trained.agent.actor.acting_net(trained.snapshot)
+    values = net.q.table(jnp.zeros((1, 1)))[0, :, 0] * net.normalizer.reward_size
     assert values.tolist() == pytest.approx([0, 0.99 - 10], abs=3)
 
 

@@ -64,10 +64,8 @@ def test_it_repeats_and_leaves_the_policy_alone(policy, sample):
     drive.assert_trees_close(drive.weights(policy), before)
 
 
-def test_memory_and_masks_match_a_plain_loop():
-    agent = drive.small(memory="gru", see_last_action=True, see_last_reward=True)
-    policy = drive.train(agent, probes.Track, steps=640).policy
-    env = probes.Track()
+def test_memory_and_masks_match_a_plain_loop(recurrent_policy):
+    policy, env = recurrent_policy, probes.Track()
     actions = drive.play(policy, env)
     env.reset()
     expected = sum(env.step(action)[1] for action in actions)

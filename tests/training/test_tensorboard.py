@@ -5,19 +5,21 @@ import shutil
 
 import jax
 import numpy as np
+import optax
 import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import upslope as up
+from tests.cli.test_commands import SMALL
+from tests.support import drive, probes
 from tests.support.drive import layers, quick_only, resume, same_weights, small, train, untimed
-from tests.tools.test_exporting import tiny
+from tests.tools.test_export import tiny
+from upslope.agent import MLP, Batch, Encoder, Layers, Net, Networks, Phase
 from upslope.cli.main import main
 from upslope.inference.policy import parts_of
-from upslope.learning.phase import Batch, Phase
-from upslope.logging import diagnostics
-from upslope.nets.layers import MLP, Layers
 from upslope.registry import AGENTS
+from upslope.training import diagnostics
 
 ALL = "weights", "gradients", "activations"
 IMAGES = {"observation": "image"}
@@ -62,25 +64,25 @@ def test_a_resumed_run_has_each_row_once(tmp_path):
 
 
 def test_gradients_and_activations_are_those_of_the_phase():
-    net, noise = MLP(Layers(3, (4, 5), "tanh"), 1), np.random.default_rng(0)
-    params = {
-        "net": jax.tree.map(lambda x: noise.normal(size=x.shape), net.init(jax.random.key(0)))
-    }
-    params = jax.tree.map(np.float32, params)
+    mlp, noise = MLP(Layers(3, (4, 5), "tanh"), 1).init(jax.random.key(0)), np.random.default_rng(0)
+    params = {"net": jax.tree.map(lambda x: np.float32(noise.normal(size=x.shape)), mlp.params)}
+    spaces = drive.spaces_of(probes.Constant)
+    encoder = Encoder(small().resolved(None), spaces).init(jax.random.key(0))
+    net = Net(None, spaces, Networks(encoder=encoder, net=mlp), params, None)
     x = noise.normal(size=(1, 6, 3)).astype(np.float32)
     phase = Phase(
-        name="main",
-        groups=("net",),
-        losses=lambda params, batch: ({"mean": net(params["net"], batch.rows)[..., 0]}, {}),
-        rule=None,
+        "main", ["net"], lambda net, batch: {"mean": net["net"](batch.x)[..., 0]}, optax.sgd(0)
     )
-    batch, hidden = Batch(x, np.zeros((6, 0))), params["net"]["hidden"]
-    seen = jax.jit(diagnostics.activations, static_argnums=0)(phase, params, batch)
+    batch = Batch(spaces.observation, {"x": x, "reward": x[..., 0]}, np.zeros((6, 0)))
+    hidden = params["net"]["hidden"]
+    seen = jax.jit(lambda p, b: diagnostics.activations(phase, net.with_params(p), b))(
+        params, batch
+    )
     assert sorted(seen) == [f"net/{name}/weight" for name in ("hidden/0", "hidden/1", "output")]
     for count, name in enumerate(sorted(seen)):
         np.testing.assert_allclose(seen[name], layers(hidden[:count], x[0]), atol=1e-5)
-    slope = diagnostics.gradients(phase, params, batch)["main/net/output/weight"]
-    np.testing.assert_allclose(slope[:, 0], layers(hidden, x[0]).mean(axis=0), atol=1e-5)
+    gradient = diagnostics.gradients(phase, net, batch)["main/net/output/weight"]
+    np.testing.assert_allclose(gradient[:, 0], layers(hidden, x[0]).mean(axis=0), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", quick_only(AGENTS))
@@ -117,16 +119,7 @@ def test_predicted_frames_come_to_look_like_the_real_ones(agent, addons, tag, tm
 
 
 def test_the_flag_and_the_refusals(tmp_path):
-    command = [
-        "train",
-        "ppo",
-        "CartPole-v1",
-        "--steps",
-        "64",
-        "--quiet",
-        "--out",
-        str(tmp_path / "a"),
-    ]
+    command = ["train", "ppo", "CartPole-v1", "--steps=64", f"--out={tmp_path / 'a'}", *SMALL]
     assert main([*command, "--tensorboard"]) == 0
     assert "loss/policy" in events(tmp_path / "a").Tags()["scalars"]
     assert not events(tmp_path / "a").Tags()["histograms"]

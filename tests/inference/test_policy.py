@@ -15,10 +15,9 @@ from tests.support import awkward_envs, drive, probes, processes
 from upslope.io import container
 
 
-@pytest.fixture(scope="module")
-def policy():
-    agent = drive.small(memory="gru", see_last_action=True, see_last_reward=True)
-    return drive.train(agent, probes.Track, steps=640).policy
+@pytest.fixture
+def policy(recurrent_policy):
+    return recurrent_policy
 
 
 @pytest.fixture
@@ -147,9 +146,9 @@ DAMAGE = {
 @pytest.mark.parametrize("words", DAMAGE)
 def test_a_bad_file_is_refused_by_name(saved, words):
     DAMAGE[words](saved)
-    with pytest.raises(up.UpslopeError, match=words) as refusal:
+    with pytest.raises(up.UpslopeError, match=words) as caught:
         up.load(saved)
-    assert str(saved) in str(refusal.value)
+    assert str(saved) in str(caught.value)
 
 
 def test_a_deeply_nested_header_is_refused(saved):

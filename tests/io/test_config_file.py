@@ -16,7 +16,7 @@ PLAIN = (
 )
 
 
-def plan_of(content, tmp_path):
+def config_of(content, tmp_path):
     path = tmp_path / "config.yaml"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return RunConfig.from_values(read_config(path))
@@ -35,10 +35,10 @@ def plan_of(content, tmp_path):
         f"---\n{PLAIN}\n\n",
     ],
 )
-def test_files_as_people_save_them_give_the_same_plan(content, tmp_path):
-    plan = plan_of(content, tmp_path)
-    assert plan == plan_of(PLAIN, tmp_path)
-    assert (plan.options.steps, plan.agent.learning_rate) == (10**6, 3e-4)
+def test_files_as_people_save_them_give_the_same_config(content, tmp_path):
+    config = config_of(content, tmp_path)
+    assert config == config_of(PLAIN, tmp_path)
+    assert (config.options.steps, config.agent.learning_rate) == (10**6, 3e-4)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_files_as_people_save_them_give_the_same_plan(content, tmp_path):
 )
 def test_a_bad_file_is_refused_with_the_cause(content, words, tmp_path):
     with pytest.raises(up.UpslopeError, match=words):
-        plan_of(content, tmp_path)
+        config_of(content, tmp_path)
 
 
 AWKWARD_TEXT = st.sampled_from(["3e-4", "no", "null", "010", "1:30", "", "code", "tuple", "é: #"])
@@ -89,28 +89,30 @@ def test_arguments_come_back_with_their_types(tmp_path_factory, value):
 @pytest.mark.parametrize("word", ["no", "off", "None", "YES", "1,000", "0,5", "007", "(1,2)"])
 def test_an_argument_that_would_reach_the_environment_as_text_by_mistake_is_refused(word, tmp_path):
     with pytest.raises(up.UpslopeError, match=f"slippery: {re.escape(word)} is ambiguous"):
-        plan_of(f"{PLAIN}env_kwargs:\n  slippery: {word}", tmp_path)
-    plan = plan_of(f"{PLAIN}env_kwargs:\n  slippery: '{word}'", tmp_path)
-    write_config(tmp_path / "written.yaml", plan.to_values("init"))
+        config_of(f"{PLAIN}env_kwargs:\n  slippery: {word}", tmp_path)
+    config = config_of(f"{PLAIN}env_kwargs:\n  slippery: '{word}'", tmp_path)
+    write_config(tmp_path / "written.yaml", config.to_values("init"))
     assert read_config(tmp_path / "written.yaml")["env_kwargs"] == {"slippery": word}
 
 
 @pytest.mark.parametrize("tag", ["code", "float", "tuple", "dict"])
 def test_an_argument_may_have_any_name(tag, tmp_path):
     assert parse_yaml("env_kwargs", f"{{{tag}: ACME}}") == {tag: "ACME"}
-    plan = plan_of(f"{PLAIN}env_kwargs: {{{tag}: ACME}}", tmp_path)
-    write_config(tmp_path / "written.yaml", plan.to_values("init"))
-    assert read_config(tmp_path / "written.yaml")["env_kwargs"] == plan.env_kwargs == {tag: "ACME"}
+    config = config_of(f"{PLAIN}env_kwargs: {{{tag}: ACME}}", tmp_path)
+    write_config(tmp_path / "written.yaml", config.to_values("init"))
+    assert (
+        read_config(tmp_path / "written.yaml")["env_kwargs"] == config.env_kwargs == {tag: "ACME"}
+    )
 
 
 @pytest.mark.parametrize("text", ["[1,024, 512]", "[2,048]", "[1,500, 64]", "1,024 512"])
 def test_a_comma_that_groups_digits_is_not_taken_to_part_two_layers(text, tmp_path):
     with pytest.raises(up.UpslopeError, match="would be read as two numbers"):
-        plan_of(f"{PLAIN}hidden: {text}", tmp_path)
-    assert plan_of(f"{PLAIN}hidden: [64,128]", tmp_path).agent.hidden == (64, 128)
+        config_of(f"{PLAIN}hidden: {text}", tmp_path)
+    assert config_of(f"{PLAIN}hidden: [64,128]", tmp_path).agent.hidden == (64, 128)
 
 
 def test_a_config_of_format_1_opens_with_its_text_and_its_unused_settings():
     values = read_config(drive.FIXTURES / "format-1-meters-sac" / "config.yaml")
-    plan = RunConfig.from_values({**values, "env": probes.Meters})
-    assert (plan.env_kwargs["site"], plan.agent.unused()) == ("no", [])
+    config = RunConfig.from_values({**values, "env": probes.Meters})
+    assert (config.env_kwargs["site"], config.agent.unused()) == ("no", [])

@@ -44,7 +44,7 @@ class Spoiled(probes.Constant):
 
 
 class JaxSpoiled(probes.JaxConstant):
-    """Every copy is spoiled at its step 39."""
+    """Every environment is spoiled at its step 39."""
 
     observation_space = SPACE
 
@@ -70,19 +70,23 @@ def assert_last_good_files(folder):
 @pytest.mark.parametrize("field", FLAWS)
 def test_on_the_host(field, tmp_path):
     env = SyncVectorEnv([lambda i=i: Spoiled(field, 39 if i == 2 else 99) for i in range(4)])
-    with pytest.raises(up.UpslopeError, match=f"copy 2 returned .*{FLAWS[field]}.* step 39\\."):
+    with pytest.raises(
+        up.UpslopeError, match=f"Environment 2 returned .*{FLAWS[field]}.* step 39\\."
+    ):
         drive.train(drive.small(), env, steps=640, checkpoint_every=10**6, out=tmp_path)
     assert_last_good_files(tmp_path)
 
 
 @pytest.mark.parametrize("field", FLAWS)
 def test_compiled(field, tmp_path):
-    with pytest.raises(up.UpslopeError, match=f"copy 0 returned .*{FLAWS[field]}.* step 39\\."):
+    with pytest.raises(
+        up.UpslopeError, match=f"Environment 0 returned .*{FLAWS[field]}.* step 39\\."
+    ):
         drive.train(drive.small(), JaxSpoiled(field), steps=640, out=tmp_path)
     assert_last_good_files(tmp_path)
 
 
-def test_the_compiled_runner_names_the_same_copy_as_the_host():
+def test_the_compiled_runner_names_the_same_environment_as_the_host():
     class Risky(probes.Constant):
         def pay(self, action):
             self.streak = getattr(self, "streak", 0) * action + action
@@ -96,11 +100,11 @@ def test_the_compiled_runner_names_the_same_copy_as_the_host():
     messages = []
     for env in (Risky, JaxRisky):
         for seed in range(3):
-            with pytest.raises(up.UpslopeError) as refusal:
+            with pytest.raises(up.UpslopeError) as caught:
                 drive.train(drive.small(learning_rate=0), env, steps=6_400, seed=seed)
-            messages.append(str(refusal.value))
+            messages.append(str(caught.value))
     assert messages[:3] == messages[3:]
-    assert not all("copy 0" in message for message in messages)
+    assert not all("Environment 0" in message for message in messages)
 
 
 @pytest.mark.parametrize("compiled", [True, False])

@@ -37,8 +37,8 @@ def test_the_winner_is_confirmed_on_fresh_seeds_and_written_as_a_config(tmp_path
     assert found.returns.min() > 4 > found.start_returns.max()
     confirming = Seen.seeds.index(training_seed(2, 0, 0))  # The trials had the seeds 0 and 1.
     assert set(Seen.seeds[confirming:]).isdisjoint(Seen.seeds[:confirming])
-    plan = RunConfig.from_values(read_config(found.config))
-    assert (plan.agent, plan.options.steps, plan.options.seeds) == (found.agent, 640, 1)
+    config = RunConfig.from_values(read_config(found.config))
+    assert (config.agent, config.options.steps, config.options.seeds) == (found.agent, 640, 1)
 
 
 @pytest.mark.slow
@@ -81,7 +81,7 @@ def test_trials_in_the_usual_space_compile_nothing_more():
 
 
 @pytest.mark.parametrize("name", AGENTS)
-def test_each_agents_usual_space_holds_only_dials_and_only_valid_values(name):
+def test_each_agents_usual_space_holds_only_traced_hyperparameters_and_only_valid_values(name):
     space = SearchSpace.of(AGENTS[name], None, set())
     assert len(space.ranges) >= 3
     for setting, entry in space.ranges.items():

@@ -1,10 +1,7 @@
-import io
 import math
 import os
-import sys
 import warnings
 
-import numpy as np
 import pytest
 
 import upslope as up
@@ -39,48 +36,6 @@ def test_a_name_means_the_preset(agent, env):
 def test_a_near_miss_of_a_preset_is_pointed_out():
     with pytest.warns(up.UpslopeWarning, match="Did you mean 'CartPole-v1'"):
         up.preset("ppo", "cartPole-v1")
-
-
-@pytest.mark.parametrize("env", [probes.Track, probes.JaxTrack])
-def test_rows_hold_every_metric(env):
-    run = drive.train(drive.small(max_grad_norm=0.01), env, steps=100)
-    assert run.steps == 128
-    row = run.history[-1]
-    assert row.keys() == {
-        *("seed", "steps", "info/place", "schedule/learning_rate", "value/explained_variance"),
-        *(f"episode/{name}" for name in ("count", "length", "return", "return_std")),
-        *(f"loss/{name}" for name in ("entropy", "policy", "value")),
-        *(f"main/{name}" for name in ("grad_norm", "clipped_grad_norm", "clipped_share")),
-        *(f"policy/{name}" for name in ("entropy", "kl", "clipped_share")),
-        *(f"time/{name}_seconds" for name in ("env", "act", "learn", "compile", "total")),
-        "time/steps_per_second",
-    }
-    assert row["main/grad_norm"] > row["main/clipped_grad_norm"] == pytest.approx(0.01)
-    assert min(row["time/env_seconds"], row["time/act_seconds"]) > 0
-
-
-def test_episode_metrics_are_raw_and_taken_at_the_end():
-    returns = []
-
-    class Reporting(probes.Lottery):
-        def reset(self, **options):
-            self.total = 0
-            return super().reset(**options)
-
-        def step(self, action):
-            obs, reward, terminated, truncated, _ = super().step(action)
-            self.total += 1_000 * reward
-            returns.extend(
-                [self.total] * (truncated and self.np_random_seed > 1)
-            )  # Not the probe's.
-            info = {"total": np.float32(self.total), "name": "x", "bad": np.nan, "ok": True}
-            return obs, 1_000 * reward, terminated, truncated, info
-
-    (row,) = drive.train(drive.small(), Reporting, steps=64, env_workers=0).history
-    assert row["episode/count"] == len(returns)
-    assert row["episode/return"] == row["info/total"] == pytest.approx(np.mean(returns))
-    assert row["episode/return_std"] == pytest.approx(np.std(returns))
-    assert [name for name in row if name.startswith("info/")] == ["info/ok", "info/total"]
 
 
 @pytest.mark.parametrize("per_iteration", [1, 7, 32, 2_500])
@@ -168,10 +123,10 @@ def test_a_good_start_or_rising_evaluations_are_no_lack_of_progress():
 
 def test_a_run_says_whether_it_uses_a_preset(capsys):
     for name, words in (("CartPole-v1", "the preset for CartPole-v1"), ("Catch-v0", "No preset")):
-        plan = RunConfig.from_values(
+        config = RunConfig.from_values(
             {"agent": "ppo", "env": name, "steps": 64, **drive.small().values()}
         )
-        launch(plan, None)
+        launch(config, None)
         assert words in capsys.readouterr().err
 
 
@@ -210,23 +165,3 @@ def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(up.UpslopeError, match="Cannot write"):
         drive.train(drive.small(), probes.Constant, out=tmp_path / "file")
-
-
-class Terminal(io.StringIO):
-    def isatty(self):
-        return True
-
-
-@pytest.mark.parametrize("stream", [Terminal, io.StringIO])
-def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(stream, monkeypatch):
-    monkeypatch.setattr(sys, "stderr", stream())
-    drive.train(drive.small(), "CartPole-v1", progress=None)
-    shown = sys.stderr.getvalue()
-    for words in ("compiled twin", "compiling", "256/256 steps, return", "steps/s", "00:00 left"):
-        assert words in shown.lower()
-    assert ("\r" in shown) == ("100% |" in shown) == (stream is Terminal)
-
-
-def test_progress_can_be_silenced(capsys):
-    drive.train(drive.small(), "CartPole-v1", progress=False)
-    assert capsys.readouterr() == ("", "")

@@ -11,7 +11,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import upslope as up
-from tests.support.drive import quick_only, same_weights, train
+from tests.support.drive import quick_only, same_weights, small, train
 from upslope.cli.main import main
 from upslope.inference.policy import Policy, parts_of
 from upslope.registry import AGENTS
@@ -58,9 +58,9 @@ def shaken(agent, env, **options):
 
 def tiny(name, **changes):
     agent = AGENTS[name]
-    small = {"num_envs": agent.values().get("size", 2), "rollout_steps": 4, "hidden": (8,)}
-    small |= {"warmup_steps": 0, "batch_size": 5, "replay_capacity": 100, "gradient_workers": 1}
-    return agent.changed(**{k: x for k, x in small.items() if k in agent.values()} | changes)
+    sizes = {"num_envs": agent.values().get("size", 2), "rollout_steps": 4, "hidden": (8,)}
+    sizes |= {"warmup_steps": 0, "batch_size": 5, "replay_capacity": 100, "gradient_workers": 1}
+    return agent.changed(**{k: x for k, x in sizes.items() if k in agent.values()} | changes)
 
 
 def named(root, value):
@@ -173,7 +173,7 @@ def test_an_atari_policy_reads_the_screen_here_and_in_predict(tmp_path):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return train(tiny("ppo"), "CartPole-v1", out=tmp_path_factory.mktemp("run"))
+    return train(small(), "CartPole-v1", out=tmp_path_factory.mktemp("run"))
 
 
 def test_a_mask_in_the_observation_needs_no_input_and_is_obeyed(tmp_path):
@@ -195,14 +195,14 @@ def test_the_command_and_what_it_leaves_behind(run, tmp_path, capsys):
     assert not printed.err
     assert [x.name for x in tmp_path.iterdir()] == ["p.onnx"]
     assert (os.environ["ORT_DISABLE_TELEMETRY"], logging.getLogger().handlers) == ("1", handlers)
-    again = train(tiny("ppo", image_layout="flat"), "CartPole-v1")  # Traced afresh.
+    again = train(small(image_layout="flat"), "CartPole-v1")  # Traced afresh.
     assert same_weights(again.policy, run.policy)
 
 
 def test_a_model_that_acts_differently_is_not_written(run, tmp_path, monkeypatch):
     def with_a_sign_flipped(ports):
         model, arrays = onnx.to_onnx(ports), onnx.import_onnx("onnx").numpy_helper
-        last = next(x for x in model.graph.initializer if list(x.dims) == [8, 2])
+        last = next(x for x in model.graph.initializer if list(x.dims) == [16, 2])
         last.CopyFrom(arrays.from_array(-arrays.to_array(last), last.name))
         return model
 

@@ -73,9 +73,9 @@ def test_a_crash_holds_the_run_and_names_the_ways_on():
     with pytest.raises(up.UpslopeError, match=r"(?s)converge.*env_restarts.*error\.run") as crash:
         drive.train(drive.small(), lambda: Flaky(0.002), steps=10**4)
     assert crash.value.run.steps > 0
-    with pytest.raises(up.UpslopeError) as refusal:
+    with pytest.raises(up.UpslopeError) as caught:
         drive.train(drive.small(), lambda: Flaky(1))
-    assert refusal.value.run is None
+    assert caught.value.run is None
 
 
 def test_the_best_policy_is_kept_with_or_without_a_folder_and_over_a_resume(tmp_path):
@@ -122,7 +122,7 @@ RESTARTED = {
 @pytest.mark.parametrize(
     "name", drive.quick_only(RESTARTED, "step", "reset", "vector", "dying workers")
 )
-def test_crashed_copies_are_built_again_as_the_callback_left_them(name):
+def test_crashed_environments_are_built_again_as_the_callback_left_them(name):
     env, options = RESTARTED[name]
     options |= {
         "steps": 640,
@@ -196,7 +196,7 @@ class Hanging(probes.Constant):
 
 HANG = """
 import pathlib, sys
-from tests.runs.test_crashes import Hanging, drive
+from tests.training.test_crashes import Hanging, drive
 folder, native, workers = sys.argv[1], sys.argv[2] == "True", int(sys.argv[3])
 hang = lambda row: row["steps"] == 128 and pathlib.Path(folder, "hang").touch()
 options = {"steps": 10**4, "checkpoint_every": 10**4, "callback": hang, "env_workers": workers}
@@ -209,7 +209,9 @@ drive.train(drive.small(), lambda: Hanging(folder, native), out=f"{folder}/run",
     drive.quick_only([(False, 0)], (False, 0))
     + [pytest.param(*x, marks=pytest.mark.slow) for x in [(True, 0), (True, 2)]],
 )
-def test_one_sigterm_saves_names_the_stuck_copy_and_ends_the_process(native, workers, tmp_path):
+def test_one_sigterm_saves_names_the_stuck_environment_and_ends_the_process(
+    native, workers, tmp_path
+):
     with processes.python("-c", HANG, tmp_path, native, workers) as child:
         try:
             processes.wait_until(lambda: (tmp_path / "hung").exists() or child.poll() is not None)
@@ -228,8 +230,8 @@ def test_a_learner_goes_on_learning_past_a_rate_that_ends_at_zero():
     learner = up.Learner(agent, env.observation_space, env.action_space, steps=16)
     obs, weights = env.reset(seed=0)[0], []
     for _ in range(64):
-        obs, *step_result, _ = env.step(learner.act(obs))
-        learner.observe(obs, *step_result)
+        obs, *result, _ = env.step(learner.act(obs))
+        learner.observe(obs, *result)
         weights += [drive.weights(learner.policy)[0].tobytes()] if learner.update() else []
     assert len(set(weights[1:])) == 3
 

@@ -70,8 +70,8 @@ def test_shared_files_hold_numbers_and_flags_and_only_the_config_holds_the_rest(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cautious(up.PPO):
-    def clipped(self, rewards, hyperparameters):
-        return rewards.clip(max=0.5)
+    def clip_reward(self, reward):
+        return reward.clip(max=0.5)
 
 
 def test_a_subclass_is_on_record_and_no_other_class_takes_its_place(tmp_path):

@@ -33,14 +33,12 @@ class Loop:
         self.action = learner.act(self.obs, mask=self.mask)
 
     def observe(self, learner):
-        *step_result, self.info = self.env.step(self.action)
-        learner.observe(*step_result)
+        *result, self.info = self.env.step(self.action)
+        learner.observe(*result)
         names = ("obs", "action", "next_obs", "reward", "terminated", "truncated")
-        row = dict(zip(names, (self.obs, self.action, *step_result), strict=True))
+        row = dict(zip(names, (self.obs, self.action, *result), strict=True))
         self.rows.append({**row, "mask": None if self.mask is None else np.array(self.mask)})
-        self.obs, self.info = (
-            self.env.reset() if any(step_result[2:]) else (step_result[0], self.info)
-        )
+        self.obs, self.info = self.env.reset() if any(result[2:]) else (result[0], self.info)
 
     def run(self, learner, steps, update=True):
         for _ in range(steps):
@@ -205,16 +203,16 @@ def test_a_rollout_that_diverges_does_not_block_the_rest(changes):
 def stacks_in_replay(learner):
     """Each stored transition: its frames newest first, its successor, and its target's mask."""
     agent, state = learner._agent, learner._state  # noqa: SLF001
-    indices, hyperparameters = (
-        np.flatnonzero(state.replay.slots.acted),
-        drive.hyperparameters(learner.policy.agent),
-    )
-    cut = jax.jit(
-        lambda replay: drive.replayed(agent, state.agent.model, replay, indices, hyperparameters)
-    )
-    sample = cut(state.replay)[0]
-    frames = sample.rows.senses.obs, *sample.rows.senses.earlier, sample.sequence.obs
-    return np.concatenate([*frames, sample.later_mask], axis=-1)[0].tolist()
+    indices = np.flatnonzero(state.replay.slots.acted)
+    net = agent.actor.net(state.agent.model, drive.hyperparameters(learner.policy.agent))
+
+    @jax.jit
+    def read(replay):
+        windows = agent.replay.buffer.ring.windows(replay.slots, indices)
+        batch = agent.replay.batch(net, windows)
+        return batch.inputs.obs, *batch.inputs.earlier, batch.next.inputs.obs, batch.next.mask
+
+    return np.concatenate(read(state.replay), axis=-1)[0].tolist()
 
 
 def test_replay_joins_only_rows_that_follow_each_other():
@@ -315,6 +313,7 @@ def observe_costs(learner, costs):
         learner.observe([0], 1, False, False, info=info)
 
 
+@pytest.mark.filterwarnings("ignore:The loss .* trains nothing")
 def test_chosen_info_values_reach_losses_and_survive_a_save(tmp_path):
     learner = learner_for(probes.Constant(), addons=READS_INFO, rollout_steps=2)
     observe_costs(learner, [3])

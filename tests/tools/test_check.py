@@ -109,7 +109,7 @@ def test_the_random_return_and_the_agents():
     assert {"dqn", "sac", "td3"} & set(checkup.agents) == {"dqn", "sac"}
 
 
-def test_many_copies_do_not_favour_short_episodes():
+def test_parallel_environments_do_not_favour_short_episodes():
     copies = [partial(probes.Constant, length, ("terminated",)) for length in (5, 300)]
     checkup = up.check(gym.vector.SyncVectorEnv(copies), steps=400)
     assert (checkup.random_return, checkup.findings) == (152.5, ())

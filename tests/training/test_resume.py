@@ -18,7 +18,7 @@ AGENTS = {"ppo": drive.small(memory="gru"), "dqn": drive.small(up.DQN, prioritiz
 SCRIPT = f"""
 import os, pathlib, signal, sys
 import upslope as up
-from tests.runs.test_resume import AGENTS
+from tests.training.test_resume import AGENTS
 out, fatal_write, kind = pathlib.Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 sync, writes = os.fsync, 0
 def sync_or_die(descriptor):

@@ -69,8 +69,8 @@ def test_a_learner_with_replay_of_format_1_goes_on(tmp_path):
     assert actions == pytest.approx(expected, abs=1e-5)
     obs, _ = env.reset(seed=0)
     for _ in range(2):  # Two more steps are waiting.
-        obs, *step_result, _ = env.step(learner.act(obs))
-        learner.observe(obs, *step_result)
+        obs, *result, _ = env.step(learner.act(obs))
+        learner.observe(obs, *result)
     assert learner.update().item_losses["q1"].shape == (4,)
     assert learner.steps == 20
 
