@@ -58,7 +58,7 @@ test-versions: $(UV)  ## The oldest jax and gymnasium allowed, and the newest on
 support-table: $(UV)  ## Trace every combination, and write the table in docs/support.md.
 	$(RUN) python -m tests.support.matrix
 
-reference: $(UV)  ## Write docs/api.md and docs/command-line.md from the code.
+reference: $(UV)  ## Write the manual's reference pages, settings tables and results tables.
 	$(RUN) python -m tests.support.reference
 
 docs: $(UV)  ## Build the manual as a site, in site/. A warning fails it.
@@ -75,19 +75,19 @@ format: $(UV)
 	$(RUN) ruff check --fix
 
 bench: $(UV)  ## Speed and memory beside the peers. Run nothing else meanwhile.
-	$(RUN) --group bench python benchmarks/speed.py
+	$(RUN) --group bench python -m benchmarks.speed.compare
 
 bench-scores: $(UV)  ## The presets beside published scores. It takes hours.
-	$(RUN) --group bench python benchmarks/scores.py classic box2d mujoco
-	$(WITH_GYMNAX) python benchmarks/scores.py minatar
-	$(RUN) --group bench python benchmarks/hour.py
+	$(RUN) --group bench python -m benchmarks.scores.presets classic box2d mujoco
+	$(WITH_GYMNAX) python -m benchmarks.scores.presets minatar
+	$(RUN) --group bench python -m benchmarks.scores.hour
 
 bench-defaults: $(UV)  ## The defaults beside Stable-Baselines3's, on tasks that did not shape them.
-	$(RUN) --group bench python benchmarks/defaults.py
+	$(RUN) --group bench python -m benchmarks.scores.defaults
 
 bench-ray: install  ## Scaling on Ray, and speed beside RLlib.
-	.venv/bin/python benchmarks/on_ray.py --install
-	$(SEALED) .venv/bin/python benchmarks/on_ray.py
+	.venv/bin/python -m benchmarks.speed.on_ray --install
+	$(SEALED) .venv/bin/python -m benchmarks.speed.on_ray
 
 .tools/bin/uv:
 	$(PYTHON) -m venv .tools && .tools/bin/python -m pip install --quiet uv \

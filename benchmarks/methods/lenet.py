@@ -1,4 +1,4 @@
-"""LeNet-300-100 at 50 times compression: `python benchmarks/lenet.py [FOLDER] [--seeds N]`.
+"""LeNet-300-100 at 50 times compression: `python -m benchmarks.methods.lenet [FOLDER]`.
 
 FOLDER holds the four IDX files of Fashion-MNIST (Xiao et al. 2017), gzipped or not. The default is
 where Debian's dataset-fashion-mnist puts them. The exit code is 1 if a check fails.
@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from benchmarks.results import record
 from upslope import rules
 
 SIZES = 784, 300, 100, 10
@@ -110,6 +111,8 @@ def main() -> int:
     means = {name: np.mean(rows, axis=0) for name, rows in results.items()}
     for name, (accuracy, compression, splices) in means.items():
         print(f"{name:26}{accuracy:6.2f}% {compression:6.1f} times {splices:10,.0f} splices")
+        if arguments.seeds == parser.get_default("seeds"):
+            record("lenet", name, f"{accuracy:.1f}%", f"{compression:.1f}", f"{splices:,.0f}")
     accuracy, compression, splices = means["surgery"]
     is_close, is_ahead = accuracy >= means["dense"][0] - 3, accuracy > means["one-shot"][0] + 20
     return 0 if is_close and is_ahead and compression >= 50 and splices else 1

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import upslope as up
+from benchmarks.results import listed, record
 
 ENV, STEPS, SEEDS = "Pendulum-v1", 10_000, 3
 PRUNERS = {
@@ -35,7 +36,7 @@ def main() -> int:
     results = {}
     for name, addons in PRUNERS.items():
         returns, sparsity, size = results[name] = measure(addons)
-        print(f"{name:8} {returns.round()}, sparsity {sparsity:.4f}, {size:,} bytes", flush=True)
+        record("sparse-sac", name, listed(returns), f"{sparsity:.2g}", f"{size / 1e3:.0f} kB")
     returns, sparsity, size = results["surgery"]
     return (
         0 if returns.min() >= -200 and sparsity > 0.899 and 3 * size <= results["dense"][2] else 1

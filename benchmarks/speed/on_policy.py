@@ -1,19 +1,29 @@
-"""The contenders in workloads A, B and F, and in TRPO's."""
+"""The contenders for PPO and TRPO on CartPole."""
 
 import os
 import time
 from functools import partial
 from typing import Any
 
-from timing import baselines, has_our_settings, timed_learning, timed_rejax, timed_run
+from benchmarks.harness.timing import (
+    baselines,
+    has_our_settings,
+    timed_learning,
+    timed_rejax,
+    timed_run,
+)
 
 CARTPOLE, ROLLOUT = "CartPole-v1", 16 * 128
-STEADY_STEPS = {"A": 500 * ROLLOUT, "B": 60 * ROLLOUT, "TRPO": 30 * 1_024}
+STEADY_STEPS = {
+    "ppo-compiled": 500 * ROLLOUT,
+    "ppo-python": 60 * ROLLOUT,
+    "trpo-python": 30 * 1_024,
+}
 EVAL_EVERY, EVAL_EPISODES, SOLVED = 4_096, 10, 475
 
 
-def workload_a(**changes: Any) -> Any:
-    """The agent of workloads A and B."""
+def cartpole_ppo(**changes: Any) -> Any:
+    """The agent of the workloads ppo-compiled and ppo-python."""
     import upslope as up
 
     settings = {"rollout_steps": 128, "epochs": 4, "minibatch_size": 256, "learning_rate": 3e-4}
@@ -21,10 +31,10 @@ def workload_a(**changes: Any) -> Any:
 
 
 def rejax_speed(seed: int) -> dict[str, float]:
-    """Workload A."""
+    """PPO on the compiled CartPole."""
     return timed_rejax(
         "PPO",
-        STEADY_STEPS["A"],
+        STEADY_STEPS["ppo-compiled"],
         seed,
         env=CARTPOLE,
         num_envs=16,
@@ -37,16 +47,16 @@ def rejax_speed(seed: int) -> dict[str, float]:
 
 
 def ppo_speed(job: str, library: str, seed: int) -> dict[str, float]:
-    """Workloads A and B. BENCHMARK_STEPS changes the length of upslope's run."""
+    """PPO on CartPole. BENCHMARK_STEPS changes the length of upslope's run."""
     if library != "upslope":
         return rejax_speed(seed) if library == "rejax" else baselines_speed(library, seed)
     steps = int(os.environ.get("BENCHMARK_STEPS", STEADY_STEPS[job] + ROLLOUT))
-    return timed_run(workload_a(), CARTPOLE, steps, seed, compiled=job == "A")
+    return timed_run(cartpole_ppo(), CARTPOLE, steps, seed, compiled=job == "ppo-compiled")
 
 
 def trpo_speed(library: str, seed: int) -> dict[str, float]:
     """TRPO on the Python CartPole with the RL Baselines3 Zoo's settings, after one iteration."""
-    steps = STEADY_STEPS["TRPO"]
+    steps = STEADY_STEPS["trpo-python"]
     if library == "upslope":
         import upslope as up
 
@@ -64,18 +74,18 @@ def trpo_speed(library: str, seed: int) -> dict[str, float]:
 
 
 def baselines_speed(library: str, seed: int) -> dict[str, float]:
-    """Workload B, after two iterations that compile or warm up."""
+    """PPO on the Python CartPole, after two iterations that compile or warm up."""
     from stable_baselines3.common.env_util import make_vec_env
 
     env = make_vec_env(CARTPOLE, 16, seed=seed)
     model = baselines(library).PPO(
         "MlpPolicy", env, n_steps=128, n_epochs=4, batch_size=256, seed=seed, device="cpu"
     )
-    return timed_learning(model, 2 * ROLLOUT, STEADY_STEPS["B"])
+    return timed_learning(model, 2 * ROLLOUT, STEADY_STEPS["ppo-python"])
 
 
 def upslope_solve(seed: int) -> dict[str, float]:
-    """Task F with the preset, stopping at the first evaluation that passes."""
+    """CartPole with the preset, stopping at the first evaluation that passes."""
     import upslope as up
 
     run = up.train(
@@ -91,7 +101,7 @@ def upslope_solve(seed: int) -> dict[str, float]:
 
 
 def baselines_solve(library: str, seed: int) -> dict[str, float]:
-    """Task F with the RL Baselines3 Zoo's settings or with our preset's, held at their starts."""
+    """CartPole with the RL Baselines3 Zoo's settings or with our preset's, held at their starts."""
     from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
     from stable_baselines3.common.env_util import make_vec_env
 
@@ -115,13 +125,13 @@ def baselines_solve(library: str, seed: int) -> dict[str, float]:
 
 
 def ppo_solve(library: str, seed: int) -> dict[str, float]:
-    """Task F."""
+    """The time at which PPO has solved CartPole."""
     return upslope_solve(seed) if library == "upslope" else baselines_solve(library, seed)
 
 
 JOBS = {
-    "A": partial(ppo_speed, "A"),
-    "B": partial(ppo_speed, "B"),
-    "F": ppo_solve,
-    "TRPO": trpo_speed,
+    "ppo-compiled": partial(ppo_speed, "ppo-compiled"),
+    "ppo-python": partial(ppo_speed, "ppo-python"),
+    "solve-cartpole": ppo_solve,
+    "trpo-python": trpo_speed,
 }

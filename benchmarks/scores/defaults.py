@@ -1,6 +1,6 @@
 """The defaults beside Stable-Baselines3's.
 
-It prints a row for each agent and task whose names hold every word. The exit code is 1 if an agent
+It records a row for each agent and task whose names hold every word. The exit code is 1 if an agent
 is behind on two tasks, or slower on any.
 """
 
@@ -9,8 +9,10 @@ import sys
 from collections import Counter
 
 import numpy as np
-import peers
-import unseen
+
+from benchmarks.harness import peers
+from benchmarks.results import record
+from benchmarks.scores import unseen
 
 LIBRARIES = "upslope", "sb3-1"
 SEEDS = {"ppo": 10, "dqn": 3, "sac": 3}
@@ -29,7 +31,7 @@ def trained(agent: str, task: str) -> np.ndarray:
 
 
 def compare(agent: str, task: str) -> tuple[bool, bool]:
-    """Print a row, and say whether upslope is behind, and whether it is slower."""
+    """Record a row, and say whether upslope is behind, and whether it is slower."""
     env = unseen.TASKS[task]()
     env.action_space.seed(0)
     floor = unseen.mean_return(env, lambda *_: env.action_space.sample())
@@ -40,7 +42,7 @@ def compare(agent: str, task: str) -> tuple[bool, bool]:
     verdict = "level" if is_level else "ahead" if ours > theirs else "behind"
     scores = (f"{figure(x.mean())} ({figure(x.min())} to {figure(x.max())})" for x in returns)
     cells = task, agent, figure(floor), *scores, verdict, "{:.0f}, {:.0f}".format(*times)
-    print(f"| {' | '.join(cells)} |", flush=True)
+    record("defaults", *cells, cores=1)
     return verdict == "behind", times[0] >= times[1]
 
 

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 
 import upslope as up
+from benchmarks.results import record
 
 SEEDS, SOLVED = 100, 475
 
@@ -14,7 +15,7 @@ def main() -> int:
     run = up.train("ppo", "CartPole-v1", steps=100_000, seeds=SEEDS, progress=False)
     scores = np.sort([up.evaluate(x, "CartPole-v1", episodes=100).mean for x in run.policies])
     short = int((scores < SOLVED).sum())
-    print(f"{short} of {SEEDS} seeds end under {SOLVED}. The worst: {scores[:5].round(1)}")
+    record("steadiness", "PPO, CartPole-v1", SEEDS, short, f"{scores[0]:.0f}")
     return int(short > 1)
 
 

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from tasks import TASKS, rescaled
-from timing import baselines
+from benchmarks.harness.timing import baselines
+from benchmarks.tasks import TASKS, rescaled
 
 STEPS = 200_000
 

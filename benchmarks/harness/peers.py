@@ -12,7 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distributions, version
 from pathlib import Path
 
-HERE = Path(__file__).parent
+ROOT = Path(__file__).parents[2]
+TITLES = {
+    "upslope": "upslope",
+    "sb3-1": "SB3",
+    "sb3-2": "SB3",
+    "sbx": "SBX",
+    "rejax": "rejax",
+    "rllib": "RLlib",
+}
 
 # Peers get upslope's jax and environments. rejax 0.1.3 works only with gymnax 0.0.9.
 _JAX = [f"jax=={version('jax')}", f"jaxlib=={version('jaxlib')}"]
@@ -42,7 +50,7 @@ def python_for(library: str) -> Path:
     if library.startswith("upslope") or os.environ.get("BENCHMARK_PEERS") == "installed":
         return Path(sys.executable)
     name = library if library in _REQUIREMENTS else "baselines"
-    folder, wanted = HERE / ".peers" / name, sorted(_REQUIREMENTS[name])
+    folder, wanted = ROOT / "benchmarks" / ".peers" / name, sorted(_REQUIREMENTS[name])
     python, receipt = folder / "bin" / "python", folder / "receipt.txt"
     if not receipt.exists() or receipt.read_text().split() != wanted:
         print(f"Installing {' '.join(wanted)}", flush=True)
@@ -54,11 +62,13 @@ def python_for(library: str) -> Path:
 
 def run(job: str, library: str, seed: int, **variables: str) -> dict[str, float]:
     """One measurement. A time to solve counts from the start of the process."""
-    command = [python_for(library), HERE / "contenders.py", job, library, str(seed)]
+    command = [python_for(library), "-m", "benchmarks.harness.contenders", job, library, str(seed)]
     environment = {**os.environ, **variables}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     started = time.time()
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False
+    )
     if done.returncode:
         raise RuntimeError(f"{job} failed for {library}:\n{done.stderr}")
     result: dict[str, float] = json.loads(done.stdout.splitlines()[-1])

@@ -1,6 +1,6 @@
 """Peak memory of DQN with a full replay of stacked frames of Atari's size, saving and resuming.
 
-`python benchmarks/replay_memory.py [ROWS]` needs disk for two checkpoints.
+`python -m benchmarks.memory.replay_memory [ROWS]` needs disk for two checkpoints.
 """
 
 import resource
@@ -14,9 +14,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
-from speed import judge
 
 import upslope as up
+from benchmarks.harness.bounds import judge
+from benchmarks.results import record
 
 
 class Screen(up.JaxEnv):
@@ -54,8 +55,8 @@ def peak_gigabytes(rows: int, folder: str | None, *, resuming: bool = False) -> 
     if resuming:
         up.resume(folder, agent=agent, env=Screen, steps=rows + 2_000, progress=False)
     else:
-        options = {"steps": rows + 1_000, "checkpoint_every": 10 * rows, "progress": False}
-        up.train(agent, Screen, out=folder, **options)
+        saving = {"out": folder, "checkpoint_every": 10 * rows} if folder else {}
+        up.train(agent, Screen, steps=rows + 1_000, progress=False, **saving)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
@@ -67,7 +68,7 @@ def main(rows: int = 1_000_000) -> int:
         held = processes.submit(peak_gigabytes, rows, None).result()
         saving = processes.submit(peak_gigabytes, rows, folder).result()
         resuming = processes.submit(peak_gigabytes, rows, folder, resuming=True).result()
-    print(f"Peak GB: {bare:.2f} with 1,000 rows, {held:.2f} with {rows:,}")
+    record("replay-memory", f"{rows:,}", *(f"{x:.2f}" for x in (bare, held, saving, resuming)))
     verdicts = [
         judge("GB per million rows", [(held - bare) * 1e6 / rows], 8, at_most=True),
         judge(f"saving ({saving:.2f} GB) / not saving", [saving / held], 1.1, at_most=True),

@@ -1,6 +1,6 @@
 """The presets beside published scores.
 
-It prints rows of docs/scores.md. The exit code is 1 if a target is missed.
+The exit code is 1 if a target is missed.
 """
 
 import argparse
@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 import upslope as up
+from benchmarks.results import record
 from upslope.tools.report.statistics import interquartile_mean
 
 EPISODES = 100
@@ -21,14 +22,13 @@ class Published(NamedTuple):
 
     score: float
     steps: float
-    source: str
     target: float
     seeds: int = 3
 
 
 def zoo(score: float, steps: float) -> Published:
     """One run of the RL Baselines3 Zoo. Ten seeds of ours must come within 5% of it."""
-    return Published(score, steps, "Zoo", score - 0.05 * abs(score), 10)
+    return Published(score, steps, score - 0.05 * abs(score), 10)
 
 
 CLASSIC = {
@@ -57,20 +57,21 @@ CLASSIC = {
     ("td3", "MountainCarContinuous-v0"): zoo(93.5, 3e5),
     ("sac", "MountainCarContinuous-v0"): zoo(94.7, 5e4),
 }
+# Published scores are the Zoo's on LunarLander v2 and MuJoCo v3, and gymnax's PPO on MinAtar.
 GROUPS = {
     "classic": CLASSIC,
     "box2d": {
-        ("ppo", "LunarLander-v3"): Published(242.1, 1e6, "Zoo, v2", 200),
-        ("dqn", "LunarLander-v3"): Published(154.4, 1e5, "Zoo, v2", 154.4),
-        ("sac", "LunarLanderContinuous-v3"): Published(260, 5e5, "Zoo, v2", 200),
+        ("ppo", "LunarLander-v3"): Published(242.1, 1e6, 200),
+        ("dqn", "LunarLander-v3"): Published(154.4, 1e5, 154.4),
+        ("sac", "LunarLanderContinuous-v3"): Published(260, 5e5, 200),
     },
     "mujoco": {
-        ("ppo", "HalfCheetah-v5"): Published(5_819, 1e6, "Zoo, v3", 1_443),  # CleanRL's, on v4.
-        ("ppo", "Hopper-v5"): Published(2_410, 1e6, "Zoo, v3", 2_383),
-        ("ppo", "Walker2d-v5"): Published(3_479, 1e6, "Zoo, v3", 2_288),
+        ("ppo", "HalfCheetah-v5"): Published(5_819, 1e6, 1_443),  # CleanRL's, on v4.
+        ("ppo", "Hopper-v5"): Published(2_410, 1e6, 2_383),
+        ("ppo", "Walker2d-v5"): Published(3_479, 1e6, 2_288),
     },
     "minatar": {
-        (agent, f"gymnax/{game}-MinAtar"): Published(score, 1e7, "gymnax's PPO", score)
+        (agent, f"gymnax/{game}-MinAtar"): Published(score, 1e7, score)
         for agent in ("ppo", "pqn")
         for game, score in (("Breakout", 28), ("SpaceInvaders", 131))
     },
@@ -78,7 +79,7 @@ GROUPS = {
 
 
 def score(agent: str, env: str, published: Published) -> bool:
-    """Print a row. Each seed's last policy plays episodes of its own, in Python if it can."""
+    """Record a row. Each seed's last policy plays episodes of its own, in Python if it can."""
     started = time.perf_counter()
     run = up.train(agent, env, seeds=published.seeds, progress=False)
     seconds = time.perf_counter() - started
@@ -93,10 +94,9 @@ def score(agent: str, env: str, published: Published) -> bool:
         f"{published.seeds} × {run.steps:,}",
         f"{seconds:,.0f}",
         f"{middle:.1f} ({returns.min():.1f} to {returns.max():.1f})",
-        f"{published.score:g} at {published.steps:,.0f}, {published.source}",
-        "met" if is_met else "missed",
+        f"{published.score:,g} at {published.steps:,.0f}",
     )
-    print(f"| {' | '.join(cells)} |", flush=True)
+    record("classic" if (agent, env) in CLASSIC else "larger", *cells)
     return is_met
 
 

@@ -1,24 +1,30 @@
-"""The contenders in workloads D, E and G, and in the cost of replay's capacity.
+"""The contenders for DQN and SAC, and the cost of the replay buffer's capacity.
 
-In D and E every library steps four environments once, and then makes the same updates. "bunched" is
-D with upslope's default of 16 steps and then 16 updates, which spares the peers much Python.
+Every library steps four environments once, and then makes the same updates. In dqn-python it takes
+16 steps and then 16 updates, which is upslope's default and spares the peers much Python.
 """
 
 import time
 from functools import partial
 from typing import Any
 
-from timing import baselines, has_our_settings, timed_learning, timed_rejax, timed_run
+from benchmarks.harness.timing import (
+    baselines,
+    has_our_settings,
+    timed_learning,
+    timed_rejax,
+    timed_run,
+)
 
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 ENVS, WARM_UP = 4, 256
 SAC_BUNCHES = {"train_freq": 4, "gradient_steps": 4 * ENVS}
-"""upslope's default for SAC: four steps of each copy, and then their updates."""
+"""upslope's default for SAC: four steps of each environment, and then their updates."""
 EVAL_EVERY, EVAL_EPISODES, SOLVED = 1_000, 10, -200
 
 
 def plain_dqn(**changes: Any) -> Any:
-    """Workload D's agent: none of the extensions, as in Stable-Baselines3."""
+    """DQN with none of the extensions, as in Stable-Baselines3."""
     import upslope as up
 
     settings = {"hidden": (64, 64), "batch_size": 64, "replay_capacity": 100_000, **changes}
@@ -27,11 +33,11 @@ def plain_dqn(**changes: Any) -> Any:
     )
 
 
-def dqn_speed(library: str, seed: int, *, bunch: int = 1) -> dict[str, float]:
-    """Workload D."""
+def dqn_speed(library: str, seed: int, *, bunch: int, compiled: bool) -> dict[str, float]:
+    """DQN on CartPole, with `bunch` steps and then as many updates."""
     if library == "upslope":
         agent = plain_dqn(rollout_steps=bunch)
-        return timed_run(agent, CARTPOLE, 300_000, seed, compiled=True, skip=WARM_UP)
+        return timed_run(agent, CARTPOLE, 300_000, seed, compiled=compiled, skip=WARM_UP)
     if library == "rejax":
         sizes = {"num_envs": ENVS, "buffer_size": 100_000, "batch_size": 64, "fill_buffer": 0}
         network = {"activation": "relu"}  # Its layers are always 64 and 64.
@@ -46,7 +52,7 @@ def dqn_speed(library: str, seed: int, *, bunch: int = 1) -> dict[str, float]:
 
 
 def sac_speed(library: str, seed: int) -> dict[str, float]:
-    """Workload E. Replay is small, as rejax's cost grows with its capacity."""
+    """SAC on Pendulum. The replay buffer is small, as rejax's cost grows with its capacity."""
     rows = 4_096
     if library == "upslope":
         import upslope as up
@@ -54,17 +60,13 @@ def sac_speed(library: str, seed: int) -> dict[str, float]:
         sizes = {"hidden": (256, 256), "batch_size": 256, "replay_capacity": rows}
         agent = up.SAC(num_envs=ENVS, rollout_steps=1, warmup_steps=WARM_UP, **sizes)
         return timed_run(agent, PENDULUM, 2_000, seed, compiled=True, skip=WARM_UP)
-    if library == "rejax":
-        sizes = {"num_envs": ENVS, "num_epochs": ENVS, "batch_size": 256, "fill_buffer": 0}
-        network = {"hidden_layer_sizes": (256, 256), "agent_kwargs": {"activation": "relu"}}
-        return timed_rejax("SAC", 1_000, seed, env=PENDULUM, buffer_size=rows, **network, **sizes)
-    sizes = {"buffer_size": rows, "batch_size": 256, "gradient_steps": ENVS}
-    model = _model(library, "SAC", PENDULUM, ENVS, seed, **sizes)
-    return timed_learning(model, WARM_UP + 64, 800)
+    sizes = {"num_envs": ENVS, "num_epochs": ENVS, "batch_size": 256, "fill_buffer": 0}
+    network = {"hidden_layer_sizes": (256, 256), "agent_kwargs": {"activation": "relu"}}
+    return timed_rejax("SAC", 1_000, seed, env=PENDULUM, buffer_size=rows, **network, **sizes)
 
 
 def sac_solve(library: str, seed: int) -> dict[str, float]:
-    """Task G: the preset, or the RL Baselines3 Zoo's settings, until an evaluation passes."""
+    """Pendulum with the preset, or the RL Baselines3 Zoo's settings, until an evaluation passes."""
     if library.startswith("upslope"):
         import upslope as up
 
@@ -81,17 +83,20 @@ def sac_solve(library: str, seed: int) -> dict[str, float]:
     from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
     from stable_baselines3.common.env_util import make_vec_env
 
-    copies, settings = 1, {"learning_rate": 1e-3, "learning_starts": 100}
+    num_envs, settings = 1, {"learning_rate": 1e-3, "learning_starts": 100}
     if has_our_settings():
-        copies, settings = ENVS, {"learning_rate": 3e-3, "learning_starts": 200, "batch_size": 128}
+        num_envs, settings = (
+            ENVS,
+            {"learning_rate": 3e-3, "learning_starts": 200, "batch_size": 128},
+        )
         settings |= {"gamma": 0.98, "tau": 0.02, "n_steps": 3, **SAC_BUNCHES}
         settings |= {"ent_coef": "auto_0.1", "policy_kwargs": {"net_arch": [64, 64]}}
-    model = _model(library, "SAC", PENDULUM, copies, seed, **settings)
+    model = _model(library, "SAC", PENDULUM, num_envs, seed, **settings)
     judge = EvalCallback(
         make_vec_env(PENDULUM, EVAL_EPISODES, seed=seed + 1_000),
         StopTrainingOnRewardThreshold(SOLVED),
         n_eval_episodes=EVAL_EPISODES,
-        eval_freq=EVAL_EVERY // copies,
+        eval_freq=EVAL_EVERY // num_envs,
         verbose=0,
     )
     model.learn(20_000, callback=judge)
@@ -99,7 +104,7 @@ def sac_solve(library: str, seed: int) -> dict[str, float]:
 
 
 def capacity_cost(job: str, _: str, seed: int) -> dict[str, float]:
-    """Workload D's time per step with a million rows over that with 10,000, once both are full."""
+    """DQN's time per step with a million rows over that with 10,000, once both are full."""
     import dataclasses
 
     speeds = []
@@ -110,13 +115,18 @@ def capacity_cost(job: str, _: str, seed: int) -> dict[str, float]:
     return {"value": speeds[0]["value"] / speeds[1]["value"]}
 
 
-def _model(library: str, kind: str, env: str, copies: int, seed: int, **settings: Any) -> Any:
+def _model(library: str, kind: str, env: str, num_envs: int, seed: int, **settings: Any) -> Any:
     from stable_baselines3.common.env_util import make_vec_env
 
     settings = {"learning_starts": WARM_UP, "seed": seed, **settings}
-    envs = make_vec_env(env, copies, seed=seed)
+    envs = make_vec_env(env, num_envs, seed=seed)
     return getattr(baselines(library), kind)("MlpPolicy", envs, **settings)
 
 
-JOBS = {"D": dqn_speed, "bunched": partial(dqn_speed, bunch=16), "E": sac_speed, "G": sac_solve}
+JOBS = {
+    "dqn-compiled": partial(dqn_speed, bunch=1, compiled=True),
+    "dqn-python": partial(dqn_speed, bunch=16, compiled=False),
+    "sac-compiled": sac_speed,
+    "solve-pendulum": sac_solve,
+}
 JOBS |= {job: partial(capacity_cost, job) for job in ("uniform", "prioritized")}

@@ -1,4 +1,4 @@
-"""Workloads H, I and K, in which upslope is compared with itself, and the machine's limit."""
+"""Workloads in which upslope is compared with itself, and the machine's limit."""
 
 import itertools
 import time
@@ -6,17 +6,18 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from on_policy import CARTPOLE, ROLLOUT, workload_a
-from timing import marked_run, timed_run
+
+from benchmarks.harness.timing import marked_run, timed_run
+from benchmarks.speed.on_policy import CARTPOLE, ROLLOUT, cartpole_ppo
 
 
 def seeds_cost(_: str, seed: int) -> dict[str, float]:
-    """H: the time of ten seeds in one call over that of ten calls, once compiled."""
+    """The time of ten seeds in one call over that of ten calls, once compiled."""
     import upslope as up
 
     def seconds(steps: int, first: int, seeds: int) -> float:
         started = time.perf_counter()
-        up.train(workload_a(), CARTPOLE, steps=steps, seed=first, seeds=seeds, progress=False)
+        up.train(cartpole_ppo(), CARTPOLE, steps=steps, seed=first, seeds=seeds, progress=False)
         return time.perf_counter() - started
 
     seconds(ROLLOUT, seed, 1)
@@ -39,26 +40,27 @@ class Busy(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def workers_gain(_: str, seed: int) -> dict[str, float]:
-    """I: the speed with `env_workers` left to choose, over that with none."""
+    """The speed with `env_workers` left to choose, over that with none."""
     one, two = (
-        timed_run(workload_a(), Busy, 4 * ROLLOUT, seed, env_workers=x)["value"] for x in (0, None)
+        timed_run(cartpole_ppo(), Busy, 4 * ROLLOUT, seed, env_workers=x)["value"]
+        for x in (0, None)
     )
     return {"value": two / one}
 
 
 def slowdown(_: str, seed: int) -> dict[str, float]:
-    """K: the time per step in the last tenth of ten times workload A, over that in the first."""
-    marks = marked_run(workload_a(), CARTPOLE, 5_000 * ROLLOUT, seed)
+    """The time per step in the last tenth of 10 million steps, over that in the first."""
+    marks = marked_run(cartpole_ppo(), CARTPOLE, 5_000 * ROLLOUT, seed)
     paces = [(t1 - t0) / (n1 - n0) for (n0, t0), (n1, t1) in itertools.pairwise(marks)]
     tenth = len(paces) // 10
     return {"value": sum(paces[-tenth:]) / sum(paces[:tenth])}
 
 
 def compile_seconds(_: str, seed: int, *, long: bool) -> dict[str, float]:
-    """K: with ten times the epochs and the rollout's steps, and a thousand times the iterations."""
+    """`long` has ten times the epochs and rollout steps, and 1,000 times the iterations."""
     import upslope as up
 
-    agent = workload_a(epochs=40, rollout_steps=1_280) if long else workload_a()
+    agent = cartpole_ppo(epochs=40, rollout_steps=1_280) if long else cartpole_ppo()
     steps = 10_000 * ROLLOUT if long else ROLLOUT
     run = up.train(agent, CARTPOLE, steps=steps, seed=seed, callback=bool, progress=False)
     return {"value": run.history[0]["time/compile_seconds"]}
@@ -79,9 +81,9 @@ def product_limit(*_: Any) -> dict[str, float]:
 
 
 JOBS = {
-    "H": seeds_cost,
-    "I": workers_gain,
-    "K": slowdown,
+    "seeds": seeds_cost,
+    "workers": workers_gain,
+    "slowdown": slowdown,
     "compile-short": partial(compile_seconds, long=False),
     "compile-long": partial(compile_seconds, long=True),
     "limit": product_limit,

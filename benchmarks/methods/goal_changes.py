@@ -1,4 +1,4 @@
-"""Learning across goal changes: `python benchmarks/goal_changes.py [--seeds 20] [--out FILE]`.
+"""Learning across goal changes: `python -m benchmarks.methods.goal_changes`.
 
 Both option agents and flat A2C run on Chelu's task, with the goal moved at fixed steps. It only
 reports, since published results show no consistent winner. It needs the `report` extra.
@@ -13,11 +13,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import upslope as up
+from benchmarks.results import record
 from upslope.envs.gridworld import GridWorld
 
 GOALS = (11, 7), (5, 2), (1, 10), (2, 2), (6, 2)
 ENVS, GOAL_STEPS, BINS = 4, 80_000, 10
-"""Steps count all copies, and each goal's are cut into so many bins."""
+"""Steps count all environments. Each goal's steps are cut into `BINS` bins."""
 AGENTS = {
     "Option-critic": up.preset(
         "option-critic",
@@ -79,6 +80,8 @@ def main() -> None:
         axes.fill_between(edges[1:], *table[1:], alpha=0.25)
         ends = ["{:.0f} ({:.0f} to {:.0f})".format(*x) for x in table[:, BINS - 1 :: BINS].T]
         print(f"{name}: {' | '.join(ends)}", flush=True)
+        if arguments.seeds == parser.get_default("seeds"):
+            record("goal-changes", name, *ends)
     distances = env.grid.distances(env.grid.state(env.grid.start))
     shortest = [distances[env.grid.state(goal)] for goal in GOALS]
     axes.stairs(

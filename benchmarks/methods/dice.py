@@ -1,5 +1,6 @@
-"""DiCE beside its controls: `python benchmarks/dice.py [sharing diversity solves cost mujoco]`.
+"""DiCE beside its controls: `python -m benchmarks.methods.dice [PART ...]`.
 
+The parts are sharing, diversity, solves, cost and mujoco.
 `mujoco` needs that extra. Run nothing else beside `cost`. The exit code is 1 if a check fails.
 """
 
@@ -14,10 +15,11 @@ import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
-from speed import judge
-from timing import timed_run
 
 import upslope as up
+from benchmarks.harness.bounds import judge
+from benchmarks.harness.timing import timed_run
+from benchmarks.results import listed, median_and_range, record
 
 GOALS = 1.5 * np.array([[1, 0], [-1, 0], [0, 1], [0, -1]], np.float32)
 SAC = up.SAC(
@@ -48,7 +50,7 @@ class FourGoals(up.JaxEnv):
 
 
 def train(agent: Any, env: Any, steps: int | None, seeds: int) -> up.Run:
-    """Without a word."""
+    """Train with no progress bar and no warnings."""
     with warnings.catch_warnings(action="ignore", category=up.UpslopeWarning):
         return up.train(agent, env, steps=steps, seeds=seeds, progress=False)
 
@@ -65,7 +67,8 @@ def sharing() -> bool:
         run = train(up.DiCE(SAC, 3, random_members=1, share=share), FourGoals, 20_000, 5)
         table = np.array([scores(team, FourGoals) for team in run.teams])
         results[share] = np.median(table[:, 0])
-        print(f"share={share}: it gets {table[:, 0].round()}, the rest {table[:, 1:].mean():.1f}")
+        returns = f"{table[:, 0].min():.0f} to {table[:, 0].max():.0f}"
+        record("dice-sharing", share, returns, f"{table[:, 1:].mean():.0f}")
     return results["all"] > 20 and results["none"] < 0
 
 
@@ -84,34 +87,31 @@ def diversity() -> bool:
     """
     verdicts = {}
     for base, steps in ((SAC, 20_000), (PPO, 60_000)):
-        distances = []
+        distances, means = [], []
         for is_on in (True, False):
             run = train(up.DiCE(base, 3, diversity=is_on), FourGoals, steps, 10)
             distances.append(np.array([distance(team) for team in run.teams]))
-            mean = np.mean([scores(team, FourGoals) for team in run.teams])
-            print(f"{base.name}, diversity={is_on}: distance {distances[-1].mean():.3f}", end=", ")
-            print(f"team's mean return {mean:.1f}", flush=True)
+            means.append(np.mean([scores(team, FourGoals) for team in run.teams]))
         verdicts[base.name] = (wins := np.greater(*distances).sum()) >= 9
-        print(f"{base.name}: members differ more with diversity on {wins} of 10 seeds")
+        gaps, returns = (f"{x.mean():.2f}" for x in distances), (f"{x:.1f}" for x in means)
+        title = f"{base.name.upper()}, {steps:,} steps"
+        record("dice-diversity", title, ", ".join(gaps), wins, ", ".join(returns))
     return verdicts["sac"]
 
 
 def compare(team: up.DiCE, env: str, steps: int, seeds: int, episodes: int) -> np.ndarray:
-    """Print a team beside independent learners who split its budget, and one who has it all."""
+    """Record a team beside independent learners who split its budget, and one who has it all."""
     run = train(team, env, steps, seeds)
     chosen = scores(run.policies, env, episodes)
     means = np.array([scores(members, env, episodes).mean() for members in run.teams])
-    print(f"{team.name} on {env}, {steps:,} steps, by seed")
-    print(f"  chosen member {chosen.round()}\n  team mean {means.round()}", flush=True)
     apart = train(team.base, env, steps // team.size, seeds * team.size).policies
     apart = np.array(apart, object).reshape(seeds, team.size)
     trials = [[up.evaluate(x, env, episodes=10, seed=1).mean for x in row] for row in apart]
     best = apart[np.arange(seeds), np.argmax(trials, axis=1)]
-    means = np.array([scores(row, env, episodes).mean() for row in apart])
-    print(f"  independent learners: chosen {scores(best, env, episodes).round()}", end=", ")
-    print(f"mean {means.round()}", flush=True)
+    apart_means = [scores(row, env, episodes).mean() for row in apart]
     alone = scores(train(team.base, env, steps, seeds).policies, env, episodes)
-    print(f"  one learner with the whole budget {alone.round()}", flush=True)
+    columns = chosen, means, scores(best, env, episodes), apart_means, alone
+    record("dice-returns", f"{team.name}, {env}, {steps:,} steps", *map(listed, columns))
     return chosen
 
 
@@ -129,12 +129,16 @@ def cost(rounds: int = 3) -> bool:
     """A team of 5 against one agent, with the same rollouts, batches and number of updates."""
     bases = {
         "PPO": (up.PPO(num_envs=10), "CartPole-v1", 40_000),
-        "SAC 64-64": (
+        "SAC, 64 × 64": (
             up.preset("sac", "Pendulum-v1", num_envs=5, batch_size=125),
             "Pendulum-v1",
             1_500,
         ),
-        "SAC 256-256": (up.SAC(num_envs=5, batch_size=255, warmup_steps=200), "Pendulum-v1", 400),
+        "SAC, 256 × 256": (
+            up.SAC(num_envs=5, batch_size=255, warmup_steps=200),
+            "Pendulum-v1",
+            400,
+        ),
     }
     verdicts = []
     for title, (base, env, steps) in bases.items():
@@ -146,7 +150,8 @@ def cost(rounds: int = 3) -> bool:
                 for seed in range(rounds)
             ]
         )
-        print(f"{title}: without diversity, {np.median(speeds[:, 0] / speeds[:, 2]):.2f} times")
+        without = f"{np.median(speeds[:, 0] / speeds[:, 2]):.1f}"
+        record("dice-cost", title, median_and_range(speeds[:, 0] / speeds[:, 1], 1), without)
         verdicts.append(judge("team / one agent", speeds[:, 0] / speeds[:, 1], 5, at_most=True))
     return all(verdicts)
 

@@ -9,10 +9,11 @@ import numpy as np
 from gymnasium import spaces
 
 import upslope as up
+from benchmarks.results import record
 from upslope import remat
 from upslope.core.prng import as_key
 from upslope.core.spaces import Spaces
-from upslope.core.transitions import Known, Rollout, StepResult, TimeStep
+from upslope.core.transitions import Rollout, StepResult, TimeStep
 from upslope.registry import build
 from upslope.runners.base import Schedules
 
@@ -65,7 +66,7 @@ def agent_bytes(length: int, mode: Any, **changes: Any) -> int:
         StepResult(number, flag, flag, obs, mask),
     )
     rollout = Rollout.of(
-        (timestep, rows("int32"), Known(number), step_result), agent.actor.init_carry(32)
+        (timestep, rows("int32"), {"log_prob": number}, step_result), agent.actor.init_carry(32)
     )
     state = jax.eval_shape(agent.init, key, hyperparameters)
     return temporary_bytes(agent.learn, state, None, rollout, hyperparameters, key)
@@ -77,8 +78,6 @@ def slope(sizes: Sequence[int]) -> float:
 
 
 if __name__ == "__main__":
-    for measure in (scan_bytes, agent_bytes):
-        print(f"{measure.__doc__} MB at {LENGTHS} steps:")
-        for mode in (None, "marked", "products", "segments"):
-            sizes = [measure(length, mode) for length in LENGTHS]
-            print(f"  {mode}: {[round(x / 1e6, 1) for x in sizes]}, slope {slope(sizes):.2f}")
+    for mode in (None, "products", "marked", "segments"):
+        sizes = [agent_bytes(length, mode) for length in LENGTHS]
+        record("remat", mode or "none", *(f"{x / 1e6:,.0f}" for x in sizes), f"{slope(sizes):.2f}")

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import upslope as up
+from benchmarks.results import record
 from upslope.core.transitions import first_timestep
 from upslope.inference.policy import parts_of
 
@@ -31,7 +32,7 @@ LOSSES = {
 
 
 def seen(key: jax.Array, place: jax.Array) -> jax.Array:
-    """Fresh noise of twice the place's spread, mixed with it."""
+    """Fresh noise of twice the place's standard deviation, mixed with it."""
     noise = 1.2 * jax.random.normal(key, (*place.shape[:-1], NOISES))
     return jnp.concatenate([place, noise], axis=-1) @ ROTATION.astype(np.float32)
 
@@ -63,9 +64,9 @@ def probe(policy: up.Policy) -> tuple[float, float]:
     places = jax.random.uniform(jax.random.key(1), (10_000, 2), minval=-1)
     timestep = first_timestep(seen(jax.random.key(2), places), np.ones((len(places), 4), bool), np)
     trained = parts_of(policy)
-    network, carry = trained.agent.actor.network.encoder, policy.init_carry(len(places))
-    weights = trained.snapshot.params["encoder"], trained.snapshot.statistics
-    features = np.float64(network.step(*weights, network.sense(timestep, carry), carry.memory)[0])
+    actor, carry = trained.agent.actor, policy.init_carry(len(places))
+    step, _ = actor.encode(actor.acting_net(trained.snapshot), carry, timestep)
+    features = np.float64(step.encoded["encoder"])
     inputs = np.column_stack([features, np.ones(len(places))])
     errors = inputs @ np.linalg.lstsq(inputs, np.float64(places))[0] - np.float64(places)
     return 1 - errors.var() / float(places.var()), features.var(axis=0).mean()
@@ -84,8 +85,8 @@ def main() -> int:
     """Every seed must pass."""
     results = {name: measure(name) for name in LOSSES}
     for name, (fits, variances) in results.items():
-        spread = f"variance {variances.min():.2g} to {variances.max():.2g}"
-        print(f"{name:22} R² {fits.min():.3f} to {fits.max():.3f}, {spread}")
+        variance = f"{variances.min():.2g} to {variances.max():.2g}"
+        record("auxiliary", name, f"{fits.min():.3f} to {fits.max():.3f}", variance)
     checks = [
         results["inverse + forward"][0].min() > 0.9,
         results["slowness + diversity"][0].min() > 0.9,

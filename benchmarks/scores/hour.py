@@ -1,8 +1,9 @@
-"""An hour of HalfCheetah on one core each. It prints rows of docs/scores.md."""
+"""An hour of HalfCheetah on one core each."""
 
 import argparse
 
-import peers
+from benchmarks.harness import peers
+from benchmarks.results import record
 
 ROWS = "sac:upslope", "sac:sbx", "td3:upslope"
 
@@ -19,8 +20,12 @@ def main() -> None:
         peers.python_for(library)
     results = peers.on_a_core_each((f"hour-{agent}", library, 0) for agent, library in pairs)
     for (agent, library), x in zip(pairs, results, strict=True):
-        cells = library, agent, *(f"{x[name]:,.0f}" for name in ("steps", "seconds", "value"))
-        print(f"| {' | '.join(cells)} |", flush=True)
+        cells = (
+            peers.TITLES[library],
+            agent,
+            *(f"{x[name]:,.0f}" for name in ("steps", "seconds", "value")),
+        )
+        record("hour", *cells, cores=1)
 
 
 if __name__ == "__main__":

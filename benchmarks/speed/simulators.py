@@ -1,4 +1,4 @@
-"""The contenders on MuJoCo and Atari: workloads C and J, and an hour of HalfCheetah.
+"""The contenders on MuJoCo and Atari: PPO's speed, and an hour of HalfCheetah.
 
 Every library steps its environments in the learner's process.
 """
@@ -6,15 +6,15 @@ Every library steps its environments in the learner's process.
 import time
 from functools import partial
 
-from off_policy import ENVS, SAC_BUNCHES
-from timing import baselines, timed_learning, timed_run
+from benchmarks.harness.timing import baselines, timed_learning, timed_run
+from benchmarks.speed.off_policy import ENVS, SAC_BUNCHES
 
 CHEETAH, PONG = "HalfCheetah-v5", "ALE/Pong-v5"
 HOUR, EPISODES = 3_600, 20
 
 
 def cheetah_speed(library: str, seed: int) -> dict[str, float]:
-    """Workload C, after the iterations that compile."""
+    """PPO on HalfCheetah, after the iterations that compile."""
     rollout, iterations = 8 * 256, 10
     if library.startswith("upslope"):
         import upslope as up
@@ -29,7 +29,7 @@ def cheetah_speed(library: str, seed: int) -> dict[str, float]:
 
 
 def pong_speed(library: str, seed: int) -> dict[str, float]:
-    """Workload J: the preset, which has the RL Baselines3 Zoo's sizes, after one iteration."""
+    """PPO's Pong preset, which has the RL Baselines3 Zoo's sizes, after one iteration."""
     rollout, iterations = 8 * 128, 3
     if library.startswith("upslope"):
         return timed_run("ppo", PONG, (1 + iterations) * rollout, seed, env_workers=0)
@@ -71,5 +71,5 @@ def an_hour(agent: str, library: str, seed: int) -> dict[str, float]:
     return {"value": float(score), "steps": steps, "seconds": times[-1] - times[0]}
 
 
-JOBS = {"C": cheetah_speed, "J": pong_speed}
+JOBS = {"ppo-mujoco": cheetah_speed, "ppo-atari": pong_speed}
 JOBS |= {f"hour-{agent}": partial(an_hour, agent) for agent in ("sac", "td3")}

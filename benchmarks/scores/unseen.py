@@ -9,8 +9,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import FlattenObservation
-from tasks import Step
-from timing import baselines
+
+from benchmarks.harness.timing import baselines
+from benchmarks.tasks import Step
 
 STEPS = {"ppo": 49_152, "dqn": 50_000, "sac": 10_000}
 """PPO's are whole iterations in both libraries."""

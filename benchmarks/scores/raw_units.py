@@ -3,9 +3,9 @@
 import statistics
 import sys
 
-import peers
-from speed import spread
-from tasks import TASKS
+from benchmarks.harness import peers
+from benchmarks.results import median_and_range, record
+from benchmarks.tasks import TASKS
 
 SEEDS = range(5)
 CONTENDERS = {
@@ -26,7 +26,9 @@ def main() -> int:
         for library, title in CONTENDERS.items():
             results = peers.on_a_core_each((task, library, seed) for seed in SEEDS)
             returns[library] = [result["value"] for result in results]
-            print(f"  {title}: {spread(returns[library], 0)}", flush=True)
+            print(f"  {title}: {median_and_range(returns[library], 0)}", flush=True)
+        medians = [f"{statistics.median(x):,.0f}" for x in returns.values()]
+        record("raw-units", task, *medians, f"{len(SEEDS)} each", cores=1)
         ours, expert = (statistics.median(returns[name]) for name in ("upslope", "sb3-1"))
         matched &= ours >= expert - 0.02 * abs(expert)
     return 0 if matched else 1

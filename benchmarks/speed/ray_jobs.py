@@ -57,7 +57,7 @@ def timed(agent: Any, env: Any, workers: int, seed: int, steps: int) -> dict[str
 
 
 def waiting(library: str, seed: int) -> dict[str, float]:
-    """IMPALA on "upslope-N" actors, each with one copy of an environment that waits."""
+    """IMPALA on "upslope-N" actors, each with one environment that waits."""
     import upslope as up
 
     workers = int(library.removeprefix("upslope-"))

@@ -1,4 +1,4 @@
-"""A2C under bsuite's protocol, with and without memory: 10,000 episodes, one environment a run."""
+"""A2C under bsuite's protocol, with and without an RNN: 10,000 episodes, one environment a run."""
 
 import sys
 import warnings
@@ -7,6 +7,7 @@ from multiprocessing import get_context
 from typing import Any
 
 import upslope as up
+from benchmarks.results import record
 from upslope.envs.bsuite import MEMORY_LENGTHS, catch_score, memory_score
 
 EPISODES = 10_000
@@ -33,9 +34,9 @@ def main() -> int:
             catch = catch_score(row for run in catches for row in run.result())
             recall = memory_score(run.result() for run in chains.values())
             passed = [n for n, run in chains.items() if memory_score([run.result()])]
-            print(
-                f"memory={memory}: catch {catch:.3f}, memory_len {recall:.3f} {passed}", flush=True
-            )
+            print(f"Lengths recalled: {passed}")
+            title = "A2C with an LSTM" if memory else "A2C without an RNN"
+            record("bsuite", title, f"{catch:.3f}", f"{recall:.3f}")
             scores[memory] = catch, recall
     return 0 if scores["lstm"][0] >= 0.8 and scores["lstm"][1] >= 0.6 else 1
 

@@ -1,4 +1,4 @@
-"""upslope on Ray: `make bench-ray`, or sealed, `python benchmarks/on_ray.py [scaling memory ...]`.
+"""upslope on Ray: `make bench-ray`, or `python -m benchmarks.speed.on_ray [PART ...]`.
 
 Ray calls outside addresses as it starts, so this runs only under `tests/support/sealed`, once
 `--install` has fetched RLlib. The exit code is 1 if a target is missed.
@@ -7,9 +7,13 @@ Ray calls outside addresses as it starts, so this runs only under `tests/support
 import argparse
 import os
 import sys
+from functools import partial
+from statistics import median
 
-import peers
-from speed import judge, spread, throughput
+from benchmarks.harness import peers
+from benchmarks.harness.bounds import judge
+from benchmarks.results import median_and_range, record
+from benchmarks.speed.compare import race
 
 
 def scaling(rounds: int) -> bool:
@@ -21,26 +25,32 @@ def scaling(rounds: int) -> bool:
         ),
         strict=True,
     )
-    print(f"Transitions per second at 10 ms a step\n  1 actor: {spread(one, 0)}")
-    print(f"  8 actors: {spread(eight, 0)}")
-    return judge("8 actors / 1", [x / y for x, y in zip(eight, one, strict=True)], 6)
+    ratios = [x / y for x, y in zip(eight, one, strict=True)]
+    speeds = f"{median(eight):,.0f}", f"1 actor, {median(one):,.0f}"
+    record("ray", "IMPALA at 10 ms a step, 8 actors", *speeds, median_and_range(ratios, 1), rounds)
+    return judge("8 actors / 1", ratios, 6)
+
+
+def beside_rllib(agent: str, rounds: int) -> bool:
+    speed, rival, ratios = race(f"ray-{agent}", ["rllib"], rounds)
+    title = f"{agent.upper()}, Python CartPole, 2 actors"
+    record("ray", title, f"{speed:,.0f}", rival, median_and_range(ratios, 1), rounds)
+    return judge("upslope / RLlib", ratios, 2)
 
 
 def memory(_: int) -> bool:
     """Late in a run whose learner is the slower side, over early in it."""
     sizes = peers.run("ray-memory", "upslope", 0)
-    print("Memory of the driver, Ray and the actors, MB")
-    title = f"{sizes['late']:.0f} in the last tenth / {sizes['early']:.0f} in the second"
-    return judge(title, [sizes["late"] / sizes["early"]], 1.05, at_most=True)
+    record("ray-memory", "IMPALA, 2 actors", f"{sizes['early']:,.0f}", f"{sizes['late']:,.0f}")
+    return judge("late / early", [sizes["late"] / sizes["early"]], 1.05, at_most=True)
 
 
 def cost(_: int) -> bool:
     """What one rollout of 32 steps costs the learner and the network. It has no target."""
-    print("Cost of one actor's rollout")
     for name in ("impala", "a3c", "ppo"):
         found = peers.run("ray-cost", f"upslope-{name}", 0)
-        sizes = f"{found['sent'] / 1e3:.0f} kB out, {found['received'] / 1e3:.0f} kB back"
-        print(f"  {name}: {1e3 * found['value']:.2f} ms of the learner, {sizes}")
+        sizes = f"{found['sent'] / 1e3:.0f} and {found['received'] / 1e3:.0f} kB"
+        record("ray-cost", name.upper(), f"{1e3 * found['value']:.1f} ms", sizes)
     return True
 
 
@@ -50,8 +60,8 @@ def main() -> int:
         "scaling": scaling,
         "memory": memory,
         "cost": cost,
-        "impala": lambda rounds: throughput("ray-impala", ["rllib"], 2, rounds),
-        "ppo": lambda rounds: throughput("ray-ppo", ["rllib"], 2, rounds),
+        "impala": partial(beside_rllib, "impala"),
+        "ppo": partial(beside_rllib, "ppo"),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(workloads))

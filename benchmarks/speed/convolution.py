@@ -10,8 +10,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from speed import judge, spread
 
+from benchmarks.harness.bounds import judge
+from benchmarks.results import median_and_range, record
 from upslope.nets.cnn import convolve_by_product, convolve_natively
 
 STEPS, ROUNDS = 100, 5
@@ -42,9 +43,10 @@ def main() -> int:
             started = time.perf_counter()
             program(kernel, batches).block_until_ready()
             speeds[name].append(STEPS / (time.perf_counter() - started))
-    for name, values in speeds.items():
-        print(f"  {name}: {spread(values, 0)}")
-    return 0 if judge("upslope / plain", list(np.divide(*speeds.values())), 8) else 1
+    ratios = list(np.divide(*speeds.values()))
+    medians = [f"{np.median(x):,.0f}" for x in speeds.values()]
+    record("convolution", "Gradient steps per second", *medians, median_and_range(ratios, 0))
+    return 0 if judge("upslope / plain", ratios, 8) else 1
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Memory use of the replay buffer and of gradient checkpointing."""

@@ -1,0 +1,1 @@
+"""What DiCE, options, auxiliary losses and pruning gain over their controls."""

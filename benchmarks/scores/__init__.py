@@ -1,0 +1,1 @@
+"""Returns of the presets and of the defaults."""

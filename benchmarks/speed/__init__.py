@@ -1,0 +1,1 @@
+"""Transitions per second and time to a trained policy."""
