@@ -13,38 +13,23 @@ validation:
 nav:
   - index.md
   - Start: [getting-started.md, tutorial.md, from-sb3.md]
-  - How to:
+  - Guides:
       - environments.md
-      - check.md
+      - networks.md
+      - normalization.md
+      - replay.md
       - tune.md
-      - tensorboard.md
-      - report.md
-      - record.md
+      - logging.md
       - export.md
-      - pixels.md
       - learner.md
       - scaling.md
-      - ray.md
-  - Agents:
-      - agents.md
-      - normalization.md
-      - on-policy.md
-      - ppo.md
-      - trpo.md
-      - a2c.md
-      - impala.md
-      - a3c.md
-      - off-policy.md
-      - replay.md
-      - dqn.md
-      - pqn.md
-      - ddpg.md
-      - td3.md
-      - sac.md
-      - dice.md
-      - options.md
-      - option-critic.md
-      - eigenoption-critic.md
-      - gridworlds.md
-  - Parts that compose: [rules.md, auxiliary.md, pruning.md, support.md]
-  - Reference: [command-line.md, api.md, runs.md, scores.md, benchmarks.md, architecture.md]
+  - Agents: [agents.md, ppo.md, trpo.md, a2c.md, dqn.md, td3.md, sac.md, dice.md, options.md]
+  - Extending: [custom-agents.md, rules.md, auxiliary.md, pruning.md]
+  - Reference:
+      - command-line.md
+      - api.md
+      - runs.md
+      - support.md
+      - benchmarks.md
+      - glossary.md
+      - architecture.md

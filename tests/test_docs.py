@@ -1,6 +1,5 @@
 """The manual's code runs, page by page, and its links and tables are true."""
 
-import dataclasses
 import re
 import shlex
 import subprocess
@@ -11,9 +10,10 @@ import jax
 import pytest
 
 import upslope as up
+from benchmarks import results
 from tests.support import reference
+from upslope.addons.listing import NAMED
 from upslope.cli.main import main
-from upslope.cli.parser import shown
 from upslope.io.config_file import read_config
 from upslope.registry import AGENTS
 from upslope.training.run_config import RunConfig
@@ -58,32 +58,36 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / target if target else page).read_text(errors="replace")
         headings = [
-            re.sub("['`]", "", x.lower()).replace(" ", "-")
+            re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-")
             for x in re.findall(r"(?m)^#+ (.*)", text)
         ]
         assert not anchor or anchor in headings
 
 
-@pytest.mark.parametrize("name", AGENTS)
-def test_an_agents_page_lists_every_setting_with_its_default(name):
-    """A page's own row comes before those of the pages whose settings it links to."""
-
-    def rows(page):
-        text = (ROOT / "docs" / page).read_text()
-        shared = [rows(x) for x in re.findall(r"\((\S+\.md)#settings\)", text)]
-        own = dict(re.findall(r"(?m)^\| `(\w+)` \| (.*?) ?\|", text))
-        return {name: x for table in (*shared, own) for name, x in table.items()}
-
-    listed = rows(f"{AGENTS[name].member.name}.md") | (rows("dice.md") if "dice" in name else {})
-    for field in AGENTS[name].fields():
-        assert (field.name, listed.get(field.name)) == (field.name, shown(field.default))
+def marked(kind):
+    text = "".join(page.read_text() for page in PAGES)
+    return sorted(" ".join(re.findall(rf"(?m)^<!-- {kind}: (.*) -->$", text)).split())
 
 
-@pytest.mark.parametrize(("page", "kind"), [("auxiliary", up.Auxiliary), ("pruning", up.Prune)])
-def test_an_addons_page_lists_every_setting_with_its_default(page, kind):
-    text = (ROOT / "docs" / f"{page}.md").read_text()
-    for field in dataclasses.fields(kind):
-        assert f"| `{field.name}` | {shown(field.default) or 'none'} |" in text
+def test_each_agent_and_addon_has_one_table_of_settings():
+    assert marked("settings") == sorted([*AGENTS, *NAMED])
+
+
+def test_each_table_of_results_stands_once():
+    assert marked("results") == sorted(results.read())
+
+
+def test_a_recorded_row_replaces_its_namesake_and_names_its_hardware(tmp_path, monkeypatch):
+    rows = [{"cells": [name, "1"], "on": "an abacus"} for name in "abc"]
+    table = {"command": "make it", "note": "", "columns": ["A", "B"], "keys": 1, "rows": rows}
+    monkeypatch.setattr(results, "FILE", tmp_path / "results.json")
+    results.write({"sums": table})
+    results.record("sums", "b", -2)
+    text = reference.results_table("sums")
+    assert "| a | 1 |\n| b | \N{MINUS SIGN}2 |\n| c | 1 |\n\n" in text
+    assert text.endswith(f"on an abacus; b on {results.hardware()}.")
+    with pytest.raises(ValueError, match="columns"):
+        results.record("sums", "b")
 
 
 def test_a_name_from_stable_baselines3_is_refused_with_the_one_that_the_page_gives():
@@ -105,9 +109,9 @@ def test_stable_baselines3s_calls_are_refused_with_ours():
         up.train("ppo", "CartPole-v1", n_steps=10)
 
 
-@pytest.mark.parametrize("name", reference.PAGES)
-def test_the_references_are_up_to_date(name):
-    assert (ROOT / "docs" / name).read_text() == reference.PAGES[name](), "Run: make reference"
+@each_page
+def test_the_generated_parts_are_up_to_date(page):
+    assert page.read_text() == reference.generated(page), "Run: make reference"
 
 
 def test_every_public_name_exists():

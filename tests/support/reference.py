@@ -1,24 +1,44 @@
-"""Writes the two reference pages from the code, and lists the public surface."""
+"""Writes the generated parts of the manual, and lists the public surface.
+
+api.md and command-line.md are written whole. On other pages, what lies between
+`<!-- KIND: WORDS -->` and `<!-- end -->` is written by `BLOCKS[KIND]`.
+"""
 
 import argparse
 import dataclasses
 import importlib
 import inspect
 import re
+import typing
 from pathlib import Path
 from unittest import mock
 
+from benchmarks import results
+from upslope.addons.listing import NAMED
 from upslope.cli import main, parser
 from upslope.config.fields import Config
+from upslope.config.schedules import Linear
 from upslope.envs.gridworld import FOUR_ROOMS
+from upslope.registry import AGENTS
 
-DOCS = Path(__file__).parents[2] / "docs"
+ROOT = Path(__file__).parents[2]
+DOCS = ROOT / "docs"
 MODULES = "", ".rules", ".remat", ".options", ".envs.gridworld", ".envs.bsuite"
 MADE_BY_US = "Checkup", "Evaluation", "Export", "LearnedFeatures", "Policy", "Run", "Tuning"
 """Users receive these, so their constructors are not public."""
-SETTINGS_PAGES = {"Prune": "pruning"}
+AUTHORS_MEMBERS = {
+    "Agent": "networks act prepare phases initial_state explore clip_reward policy value q_value "
+    "q_values layers info_keys exploration_setting default_num_envs default_rollout_size",
+    "OffPolicy": "adam td_error random_action is_warming_up actor_exploration default_capacity",
+    "Net": "params target features policy value policy_and_value q_value q_values largest_reward "
+    "unscale_value replace update_target scan",
+    "Batch": "add with_metrics shape obs next_obs ended weight valid next next_step key",
+    "Step": "obs mask first state",
+    "Phase": "name trains loss rule batches when after frames",
+}
+"""The members of `upslope.agent` that the reference shows. The others serve the learners."""
 
-API = """# API
+API = """# API reference
 
 These are the public names, along with the documented names of phases, losses, parameter groups and
 metrics. Anything else may change between releases, even if it has no underscore. Settings classes
@@ -26,10 +46,12 @@ are frozen dataclasses that take keywords; their pages give each field and its d
 
 COMMAND_LINE = """# Command line
 
-`upslope COMMAND --help` prints this, and any settings of agents.
-In a flag, letter case is free and underscores may stand
-for dashes. `--no-x` is `--x false`. The exit code is 0, 1 after a refusal, or 130 after Ctrl-C.
-Results go to standard output, and progress and warnings to standard error."""
+`upslope COMMAND --help` prints this, and any settings of agents. In a flag, letter case is free and
+underscores may stand for dashes. `--no-x` is `--x false`. The exit code is 0, 1 after an error, or
+130 after Ctrl-C. Results go to standard output, and progress and warnings to standard error."""
+
+
+AUTHORS = "For [writing your own agent](custom-agents.md)."
 
 
 def public():
@@ -50,12 +72,27 @@ def signature(function):
     return re.sub(r"<function (\w+) at \w+>", r"\1", text)
 
 
+def is_alias(value):
+    """Whether it is a type alias, or a constant."""
+    return typing.get_origin(value) is not None or not callable(value)
+
+
+def doc_of(value):
+    """Its docstring, unless that is the one that a dataclass or a NamedTuple makes up."""
+    text = inspect.cleandoc(value.__doc__ or "")
+    return "" if text.startswith(f"{value.__name__}(") else text
+
+
+def summary(text):
+    return (text or "").partition("\n\n")[0]
+
+
 def is_settings(value):
     return inspect.isclass(value) and issubclass(value, Config)
 
 
 def call_of(name, value):
-    if name in MADE_BY_US or not callable(value):
+    if name in MADE_BY_US or is_alias(value):
         return name
     if inspect.isclass(value) and (
         issubclass(value, Exception) or value.__dict__.get("_is_protocol")
@@ -68,6 +105,10 @@ def members(kind):
     """Each as it is written, with its description. Settings and add-ons have no public ones."""
     if not inspect.isclass(kind) or is_settings(kind) or hasattr(kind, "stage"):
         return {}
+    return dict(entry for name, entry in all_members(kind).items() if not name.startswith("_"))
+
+
+def all_members(kind):
     found = {}
     for owner in reversed([x for x in kind.__mro__ if x.__module__.startswith("upslope")]):
         source = inspect.getsource(owner)
@@ -82,7 +123,7 @@ def members(kind):
                 )
             elif isinstance(value, property):
                 found[name] = name, value.__doc__
-    return dict(entry for name, entry in found.items() if not name.startswith("_"))
+    return found
 
 
 def cell(text):
@@ -90,16 +131,51 @@ def cell(text):
 
 
 def described(value):
-    if not callable(value):
+    if is_alias(value):
         return [f"```text\n{str(value).strip()}\n```"]
-    text, _, arguments = (inspect.getdoc(value) or "").partition("\n\nArgs:\n")
+    text, _, arguments = doc_of(value).partition("\n\nArgs:\n")
     rows = re.findall(r"(?ms)^    (\w+): (.*?)(?=^    \w|\Z)", arguments)
     return [text, table("Argument", dict(rows))]
 
 
+def markdown(columns, rows):
+    header, *lines = [f"| {' | '.join(map(cell, row))} |" for row in (columns, *rows)]
+    return "\n".join([header, "|---" * len(columns) + "|", *lines])
+
+
 def table(heading, rows):
-    lines = [f"| `{name}` | {cell(doc)} |" for name, doc in rows.items()]
-    return "\n".join([f"| {heading} | Meaning |", "|---|---|", *lines]) if rows else ""
+    lines = [(f"`{name}`", doc) for name, doc in rows.items()]
+    return markdown([heading, "Meaning"], lines) if rows else ""
+
+
+def page_of(kind):
+    """The page that has the table of a settings class, wherever that is."""
+    if kind.__name__ in ("Devices", "Ray"):
+        return "scaling.md"
+    for page in sorted(DOCS.glob("*.md")):
+        for words in re.findall(r"<!-- settings: (.*) -->", page.read_text()):
+            if any(NAMED.get(name, type(AGENTS.get(name))) is kind for name in words.split()):
+                return page.name
+    raise LookupError(f"No page has a table of the settings of {kind.__name__}.")
+
+
+def authors_api():
+    """`upslope.agent`, with one line for each name."""
+    module, rows = importlib.import_module("upslope.agent"), {}
+    for name in sorted(module.__all__, key=lambda name: (name.islower(), name.lower())):
+        value = getattr(module, name)
+        if is_alias(value):
+            rows[name] = "A type alias: `" + re.sub(r"\b(\w+\.)+(?=\w)", "", str(value)) + "`."
+        else:
+            is_given = is_settings(value) or name in ("Batch", "Net", "Step", "Spaces")
+            rows[name if is_given else call_of(name, value)] = summary(doc_of(value))
+    parts = ["## upslope.agent", AUTHORS, table("Name", rows)]
+    for name, shown in AUTHORS_MEMBERS.items():
+        found = all_members(getattr(module, name))
+        rows = {found[x][0]: summary(found[x][1]) for x in shown.split()}
+        details = doc_of(getattr(module, name)).partition("\n\n")[2]
+        parts += [f"### {name}", details, table("Member", rows)]
+    return parts
 
 
 def api():
@@ -108,11 +184,8 @@ def api():
         parts.append(f"## {module}")
         settings = {}
         for name, value in values.items():
-            page = SETTINGS_PAGES.get(name, re.sub("(?<=n)Critic", "-critic", name).lower())
             if is_settings(value):
-                settings[name] = (
-                    f"{inspect.getdoc(value).splitlines()[0]} See [its page]({page}.md)."
-                )
+                settings[name] = f"{summary(doc_of(value))} See [its page]({page_of(value)})."
                 continue
             parts.append(f"### {name}")
             if (call := call_of(name, value)) != name:
@@ -122,7 +195,7 @@ def api():
             parts += [*described(value), fields and f"It has {fields}{' and:' if told else '.'}"]
             parts.append(table("Member", told))
         parts += ["### Settings", table("Class", settings)] * bool(settings)
-    return "\n\n".join(filter(None, parts)) + "\n"
+    return "\n\n".join(filter(None, parts + authors_api())) + "\n"
 
 
 def parser_of(command):
@@ -183,8 +256,71 @@ def surface():
     return lines
 
 
-PAGES = {"api.md": api, "command-line.md": command_line}
+def own_fields(name):
+    """An agent's or an add-on's settings, its own first. A team's leave out its members'."""
+    if name in NAMED:
+        return list(dataclasses.fields(NAMED[name]))
+    agent = AGENTS[name]
+    if agent.member is not agent:
+        return [x for x in agent.fields() if x.name not in agent.member.values()]
+    owners = type(agent).__mro__
+    depth = {x: i for i, owner in enumerate(owners) for x in inspect.get_annotations(owner)}
+    return sorted(agent.fields(), key=lambda field: depth[field.name])
+
+
+def settings_table(*names):
+    """Every setting, with a column of defaults for each of some agents or add-ons."""
+    columns = [{x.name: x for x in own_fields(name)} for name in names]
+    rows = []
+    for name in dict.fromkeys(name for column in columns for name in column):
+        field = next(column[name] for column in columns if name in column)
+        defaults = [
+            f"`{parser.shown(x[name].default) or '()'}`" if name in x else "" for x in columns
+        ]
+        needs = field.metadata.get("needs")
+        text = field.metadata.get("doc", "") + (f" Needs {needs.text}." if needs else "")
+        rows.append([f"`{name}`" + " ~" * (Linear in typing.get_args(field.type)), *defaults, text])
+    headings = ["Default"] if len(names) == 1 else [f"`{name}`" for name in names]
+    legend = "A setting marked ~ may be a schedule, such as `up.Linear(3e-4, 0)`."
+    parts = [markdown(["Setting", *headings, "Description"], rows)]
+    return "\n\n".join(parts + [legend] * any(row[0].endswith("~") for row in rows))
+
+
+def results_table(name):
+    """A table of benchmarks/results.json, with its method, command and hardware."""
+    found, rows_on = results.read()[name], {}
+    for row in found["rows"]:
+        rows_on.setdefault(row["on"], []).append(" ".join(row["cells"][: found["keys"]]))
+    usual, *others = sorted(rows_on, key=lambda hardware: -len(rows_on[hardware]))
+    source = f"From `{found['command']}`" + f", on {usual}" * bool(usual)
+    source += "".join(f"; {' and '.join(rows_on[x])} on {x or 'other hardware'}" for x in others)
+    rows = markdown(found["columns"], [row["cells"] for row in found["rows"]])
+    return f"{found['note']}\n\n{rows}\n\n{source}."
+
+
+def headline():
+    """The README's part of the table of throughputs."""
+    found = results.read()["throughput"]
+    rows = [dict(zip(found["columns"], row["cells"], strict=True)) for row in found["rows"]]
+    cells = [(x["Workload"], x["Fastest peer"].split(",")[0], x["Ratio"].split()[0]) for x in rows]
+    return markdown(["Workload", "Fastest peer", "upslope's speed over the peer's"], cells)
+
+
+BLOCKS = {"settings": settings_table, "results": results_table, "headline": headline}
+WHOLE_PAGES = {"api.md": api, "command-line.md": command_line}
+
+
+def generated(page):
+    """The text that a page should have."""
+    if page.name in WHOLE_PAGES:
+        return WHOLE_PAGES[page.name]()
+
+    def block(found):
+        return f"{found[1]}\n\n{BLOCKS[found[2]](*found[3].split())}\n\n<!-- end -->"
+
+    return re.sub(r"(?ms)^(<!-- (\w+): ?([^\n]*?) ?-->)$.*?^<!-- end -->", block, page.read_text())
+
 
 if __name__ == "__main__":
-    for name, write in PAGES.items():
-        (DOCS / name).write_text(write())
+    for page in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]:
+        page.write_text(generated(page))
