@@ -13,7 +13,7 @@ RAY_PYTEST := $(SEALED) .venv/bin/pytest --quiet -rfEs
 
 export UV_COMPILE_BYTECODE := 1
 
-.PHONY: demo install test test-docs test-slow test-breadth test-learning test-minatar
+.PHONY: demo install test test-agents test-docs test-slow test-breadth test-learning test-minatar
 .PHONY: test-ray test-ray-slow bench-ray bench-scores bench-defaults
 .PHONY: test-gymnax test-install test-versions support-table reference docs lint format bench
 
@@ -25,6 +25,9 @@ install: $(UV)  ## Create .venv with the development tools.
 
 test: $(UV)  ## The tests that are quick and need only .venv.
 	$(PYTEST)
+
+test-agents: $(UV)  ## Every agent through check_agent.
+	$(PYTEST) -m agents
 
 test-docs: $(UV)  ## The code in the README and the manual.
 	$(PYTEST) -m docs

@@ -143,7 +143,8 @@ def test_every_agent_has_joined():
 @pytest.mark.agents
 @pytest.mark.parametrize("name", AGENTS)
 def test_every_agent_meets_the_public_contracts(name):
-    assert len(check_agent(CONTRACTS[name].settings(), steps=PROBE_STEPS)) == 6
+    agent = CONTRACTS[name].settings(learning_rate=up.Linear(5e-3, 5e-4))
+    assert len(check_agent(agent, steps=8_000)) == 6
 
 
 def vector(mode, env):

@@ -81,13 +81,13 @@ AUTOMATIC = drive.small(num_envs=None)
 def test_a_simulator_that_exists_once_trains_as_one_environment(env, capsys):
     assert "one-copy" in [finding.kind for finding in up.check(env, steps=50).findings]
     assert drive.train(AUTOMATIC, env, progress=True).policy.agent.num_envs == 1
-    assert "One copy of the environment is used" in capsys.readouterr().err
+    assert "Only one environment is used" in capsys.readouterr().err
     for agent, options in [
         (drive.small(), {}),
         (AUTOMATIC, {"seeds": 2}),
         (AUTOMATIC, {"eval_every": 64}),
     ]:
-        with pytest.raises(up.UpslopeError, match=r"only one copy.*num_envs=1"):
+        with pytest.raises(up.UpslopeError, match=r"only one instance.*num_envs=1"):
             drive.train(agent, env, **options)
 
 

@@ -23,7 +23,7 @@ from upslope.registry import AGENTS
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
-MODULES = "", ".rules", ".remat", ".options", ".envs.gridworld", ".envs.bsuite"
+MODULES = "", ".rules", ".testing", ".remat", ".options", ".envs.gridworld", ".envs.bsuite"
 MADE_BY_US = "Checkup", "Evaluation", "Export", "LearnedFeatures", "Policy", "Run", "Tuning"
 """Users receive these, so their constructors are not public."""
 AUTHORS_MEMBERS = {

@@ -220,7 +220,7 @@ def test_one_sigterm_saves_names_the_stuck_environment_and_ends_the_process(
         finally:
             child.kill()
     assert child.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM)
-    assert ("copies 0 to 1 is stuck" if workers else "Environment 0 is stuck") in errors
+    assert ("environments 0 to 1 is stuck" if workers else "Environment 0 is stuck") in errors
     assert "Traceback" not in errors
     assert parts_of(up.load(tmp_path / "run")).metadata.steps == 128
 

@@ -23,7 +23,7 @@ from upslope.cli.arguments import (
 )
 from upslope.cli.parser import Parser
 from upslope.envs import bsuite, grid_task
-from upslope.envs.classic_control import TWINS
+from upslope.envs.classic_control import JAX_PORTS
 from upslope.inference.evaluate import EvalOptions, evaluate
 from upslope.inference.policy import parts_of
 from upslope.io import config_file, serialization
@@ -154,7 +154,7 @@ def run_list(arguments: Sequence[str]) -> None:
     for name, agent in AGENTS.items():
         print(f"  {name:20}{(agent.__doc__ or '').splitlines()[0]}")
     print("\nCompiled environments (any other Gymnasium id is stepped in Python):")
-    for env_id in sorted([*TWINS, *bsuite.TASKS, grid_task.ID]):
+    for env_id in sorted([*JAX_PORTS, *bsuite.TASKS, grid_task.ID]):
         print(f"  {env_id}")
     print("\nPresets:")
     for (name, env_id), tuned in PRESETS.items():

@@ -15,7 +15,7 @@ from upslope.config.fields import Config, setting
 from upslope.core.errors import CrashError, UpslopeError, UpslopeWarning
 from upslope.core.prng import Stream, env_seed
 from upslope.core.transitions import TimeStep
-from upslope.core.validation import Flaws, Validator, check_values
+from upslope.core.validation import InvalidFlags, Validator, check_values
 from upslope.envs import atari
 from upslope.envs.episodes import Episodes
 from upslope.envs.observed import Watch
@@ -259,6 +259,6 @@ class Evaluator:
         self.has_cut, self._is_patient = True, False
 
 
-def _check_playing(flaws: Flaws, playing: Any, steps: Any) -> None:
+def _check_playing(flaws: InvalidFlags, playing: Any, steps: Any) -> None:
     found = {name: (flags.T & playing).T for name, flags in flaws.items() if flags.any()}
     check_values(found, steps)

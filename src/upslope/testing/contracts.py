@@ -68,14 +68,15 @@ def _check_learning(agent: AgentConfig, steps: int, out: Path, passed: list[str]
         score = evaluate(run.policy, env, episodes=100).mean
         _require(
             score >= _LEAST_RETURN,
-            f"its return is {score:.2f}, where chance is 0.5 and the best 1.",
+            f"its return is {score:.2f}, and 0.5 needs no learning.",
         )
     if values := _values(run):
         with _contract("bootstraps at a time limit, and not at a termination", passed):
             _require(
                 _VALUE_RATIO[0] * values[0] < values[1] < _VALUE_RATIO[1] * values[0],
                 "a step that terminates is valued at {:.2f}, and one that is truncated at {:.2f}, "
-                "which should be twice as much. Bootstrap with batch.discount.".format(*values),
+                "which should be twice as much. Bootstrap with batch.discount; or if the values "
+                "are still rising, give more steps.".format(*values),
             )
     with _contract("repeats and resumes exactly", passed):
         train(
@@ -122,7 +123,7 @@ class _ValueMetrics(Addon):
             with contextlib.suppress(UpslopeError):
                 value = net.unscale_value(net.value(batch))
                 for ending in ("terminated", "truncated"):
-                    rows = batch.fields[ending] & (batch.reward > 0)
+                    rows = batch.fields[ending] & (batch.reward > 0.8)
                     metrics |= {f"{ending}/share": rows, f"{ending}/value": rows * value}
             return output._replace(metrics=metrics)
 

@@ -154,7 +154,9 @@ class _Summary:
             self._include(step_result.next_obs)
             ended = self.statistics.record(stepped)
             self.episodes += ended
-            self.terminated += [bool(step_result.terminated[episode.copy]) for episode in ended]
+            self.terminated += [
+                bool(step_result.terminated[episode.env_index]) for episode in ended
+            ]
             self.largest_reward = max(self.largest_reward, abs(step_result.reward).max())
             self.seconds += seconds if self.batch_steps or options.steps == 1 else 0  # It compiles.
             self.masked |= not stepped.timestep.mask.all()
@@ -166,7 +168,7 @@ class _Summary:
         """Over equally many episodes per environment: using all would favour short ones."""
         by_env: list[list[float]] = [[] for _ in self.statistics.lengths]
         for episode in self.episodes:
-            by_env[episode.copy].append(episode.total_reward)
+            by_env[episode.env_index].append(episode.total_reward)
         count = min(map(len, by_env))
         return float(np.mean([returns[:count] for returns in by_env])) if count else None
 

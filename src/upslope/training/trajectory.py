@@ -14,7 +14,7 @@ from upslope.core.interfaces import BuiltAgent
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.spaces import Space, Spaces, Tree
 from upslope.core.transitions import Rollout, StepResult, TimeStep
-from upslope.core.validation import Flaws, Validator
+from upslope.core.validation import InvalidFlags, Validator
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +136,7 @@ class Reader:
         self.check("obs or mask", Validator(self._spaces).in_timestep(timestep))
         return timestep
 
-    def check(self, name: str, errors: Flaws) -> None:
+    def check(self, name: str, errors: InvalidFlags) -> None:
         """Raise for the first flaw, with its index."""
         for error, flags in errors.items():
             if np.count_nonzero(flags):

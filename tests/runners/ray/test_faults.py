@@ -7,8 +7,8 @@ import pytest
 
 import upslope as up
 from tests.runners.ray import envs
-from tests.runs.test_crashes import Flaky
 from tests.support import drive, probes
+from tests.training.test_crashes import Flaky
 from upslope.core.prng import Stream, env_seed
 from upslope.inference.policy import parts_of
 
