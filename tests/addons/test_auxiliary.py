@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -8,9 +10,9 @@ import upslope as up
 from tests.support import drive, probes
 from upslope import rules
 from upslope.addons.auxiliary_losses import TERMS
+from upslope.addons.representation import Representation
 from upslope.envs.spec import resolve
 from upslope.inference.policy import parts_of
-from upslope.learning.addon import phases_with
 from upslope.registry import all_schedules, build
 from upslope.runners.base import Schedules
 
@@ -25,22 +27,20 @@ def train(kind, *addons, **options):
 
 
 def one_batch(settings, addon):
-    """Shaken weights, the phases, and a batch of rows with memory, frames and episode ends."""
+    """A net with shaken weights, the phases, and a batch with frames and episode ends."""
     source = resolve(probes.JaxTrack, None, None)
     plain, state = drive.fresh(settings, source.spaces)
     hyperparameters = Schedules.of(all_schedules(settings, [addon]), 1).at(np.float32(0))
     rollout = drive.rollouts(plain, state, source, 1)[0]
-    model = jax.jit(plain.actor.observe)(state.model, rollout, hyperparameters)
-    model, _, batch = jax.jit(lambda: drive.prepared(plain, model, rollout, hyperparameters))()
-    added = jax.eval_shape(
-        plain.with_addons([addon]).init, drive.key(), hyperparameters
-    ).model.params
+    agent = plain.with_addons([addon])
+    added = jax.eval_shape(agent.init, drive.key(), hyperparameters).model.params
     noise = np.random.default_rng(1)
-    params = jax.tree.map(lambda x: np.float32(noise.normal(0, 0.3, x.shape)), added) | model.params
-    phases = {
-        x.name: x for x in phases_with([addon], plain.actor, model.statistics, hyperparameters)
-    }
-    return plain.actor, model._replace(params=params), phases, batch._replace(key=drive.key())
+    params = jax.tree.map(lambda x: np.float32(noise.normal(0, 0.3, x.shape)), added)
+    model, batch, _ = jax.jit(functools.partial(drive.prepared, agent))(
+        state.model._replace(params=params | state.model.params), rollout, hyperparameters
+    )
+    phases = {phase.name: phase for phase in agent.phases(hyperparameters)}
+    return agent.actor.net(model, hyperparameters), phases, batch.replace(key=drive.key())
 
 
 @pytest.mark.exact
@@ -81,14 +81,14 @@ def test_a_probe_learns_and_leaves_the_run_alone_but_a_term_does_not(kind):
 @pytest.mark.parametrize("as_probes", drive.quick_only([False, True], True))
 def test_which_weights_each_term_moves(kind, memory, phase, reached, as_probes):
     addon = up.Auxiliary(**EVERY_TERM, probes=TERMS if as_probes else ())
-    _, model, phases, batch = one_batch(drive.small(kind, memory=memory, memory_size=4), addon)
+    net, phases, batch = one_batch(drive.small(kind, memory=memory, memory_size=4), addon)
     group, phase = ("probes", phases["probes"]) if as_probes else ("auxiliary", phases[phase])
 
     def losses(trained):
-        items = phase.losses({**model.params, **trained}, batch)[0]
+        items = phase.evaluate(net.with_params(net.params | trained), batch).losses
         return {term: items[term].mean() for term in TERMS}
 
-    gradients = jax.jit(jax.jacrev(losses))({name: model.params[name] for name in phase.groups})
+    gradients = jax.jit(jax.jacrev(losses))(phase.trained(net.params))
     for term, gradient in gradients.items():
         parts = gradient | gradient[group]
         moved = {name for name, x in parts.items() if any(map(np.any, jax.tree.leaves(x)))}
@@ -100,17 +100,9 @@ def test_which_weights_each_term_moves(kind, memory, phase, reached, as_probes):
 @pytest.mark.parametrize("kind", [up.PPO, up.TRPO])
 def test_the_next_features_are_those_of_the_next_row_within_an_episode(kind):
     settings = drive.small(kind, memory="lstm", frame_stack=2, see_last_reward=True)
-    actor, model, _, batch = one_batch(settings, up.Auxiliary(forward=1))
-    rows = batch.rows
-    now, later = jax.jit(actor.representation.read)(
-        model.params,
-        model.statistics.acted,
-        rows.senses,
-        rows.action,
-        rows.step_result,
-        batch.memory,
-    )
-    goes_on = ~rows.senses.first[1:]
+    net, _, batch = one_batch(settings, up.Auxiliary(forward=1))
+    now, later = jax.jit(functools.partial(Representation(net.networks).features, net))(batch)
+    goes_on = ~batch.inputs.first[1:]
     np.testing.assert_allclose(later[:-1][goes_on], now[1:][goes_on], atol=1e-5)
     assert (abs(later[:-1] - now[1:]).max(axis=-1) > 0.01)[~goes_on].all()
 

@@ -10,15 +10,22 @@ from scipy import special
 import upslope as up
 from tests.support import drive, probes
 from upslope.envs.spec import resolve
-from upslope.nets import reading
+from upslope.learning import net as net_module
 
 
 def prepared(settings, env=probes.Lottery):
-    source = resolve(env, None, None)
+    """The networks read raw observations, as the NumPy ones here do."""
+    source, settings = resolve(env, None, None), settings.changed(normalize_observations=False)
     agent, state = drive.fresh(settings, source.spaces)
     (rollout,) = drive.rollouts(agent, state, source, 1)
-    prepare = jax.jit(partial(drive.prepared, agent))
-    return agent, state, rollout, *prepare(state.model, rollout, drive.hyperparameters(settings))
+    return agent, state, rollout, *prepare(agent, state.model, rollout, settings)
+
+
+def prepare(agent, model, rollout, settings):
+    """The model, and the batch both in the rollout's order and as windows."""
+    run = jax.jit(partial(drive.prepared, agent))
+    model, windows, _ = jax.device_get(run(model, rollout, drive.hyperparameters(settings)))
+    return model, drive.rows_of(windows, rollout.reward.shape), windows
 
 
 def lambda_returns(rows, values, next_values, rewards=None, gamma=0.9, lam=0.8):
@@ -52,7 +59,7 @@ def test_targets_and_losses_match_numpy(kind):
     moved = jax.tree.map(lambda x: 2 * np.asarray(x), model.params)
     log_probs = special.log_softmax(drive.mlp(moved["actor"], rollout.obs), axis=-1)
     log_prob = np.take_along_axis(log_probs, rollout.action[..., None], -1)[..., 0]
-    ratio = np.exp(log_prob - rollout.extras.log_prob)
+    ratio = np.exp(log_prob - rollout.extras["log_prob"])
     assert ratio.min() < 0.8 < 1.2 < ratio.max()
     error = (drive.mlp(moved["critic"], rollout.obs)[..., 0] - targets) ** 2
     bonus = 0.01 * (np.exp(log_probs) * log_probs).sum(-1)
@@ -62,9 +69,10 @@ def test_targets_and_losses_match_numpy(kind):
         up.TRPO: {"policy": -ratio * advantages, "value": error},
         up.A2C: {"policy": -16 * advantages * log_prob, "value": 8 * error, "entropy": 16 * bonus},
     }[kind]
-    losses = {}
-    for phase in agent.actor.phases(model.statistics, drive.hyperparameters(settings)):
-        losses |= jax.jit(phase.for_rollout(16).losses)(moved, batch)[0]
+    losses, hyperparameters = {}, drive.hyperparameters(settings)
+    net = agent.actor.net(model._replace(params=moved), hyperparameters)
+    for phase in agent.phases(hyperparameters):
+        losses |= jax.jit(partial(phase.summed_over(16).evaluate, net))(batch).losses
     assert losses.keys() == expected.keys()
     for name, items in losses.items():
         np.testing.assert_allclose(items[0], expected[name].ravel(), 1e-4, 1e-4, err_msg=name)
@@ -93,9 +101,7 @@ def test_scaled_targets_match_numpy():
         targets.mean() + targets.std() * x for x in values_of(model.params, rollout)
     )
     other = rollout._replace(reward=rollout.reward - 0.5)
-    later, rows, _ = jax.jit(partial(drive.prepared, agent))(
-        model, other, drive.hyperparameters(settings)
-    )
+    later, rows, _ = prepare(agent, model, other, settings)
     new_targets = lambda_returns(other, values, next_values)
     both = np.concatenate([targets, new_targets])
     np.testing.assert_allclose(both.mean() + both.std() * rows.value_target, new_targets, atol=1e-4)
@@ -103,14 +109,27 @@ def test_scaled_targets_match_numpy():
     np.testing.assert_allclose(after, values + 0.2 * (new_targets - values).mean(), atol=1e-4)
 
 
-def test_value_targets_do_not_change_with_standardising():
+@pytest.mark.parametrize("kind", drive.quick_only([up.PPO, up.IMPALA], up.PPO))
+def test_the_log_probs_advantages_and_targets_of_a_trajectory_are_kept(kind):
+    settings = drive.small(kind)
+    agent, state, rollout, *_ = prepared(settings)
+    log_prob, advantage, target = np.float32(np.random.default_rng(0).normal(size=(3, 16, 4)))
+    given = {"log_prob": -abs(log_prob), "advantage": advantage, "value_target": 9 + 3 * target}
+    model, rows, _ = prepare(agent, state.model, rollout._replace(extras=given), settings)
+    assert np.array_equal(rows.log_prob, given["log_prob"])
+    assert np.array_equal(rows.advantage, advantage)
+    raw = model.normalizer.unscale_value(settings, rows.value_target)
+    np.testing.assert_allclose(raw, given["value_target"], atol=1e-5)
+
+
+def test_value_targets_do_not_change_with_standardizing():
     on, off = (prepared(drive.small(normalize_advantages=x))[4] for x in (True, False))
     np.testing.assert_allclose(on.value_target, off.value_target, atol=1e-6)
     assert not np.allclose(on.advantage, off.advantage)
 
 
 @pytest.mark.parametrize("kind", [up.PPO, up.TRPO])
-def test_a_time_limit_bootstraps_with_the_memory_from_before_the_reset(kind):
+def test_a_time_limit_bootstraps_with_the_hidden_state_from_before_the_reset(kind):
     """A successor's value must be the one it would have had if the episode had gone on."""
     settings = drive.small(kind, memory="gru", gae_lambda=0.0, gamma=1.0, scale_rewards=False)
     cut, whole = (prepared(settings, lambda n=n: probes.Counter(n))[4] for n in (3, 99))
@@ -120,7 +139,7 @@ def test_a_time_limit_bootstraps_with_the_memory_from_before_the_reset(kind):
 def test_reading_a_rollout_in_parts_changes_nothing(monkeypatch):
     settings = drive.small(memory="gru", memory_steps=6)
     whole = prepared(settings)[3:]
-    monkeypatch.setattr(reading, "_NUMBERS_AT_ONCE", 20_000)
+    monkeypatch.setattr(net_module, "_NUMBERS_AT_ONCE", 20_000)
     drive.assert_trees_close(prepared(settings)[3:], whole, 1e-5)
 
 
@@ -156,10 +175,8 @@ def test_trpos_critic_cannot_move_its_policy():
     agent, state, rollout, model, _, batch = prepared(settings)
     learn = jax.jit(agent.learn)
     after, _, metrics = learn(state, None, rollout, drive.hyperparameters(settings), drive.key())
-    old, new = (
-        jax.jit(agent.actor.replay)(after.model.statistics, params, batch).policy
-        for params in (model.params, after.model.params)
-    )
+    policy = jax.jit(lambda x: agent.actor.net(after.model._replace(params=x), {}).policy(batch))
+    old, new = policy(model.params), policy(after.model.params)
     reported = float(metrics["actor/kl"].value)
     assert metrics["actor/accepted"].value == 1
     assert 0.001 < float(old.kl(new).mean()) == pytest.approx(reported, rel=1e-3)
@@ -185,17 +202,17 @@ def test_trpos_steps_are_inside_the_bound_by_an_independent_measure():
 
 def test_bsuites_network_is_the_layers_plus_the_relu_of_the_memory():
     settings = drive.small(up.A2C, share_layers=True, memory="lstm", memory_size=16)
-    agent, state, rollout, *_ = prepared(settings)
-    network, (params, scales) = agent.actor.network, jax.device_get(state.model)
-    senses, _ = network.encoder.senses(rollout)
-    unroll = jax.jit(network.unroll)
-    outputs, memory = unroll(params, scales.acted, senses, rollout.mask, rollout.carry.memory)
+    agent, _, rollout, model, _, batch = prepared(settings)
+    net, params = agent.actor.net(model, {}), model.params
+    value, (_, memory) = jax.jit(
+        lambda x: (net.value(x), net.encode(x.inputs, x.memory, unroll=True))
+    )(batch)
     assert params["encoder"]["memory"]["input"]["weight"].shape == (1, 64)  # The raw input.
     (layer,), head = params["encoder"]["trunk"], params["critic"]["output"]
     features = np.tanh(rollout.obs @ layer["weight"] + layer["bias"])
     features += np.maximum(memory[..., :16], 0)
     expected = np.asarray(features) @ head["weight"] + head["bias"]
-    np.testing.assert_allclose(outputs.value, expected[..., 0], atol=1e-5)
+    np.testing.assert_allclose(value, expected[..., 0], atol=1e-5)
     with pytest.raises(up.UpslopeError, match="memory_size=64 must equal"):
         up.A2C(share_layers=True, memory="lstm", hidden=(32,))
 

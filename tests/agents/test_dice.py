@@ -7,16 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from upslope.nets.soft import Candidates
 
 import upslope as up
 from tests.support import drive, probes
 from upslope import rules
 from upslope.agents.dice.diversity import diversity_reward
 from upslope.envs.spec import resolve
-from upslope.learning import team
-from upslope.learning.minibatches import Split
+from upslope.learning.members import AXIS
+from upslope.learning.normalizers import Model
 from upslope.maths.surrogates import clipped_surrogate, two_side_surrogate
+from upslope.nets.policies import WeightedActions
 from upslope.registry import build
 
 slow = pytest.mark.slow
@@ -30,9 +30,10 @@ class Bench:
     """A team of three with shaken weights, its first rollout, and a way to look inside a member."""
 
     def __init__(self, settings, env=JaxBoxes, constant=False):
+        settings = settings.changed(normalize_observations=False)
         source, self.hyperparameters = resolve(env, None, None), drive.hyperparameters(settings)
         self.agent, self.state = drive.fresh(settings, source.spaces)
-        self.params, self.actor = self.state.model.params, self.agent.feed.actor
+        self.params, self.learner = self.state.model.params, self.agent.learner
         if constant:  # Means of 0, 1 and 3, and targets equal to the live networks.
             output = self.params["actor"]["output"]
             output["weight"][:], output["bias"][:, 0] = 0, MEANS
@@ -40,39 +41,38 @@ class Bench:
         (self.rollout,) = drive.rollouts(self.agent, self.state, source, 1)
 
     def each(self, function):
-        def one(params):
-            return function(self.state.model._replace(params=params))
+        """A function of each member's net."""
 
-        return jax.device_get(jax.jit(jax.vmap(one, axis_name=team.AXIS))(self.params))
+        def one(params):
+            model = self.state.model._replace(params=params)
+            return function(self.learner.actor.net(model, self.hyperparameters))
+
+        return jax.device_get(jax.jit(jax.vmap(one, axis_name=AXIS))(self.params))
 
     def prepared(self):
-        def prepare(model):
-            model, prepared = self.actor.prepare(
-                model, self.rollout, self.hyperparameters, Split(16, 1)
+        """PPO's batch with its metrics, the policy and the losses, all in the rollout's order."""
+
+        def prepare(net):
+            net, windows, metrics = self.learner.prepare_rollout(
+                net.model, self.rollout, self.hyperparameters, drive.key()
             )
-            rows, blank = prepared.rows, jnp.zeros((6, 0))
-            outputs = self.actor.network.unroll(
-                model.params, model.statistics.acted, rows.senses, rows.mask, blank
-            )[0]
-            return (
-                prepared,
-                outputs,
-                self.actor.terms(model.params, outputs, rows, self.hyperparameters)[0],
-            )
+            (main,) = self.learner.phases(self.hyperparameters)
+            outputs = net.policy(windows), main.evaluate(net, windows).losses
+            rows = drive.rows_of(windows, (16, 6)).with_metrics(metrics)
+            return rows, *drive.in_rollout_order(outputs, (16, 6))
 
         return self.each(prepare)
 
     def sampled(self):
-        feed = self.agent.feed
+        """SAC's indices into the replay buffer, their prepared batch, and the actor's losses."""
+        learner = self.learner
 
-        def sample(model):
-            replay, _ = drive.stored(feed, model, feed.init_replay(), self.rollout)
-            indices, _ = feed.store.draw(
-                replay, drive.key(), (feed.pace.batch_size,), self.hyperparameters
-            )
-            return indices, drive.replayed(feed, model, replay, indices, self.hyperparameters)[
-                1
-            ].rows
+        def sample(net):
+            replay, _ = learner.replay.add(net, learner.init_replay(), self.rollout)
+            indices, _ = learner.sample(net, replay, drive.key(), (learner.batch_size,))
+            net, batch = learner.replay.prepared_at(net, replay, indices, drive.key())
+            losses = learner.phases(self.hyperparameters)[2].evaluate(net, batch).losses
+            return indices, batch.replace(key=None).add(actor_key=None), losses
 
         return self.each(sample)
 
@@ -106,30 +106,30 @@ def test_the_diversity_reward_by_hand():
 )
 def test_ppos_diversity_advantage_is_the_sum_to_the_segments_end(delay, rewards):
     bench = Bench(up.DiCE(PPO, 3, delay=delay), constant=True)
-    prepared, _, _ = bench.prepared()
-    assert prepared.metrics["team/diversity_reward"] == pytest.approx(rewards)
+    rows, _, _ = bench.prepared()
+    assert rows.metrics["team/diversity_reward"] == pytest.approx(rewards)
     steps_left = np.array([*[5, 4, 3, 2, 1] * 3, 1])
     expected = np.outer(rewards, (1 - 0.9**steps_left) / 0.1)
-    np.testing.assert_allclose(prepared.rows.extra.advantage[:, :, 4], expected, rtol=1e-5)
+    np.testing.assert_allclose(rows.diversity_advantage[:, :, 4], expected, rtol=1e-5)
 
 
 def test_ppo_members_learn_from_every_collectors_own_numbers():
     bench = Bench(up.DiCE(PPO, 3))
-    prepared, outputs, losses = bench.prepared()
-    rows, own = (
-        prepared.rows,
-        np.broadcast_to(np.eye(3, dtype=bool).repeat(2, 1)[:, None], (3, 16, 6)),
-    )
-    assert prepared.weight is None
+    rows, joint, losses = bench.prepared()
+    own = np.broadcast_to(np.eye(3, dtype=bool).repeat(2, 1)[:, None], (3, 16, 6))
+    assert rows.row_weight is None
     assert rows.advantage.shape == (3, 16, 6)
-    (policy,) = outputs.policy.parts
-    spread = np.exp(policy.log_std[..., 0])
-    score = (rows.action[..., 0] - policy.mean[..., 0]) / spread
-    ratio = np.exp(-(score**2) / 2) / (spread * np.sqrt(2 * np.pi)) / np.exp(rows.log_prob)
+    (policy,) = joint.parts
+    std = np.exp(policy.log_std[..., 0])
+    score = (rows.action[..., 0] - policy.mean[..., 0]) / std
+    ratio = np.exp(-(score**2) / 2) / (std * np.sqrt(2 * np.pi)) / np.exp(rows.log_prob)
     np.testing.assert_allclose(ratio[own], 1, rtol=1e-4)
     assert (losses["kl"][own] < 1e-6).all()
     assert (losses["kl"][~own] > 1e-4).all()
-    for name, advantage in (("policy", rows.advantage), ("diversity_policy", rows.extra.advantage)):
+    for name, advantage in (
+        ("policy", rows.advantage),
+        ("diversity_policy", rows.diversity_advantage),
+    ):
         np.testing.assert_allclose(losses[name], -advantage * ratio.clip(max=1.2), 1e-3, 1e-5)
 
     for column in range(6):  # Generalised advantages, from the collector's critic alone.
@@ -166,36 +166,38 @@ def test_a_member_that_does_not_share_standardises_and_levels_by_its_own_rows():
     base = PPO.changed(normalize_advantages=True, scale_rewards=True)
     bench, own = Bench(up.DiCE(base, 3, share="none")), np.eye(3, dtype=bool).repeat(2, 1)
     bench.rollout = bench.rollout._replace(reward=bench.rollout.reward + np.float32(5 * own[0]))
-    rows = bench.prepared()[0].rows
+    rows = bench.prepared()[0]
     for member, columns in enumerate(own):
-        for advantage in (rows.advantage, rows.extra.advantage):
+        for advantage in (rows.advantage, rows.diversity_advantage):
             values = advantage[member][:, columns]
             assert (values.mean(), values.std()) == pytest.approx((0, 1), abs=1e-4)
         assert abs((rows.value - rows.value_target)[member][:, columns].mean()) < 1e-4
 
 
 @slow
-def test_ppos_diversity_critic_gives_generalised_advantages_against_the_slow_copies():
+def test_ppos_diversity_critic_gives_generalised_advantages_against_the_target_policies():
     bench = Bench(up.DiCE(PPO, 3, diversity_critics=1), constant=True)
-    slow_copy = bench.params["target"]["actor"] = jax.tree.map(np.copy, bench.params["actor"])
-    slow_copy["output"]["bias"][:] = 2
+    target = bench.params["target"]["actor"] = jax.tree.map(np.copy, bench.params["actor"])
+    target["output"]["bias"][:] = 2
     output = bench.params["diversity_critic"]["output"]
     output["weight"][:], output["bias"][:] = 0, 3
-    prepared, _, losses = bench.prepared()
-    assert prepared.metrics["team/diversity_reward"] == pytest.approx([4, 1, 1])
+    rows, _, losses = bench.prepared()
+    assert rows.metrics["team/diversity_reward"] == pytest.approx([4, 1, 1])
     steps_left, decay = np.array([*[5, 4, 3, 2, 1] * 3, 1]), 0.9 * 0.95
     expected = np.outer(np.array([4, 1, 1]) + 0.9 * 3 - 3, (1 - decay**steps_left) / (1 - decay))
-    np.testing.assert_allclose(prepared.rows.extra.advantage[:, :, 0], expected, rtol=1e-5)
+    np.testing.assert_allclose(rows.diversity_advantage[:, :, 0], expected, rtol=1e-5)
     np.testing.assert_allclose(losses["diversity_value"][:, :, 0], 0.5 * expected**2, rtol=1e-4)
     assert np.array_equal(losses["diversity_kl"], losses["kl"])
 
 
 def test_the_kl_weight_holds_between_half_and_twice_the_target():
     settings = up.DiCE(PPO, 3, diversity=False, target_kl=0.1)
-    actor = build(settings.resolved(None), drive.spaces_of(JaxBoxes)).feed.actor
-    (main,) = actor.phases(None, drive.hyperparameters(settings))
+    learner = build(settings.resolved(None), drive.spaces_of(JaxBoxes)).learner
+    hyperparameters = drive.hyperparameters(settings)
+    (main,) = learner.phases(hyperparameters)
+    net = learner.actor.net(Model({"kl_weight": 2}, None), hyperparameters)
     kls = {"team/kl": np.array([0.049, 0.051, 0.199, 0.201])}
-    assert main.after_epochs({"kl_weight": 2}, kls)["kl_weight"].tolist() == [1, 2, 2, 3]
+    assert main.after(net, kls).kl_weight.tolist() == [1, 2, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -208,8 +210,8 @@ def test_the_kl_weight_holds_between_half_and_twice_the_target():
 )
 def test_the_fusion_switches_reach_the_rule(switches, fuse):
     settings, gradients = up.DiCE(SAC, 3, **switches), jnp.array([[1.0, -2, 0], [5, 9, 30]])
-    actor = build(settings.resolved(None), drive.spaces_of(JaxBoxes)).feed.actor
-    fused = actor.phases(None, drive.hyperparameters(settings))[2].rule.fuse(*gradients)
+    learner = build(settings.resolved(None), drive.spaces_of(JaxBoxes)).learner
+    fused = learner.phases(drive.hyperparameters(settings))[2].rule.fuse(*gradients)
     assert np.array_equal(fused, fuse(*gradients))
     assert not np.allclose(fused, rules.bisector(*gradients))
 
@@ -221,18 +223,20 @@ def test_sacs_pool_and_its_soft_diversity_objective(delay):
     if delay:
         bench.params["target"]["actor"] = jax.tree.map(np.zeros_like, bench.params["actor"])
     rewards = np.tanh(MEANS) ** 2 if delay else [0.78508, 0.31726, 0.52232]
-    assert bench.sampled()[1].extra.reward[:, 0, 0] == pytest.approx(rewards, abs=1e-5)
+    assert bench.sampled()[1].diversity_reward[:, 0, 0] == pytest.approx(rewards, abs=1e-5)
 
     output = bench.params["diversity_critic_1"]["output"]
     output["weight"][:], output["bias"][:], bench.params["temperature"][:] = 0, 7, np.log(0.5)
-    drawn = Candidates(jnp.zeros((1, 1)), jnp.full((1, 1), -2.0), jnp.ones((1, 1)))
-    losses = bench.each(lambda x: bench.actor.actor_losses(x.params, jnp.zeros((1, 1)), drawn))
-    np.testing.assert_allclose(losses["diversity_policy"], -(7 + 0.5 * 2), rtol=1e-6)
+    drawn = WeightedActions(jnp.zeros((1, 1)), jnp.full((1, 1), -2.0), jnp.ones((1, 1)))
+    values = bench.each(lambda net: net.agent.diversity_value(net, net, jnp.zeros((1, 1)), drawn))
+    np.testing.assert_allclose(values, 7 + 0.5 * 2, rtol=1e-6)
+    _, rows, losses = bench.sampled()
+    np.testing.assert_allclose(losses["diversity_policy"], -(7 + 0.5 * rows.entropy), rtol=1e-6)
 
 
 @slow
 @pytest.mark.parametrize(("target_kl", "factor"), [(1e-6, 1.5), (None, 1)])
-def test_after_each_rollout_the_kl_weight_adapts_and_the_slow_copies_move(target_kl, factor):
+def test_after_each_rollout_the_kl_weight_adapts_and_the_target_policies_move(target_kl, factor):
     bench = Bench(up.DiCE(PPO, 3, target_kl=target_kl, tau=0.25))
     learn = jax.jit(bench.agent.learn)
     after = learn(bench.state, None, bench.rollout, bench.hyperparameters, drive.key())[
@@ -253,11 +257,11 @@ def test_sacs_diversity_reward_and_target(steps):
     for number, value in ((1, 7), (2, 4)):
         output = bench.params["target"][f"diversity_critic_{number}"]["output"]
         output["weight"][:], output["bias"][:] = 0, value
-    _, rows = bench.sampled()
-    assert rows.extra.reward[:, 0, 0] == pytest.approx([0.78508, 0.31726, 0.52232], abs=1e-5)
-    assert 0 < rows.step_result.terminated.mean() < 1
-    expected = rows.extra.reward + 0.9 * 4 * ~rows.step_result.terminated
-    np.testing.assert_allclose(rows.extra.target, expected, rtol=1e-6)
+    _, rows, _ = bench.sampled()
+    assert rows.diversity_reward[:, 0, 0] == pytest.approx([0.78508, 0.31726, 0.52232], abs=1e-5)
+    assert 0 < rows.terminated.mean() < 1
+    expected = rows.diversity_reward + 0.9 * 4 * ~rows.terminated
+    np.testing.assert_allclose(rows.diversity_target, expected, rtol=1e-6)
 
 
 @slow
@@ -271,7 +275,7 @@ def test_sacs_diversity_reward_and_target(steps):
     ],
 )
 def test_a_sac_batch_has_equal_shares_of_the_buffers(switches, counts):
-    indices, _ = Bench(up.DiCE(SAC, 3, **switches)).sampled()
+    indices, *_ = Bench(up.DiCE(SAC, 3, **switches)).sampled()
     assert np.array_equal([np.bincount(x % 6 // 2, minlength=3) for x in indices], counts)
     assert np.array_equal(indices[0], indices[1]) == (not switches)
     assert len(set(indices.ravel() % 6)) == 6
@@ -392,7 +396,10 @@ def test_settings_are_flat_for_configs_and_nested_in_python():
         (lambda: up.DiCE(up.PPO(), gamma=0.9), "Set it on the base"),
         (lambda: up.DiCE(up.PPO(memory="gru")), "frame_stack"),
         (lambda: up.DiCE(up.PPO(num_envs=8)), "multiple of 5"),
-        (lambda: drive.train("dice-ppo", gym.make("CartPole-v1")), "An instance is one copy"),
+        (
+            lambda: drive.train("dice-ppo", gym.make("CartPole-v1")),
+            "An instance is one environment",
+        ),
         (lambda: up.DiCE(up.SAC(), 1), "no teammate"),
         (lambda: up.DiCE(up.PPO(), 1, share="others"), "no others"),
         (lambda: up.DiCE(up.SAC(), two_side_clip=False), "no use for"),

@@ -9,10 +9,17 @@ import pytest
 from gymnasium import spaces
 
 import upslope as up
-from tests.contracts.test_agents import action_value
 from tests.support import drive, probes
 
 SETTLING = {"learning_rate": up.Linear(0.1, 0), "batch_size": 256, "replay_capacity": 10_000}
+
+
+def greedy_value(learned, obs):
+    actor = learned.agent.actor
+    net = actor.net(learned.state.model, drive.hyperparameters(learned.settings))
+    timestep = drive.timestep_of(actor.spaces, np.float32([[obs]]))
+    values = jax.jit(lambda x: net.q_values(actor.encode(net, actor.init_carry(1), x)[0]))(timestep)
+    return float(values.max())
 
 
 @pytest.mark.parametrize(
@@ -22,7 +29,7 @@ SETTLING = {"learning_rate": up.Linear(0.1, 0), "batch_size": 256, "replay_capac
 def test_a_time_limit_is_no_ending(ending, huber_delta, expected):
     settings = drive.small(up.DQN, gamma=0.9, return_steps=1, huber_delta=huber_delta, **SETTLING)
     learned = drive.learned(settings, probes.JaxConstant(10, (ending,)), 20_000)
-    assert action_value(learned, 0) == pytest.approx(expected, abs=0.25)
+    assert greedy_value(learned, 0) == pytest.approx(expected, abs=0.25)
 
 
 class OneStep(probes.JaxConstant):
@@ -71,4 +78,4 @@ def test_the_unit_of_the_rewards_changes_nothing():
     learn = functools.partial(drive.learned, drive.small(up.DQN), steps=2_000)
     small, large = (learn(Scaled(size)).state.model for size in (2.0**-10, 2.0**20))
     drive.assert_trees_close(small.params, large.params, 1e-3)
-    assert 2**20 < large.statistics.reward_size < 2**21
+    assert 2**20 < large.normalizer.reward_size < 2**21

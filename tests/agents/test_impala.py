@@ -7,10 +7,14 @@ import pytest
 import upslope as up
 from tests.maths.test_vtrace import targets_and_advantages
 from tests.support import drive, probes
-from upslope.core.transitions import Known
 from upslope.envs.spec import resolve
 
 RAW = {"scale_rewards": False, "normalize_advantages": False}
+
+
+def prepared_rows(agent, model, rollout, settings):
+    windows = drive.prepared(agent, model, rollout, drive.hyperparameters(settings))[1]
+    return drive.rows_of(windows, rollout.reward.shape)
 
 
 def test_each_cap_reaches_its_own_term():
@@ -19,12 +23,10 @@ def test_each_cap_reaches_its_own_term():
     source = resolve(probes.JaxConstant(7), None, None)
     agent, state = drive.fresh(settings, source.spaces)
     (rollout,) = drive.rollouts(agent, state, source, 1)
-    prepare = jax.jit(
-        lambda x: drive.prepared(agent, state.model, x, drive.hyperparameters(settings))[1]
-    )
-    own = prepare(rollout._replace(extras=Known()))
+    prepare = jax.jit(lambda x: prepared_rows(agent, state.model, x, settings))
+    own = prepare(rollout._replace(extras={}))
     ratios = np.random.default_rng(0).lognormal(size=(16, 4)).astype(np.float32)
-    rows = prepare(rollout._replace(extras=Known(own.log_prob - np.log(ratios))))
+    rows = prepare(rollout._replace(extras={"log_prob": own.log_prob - np.log(ratios)}))
     values = np.asarray(rows.value)  # The observation never changes.
     expected = targets_and_advantages(
         rollout.reward,
@@ -38,7 +40,7 @@ def test_each_cap_reaches_its_own_term():
     np.testing.assert_allclose((rows.value_target, rows.advantage), expected, atol=1e-4)
 
 
-def test_actors_have_the_weights_of_so_many_updates_before():
+def test_actors_have_the_weights_of_lag_rollouts_updates_before():
     settings, source = drive.small(up.IMPALA, lag_rollouts=2), resolve(probes.JaxTrack, None, None)
     agent, state = drive.fresh(settings, source.spaces, shaken=False)
     learn, made, lags = jax.jit(agent.learn), agent.policies(state) * 3, []
@@ -72,7 +74,7 @@ def test_weights_that_are_not_finite_are_refused_before_they_reach_the_actors():
 
 
 def test_squashed_rewards():
-    squashed = up.IMPALA(squash_rewards=True).clipped(jnp.array([-100.0, -1, 0, 1, 100]), {})
+    squashed = up.IMPALA(squash_rewards=True).clip_reward(jnp.array([-100.0, -1, 0, 1, 100]))
     np.testing.assert_allclose(squashed, [-1.5, -0.296063, 0, 0.986877, 5], rtol=1e-5)
 
 
@@ -88,8 +90,8 @@ def test_the_critic_values_the_learners_policy_and_not_the_actors(kind, value):
     )
     action = 1 * (np.arange(30) % 10 > 0)[:, None]
     rollout = jax.tree.map(lambda x: x[:30], rollout)._replace(action=action, reward=1.0 * action)
-    rollout = rollout._replace(extras=Known(np.log(np.where(action, 0.9, 0.1))))
-    rows = drive.prepared(agent, state.model, rollout, drive.hyperparameters(settings))[1]
+    rollout = rollout._replace(extras={"log_prob": np.log(np.where(action, 0.9, 0.1))})
+    rows = jax.jit(lambda x: prepared_rows(agent, state.model, x, settings))(rollout)
     assert rows.value_target.mean() == pytest.approx(value, abs=1e-5)
 
 

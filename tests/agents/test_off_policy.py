@@ -40,7 +40,15 @@ def made_up(agent, action_space):
         TimeStep(obs[:-1], mask[:-1], first, 0 * reward),
         StepResult(reward, terminated, truncated, *later),
     )
-    return Rollout.of((timestep, action, None, step_result), agent.actor.init_carry(B))
+    return Rollout.of((timestep, action, {}, step_result), agent.actor.init_carry(B))
+
+
+def replayed(agent, net, rollout, importance=1.0):
+    """Where a rollout's rows are stored, and the prepared batch of the windows that start there."""
+    replay, indices = agent.replay.add(net, agent.init_replay(), rollout)
+    windows = agent.replay.buffer.ring.windows(replay.slots, indices.ravel())
+    batch = agent.replay.batch(net, windows, importance)
+    return indices, agent.replay.prepared(net, batch, drive.key())[1]
 
 
 class Seen(NamedTuple):
@@ -68,14 +76,11 @@ def seen(kind, action_space, edit=None, **changes):
 
     @jax.jit
     def look(model):
-        replay, indices = drive.stored(agent, model, agent.init_replay(), rollout)
-        _, batch = drive.replayed(
-            agent, model, replay, indices.ravel(), hyperparameters, IMPORTANCE
-        )
-        losses = {}
-        for phase in agent.actor.phases(model.statistics, hyperparameters):
-            losses |= phase.losses(model.params, batch)[0]
-        results = batch.rows.target, losses, agent.actor.errors(model, batch, hyperparameters)
+        net, losses = agent.actor.net(model, hyperparameters), {}
+        _, batch = replayed(agent, net, rollout, IMPORTANCE[None])
+        for phase in agent.phases(hyperparameters):
+            losses |= phase.evaluate(net, batch).losses
+        results = batch.value_target, losses, net.agent.td_error(net, batch)
         return jax.tree.map(lambda x: x[0] if x.ndim else x, results)
 
     rows = jax.tree.map(lambda x: x.reshape(T * B, *x.shape[2:]), rollout._replace(carry=None))
@@ -137,25 +142,22 @@ def test_recurrent_targets_follow_each_network_through_the_burn_in_and_the_windo
     changes = {"memory": "gru", "memory_size": 4, "memory_steps": 3, "burn_in_steps": 2 * T}
     settings = drive.small(up.DQN, **RAW | changes)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, CHOICES))
-    rows, hyperparameters, (params, scales) = (
-        made_up(agent, CHOICES),
-        drive.hyperparameters(settings),
-        state.model,
-    )
-    encoder = agent.actor.encoder
+    rows, hyperparameters = made_up(agent, CHOICES), drive.hyperparameters(settings)
+    params, statistics = state.model.params, state.model.normalizer.inputs
 
     @jax.jit
     def look(model):
-        replay, indices = drive.stored(agent, model, agent.init_replay(), rows)
-        batch = drive.replayed(agent, model, replay, indices.ravel(), hyperparameters)[1]
-        return indices, batch.weight, batch.rows.target
+        indices, batch = replayed(agent, agent.actor.net(model, hyperparameters), rows)
+        return indices, batch.weight, batch.value_target
 
     @jax.jit
     def later_features(weights):
         """From the start of each episode, with no replay in between."""
-        now, following = encoder.senses(rows)
-        memory = encoder.unroll(weights, scales.inputs, now, rows.carry.memory)[1]
-        return encoder.step(weights, scales.inputs, following, memory)[0]
+        encoder = agent.actor.encoder.with_params(weights)
+        inputs = encoder.rollout_inputs(rows)
+        memory = encoder.unroll(statistics, inputs, rows.carry.memory)[1]
+        next_inputs = encoder.next_inputs(inputs, rows.action, rows.reward, rows.next_obs)
+        return encoder.step(statistics, next_inputs, memory)[0]
 
     online, slow = (
         q_table(x["q"], np.asarray(later_features(x["encoder"]))).reshape(T * B, 4)
@@ -187,9 +189,10 @@ def test_pqn():
     settings = drive.small(up.PQN, **raw, q_lambda=0.7, layer_norm=False)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, CHOICES))
     rows, hyperparameters = made_up(agent, CHOICES), drive.hyperparameters(settings)
-    targets = jax.jit(lambda x: drive.prepared(agent, x, rows, hyperparameters)[1].target)(
-        state.model
+    _, windows, _ = jax.jit(functools.partial(drive.prepared, agent))(
+        state.model, rows, hyperparameters
     )
+    targets = drive.rows_of(windows, (T, B)).value_target
     later = q_table(state.model.params["q"], rows.next_obs)[..., 0]
     later = np.where(rows.next_mask, later, -1e9).max(-1)
     total = later[-1]
@@ -201,14 +204,14 @@ def test_pqn():
 
 @pytest.mark.parametrize("kind", [up.TD3, up.DDPG])
 def test_td3_and_ddpg(kind):
-    spread = 0.6 * (kind is up.TD3)
-    ours = seen(kind, BOX, l2_weight=0.01, **{"target_noise": spread} if spread else {})
+    std = 0.6 * (kind is up.TD3)
+    ours = seen(kind, BOX, l2_weight=0.01, **{"target_noise": std} if std else {})
     params, rows, slow = ours.params, ours.rows, ours.params["target"]
     names = ["critic_1", "critic_2"] if kind is up.TD3 else ["critic_1"]
     assert params.keys() == {"encoder", "actor", "target", *names}
-    noise = spread * np.asarray(jax.random.normal(drive.key(), (T * B, 2)))
+    noise = std * np.asarray(jax.random.normal(drive.key(), (T * B, 2)))
     later = (np.tanh(drive.mlp(slow["actor"], rows.next_obs)) + noise.clip(-0.5, 0.5)).clip(-1, 1)
-    assert (abs(later) == 1).any() == bool(spread)
+    assert (abs(later) == 1).any() == bool(std)
     values = [critic(slow[name], rows.next_obs, later) for name in names]
     close(ours.target, ours.bootstrapped(np.min(values, 0)))
     errors = [critic(params[name], rows.obs, rows.action) - ours.target for name in names]
@@ -296,16 +299,15 @@ def test_each_phase_moves_only_its_own_groups(kind, action_space, expected):
 
     @jax.jit
     def steps(model):
-        replay, indices = drive.stored(agent, model, agent.init_replay(), rollout)
-        _, batch = drive.replayed(agent, model, replay, indices.ravel(), hyperparameters)
-        phases = agent.actor.phases(model.statistics, hyperparameters)
-        return [x.step(model.params, state.rules[x.name], batch, drive.key())[0] for x in phases]
+        net, phases = agent.actor.net(model, hyperparameters), agent.phases(hyperparameters)
+        _, batch = replayed(agent, net, rollout)
+        return [x.step(net, state.rules[x.name], batch, drive.key())[0] for x in phases]
 
     assert [moved(state.model.params, after) for after in steps(state.model)] == expected
 
 
 def updates(kind, action_space, count, **changes):
-    """The states before and after each of so many single updates."""
+    """The states before and after each of `count` single updates."""
     settings = drive.small(kind, **RAW | {"updates_per_step": 1 / (T * B)} | changes)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, action_space))
     rollout, learn = made_up(agent, action_space), jax.jit(agent.learn)
@@ -361,7 +363,7 @@ def test_exploration_noise(noise):
         act(carry, timestep._replace(first=x), drive.key(2))[0]
         for x in (~timestep.first, timestep.first)
     )
-    spread, pull = (0.04, 0.85) if noise == "ou" else (0.1, 0)
-    assert np.std(one) == pytest.approx(spread, rel=0.02)
-    assert np.mean(one * two) / spread**2 == pytest.approx(pull, abs=0.03)
-    assert np.mean(one * anew) / spread**2 == pytest.approx(0, abs=0.03)
+    std, pull = (0.04, 0.85) if noise == "ou" else (0.1, 0)
+    assert np.std(one) == pytest.approx(std, rel=0.02)
+    assert np.mean(one * two) / std**2 == pytest.approx(pull, abs=0.03)
+    assert np.mean(one * anew) / std**2 == pytest.approx(0, abs=0.03)

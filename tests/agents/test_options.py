@@ -1,5 +1,6 @@
 """The option agents against the exact linear system of a small decision process."""
 
+import functools
 import itertools
 
 import gymnasium as gym
@@ -8,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from upslope.agents.options.acting import Running
 
 import upslope as up
 from tests.support import drive, probes
@@ -18,7 +18,6 @@ from upslope.core.transitions import Rollout
 from upslope.envs.gridworld import GridWorld
 from upslope.envs.spec import resolve
 from upslope.inference.policy import parts_of
-from upslope.learning.minibatches import Split, cut_windows
 from upslope.options import LearnedOptions
 
 slow = pytest.mark.slow
@@ -66,7 +65,8 @@ def every_path(length, choice):
         going_on = (1 - stops) * (option[t] == option[t - 1])
         chance *= np.where(began[t], stops * choice[state[t], option[t]], going_on)
     no, mask, blank = np.zeros_like(state, bool), np.ones((*state.shape, 2), bool), 0.0 * state
-    rows = state, mask, no, blank, action, Running(option, 2 - began, blank), PAY[state, action]
+    extras = {"option": option, "age": 2 - began, "survival": blank}
+    rows = state, mask, no, blank, action, extras, PAY[state, action]
     return Rollout(*rows, no, no, reached, mask, None), chance, start * 2 + option[0]
 
 
@@ -85,19 +85,20 @@ def test_expected_updates_against_autodiff_through_the_linear_system(cost):
     rollout = rollout._replace(carry=agent.actor.init_carry(len(pair)))
 
     @jax.jit
-    def slopes(params):
-        batch = drive.prepared(
-            agent, state.model._replace(params=params), rollout, hyperparameters
-        )[2]
+    def gradients(model, rollout):
+        net, batch, _ = agent.prepare_rollout(model, rollout, hyperparameters, drive.key())
         weights = jnp.concatenate([visits[pair] * chance, 0 * chance])[None]
+
+        def total(params, phase):
+            losses = phase.evaluate(net.with_params(params), batch).losses
+            return (weights * sum(losses.values())).sum()
+
         return {
-            x.name: jax.grad(lambda p, x=x: (weights * sum(x.losses(p, batch)[0].values())).sum())(
-                params
-            )[x.name]["output"]["weight"]
-            for x in agent.actor.phases(state.model.statistics, hyperparameters)
+            x.name: jax.grad(total)(net.params, x)[x.name]["output"]["weight"]
+            for x in agent.phases(hyperparameters)
         }
 
-    found = slopes(params)
+    found = gradients(state.model, rollout)
     true = jax.grad(lambda *x: solve(*x, choice, cost)[0][0, 0], (0, 1))(LOGITS, STOP_LOGITS)
     assert min(abs(x).max() for x in true) > 0.005
     np.testing.assert_allclose(found["critic"], 0, atol=1e-5)
@@ -147,24 +148,27 @@ class Bench:
             drive.hyperparameters(settings),
         )
         self.agent, self.state = drive.fresh(settings, source.spaces)
-        self.model, self.params = self.state.model, self.state.model.params
+        self.params = self.state.model.params
         change(self.params)
         self.rollout = drive.rollouts(self.agent, self.state, source, 2)[1]
-        self.prepared = jax.jit(
-            lambda: self.agent.actor.prepare(
-                self.model, self.rollout, self.hyperparameters, Split(16, 1)
-            )[1]
-        )()
-        self.rows, self.steps = self.prepared.rows, self.prepared.rows.extra
-        self.is_learned = self.rollout.extras.option < 4
-        self.phases = self.agent.actor.phases(self.model.statistics, self.hyperparameters)
+        prepare = jax.jit(functools.partial(drive.prepared, self.agent))
+        model, self.windows, self.metrics = jax.device_get(
+            prepare(self.state.model, self.rollout, self.hyperparameters)
+        )
+        self.net = self.agent.actor.net(model, self.hyperparameters)
+        self.rows = drive.rows_of(self.windows, (16, 4))
+        self.is_learned = self.rollout.extras["option"] < 4
+        self.phases = self.agent.phases(self.hyperparameters)
 
     def reached(self, rows):
         """For each phase, the groups that get a gradient from these rows."""
-        batch = cut_windows(self.rows, self.prepared.memory, Split(16, 1), np.float32(rows))
+        batch = self.windows.add(weight=rows.reshape(1, -1))
 
         def norms(phase):
-            total = lambda params: sum(batch.means(phase.losses(params, batch)[0]).values())  # noqa: E731
+            def total(params):
+                losses = phase.evaluate(self.net.with_params(params), batch).losses
+                return sum(batch.means(losses).values())
+
             return {name: optax.tree.norm(x) for name, x in jax.grad(total)(self.params).items()}
 
         found = jax.jit(lambda: {phase.name: norms(phase) for phase in self.phases})()
@@ -187,30 +191,30 @@ def test_only_prediction_trains_the_features_and_primitive_steps_feed_only_the_c
     assert bench.reached(bench.is_learned) == always | options
     assert bench.reached(~bench.is_learned) == always | {"actor": set(), "termination": set()}
     ended = bench.rollout.terminated | bench.rollout.truncated
-    assert np.array_equal(bench.steps.may_stop, bench.is_learned & ~ended)
+    errors = jax.jit(lambda x: bench.phases[2].evaluate(bench.net, x).metrics)(bench.windows)
+    assert np.array_equal(
+        errors["termination/error"].reshape(16, 4) != 0, bench.is_learned & ~ended
+    )
 
 
 def test_no_gradient_goes_from_the_successors_to_the_features(bench):
     def total(params, encoded):
-        network = bench.agent.actor.network
-        return network.successors(params, network.features(params, encoded)).sum()
+        net = bench.net.with_params(params)
+        return net.agent.successors(net, net["features"](encoded)).sum()
 
-    slopes, by_input = jax.jit(jax.grad(total, (0, 1)))(bench.params, jnp.ones((1, 9)))
-    assert [name for name, x in slopes.items() if any(map(np.any, jax.tree.leaves(x)))] == [
+    grads, by_input = jax.jit(jax.grad(total, (0, 1)))(bench.params, jnp.ones((1, 9)))
+    assert [name for name, x in grads.items() if any(map(np.any, jax.tree.leaves(x)))] == [
         "successor"
     ]
     assert not by_input.any()
 
 
 def test_every_target_against_a_loop(bench):
-    rollout, params, encoder = bench.rollout, bench.params, bench.agent.actor.encoder
+    rollout, params, net = bench.rollout, bench.params, bench.net
     assert rollout.terminated.any()
     assert rollout.truncated.any()
     assert not rollout.next_mask.all()
-    inputs = [
-        encoder.step(params["encoder"], bench.model.statistics.inputs, x, None)[0]
-        for x in encoder.senses(rollout)
-    ]
+    inputs = jax.jit(lambda x: [net.features(x), net.features(x.next)])(bench.rows)
     (layer,) = params["features"]
     phi = np.array(inputs) @ layer["weight"] + layer["bias"]
 
@@ -222,19 +226,19 @@ def test_every_target_against_a_loop(bench):
 
     task, stops, psi = head("critic"), 1 / (1 + np.exp(-head("termination")[1])), head("successor")
     mixed = np.concatenate([head("eigen_critic"), task[..., 4:]], axis=-1)
-    legal = np.asarray(bench.agent.actor.legal(rollout.next_mask))
+    legal = np.asarray(net.agent.legal_options(net, rollout.next_mask))
     for b in range(4):
         surprises, total = [0, 0], None
         for t in reversed(range(16)):
-            option, change = rollout.extras.option[t, b], phi[1, t, b] - phi[0, t, b]
+            option, change = rollout.extras["option"][t, b], phi[1, t, b] - phi[0, t, b]
             goes_on = t < 15 and not rollout.first[t + 1, b]
-            switches = t < 15 and rollout.extras.age[t + 1, b] == 1
+            switches = t < 15 and rollout.extras["age"][t + 1, b] == 1
             discount, pay = GAMMA * ~rollout.terminated[t, b], rollout.reward[t, b]
             e = params["directions"][min(option, 3)]
             cosine = change @ e / np.linalg.norm(change) / np.linalg.norm(e)
             stop = stops[t, b, option] if option < 4 else 1
-            cases = [(task, pay, 0.2, bench.rows.target)]
-            cases += [(mixed, 0.75 * cosine + 0.25 * pay, 0.05, bench.steps.extra.target)] * int(
+            cases = [(task, pay, 0.2, bench.rows.value_target)]
+            cases += [(mixed, 0.75 * cosine + 0.25 * pay, 0.05, bench.rows.eigen_target)] * int(
                 option < 4
             )
             for i, (table, reward, cost, found) in enumerate(cases):
@@ -246,14 +250,14 @@ def test_every_target_against_a_loop(bench):
                 assert found[t, b] == pytest.approx(target, abs=1e-4)
                 surprises[i] = target - table[0, t, b, option]
                 if not i:
-                    assert bench.steps.lead[t, b] == pytest.approx(
+                    assert bench.rows.option_advantage[t, b] == pytest.approx(
                         later[option] - v + cost, abs=1e-4
                     )
             if option < 4:
-                assert bench.steps.advantage[t, b] == pytest.approx(surprises[1], abs=1e-4)
+                assert bench.rows.advantage[t, b] == pytest.approx(surprises[1], abs=1e-4)
             rest = total if goes_on else psi[0 if rollout.terminated[t, b] else 1, t, b]
             total = phi[0, t, b] + GAMMA * rest
-            np.testing.assert_allclose(bench.steps.extra.successor_target[t, b], total, atol=1e-4)
+            np.testing.assert_allclose(bench.rows.successor_target[t, b], total, atol=1e-4)
 
 
 @slow
@@ -265,18 +269,21 @@ def test_with_no_intrinsic_share_and_equal_heads_the_two_returns_are_equal():
     changes = {"intrinsic_share": 0, "deliberation_cost": 0.1, "epsilon": 0.8}
     bench = Bench(EIGEN.changed(**changes), equal_heads)
     own = bench.is_learned
-    np.testing.assert_allclose(bench.steps.extra.target[own], bench.rows.target[own], atol=1e-5)
+    np.testing.assert_allclose(
+        bench.rows.eigen_target[own], bench.rows.value_target[own], atol=1e-5
+    )
 
 
 def test_primitives_act_as_named_and_the_metrics_count_what_ran(bench):
-    (option, age, _), rollout = bench.rollout.extras, bench.rollout
-    taken = bench.agent.actor.primitives.flat(rollout.action)
+    rollout = bench.rollout
+    option, age = rollout.extras["option"], rollout.extras["age"]
+    taken = EIGEN.primitive_actions(bench.agent.spaces).flat(rollout.action)
     assert np.array_equal(taken[option >= 4], option[option >= 4] - 4)
     assert (age[(option >= 4) | rollout.first] == 1).all()
     assert (option[1:] == option[:-1])[age[1:] > 1].all()
-    before = rollout.carry.option
-    options, ages = np.vstack([before.option, option]), np.vstack([before.age, age])
-    metrics = bench.prepared.metrics
+    before = rollout.carry.state["option"]
+    options, ages = np.vstack([before["option"], option]), np.vstack([before["age"], age])
+    metrics = bench.metrics
     for name, wanted in {"options": range(4), "option_1": [1]}.items():
         lengths = ages[:-1][(ages[1:] == 1) & np.isin(options[:-1], wanted)]
         assert metrics[f"{name}/usage"] == pytest.approx(np.isin(option, wanted).mean())
@@ -300,7 +307,7 @@ def test_an_option_lasts_as_its_chance_of_stopping_says(explore, length):
         return agent.actor.act(snapshot, carry, now, jax.random.key(t), explore=explore)[1:]
 
     running = jax.lax.scan(step, agent.actor.init_carry(500), jnp.arange(400))[1]
-    assert 1 / (running.age == 1).mean() == pytest.approx(length, rel=0.02)
+    assert 1 / (running["age"] == 1).mean() == pytest.approx(length, rel=0.02)
 
 
 @slow
@@ -323,8 +330,8 @@ def test_directions_are_those_of_the_stored_states_successors_and_keep_their_slo
         if over == "recent"
         else np.eye(6)
     )
-    network, params = agent.actor.network, state.model.params
-    rows = network.successors(params, network.features(params, np.float32(obs)))
+    net = agent.actor.net(state.model, {})
+    rows = net.agent.successors(net, net["features"](np.float32(obs)))
     np.testing.assert_allclose(found[2], up.options.directions(rows, 4, found[1]), atol=1e-3)
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import integrate, special, stats
 
 from tests.support import drive
-from upslope.maths.distributions import Categorical, Gaussian
+from upslope.maths.distributions import Categorical, Gaussian, squash, squashed_log_prob
 
 LOGITS, OTHER_LOGITS = np.array([0.3, 9.0, -1.0, 1.2]), np.array([1.0, 0.0, 0.5, -2.0])
 LEGAL = np.array([True, False, True, True])
@@ -47,3 +47,17 @@ def test_a_gaussian_matches_scipy_on_its_free_entries():
     draws = jax.vmap(ours.sample)(jax.random.split(drive.key(), 5_000))
     assert stats.kstest(draws[:, 0], p.cdf).pvalue > 0.001
     assert not draws[:, 1].any()
+
+
+def test_the_squashed_log_prob_is_the_derivative_of_the_distribution_function():
+    values, normal = np.linspace(-0.99, 0.99, 23), stats.norm(0.5, 0.7)
+    parts = np.float32([0.5, 3]), np.log(np.float32([0.7, 9])), np.array([True, False])
+    gaussian = Gaussian(*(np.tile(x, (23, 1)) for x in parts))
+    log_prob = jax.jit(squashed_log_prob)
+    lower, upper = (normal.cdf(np.arctanh(values + step)) for step in (-1e-6, 1e-6))
+    found = log_prob(gaussian, np.column_stack([values, 0 * values]))
+    np.testing.assert_allclose(found, np.log((upper - lower) / 2e-6), atol=1e-4)
+
+    samples, expected = jax.jit(squash)(gaussian, drive.key())
+    np.testing.assert_allclose(log_prob(gaussian, samples), expected, atol=1e-4)
+    assert np.isfinite(log_prob(gaussian, np.sign(samples))).all()

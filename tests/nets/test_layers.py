@@ -1,19 +1,12 @@
-import itertools
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gymnasium import spaces
 
 from tests.support import drive
-from upslope.core.counter import Counter
-from upslope.core.spaces import Space
-from upslope.maths.running_stats import RunningMeanStd
 from upslope.nets.cnn import ConvNet, convolve_by_product, convolve_natively
 from upslope.nets.layers import Layers
-from upslope.nets.policies import PolicyHead, ValueHead, rescaled
 from upslope.nets.rnn import RNN
 
 KEY = drive.key()
@@ -89,27 +82,3 @@ def test_nothing_carries_across_an_episode_start(kind):
     )
     assert (before[:3] != after[:3]).all()
     assert np.array_equal(before[3:], after[3:])
-
-
-def test_a_composite_actions_probabilities_sum_to_one():
-    space = spaces.Dict(b=spaces.MultiDiscrete([[2], [3]]), a=spaces.Tuple([spaces.MultiBinary(2)]))
-    head = PolicyHead(Space(space, "action"), Layers(3, (4,), "tanh"))
-    params = shaken(jax.eval_shape(head.init, KEY, 1.0))
-    choices = np.array(list(itertools.product(range(2), range(2), range(2), range(3))))
-    action = {"a": (choices[:, :2],), "b": choices[:, 2:, None]}
-    mask = np.tile(np.array([1, 1, 1, 1, 1, 1, 1, 0, 1], bool), (24, 1))
-    policy = head(params, np.tile(noise(3), (24, 1)), mask)
-    chances = np.exp(policy.log_prob(action))
-    assert chances.sum() == pytest.approx(1, abs=1e-5)
-    assert np.array_equal(chances == 0, choices[:, 3] == 1)
-    legal = chances[chances > 0]
-    assert policy.entropy()[0] == pytest.approx(-(legal * np.log(legal)).sum(), rel=1e-5)
-
-
-def test_new_units_change_the_critics_values_only_by_the_shift():
-    head = ValueHead(Layers(3, (4,), "tanh"))
-    params, features = shaken(jax.eval_shape(head.init, KEY)), noise(5, 3)
-    old = RunningMeanStd(Counter.of(9), jnp.float32(-40), jnp.float32(9))
-    new = RunningMeanStd(Counter.of(18), jnp.float32(7), jnp.float32(100))
-    after = 7 + 10 * head(rescaled(params, old, new, 0.5), features)
-    np.testing.assert_allclose(after, -39.5 + 3 * head(params, features), rtol=1e-5)

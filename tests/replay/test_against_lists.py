@@ -33,13 +33,14 @@ class Harness:
             prioritized=prioritized,
         )
         self.agent, state = drive.fresh(settings, SPACES, shaken=False)
-        self.add = jax.jit(functools.partial(drive.stored, self.agent, state.model))
-        hyperparameters = drive.hyperparameters(settings)
+        batches, hyperparameters = self.agent.replay, drive.hyperparameters(settings)
+        net = self.agent.actor.net(state.model, hyperparameters)
+        self.add = jax.jit(functools.partial(batches.add, net))
 
         @jax.jit
         def draw(replay):
-            indices, _ = self.agent.store.draw(replay, drive.key(), (3_000,), hyperparameters)
-            return drive.replayed(self.agent, state.model, replay, indices, hyperparameters)[0]
+            indices, _ = self.agent.sample(net, replay, drive.key(), (3_000,))
+            return batches.batch(net, batches.buffer.ring.windows(replay.slots, indices))
 
         self.draw = draw
 
@@ -68,7 +69,7 @@ def rollout_of(agent, streams, start):
     flags = (field(lambda x, name=name: name in x["ending"], bool) for name in ("term", "trunc"))
     timestep = TimeStep(obs, next(masks), field(lambda x: x["first"], bool), 0 * obs)
     step_result = StepResult(obs, *flags, next_obs, next(masks))
-    rows = timestep, np.int32(obs % 2), None, step_result
+    rows = timestep, np.int32(obs % 2), {}, step_result
     return Rollout.of(rows, agent.actor.init_carry(STREAMS))
 
 
@@ -97,10 +98,10 @@ def test_samples_are_the_newest_transitions_and_equally_likely(
     replay = ours.agent.init_replay()
     for start in range(0, rollouts * STEPS, STEPS):
         replay, _ = ours.add(replay, rollout_of(ours.agent, streams, start))
-    sample = jax.device_get(ours.draw(replay))
-    now, later = sample.rows.senses, sample.sequence
-    columns = [now.obs, *now.earlier, sample.rows.action, sample.returns, sample.discounts]
-    columns += [later.obs, *later.earlier, sample.later_mask[..., 0]]
+    batch = jax.device_get(ours.draw(replay))
+    now, later = batch.inputs, batch.next.inputs
+    columns = [now.obs, *now.earlier, batch.action, batch.n_step_return, batch.discount]
+    columns += [later.obs, *later.earlier, batch.next.mask[..., 0]]
     found, counts = np.unique(np.concatenate(columns).T, axis=0, return_counts=True)
 
     # Capacity counts observations, and here an observation's number is its place in the stream.

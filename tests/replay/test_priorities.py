@@ -29,9 +29,9 @@ def test_chances_weights_and_the_priority_of_new_items():
         replay, old, np.float32([[1], [-4], [16]]), hyperparameters
     )
     drawn, weights = draw(replay.priorities, 1.0)
-    for anchor, chance, weight in zip(old.ravel(), (1, 2, 4), (1, 0.5, 0.25), strict=True):
-        assert (drawn == anchor).mean() == pytest.approx(chance / 7, abs=0.01)
-        np.testing.assert_allclose(weights[drawn == anchor], weight, rtol=1e-5)
+    for index, chance, weight in zip(old.ravel(), (1, 2, 4), (1, 0.5, 0.25), strict=True):
+        assert (drawn == index).mean() == pytest.approx(chance / 7, abs=0.01)
+        np.testing.assert_allclose(weights[drawn == index], weight, rtol=1e-5)
 
     replay = jax.jit(store.update_priorities)(
         replay, old, np.float32([[np.nan], [0], [np.inf]]), hyperparameters

@@ -126,24 +126,26 @@ def fresh(settings, spaces, *, shaken=True):
 
 
 def prepared(agent, model, rollout, hyperparameters):
-    """The model and the windows that the phases would be given."""
-    split = Split.evenly(len(rollout.reward), agent.window_steps)
-    model, result = agent.actor.prepare(model, rollout, hyperparameters, split)
-    return model, result.rows, cut_windows(result.rows, result.memory, split)
+    """`prepare_rollout`, with the net's model in its place, so that `jax.jit` can return it."""
+    net, windows, metrics = agent.prepare_rollout(model, rollout, hyperparameters, key())
+    return net.model, windows, metrics
 
 
-def stored(agent, model, replay, rollout):
-    """The replay with a rollout added, and where its rows went."""
-    ended = rollout.terminated | rollout.truncated
-    return agent.store.add(replay, *agent.actor.slots(model, rollout), rollout.first, ended)
+def in_rollout_order(tree, shape):
+    """Arrays with a value for each row of the windows, as [T, B, ...] of a rollout of `shape`."""
+
+    def join(x):
+        parts, rest = x.shape[1] // shape[1], x.shape[2:]
+        rows = x.reshape(len(x), parts, shape[1], *rest).swapaxes(0, 1)
+        return rows.reshape(parts * len(x), shape[1], *rest)[: shape[0]]
+
+    return jax.tree.map(join, tree)
 
 
-def replayed(agent, model, replay, indices, hyperparameters, importance=1.0):
-    """The sample and the batch that an update would make of these anchors [B]."""
-    windows = agent.store.ring.windows(replay.slots, indices)
-    importance = jax.numpy.broadcast_to(importance, indices.shape)
-    sample = agent.actor.cut(model.statistics, hyperparameters, windows, importance)
-    return sample, agent.actor.batch(model, sample, hyperparameters, key())
+def rows_of(windows, shape):
+    """The fields of the windows, `in_rollout_order`."""
+    fields, weight = in_rollout_order((windows.fields, windows.row_weight), shape)
+    return windows.replace(fields=fields, row_weight=weight, memory=windows.memory[: shape[1]])
 
 
 def layers(params, x):

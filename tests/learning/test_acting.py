@@ -1,20 +1,21 @@
 """Held noise: a new policy ignores its input, so its actions show the draws themselves."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
-from upslope.agents.holding import Hold
 
 import upslope as up
 from tests.support import drive
 from upslope.envs.spec import resolve
 
-COPIES, STEPS = 64, 150
+NUM_ENVS, STEPS = 64, 150
 DISCRETE, CONTINUOUS = "MountainCar-v0", "Pendulum-v1"
 
 
 def first_rollout(kind, env, hold, **changes):
-    sizes = {"num_envs": COPIES, "rollout_steps": STEPS, "replay_capacity": None}
+    sizes = {"num_envs": NUM_ENVS, "rollout_steps": STEPS, "replay_capacity": None}
     settings = drive.small(kind, noise_hold_steps=hold, **sizes, **changes)
     source = resolve(env, None, None)
     return drive.rollouts(*drive.fresh(settings, source.spaces, shaken=False), source, 1)[0]
@@ -31,17 +32,17 @@ def test_a_choice_repeats_as_long_as_its_key_lasts_and_stays_uniform(kind, hold)
 
 @pytest.mark.parametrize("hold", [1, 5])
 @pytest.mark.parametrize("kind", drive.quick_only([up.PPO, up.SAC, up.TD3, up.DDPG], up.PPO))
-def test_noise_in_a_box_fades_geometrically_and_keeps_its_spread(kind, hold):
+def test_noise_in_a_box_fades_geometrically_and_keeps_its_std(kind, hold):
     actions = first_rollout(kind, CONTINUOUS, hold).action[..., 0]
     for lag in (1, 4):
         correlation = np.corrcoef(actions[lag:].ravel(), actions[:-lag].ravel())[0, 1]
         assert correlation == pytest.approx((1 - 1 / hold) ** lag, abs=0.05)
-    spread = up.PPO.initial_std if kind is up.PPO else 3**-0.5  # Warm-up is uniform.
-    assert actions.std() == pytest.approx(spread, rel=0.06)
+    std = up.PPO.initial_std if kind is up.PPO else 3**-0.5  # Warm-up is uniform.
+    assert actions.std() == pytest.approx(std, rel=0.06)
 
 
 @pytest.mark.parametrize("kind", drive.quick_only([up.DDPG, up.TD3, up.SAC], up.DDPG))
-def test_past_the_warm_up_holding_leaves_the_spread_as_it_was(kind):
+def test_past_the_warm_up_holding_leaves_the_std_as_it_was(kind):
     fresh, held = (first_rollout(kind, CONTINUOUS, x, warmup_steps=0).action[50:] for x in (1, 8))
     assert held.std() == pytest.approx(fresh.std(), rel=0.1)
     assert np.diff(held, axis=0).std() < 0.6 * np.diff(fresh, axis=0).std()
@@ -59,11 +60,14 @@ def test_a_sample_after_a_greedy_start_takes_a_new_key():
 
 def test_an_episode_starts_with_a_new_key():
     held, first = np.ones((4, 2), np.uint32), np.array([True, False, True, False])
-    draws, after = Hold(100_000).draw(
-        lambda _, key: jax.random.uniform(key), np.zeros(4), held, first, drive.key()
-    )
-    assert ((after != held).any(axis=1) == first).all()
-    assert len(set(draws.tolist())) == 3  # The two that go on have one key.
+    settings = drive.small(noise_hold_steps=100_000)
+    agent, state = drive.fresh(settings, drive.spaces_of(CONTINUOUS), shaken=False)
+    timestep = drive.timestep_of(agent.spaces, np.zeros((4, 3), np.float32))._replace(first=first)
+    act = jax.jit(functools.partial(agent.actor.act, explore=True))
+    carry = agent.actor.init_carry(4)._replace(noise_key=held)
+    actions, after, _ = act(agent.snapshot(state), carry, timestep, drive.key())
+    assert ((after.noise_key != held).any(axis=1) == first).all()
+    assert len(set(actions.ravel().tolist())) == 3  # The two that go on have one key.
 
 
 def test_a_resumed_run_keeps_its_keys(tmp_path):

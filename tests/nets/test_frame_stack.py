@@ -23,10 +23,11 @@ def test_stacks_equal_gymnasiums_across_rollouts_and_resets():
         source = resolve(env, None, None)
         settings = drive.small(frame_stack=frames, normalize_observations=False)
         agent, state = drive.fresh(settings, source.spaces)
-        encoder, rollout = agent.actor.network.encoder, drive.rollouts(agent, state, source, 2)[1]
-        inputs = encoder.inputs
-        rows.append([inputs(inputs.init(), x.obs, x.earlier) for x in encoder.senses(rollout)])
-        rows[-1].append(rollout.extras.log_prob)
+        encoder, rollout = agent.actor.encoder, drive.rollouts(agent, state, source, 2)[1]
+        batch, inputs = agent.rollout_batch(rollout), encoder.inputs
+        both = batch.inputs, batch.next_inputs(encoder)
+        rows.append([inputs(inputs.init(), x.obs, x.earlier) for x in both])
+        rows[-1].append(batch.log_prob)
     assert rows[0][0][0].shape == (16, 4, 4, 1)
     drive.assert_trees_close(*jax.device_get(rows), 1e-6)
 

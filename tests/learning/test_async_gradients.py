@@ -1,16 +1,15 @@
-import dataclasses
-
 import jax
 import numpy as np
 import optax
 import pytest
-from upslope.learning.epochs import EpochAgent, State
 
 import upslope as up
 from tests.support import drive, probes
 from upslope.envs.spec import resolve
+from upslope.learning.async_gradients import AsyncGradientLearner
+from upslope.learning.on_policy import OnPolicyLearner, OnPolicyState
 
-GROUPS = "critic", "actor", "termination"
+PULL_PERIODS = {"critic": 2, "actor": 3, "termination": 2}
 
 
 def setup(count=1, **changes):
@@ -27,10 +26,10 @@ def setup(count=1, **changes):
 @pytest.mark.slow
 def test_one_worker_that_always_pulls_is_the_plain_learner():
     agent, state, (rollout,), hyperparameters = setup(memory="gru")
-    plain = EpochAgent(agent.actor, agent.spaces, agent.rollout_shape, agent.window_steps)
+    plain = OnPolicyLearner(agent.agent, agent.spaces)
     ours, theirs = (
-        jax.jit(feed.learn)(start, None, rollout, hyperparameters, drive.key())[0][:2]
-        for feed, start in ((agent, state), (plain, State(*state[:2])))
+        jax.jit(learner.learn)(start, None, rollout, hyperparameters, drive.key())[0][:2]
+        for learner, start in ((agent, state), (plain, OnPolicyState(*state[:2])))
     )
     drive.assert_trees_close(ours, tuple(theirs))
 
@@ -43,21 +42,16 @@ def test_workers_gradients_are_taken_at_the_copy_and_applied_in_turn_to_one_opti
 
     @jax.jit
     def by_hand(model):
-        model = agent.actor.observe(model, rollout, hyperparameters)
-        batch, critic = (
-            drive.prepared(agent, model, rollout, hyperparameters)[2],
-            model.params["critic"],
-        )
-        losses, memory = (
-            agent.actor.phases(model.statistics, hyperparameters)[0].losses,
-            optimizer.init(critic),
-        )
+        net, batch, _ = agent.prepare_rollout(model, rollout, hyperparameters, drive.key())
+        phase, critic = agent.phases(hyperparameters)[0], net.params["critic"]
+        momentum = optimizer.init(critic)
+
+        def loss(params, own):
+            return phase.evaluate(net.with_params(params), batch).losses["q"][0, own].mean()
+
         for worker in range(2):
-            own = (
-                np.arange(64) % 4 % 2 == worker
-            )  # The windows are in the order of time, then copy.
-            loss = lambda params, own=own: losses(params, batch)[0]["q"][0, own].mean()  # noqa: E731
-            step, memory = optimizer.update(jax.grad(loss)(model.params)["critic"], memory)
+            own = np.arange(64) % 4 % 2 == worker  # The windows are by time, then environment.
+            step, momentum = optimizer.update(jax.grad(loss)(net.params, own)["critic"], momentum)
             critic = optax.apply_updates(critic, step)
         return critic
 
@@ -70,16 +64,14 @@ def test_each_group_is_pulled_whole_at_its_own_period_and_is_stale_in_between():
     agent, start, (rollout,), hyperparameters = setup(
         normalize_observations=False, scale_rewards=False
     )
-    agent = dataclasses.replace(
-        agent, pull_periods=(("critic", 2), ("actor", 3), ("termination", 2))
-    )
-    state = start._replace(pulled={group: start.model.params[group] for group in GROUPS})
+    agent = AsyncGradientLearner(agent.agent, agent.spaces, pull_periods=PULL_PERIODS)
+    state = start._replace(pulled={group: start.model.params[group] for group in PULL_PERIODS})
     learn, losses = jax.jit(agent.learn), []
     for count in range(1, 5):
         state, _, metrics = learn(state, None, rollout, hyperparameters, drive.key())
         losses.append(float(metrics["loss/q"].value))
         held, (shared,) = agent.snapshot(state), agent.policies(state)
-        for group, period in agent.pull_periods:
+        for group, period in PULL_PERIODS.items():
             same = jax.tree.leaves(
                 jax.tree.map(np.array_equal, held.params[group], shared.params[group])
             )
