@@ -1,4 +1,4 @@
-"""Rematerialisation: keep fewer activations, and compute them again in the backward pass.
+"""Rematerialization (gradient checkpointing): recompute activations in the backward pass.
 
 Gradients do not change. It must wrap steps or blocks inside a loss; around the whole loss it would
 save nothing.
@@ -26,7 +26,7 @@ __all__ = ["chain", "mark", "scan"]
 Mode = Literal["marked", "products", "segments"]
 
 _MARK = "upslope"
-_KEPT = {
+_POLICIES = {
     "marked": jax.checkpoint_policies.save_only_these_names(_MARK),
     "products": jax.checkpoint_policies.dots_saveable,
     "segments": None,
@@ -69,11 +69,11 @@ def chain(blocks: Sequence[Callable[[Any], Any]], x: Any, mode: Mode | None = "s
         def segment(x: Any, start: int = start) -> Any:
             return functools.reduce(lambda x, block: block(x), blocks[start : start + size], x)
 
-        x = segment(x) if mode is None else _kept_apart(_recomputed(segment, mode), x)
+        x = segment(x) if mode is None else _in_branch(_recomputed(segment, mode), x)
     return x
 
 
-def _kept_apart(function: Callable[[Any], Any], x: Any) -> Any:
+def _in_branch(function: Callable[[Any], Any], x: Any) -> Any:
     """`function(x)`, in a branch that is always taken.
 
     Outside a loop, XLA's CPU compiler merges a recomputation with the first computation, and so
@@ -99,7 +99,7 @@ def _kept_apart(function: Callable[[Any], Any], x: Any) -> Any:
 def _recomputed(function: Callable[..., Any], mode: Mode | None, prevent_cse: bool = True) -> Any:
     if mode is None:
         return function
-    policy = _KEPT[one_of("rematerialisation mode", mode, _KEPT)]
+    policy = _POLICIES[one_of("rematerialisation mode", mode, _POLICIES)]
     return jax.checkpoint(function, policy=policy, prevent_cse=prevent_cse)
 
 

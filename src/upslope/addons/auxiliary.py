@@ -44,14 +44,16 @@ class Auxiliary(NamedAddon):
     inverse: Scheduled = setting(0.0, "Coefficient of the inverse dynamics loss.", least=0)
     slowness: Scheduled = setting(0.0, "Coefficient that keeps successive features close.", least=0)
     diversity: Scheduled = setting(0.0, "Coefficient that keeps unrelated features apart.", least=0)
-    value: Scheduled = setting(1.0, "A factor on the agent's own value loss.", least=0)
-    probes: tuple[str, ...] = setting((), "Terms that train only their own heads.")
+    value: Scheduled = setting(1.0, "Coefficient on the agent's own value loss.", least=0)
+    probes: tuple[str, ...] = setting(
+        (), "Losses that train only their own heads, as probes of the features."
+    )
     training: Literal["simultaneous", "alternating", "pretraining"] = setting(
-        "simultaneous", "simultaneous, alternating or pretraining."
+        "simultaneous", "When the losses are trained: simultaneous, alternating or pretraining."
     )
     pretraining_share: float = setting(
         0.1,
-        "The share of the run that pretraining takes.",
+        "Fraction of the run that pretraining takes.",
         above=0,
         most=1,
         needs=Requires(
@@ -59,7 +61,7 @@ class Auxiliary(NamedAddon):
         ),
     )
     fuse: Callable[..., Any] | None = setting(
-        None, "Fuse their gradient with the task's: bisector, pcgrad, upgrad or a function."
+        None, "Gradient fusion with the task's loss: bisector, pcgrad, upgrad or a function."
     )
     learning_rate: Scheduled = setting(
         1e-3, "Adam learning rate of the separate auxiliary phases.", least=0
@@ -87,15 +89,15 @@ class Auxiliary(NamedAddon):
         return {**super().values(), "fuse": next(known, self.fuse)}
 
     def schedules(self) -> dict[str, Linear]:
-        """The weights in use. A probe that was given none has 1."""
+        """The coefficients in use. A probe that was given none has 1."""
         used = [*self._shaping, *self.probes, "learning_rate"] + ["value"] * self._scales_value
-        lines = {name: as_schedule(getattr(self, name)) for name in used}
-        lines |= {name: as_schedule(1) for name in self.probes if not self._has_weight(name)}
-        clock = PROGRESS_SCHEDULE if self.training == "pretraining" and self._shaping else {}
-        return {f"auxiliary/{name}": line for name, line in lines.items()} | clock
+        schedules = {name: as_schedule(getattr(self, name)) for name in used}
+        schedules |= {name: as_schedule(1) for name in self.probes if not self._has_weight(name)}
+        progress = PROGRESS_SCHEDULE if self.training == "pretraining" and self._shaping else {}
+        return {f"auxiliary/{name}": schedule for name, schedule in schedules.items()} | progress
 
     def require_time(self, warmup_share: float) -> None:
-        """Refuse pretraining that would be over before the first update."""
+        """Raise if pretraining would be over before the first update."""
         is_pretraining = self.training == "pretraining" and self._shaping
         if is_pretraining and warmup_share >= self.pretraining_share:
             raise UpslopeError(
@@ -115,15 +117,15 @@ class Auxiliary(NamedAddon):
     def apply(self, phases: dict[str, Phase], net: Net) -> list[Phase]:
         """The terms, in the last phase that trains the features or in one of their own."""
         representation = Representation(net.networks)
-        self._refuse_unsound(representation)
+        self._validate(representation)
         if self._scales_value:
             phases = {name: _with_value_scaled(phase) for name, phase in phases.items()}
         group, changed = representation.group, dict(phases)
-        home = [*phases.values()][:1] + [x for x in phases.values() if group in x.trains]
+        host = [*phases.values()][:1] + [x for x in phases.values() if group in x.trains]
         if self._shaping and self.training == "simultaneous":
-            changed[home[-1].name] = self._joined(home[-1], representation)
+            changed[host[-1].name] = self._joined(host[-1], representation)
         elif self._shaping:
-            own = self._own_phase("auxiliary", self._shaping, home[-1], net)
+            own = self._own_phase("auxiliary", self._shaping, host[-1], net)
             if self.training == "pretraining":
                 when = net.hyperparameters[PROGRESS] < self.pretraining_share
                 changed = {
@@ -135,7 +137,7 @@ class Auxiliary(NamedAddon):
                 )
             changed["auxiliary"] = dataclasses.replace(own, trains=(group, "auxiliary"))
         if self.probes:
-            changed["probes"] = self._own_phase("probes", self.probes, home[-1], net)
+            changed["probes"] = self._own_phase("probes", self.probes, host[-1], net)
         return list(changed.values())
 
     @property
@@ -148,38 +150,38 @@ class Auxiliary(NamedAddon):
         return as_schedule(self.value) != as_schedule(1)
 
     def _has_weight(self, term: str) -> bool:
-        line = as_schedule(getattr(self, term))
-        return bool(line.start or line.end)
+        schedule = as_schedule(getattr(self, term))
+        return bool(schedule.start or schedule.end)
 
-    def _joined(self, home: Phase, representation: Representation) -> Phase:
+    def _joined(self, host: Phase, representation: Representation) -> Phase:
         def loss(net: Net, batch: Batch) -> LossOutput:
-            task, added = home.evaluate(net, batch), _loss("auxiliary", self._shaping, net, batch)
+            task, added = host.evaluate(net, batch), _loss("auxiliary", self._shaping, net, batch)
             check_unique([*task.losses, *added.losses])
             return LossOutput(task.losses | added.losses, task.metrics | added.metrics, task.state)
 
-        rule = home.rule
+        rule = host.rule
         if self.fuse:
             if not isinstance(rule, Descent) or rule.fuse:
                 raise UpslopeError(
-                    f"The phase {home.name!r} already fuses two gradients, and takes no third. "
+                    f"The phase {host.name!r} already fuses two gradients, and takes no third. "
                     "Leave Auxiliary's fuse out, and its terms will count as part of the task."
                 )
             scope = representation.flags
             rule = dataclasses.replace(rule, fuse=self.fuse, against=self._shaping, scope=scope)
-        trains = dict.fromkeys([*home.trains, representation.group, "auxiliary"])
-        frames = _frames("auxiliary", self._shaping, home.frames)
-        return dataclasses.replace(home, trains=[*trains], loss=loss, rule=rule, frames=frames)
+        trains = dict.fromkeys([*host.trains, representation.group, "auxiliary"])
+        frames = _frames("auxiliary", self._shaping, host.frames)
+        return dataclasses.replace(host, trains=[*trains], loss=loss, rule=rule, frames=frames)
 
-    def _own_phase(self, name: str, terms: Sequence[str], home: Phase, net: Net) -> Phase:
-        """On batches like those of `home`, with an optimizer and a clip of its own."""
-        batches = home.batches
+    def _own_phase(self, name: str, terms: Sequence[str], host: Phase, net: Net) -> Phase:
+        """A phase on batches like those of `host`, with its own optimizer and gradient clip."""
+        batches = host.batches
         if isinstance(batches, Epochs):
             batches = Epochs(batches.epochs, batches.minibatch_size)
         rule = adam(net.hyperparameters["auxiliary/learning_rate"], self.max_grad_norm)
         loss, frames = functools.partial(_loss, name, terms), _frames(name, terms, None)
         return Phase(name, [name], loss, rule, batches=batches, frames=frames)
 
-    def _refuse_unsound(self, representation: Representation) -> None:
+    def _validate(self, representation: Representation) -> None:
         if self._shaping and not representation.has_weights:
             raise UpslopeError(
                 "Auxiliary losses have nothing to shape, as this agent has no encoder weights and "
@@ -232,7 +234,7 @@ def _frames(group: str, names: Sequence[str], before: Any) -> Any:
 
 
 def _copy_target(group: str, net: Net, _: Any) -> Net:
-    """The phases that move the target networks stand still during pretraining."""
+    """The phases that move the target networks do not run during pretraining."""
     if group not in (target := net.params.get("target", {})):
         return net
     return net.with_params({**net.params, "target": {**target, group: net.params[group]}})

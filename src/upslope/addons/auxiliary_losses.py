@@ -26,7 +26,7 @@ class Steps(NamedTuple):
     next_features: Array
     action: Tree
     reward: Array
-    """In standard deviations from the mean."""
+    """Standardized."""
     seen: list[Array]
     """The observation, as `Inputs.targets` gives it."""
     weight: Array
@@ -79,7 +79,7 @@ class Objectives:
         return jnp.stack(errors).mean(axis=0)
 
     def rebuilt(self, params: Params, steps: Steps) -> list[Array]:
-        """What the autoencoder makes of each leaf of `steps.seen`."""
+        """The autoencoder's reconstruction of each leaf of `steps.seen`."""
         leaves = {name: net(params[name], steps.features) for name, net in self._images.items()}
         if net := self._vectors.get("vector"):
             sizes = {str(i): x.shape[-1] for i, x in enumerate(steps.seen) if str(i) not in leaves}
@@ -89,7 +89,7 @@ class Objectives:
         return [leaves.get(str(i), x) for i, x in enumerate(steps.seen)]
 
     def forward(self, params: Params, steps: Steps) -> Array:
-        """The squared error of the next features. They are held fixed, or all could shrink to 0."""
+        """The squared error of the next features. A stop-gradient keeps them from collapsing."""
         predicted = self._heads["forward"].with_params(params)(self._with_action(steps))
         return _squared_error(predicted, jax.lax.stop_gradient(steps.next_features))
 
@@ -110,7 +110,7 @@ class Objectives:
         return jnp.square(steps.features - steps.next_features).sum(axis=-1)
 
     def diversity(self, params: Params, steps: Steps) -> Array:
-        """The mean of exp(-squared distance) over neighbours, once the rows are shuffled."""
+        """The mean of exp(-squared distance) over neighbors, once the rows are shuffled."""
         (order,) = permutations(steps.key, 1, steps.weight.size)
         features, real = jax.lax.collapse(steps.features, 0, 2)[order], steps.weight.ravel()[order]
         closeness = jnp.exp(-jnp.square(features[1:] - features[:-1]).sum(axis=-1))
@@ -137,13 +137,13 @@ def _output_size(leaf: Leaf) -> int:
 
 
 def _as_taken(leaf: Leaf, action: Tree) -> Array:
-    """An on-policy agent keeps its draws unclipped, but the environment saw them within bounds."""
+    """On-policy agents store unclipped samples, but the environment saw them within bounds."""
     value: Array = leaf.pick(action)
     if leaf.kind != "box":
         return value
-    centre, half_width = leaf.unit
+    center, half_width = leaf.unit
     low, high = (
-        np.broadcast_to((bound - centre) / np.where(half_width > 0, half_width, 1), value.shape)
+        np.broadcast_to((bound - center) / np.where(half_width > 0, half_width, 1), value.shape)
         for bound in (leaf.low.clip(min=-1e30), leaf.high.clip(max=1e30))
     )
     return value.clip(low.astype(np.float32), high.astype(np.float32))

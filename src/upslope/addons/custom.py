@@ -25,7 +25,7 @@ from upslope.rules.descent import Descent, as_rule
 
 @dataclass(frozen=True)
 class UseRule(Addon):
-    """Replace the rule of a phase, its clip and learning rate included.
+    """Replace the rule of a phase, its gradient clip and learning rate included.
 
     `rule` is a rule from `upslope.rules`, one of your own, or a plain optax transformation.
     """
@@ -137,7 +137,7 @@ class Loss(_Function):
             stream = zlib.crc32(self.name.encode()) >> 1
             batch = batch.replace(key=jax.random.fold_in(batch.key, stream))
             term = net.hyperparameters[self._weight_name] * self._values(net, batch)
-            self._warn_if_idle(phase, net, batch)
+            self._warn_if_no_gradient(phase, net, batch)
             return output._replace(losses={**output.losses, self.name: term})
 
         return [dataclasses.replace(phase, loss=loss)]
@@ -153,7 +153,7 @@ class Loss(_Function):
                 f"{', '.join(names)}. Name one of those, or another phase with phase=."
             )
 
-    def _warn_if_idle(self, phase: Phase, net: Net, batch: Batch) -> None:
+    def _warn_if_no_gradient(self, phase: Phase, net: Net, batch: Batch) -> None:
         def values(trained: Params) -> Array:
             return self._values(net.with_params(net.params | trained), batch)
 

@@ -28,29 +28,43 @@ _SPARSITY = Requires("sparsity", lambda values: values["sparsity"] is not None)
 
 @dataclass(frozen=True, kw_only=True)
 class Prune(NamedAddon):
-    """Dynamic Network Surgery on an agent's networks. Times are shares of the run."""
+    """Dynamic Network Surgery on an agent's networks. Times are fractions of the run."""
 
     name: ClassVar[str] = "prune"
     stage: ClassVar[int] = 3
 
-    sparsity: float | None = setting(None, "The final share to mask.", least=0, most=0.9999)
-    threshold: float | None = setting(None, "Or mask the weights below this size.", least=0)
-    deviations: float | None = setting(None, "Or below a layer's mean size plus so many sd.")
-    splice: bool = setting(True, "Let masked weights come back; false is gradual pruning.")
+    sparsity: float | None = setting(
+        None, "Target sparsity: the final fraction of weights to prune.", least=0, most=0.9999
+    )
+    threshold: float | None = setting(
+        None, "Prune by a fixed magnitude threshold instead.", least=0
+    )
+    deviations: float | None = setting(
+        None, "Prune below each layer's mean magnitude plus this many standard deviations."
+    )
+    splice: bool = setting(True, "Let pruned weights regrow; false is gradual magnitude pruning.")
     allocation: Literal["erk", "uniform"] = setting(
-        "erk", "erk spares small layers, or uniform.", needs=_SPARSITY
+        "erk", "Sparsity by layer: erk, which spares small layers, or uniform.", needs=_SPARSITY
     )
-    groups: tuple[str, ...] | None = setting(None, "Parameter groups; none is all of the agent's.")
-    start_share: float = setting(0.1, "When pruning starts.", least=0, most=1)
+    groups: tuple[str, ...] | None = setting(
+        None, "Parameter groups to prune; none is all of the agent's."
+    )
+    start_share: float = setting(0.1, "Fraction of the run before pruning starts.", least=0, most=1)
     ramp_share: float = setting(
-        0.5, "How long it takes to reach the sparsity.", least=0, most=1, needs=_SPARSITY
+        0.5, "Fraction of the run over which sparsity ramps up.", least=0, most=1, needs=_SPARSITY
     )
-    stop_share: float = setting(0.75, "When masks stop changing.", least=0, most=0.99)
+    stop_share: float = setting(
+        0.75, "Fraction of the run after which masks are frozen.", least=0, most=0.99
+    )
     period_share: float = setting(
-        0.01, "By sparsity, the most time between refreshes.", least=1e-6, needs=_SPARSITY
+        0.01, "Maximum fraction of the run between mask refreshes.", least=1e-6, needs=_SPARSITY
     )
-    refresh_decay: float = setting(1e-3, "How fast refreshes thin out.", least=0, needs=_SPLICE)
-    refresh_power: float = setting(1.0, "The power of that decay.", least=0, needs=_SPLICE)
+    refresh_decay: float = setting(
+        1e-3, "Decay rate of the probability of a mask refresh.", least=0, needs=_SPLICE
+    )
+    refresh_power: float = setting(
+        1.0, "Exponent of the decay of the refresh probability.", least=0, needs=_SPLICE
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,11 +79,10 @@ class Prune(NamedAddon):
 
     @property
     def ready_share(self) -> float:
-        """When the ramp ends, or else the first mask is made."""
+        """The fraction of the run at which the ramp ends, or else the first mask is made."""
         return self.start_share + (1e-6 if self.sparsity is None else self.ramp_share)
 
     def schedules(self) -> dict[str, Linear]:
-        """The run's clock."""
         return PROGRESS_SCHEDULE
 
     def init(self, net: Net, key: Array) -> Params:
@@ -78,13 +91,13 @@ class Prune(NamedAddon):
         has_popart = isinstance(net.normalizer, ReturnNormalizer) and net.agent.scale_rewards
         rescaled = ("critic/output/",) * has_popart
 
-        def is_open(group: Params) -> Any:
+        def is_prunable(group: Params) -> Any:
             flags = [not name.startswith(rescaled) for name in by_name(group)]
             return jax.tree.unflatten(jax.tree.structure(group), flags)
 
         cuts: Cuts = {}
         for group in self._groups(net):
-            cuts |= first_cuts(self._surgery, {group: net.params[group]}, is_open)
+            cuts |= first_cuts(self._surgery, {group: net.params[group]}, is_prunable)
         if not cuts:
             raise UpslopeError(f"There is nothing to prune in {', '.join(self._groups(net))}.")
         return {"masks": cuts}
@@ -117,7 +130,7 @@ class Prune(NamedAddon):
 
 @dataclass(frozen=True, kw_only=True)
 class _MaskedPhase(Phase):
-    """It keeps the masks among the parameters, where every phase finds them."""
+    """A phase that keeps its masks among the parameters, where every phase finds them."""
 
     pruned: Pruned
     time: Array
@@ -125,7 +138,7 @@ class _MaskedPhase(Phase):
     def step(
         self, net: Net, rule_state: Any, batch: Batch, key: Array
     ) -> tuple[Params, Any, Metrics]:
-        inner = dataclasses.replace(self, rule=_OnTheRunsClock(self.pruned, self.time))
+        inner = dataclasses.replace(self, rule=_PrunedByProgress(self.pruned, self.time))
         state = rule_state, net.params["masks"]
         params, (rule_state, cuts), metrics = Phase.step(inner, net, state, batch, key)
         if "target" in params:
@@ -137,7 +150,7 @@ class _MaskedPhase(Phase):
 
 
 @dataclass(frozen=True)
-class _OnTheRunsClock:
+class _PrunedByProgress:
     pruned: Pruned
     time: Array
 

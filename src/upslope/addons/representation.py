@@ -42,9 +42,11 @@ class Representation:
 
     def features(self, net: Net, batch: Batch) -> tuple[Array, Array]:
         """The features [T, B, size] of each row, and of its true next observation."""
-        now, later = batch.encode_with_next(net[self._encoder_name], net.normalizer.network_inputs)
+        current, following = batch.encode_with_next(
+            net[self._encoder_name], net.normalizer.network_inputs
+        )
         if not self._layers:
-            return now, later
+            return current, following
         stacks = [functools.reduce(operator.getitem, path, net.params) for path in self._paths]
         layers: list[Any] = [layer for stack in stacks for layer in stack]
-        return self._layers(layers, now), self._layers(layers, later)
+        return self._layers(layers, current), self._layers(layers, following)

@@ -29,7 +29,7 @@ class Categorical(NamedTuple):
         return jax.random.categorical(key, self.log_probs).astype(jnp.int32)
 
     def mode(self) -> Array:
-        """The likeliest indices."""
+        """The most probable indices [..., entries]."""
         return self.log_probs.argmax(axis=-1).astype(jnp.int32)
 
     def summary(self) -> Array:
@@ -53,7 +53,7 @@ class Categorical(NamedTuple):
 
 
 class Gaussian(NamedTuple):
-    """Independent normals [..., entries]. An entry that is not `free` is 0 and counts nothing."""
+    """Independent normals [..., entries]. An entry that is not `free` is 0 and adds no term."""
 
     mean: Array
     log_std: Array
@@ -65,11 +65,9 @@ class Gaussian(NamedTuple):
         return jnp.where(self.free, self.mean + jnp.exp(self.log_std) * noise, 0)
 
     def mode(self) -> Array:
-        """The mean."""
         return jnp.where(self.free, self.mean, 0)
 
     def summary(self) -> Array:
-        """The mean."""
         return self.mode()
 
     def log_prob(self, values: Array) -> Array:
@@ -92,41 +90,39 @@ class Gaussian(NamedTuple):
 
 
 def squash(gaussian: Gaussian, key: Array) -> tuple[Array, Array]:
-    """The tanh of a reparameterised draw [..., entries], and its log-density [...]."""
+    """The tanh of a reparameterized sample [..., entries], and its log-density [...]."""
     noise = jax.random.normal(key, gaussian.mean.shape, gaussian.mean.dtype)
-    drawn = gaussian.mean + jnp.exp(gaussian.log_std) * noise
-    # From the noise and not from the draw, in which a tiny spread would be rounded away.
+    sample = gaussian.mean + jnp.exp(gaussian.log_std) * noise
+    # From the noise, since a tiny standard deviation would be rounded away in the sample.
     normal = -0.5 * (noise**2 + math.log(2 * math.pi)) - gaussian.log_std
-    log_slope = 2 * (math.log(2) - drawn - jax.nn.softplus(-2 * drawn))
-    log_density = jnp.where(gaussian.free, normal - log_slope, 0).sum(axis=-1)
-    return jnp.where(gaussian.free, jnp.tanh(drawn), 0), log_density
+    log_jacobian = 2 * (math.log(2) - sample - jax.nn.softplus(-2 * sample))
+    log_density = jnp.where(gaussian.free, normal - log_jacobian, 0).sum(axis=-1)
+    return jnp.where(gaussian.free, jnp.tanh(sample), 0), log_density
 
 
 def squashed_log_prob(gaussian: Gaussian, values: Array) -> Array:
     """The log-density [...] of `squash` at values [..., entries], kept just inside -1 and 1."""
     values = values.clip(-1 + 1e-6, 1 - 1e-6)
-    log_slope = jnp.where(gaussian.free, jnp.log1p(-values) + jnp.log1p(values), 0).sum(axis=-1)
-    return gaussian.log_prob(jnp.arctanh(values)) - log_slope
+    log_jacobian = jnp.where(gaussian.free, jnp.log1p(-values) + jnp.log1p(values), 0).sum(axis=-1)
+    return gaussian.log_prob(jnp.arctanh(values)) - log_jacobian
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Joint:
-    """Independent parts, one per leaf of an action space, which together give one ratio.
+    """The product of independent distributions, one per leaf of an action space.
 
-    Actions are nested like the space and on the internal scale.
+    Actions are nested like the space and on the internal scale, where a bounded Box spans -1 to 1.
     """
 
     space: Space = field(metadata={"static": True})
     parts: tuple[Any, ...]
 
     def sample(self, key: Array) -> Tree:
-        """A drawn action."""
         keys = jax.random.split(key, len(self.parts)) if len(self.parts) > 1 else [key]
         return self._nest([part.sample(k) for part, k in zip(self.parts, keys, strict=True)])
 
     def mode(self) -> Tree:
-        """The likeliest action."""
         return self._nest([part.mode() for part in self.parts])
 
     def summary(self) -> Array:

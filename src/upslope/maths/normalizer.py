@@ -1,4 +1,4 @@
-"""Running standardisation of observations, with a scale that outliers do not set."""
+"""Running standardization of observations, with a scale that outliers do not set."""
 
 from typing import NamedTuple
 
@@ -8,13 +8,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 LINEAR_RANGE = 10.0
-"""Standard scores beyond this grow logarithmically."""
+"""Standard scores (z-scores) beyond this grow logarithmically."""
 _LARGEST_SCORE = 100.0
 _OUTLIER_DISTANCE = 10.0
 _OUTLIER_SHARE = 0.05
 """Values that are more common than this are no outliers, unless they are one sentinel."""
 _SENTINEL_DISTANCE = 100.0
-_INFLATION, _MOST_STRAYS = 30.0, 100
+_INFLATION, _MAX_OUTLIERS = 30.0, 100
 _QUANTILE_ROWS = 64
 _NUMBERS_AT_ONCE = 2**20
 _RELATIVE_ROUNDING = 1e-7
@@ -22,7 +22,7 @@ _FARTHEST = 1e18  # Its square still fits in float32.
 
 
 class Group(NamedTuple):
-    """Some of the samples of each entry."""
+    """The weighted moments of a subset of the samples, for each entry."""
 
     share: Array
     mean: Array
@@ -32,26 +32,26 @@ class Group(NamedTuple):
 
     @classmethod
     def of(cls, values: Array, weights: Array) -> "Group":
-        """Of weighted values [n, ...]. Those with no weight may be anything."""
+        """The moments of weighted values [n, ...]. A value of weight 0 may be anything."""
         share = weights.sum(axis=0)
         weights = weights / jnp.maximum(share, 1e-30)[None]
         # Sums about one of the values are accurate far from 0, and exact for a constant.
-        metadata = jnp.where(share > 0, jnp.where(weights > 0, values, -jnp.inf).max(axis=0), 0)
-        gaps = jnp.where(weights > 0, values - metadata[None], 0)
+        origin = jnp.where(share > 0, jnp.where(weights > 0, values, -jnp.inf).max(axis=0), 0)
+        gaps = jnp.where(weights > 0, values - origin[None], 0)
         shift = (weights * gaps).sum(axis=0)
         gaps = abs(gaps - shift[None])
-        return cls(share, metadata + shift, (weights * gaps * gaps).sum(0), (weights * gaps).sum(0))
+        return cls(share, origin + shift, (weights * gaps * gaps).sum(0), (weights * gaps).sum(0))
 
     def merged(self, other: "Group") -> "Group":
-        """Both together (Chan et al. 1979)."""
+        """The moments of the union of two groups (Chan et al. 1979)."""
         share = self.share + other.share
         part = other.share / jnp.maximum(share, 1e-30)
         shift = jnp.where(part > 0, other.mean - self.mean, 0)
         mean = jnp.where(self.share > 0, self.mean + part * shift, other.mean)
-        spread = other.variance + (1 - part) * shift * shift
+        other_variance = other.variance + (1 - part) * shift * shift
         ours = jnp.maximum(self.deviation, part * abs(shift))
         theirs = jnp.maximum(other.deviation, (1 - part) * abs(shift))
-        variance = self.variance + part * (spread - self.variance)
+        variance = self.variance + part * (other_variance - self.variance)
         return Group(share, mean, variance, ours + part * (theirs - ours))
 
     @property
@@ -65,7 +65,7 @@ class Group(NamedTuple):
         return self.deviation / jnp.maximum(4 * self.size, 1e-30)
 
     def times(self, weight: Array) -> "Group":
-        """With its share multiplied."""
+        """The same moments, with `share` multiplied by `weight`."""
         return self._replace(share=weight * self.share)
 
     def is_constant(self, rounding: ArrayLike) -> Array:
@@ -92,19 +92,22 @@ class Normalizer(NamedTuple):
 
     @classmethod
     def empty(cls, shape: tuple[int, ...] = ()) -> "Normalizer":
-        """One that leaves small values unchanged until the first samples arrive."""
+        """A normalizer that leaves small values unchanged until the first samples arrive."""
         zeros = jnp.zeros(shape, jnp.float32)
         return cls(zeros, zeros + 1, zeros + _LARGEST_SCORE, jnp.stack([zeros] * 14))
 
     @classmethod
     def of_moments(cls, mean: Array, std: Array) -> "Normalizer":
-        """As after Gaussian samples with these moments."""
+        """The normalizer that Gaussian samples with these moments would give."""
         zeros = jnp.zeros_like(mean)
         inner, ends = Group(zeros + 1, mean, std * std, 0.8 * std), jnp.stack([mean, mean])
-        return cls.empty(mean.shape)._summarised(inner, ends, 0 * ends, 0)  # noqa: SLF001
+        return cls.empty(mean.shape)._summarized(inner, ends, 0 * ends, 0)  # noqa: SLF001
 
     def including(self, batch: Array, before: Array, rounding: ArrayLike = 1e-15) -> "Normalizer":
-        """Merge samples [..., *shape] into so many `before`. Less than `rounding` is no change."""
+        """Add samples [..., *shape] to a count of `before` earlier ones.
+
+        A difference below `rounding` does not count as variation.
+        """
         lead = batch.shape[: batch.ndim - self.mean.ndim]
         rows = jax.lax.collapse(batch.astype(jnp.float32)[None], 0, len(lead) + 1)
         rows = rows.clip(-_FARTHEST, _FARTHEST)
@@ -112,9 +115,9 @@ class Normalizer(NamedTuple):
         count = next(n for n in range(most, 0, -1) if len(rows) % n == 0)
         parts = rows.reshape(count, -1, *rows.shape[1:])
 
-        def add(i: Array, so_far: Normalizer) -> Normalizer:
+        def add(i: Array, current: Normalizer) -> Normalizer:
             return Normalizer._including(
-                so_far, parts[i], before + jnp.float32(i) * parts.shape[1], rounding
+                current, parts[i], before + jnp.float32(i) * parts.shape[1], rounding
             )
 
         # The barrier keeps even one part in a loop, whose small kernels XLA runs more cheaply.
@@ -138,20 +141,21 @@ class Normalizer(NamedTuple):
         """The mean and the summary, with rows added to the bulk: those far nearer than the size.
 
         It takes over once it holds half of all samples, and varies more often than it is missed.
-        Only a few strays may have set the size: an entry that learning has calmed keeps its scale.
+        Only a few outliers may have set the size, so an entry whose variance learning has lowered
+        keeps its scale.
         """
         size, inner, ends, shares = self._parts
         bulk, missed = Group(*self.summary[9:13]), self.summary[13]
-        centre, radius = jnp.where(bulk.share > 0, bulk.mean, rows[0]), size / _INFLATION
+        center, radius = jnp.where(bulk.share > 0, bulk.mean, rows[0]), size / _INFLATION
         takes_over = (bulk.share > 0.5) & ~bulk.is_constant(rounding) & self._is_heavy_tailed
         takes_over &= missed <= bulk.share * jnp.minimum(bulk.frequency, _OUTLIER_SHARE)
-        takes_over &= inner.share * inner.frequency * len(rows) <= _MOST_STRAYS * fresh
-        covered = shares * (abs(ends - centre[None]) <= radius[None])
+        takes_over &= inner.share * inner.frequency * len(rows) <= _MAX_OUTLIERS * fresh
+        covered = shares * (abs(ends - center[None]) <= radius[None])
         whole = bulk._replace(share=inner.share + covered.sum(axis=0))
         refitted = jnp.stack([bulk.size, *whole, *ends, *(shares - covered)])
         head = jnp.where(takes_over[None], refitted, self.summary[:9])
 
-        is_inside = abs(rows - centre[None]) <= radius[None]
+        is_inside = abs(rows - center[None]) <= radius[None]
         grown = bulk.times(1 - fresh).merged(Group.of(rows, is_inside * fresh / len(rows)))
         missed = (1 - fresh) * missed + fresh * (~is_inside).mean(axis=0)
         goes_on = (missed <= grown.share) & ~takes_over
@@ -181,9 +185,9 @@ class Normalizer(NamedTuple):
             lambda: is_near,
         )
         inner = inner.merged(Group.of(values, weights * (is_inner & is_near)))
-        return self._summarised(inner, jnp.stack([low, high]), shares, rounding)
+        return self._summarized(inner, jnp.stack([low, high]), shares, rounding)
 
-    def _summarised(
+    def _summarized(
         self, inner: Group, ends: Array, shares: Array, rounding: ArrayLike
     ) -> "Normalizer":
         """An extreme counts if it is common and no sentinel, or near the rest.
@@ -196,10 +200,12 @@ class Normalizer(NamedTuple):
             low, high = (Group(shares[i] * counted[i], ends[i], zeros, zeros) for i in range(2))
             return inner.merged(low).merged(high)
 
-        # One that has counted gets twice the room, or the scale would jump to and fro.
-        room = 1 + (abs(ends - self.mean[None]) <= _OUTLIER_DISTANCE * self.summary[:1])
-        is_far = abs(ends - inner.mean[None]) > room * _SENTINEL_DISTANCE * inner.size[None]
-        is_common = (shares > _OUTLIER_SHARE) & ~(is_far & (2 * room * shares < inner.share[None]))
+        # An extreme that has counted gets twice the margin, or the scale would oscillate.
+        margin = 1 + (abs(ends - self.mean[None]) <= _OUTLIER_DISTANCE * self.summary[:1])
+        is_far = abs(ends - inner.mean[None]) > margin * _SENTINEL_DISTANCE * inner.size[None]
+        is_common = (shares > _OUTLIER_SHARE) & ~(
+            is_far & (2 * margin * shares < inner.share[None])
+        )
         core = with_ends(is_common)
         gaps = abs(ends - core.mean[None])
         differs = gaps > 4 * (_RELATIVE_ROUNDING * abs(core.mean) + rounding)[None]

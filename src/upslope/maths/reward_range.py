@@ -1,4 +1,4 @@
-"""Telling a reward that is an outlier from one that is large and recurs."""
+"""Clipping of reward outliers, which leaves large rewards alone if they recur."""
 
 from typing import NamedTuple
 
@@ -11,18 +11,17 @@ _OUTLIER_FACTOR = 100.0
 
 
 class RewardRange(NamedTuple):
-    """A reward is clipped at 100 times the fourth largest, until its like has come four times."""
+    """Clips a reward at 100 times the fourth largest, until its size has occurred four times."""
 
     largest: Array
-    """The greatest absolute rewards so far, in falling order."""
+    """The greatest absolute rewards so far, in descending order."""
 
     @classmethod
     def empty(cls) -> "RewardRange":
-        """Before any reward."""
         return cls(jnp.zeros(RECURRENCES, jnp.float32))
 
     def including(self, rewards: Array) -> "RewardRange":
-        """With more rewards [T, ...]. A step counts once, as copies may all read one bad row."""
+        """Add rewards [T, ...]. A step counts once, as all environments may read one bad row."""
         steps = abs(rewards).reshape(len(rewards), -1).max(axis=1)
         sizes = jnp.concatenate([self.largest, steps.astype(jnp.float32)])
         return RewardRange(jax.lax.top_k(sizes, RECURRENCES)[0])
@@ -34,11 +33,10 @@ class RewardRange(NamedTuple):
 
     @property
     def limit(self) -> Array:
-        """Where rewards are clipped. While few have been other than 0, the least decides."""
+        """The clip on rewards. Until four have been nonzero, the smallest of those sets it."""
         return _OUTLIER_FACTOR * jnp.where(self.largest > 0, self.largest, jnp.inf).min()
 
     def clipped(self, rewards: Array) -> Array:
-        """Rewards within the limit."""
         return jnp.clip(rewards, -self.limit, self.limit)
 
     def shrinkage(self, earlier: "RewardRange") -> Array:

@@ -39,12 +39,11 @@ class RunningMeanStd(NamedTuple):
         return RunningMeanStd(samples, self.mean + share * shift, variance)
 
     def times(self, factor: Array) -> "RunningMeanStd":
-        """Those of the same samples, each multiplied by `factor`."""
+        """The moments of the same samples, each multiplied by `factor`."""
         return self._replace(mean=factor * self.mean, variance=factor * (factor * self.variance))
 
     @property
     def is_empty(self) -> Array:
-        """Whether no sample has arrived yet."""
         return jnp.equal(self.samples.as_float(), 0)
 
     @property

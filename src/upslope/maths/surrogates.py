@@ -1,4 +1,4 @@
-"""Per-item objectives of policy-gradient methods."""
+"""Per-transition objectives of policy-gradient methods."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 
 def clipped_surrogate(ratios: Array, advantages: Array, clip: ArrayLike) -> Array:
-    """The pessimistic objective that PPO maximises (Schulman et al. 2017)."""
+    """The clipped surrogate objective that PPO maximizes (Schulman et al. 2017)."""
     assert ratios.shape == advantages.shape
     return jnp.minimum(ratios * advantages, jnp.clip(ratios, 1 - clip, 1 + clip) * advantages)
 
@@ -18,10 +18,10 @@ def two_side_surrogate(ratios: Array, advantages: Array, clip: ArrayLike) -> Arr
 
 
 def value_error(values: Array, targets: Array, old_values: Array, clip: Array | None) -> Array:
-    """Squared error; with `clip`, the larger of it and that of a value held near the old one."""
+    """Squared error; with `clip`, the larger of it and that of the clipped value, as in PPO."""
     assert values.shape == targets.shape == old_values.shape
     error = jnp.square(values - targets)
     if clip is None:
         return error
-    held = old_values + jnp.clip(values - old_values, -clip, clip)
-    return jnp.maximum(error, jnp.square(held - targets))
+    clipped = old_values + jnp.clip(values - old_values, -clip, clip)
+    return jnp.maximum(error, jnp.square(clipped - targets))

@@ -1,4 +1,4 @@
-"""Targets and choices of value-based methods."""
+"""TD targets, losses and action selection for value-based methods."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from upslope.maths.returns import gae
 def n_step(
     rewards: Array, terminated: Array, acted: Array, gamma: ArrayLike, n: int
 ) -> tuple[Array, Array, Array]:
-    """The sum of up to n rewards, its discount and the steps taken, [T, B] from [T + n - 1, B].
+    """The n-step return, its discount and the steps taken, [T, B] from [T + n - 1, B].
 
     A sum stops before the first row that was not `acted`, such as an episode's last observation.
     The discount is gamma to the number of steps, or 0 if one of them terminated.
@@ -32,17 +32,18 @@ def n_step(
 def q_lambda(
     rewards: Array, discounts: Array, next_values: Array, ended: Array, lam: ArrayLike
 ) -> Array:
-    """Peng's Q(λ) returns [T, ...], where `next_values` is max Q at each true successor."""
+    """Peng's Q(λ) returns [T, ...], where `next_values` is max Q at each true next state."""
     one_step = rewards + discounts * next_values
-    # G = one_step + λγ(G' - next value), so G - one_step is a trace of the later rows' surprises.
-    surprise = jnp.concatenate([one_step[1:] - next_values[:-1], jnp.zeros_like(one_step[:1])])
-    return one_step + gae(jnp.where(ended, 0, lam * discounts * surprise), discounts, ended, lam)
+    # G = one_step + λγ(G' - next value), so G - one_step is a trace of the later TD errors.
+    next_errors = jnp.concatenate([one_step[1:] - next_values[:-1], jnp.zeros_like(one_step[:1])])
+    return one_step + gae(jnp.where(ended, 0, lam * discounts * next_errors), discounts, ended, lam)
 
 
 def project(masses: Array, positions: Array, support: Array) -> Array:
-    """Masses [..., n] at `positions`, on an even `support` [atoms] (Bellemare et al. 2017).
+    """C51's projection of masses [..., n] onto an even `support` [atoms] (Bellemare et al. 2017).
 
-    Each is split linearly between its two neighbours; one outside goes to the nearer end.
+    A mass at `positions` is split linearly between the two nearest atoms. One outside the support
+    goes to the nearer end.
     """
     assert masses.shape == positions.shape
     last = len(support) - 1
@@ -66,8 +67,8 @@ def greedy(values: Array, legal: Array) -> Array:
 
 def epsilon_greedy(key: Array, values: Array, legal: Array, epsilon: ArrayLike) -> Array:
     """The greedy index, or with probability `epsilon` any legal one."""
-    draws = jax.random.uniform(key, (*values.shape[:-1], values.shape[-1] + 1), jnp.float32)
-    return greedy(jnp.where(draws[..., :1] < epsilon, draws[..., 1:], values), legal)
+    uniform = jax.random.uniform(key, (*values.shape[:-1], values.shape[-1] + 1), jnp.float32)
+    return greedy(jnp.where(uniform[..., :1] < epsilon, uniform[..., 1:], values), legal)
 
 
 def select(table: Array, indices: Array) -> Array:

@@ -13,7 +13,7 @@ from upslope.core.spaces import Space, Tree
 from upslope.maths.td import epsilon_greedy, greedy
 
 MOST_CHOICES = 4_096
-"""For a space with several entries, whose combinations are listed."""
+"""The most combinations that are enumerated, for a space with several discrete entries."""
 
 
 class DiscreteActions:
@@ -42,12 +42,12 @@ class DiscreteActions:
 
     @staticmethod
     def can_list(space: Space) -> bool:
-        """Whether a discrete space has few enough combinations."""
+        """Whether a discrete space has few enough combinations to enumerate."""
         counts = _counts(space).tolist()
         return bool(math.prod(counts) <= max(MOST_CHOICES, *counts))
 
     def legal(self, mask: Array) -> Array:
-        """Flags [..., size]. An episode may end with nothing legal, which then allows all."""
+        """The mask [..., size]. An episode may end with nothing legal, which then allows all."""
         legal = mask if len(self._strides) == 1 else mask[..., self._flags].all(axis=-1)
         return legal | ~legal.any(axis=-1, keepdims=True)
 
@@ -98,7 +98,7 @@ class BoxActions:
         return jnp.broadcast_to(self._free, like.shape)
 
     def inside(self, vector: Array) -> Array:
-        """A vector cut to the bounds, with 0 for entries that cannot move."""
+        """A vector clipped to the bounds, with 0 for entries that cannot move."""
         return jnp.where(self.free(vector), vector.clip(-1, 1), 0)
 
     def flat(self, action: Tree) -> Array:

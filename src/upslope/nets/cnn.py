@@ -1,4 +1,4 @@
-"""The network that reads an image."""
+"""The convolutional network (CNN) for image observations."""
 
 import math
 from dataclasses import dataclass
@@ -25,14 +25,14 @@ class Filter(NamedTuple):
 
 
 def convolve_natively(images: Array, kernel: Array, stride: int) -> Array:
-    """Images [N, H, W, C] under a kernel [k, k, C, F]."""
+    """XLA's convolution of images [N, H, W, C] with a kernel [k, k, C, F]."""
     return jax.lax.conv_general_dilated(
         images, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
 
 
 def convolve_by_product(images: Array, kernel: Array, stride: int) -> Array:
-    """The same convolution as slices and one matrix product.
+    """`convolve_natively` as slices and one matrix product.
 
     On CPU, the native form's gradient is many times slower inside a compiled loop. Folding each
     stride-by-stride block into the channels leaves (k / stride)**2 slices of stride 1. They are
@@ -70,7 +70,7 @@ def convolve(images: Array, kernel: Array, stride: int) -> Array:
 
 @dataclass(frozen=True)
 class ConvNet:
-    """The Atari network (Mnih et al. 2015) for large images, and a lighter one for boards."""
+    """The Atari network (Mnih et al. 2015) for large images, and a lighter one for small grids."""
 
     shape: tuple[int, ...]
     """Height, width and channels."""
@@ -111,7 +111,7 @@ class ConvNet:
         """Features [..., size] of images [..., H, W, C]."""
         lead = images.shape[:-3]
         blocks = [
-            partial(_filtered, layer, stride)
+            partial(_conv_layer, layer, stride)
             for layer, (_, stride, _) in zip(params["filters"], self.filters, strict=True)
         ]
         x = remat.chain(blocks, images.reshape(math.prod(lead), *self.shape), self.recompute)
@@ -119,7 +119,7 @@ class ConvNet:
         return jax.nn.relu(normalize_layer(output, dense(output, x.reshape(*lead, -1))))
 
 
-def _filtered(layer: Params, stride: int, images: Array) -> Array:
+def _conv_layer(layer: Params, stride: int, images: Array) -> Array:
     rows, columns = (-side % stride for side in images.shape[1:3])  # Else the far edges go unseen.
     padded = jnp.pad(images, [(0, 0), (0, rows), (0, columns), (0, 0)])
     convolved = convolve(padded, layer["weight"], stride)

@@ -1,4 +1,4 @@
-"""The network that draws an image from features."""
+"""The decoder that reconstructs an image from features."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _CHANNELS = 8
 
 
 def convolve_transposed(images: Array, kernel: Array) -> Array:
-    """Images [N, H, W, C] as [N, 2H, 2W, F], under a kernel [3, 3, C, F] of stride 2.
+    """Upsample images [N, H, W, C] to [N, 2H, 2W, F] with a kernel [3, 3, C, F] of stride 2.
 
     Each of the four pixels that an input pixel becomes is a 2 x 2 convolution of stride 1, so the
     zeros that the usual form inserts are never multiplied.

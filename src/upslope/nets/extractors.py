@@ -1,4 +1,4 @@
-"""From the normalised leaves of an observation to one feature vector."""
+"""From the normalized leaves of an observation to one feature vector."""
 
 from collections.abc import Callable
 from typing import Any
@@ -55,7 +55,7 @@ class FeatureExtractor:
 
 
 class CustomExtractor:
-    """The user's own encoder: `make(observation_space, key)` gives a module for one observation.
+    """A custom encoder: `make(observation_space, key)` gives a module for one observation.
 
     The module is any callable pytree, such as an Equinox module. Its float arrays are the weights.
     """

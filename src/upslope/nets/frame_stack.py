@@ -19,7 +19,7 @@ def frames_at(kept: Frames, obs: Tree, first: Array) -> Frames:
 
 
 def frames_after(earlier: Frames, obs: Tree) -> Frames:
-    """What to keep for the next step."""
+    """The earlier frames of the next step: `obs` joins, and the oldest is dropped."""
     return (obs, *earlier)[:-1]
 
 

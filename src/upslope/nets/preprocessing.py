@@ -1,4 +1,4 @@
-"""From raw observations to numbers of a size that a network can learn from."""
+"""Observation preprocessing: normalization, image layouts and one-hot encoding."""
 
 import math
 from collections.abc import Sequence
@@ -19,29 +19,30 @@ _FLOAT64_ROUNDING = 1e-15
 
 
 class Seen(NamedTuple):
-    """The least and the greatest value of each entry of a leaf of choices or bits."""
+    """The least and the greatest value of each entry of a discrete or binary leaf."""
 
     low: Array
     high: Array
 
     @classmethod
     def empty(cls, shape: tuple[int, ...]) -> "Seen":
-        """Before any value."""
         limits = np.iinfo(np.int32)
         return cls(jnp.full(shape, limits.max, jnp.int32), jnp.full(shape, limits.min, jnp.int32))
 
     def including(self, batch: Array) -> "Seen":
-        """With more values [..., *shape]."""
+        """The range, widened to hold a batch [..., *shape]."""
         axes, batch = tuple(range(batch.ndim - self.low.ndim)), batch.astype(jnp.int32)
         return Seen(jnp.minimum(self.low, batch.min(axes)), jnp.maximum(self.high, batch.max(axes)))
 
     def __call__(self, values: Array) -> Array:
         """The values, with each entry that has never varied as it always was."""
-        return jnp.where(_like(self.low == self.high, values), _like(self.low, values), values)
+        return jnp.where(
+            _to_rank_of(self.low == self.high, values), _to_rank_of(self.low, values), values
+        )
 
 
 class InputStatistics(NamedTuple):
-    """What normalisation has measured of the observations."""
+    """The running statistics of the observations."""
 
     boxes: list[Normalizer]
     choices: list[Seen]
@@ -67,11 +68,11 @@ def layout_of(leaf: Leaf, wanted: ImageLayout) -> str | None:
 
 
 class Inputs:
-    """Normalises each Box leaf: a vector entry by entry, an image channel by channel.
+    """Normalizes each Box leaf: a vector entry by entry, an image channel by channel.
 
     Images come out as [H, W, C], choices as indices from 0, and bits as floats. Stacked frames
     come oldest first: along an image's channels, and on a new first axis of any other leaf. An
-    entry that has never varied is held still, since nothing has trained the weights on it.
+    entry that has never varied is kept constant, since nothing has trained the weights on it.
     """
 
     def __init__(
@@ -115,7 +116,6 @@ class Inputs:
         )
 
     def init(self) -> InputStatistics:
-        """Empty statistics."""
         return InputStatistics(
             [
                 Normalizer.empty(self.frame_shape(leaf)[-1:] if self.layouts[leaf] else leaf.shape)
@@ -125,7 +125,7 @@ class Inputs:
         )
 
     def observe(self, statistics: InputStatistics, obs: Tree, before: Array) -> InputStatistics:
-        """The statistics of so many observations `before`, with a batch added."""
+        """Add a batch to the statistics of a count of `before` earlier observations."""
         boxes = dict(zip(self._boxes, statistics.boxes, strict=True))
         for leaf in (x for x in self._boxes if self.layouts[x]):
             pixels = math.prod(self.frame_shape(leaf)[:2])
@@ -181,7 +181,7 @@ class Inputs:
             value = self._arrange(leaf, obs)
             value = seen[leaf](value) if leaf in seen else value
             if leaf.kind == "discrete":
-                value = value - _like(leaf.low.astype(np.int32), value)
+                value = value - _to_rank_of(leaf.low.astype(np.int32), value)
             elif leaf in normalizers:
                 value = normalizers[leaf](value)
             elif self.layouts[leaf] and leaf.dtype == np.uint8:
@@ -202,28 +202,30 @@ class Inputs:
         return value.reshape(*lead, *self.frame_shape(leaf))
 
 
-def _including(olds: dict[Leaf, Normalizer], obs: Tree, before: Array) -> dict[Leaf, Normalizer]:
+def _including(
+    normalizers: dict[Leaf, Normalizer], obs: Tree, before: Array
+) -> dict[Leaf, Normalizer]:
     """Leaves are updated as one vector, since each update takes half a second to compile."""
 
     def joined(*parts: Array) -> Array:
         return jnp.concatenate(
             [
                 x.astype(jnp.float32).reshape(*x.shape[: x.ndim - len(leaf.shape)], leaf.size)
-                for leaf, x in zip(olds, parts, strict=True)
+                for leaf, x in zip(normalizers, parts, strict=True)
             ],
             axis=-1,
         )
 
-    levels = [np.zeros(x.size) if x.offset is None else abs(x.offset).ravel() for x in olds]
-    rounding = np.float32(_FLOAT64_ROUNDING * (1 + np.concatenate(levels)))
-    values = joined(*(leaf.pick(obs) for leaf in olds))
-    new = jax.tree.map(joined, *olds.values()).including(values, before, rounding)
-    ends = np.cumsum([leaf.size for leaf in olds])
+    offsets = [np.zeros(x.size) if x.offset is None else abs(x.offset).ravel() for x in normalizers]
+    rounding = np.float32(_FLOAT64_ROUNDING * (1 + np.concatenate(offsets)))
+    values = joined(*(leaf.pick(obs) for leaf in normalizers))
+    new = jax.tree.map(joined, *normalizers.values()).including(values, before, rounding)
+    ends = np.cumsum([leaf.size for leaf in normalizers])
     return {
         leaf: Normalizer(
             *(x[..., end - leaf.size : end].reshape(x.shape[:-1] + leaf.shape) for x in new)
         )
-        for leaf, end in zip(olds, ends, strict=True)
+        for leaf, end in zip(normalizers, ends, strict=True)
     }
 
 
@@ -242,7 +244,7 @@ def flat_features(leaf: Leaf, value: Array) -> Array:
     counts = leaf.counts.ravel()
     choices = np.concatenate([np.arange(count, dtype=np.int32) for count in counts])
     repeated = entries if leaf.size == 1 else entries[..., np.repeat(np.arange(leaf.size), counts)]
-    return (repeated == _like(choices, repeated)).astype(jnp.float32)
+    return (repeated == _to_rank_of(choices, repeated)).astype(jnp.float32)
 
 
 def flat_size(leaf: Leaf) -> int:
@@ -250,5 +252,5 @@ def flat_size(leaf: Leaf) -> int:
     return int(leaf.counts.sum()) if leaf.kind == "discrete" else leaf.size
 
 
-def _like(trailing: Any, values: Array) -> Array:
+def _to_rank_of(trailing: Any, values: Array) -> Array:
     return jax.lax.broadcast_to_rank(jnp.asarray(trailing), values.ndim)

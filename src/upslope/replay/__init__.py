@@ -1,1 +1,1 @@
-"""Stored transitions: a ring of observations, and ways to draw windows from it."""
+"""The replay buffer: a ring of observations, with uniform and prioritized sampling."""

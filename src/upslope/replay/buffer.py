@@ -1,4 +1,4 @@
-"""A ring, with or without priorities, behind one set of operations."""
+"""The replay buffer, with uniform or prioritized sampling behind one interface."""
 
 import math
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from upslope.core.interfaces import Hyperparameters
 from upslope.replay.ring import Ring, Slots
 from upslope.replay.sum_tree import NOWHERE, SumTree
 
-_LEAST_PRIORITY = 1e-6
+_MIN_PRIORITY = 1e-6
 
 
 class ReplayState(NamedTuple):
-    """All that is stored. Programs must be given it as a donated argument, or they copy it."""
+    """The buffer's contents. Donate it to a compiled program, or the program copies it."""
 
     slots: Slots
     priorities: SumTree | None
@@ -23,13 +23,12 @@ class ReplayState(NamedTuple):
 
 @dataclass(frozen=True)
 class ReplayBuffer:
-    """Add and then draw: in the other order, the compiler copies the ring."""
+    """Pure operations on a `ReplayState`. Add and then sample, or the compiler copies the ring."""
 
     ring: Ring
     prioritized: bool
 
     def init(self) -> ReplayState:
-        """An empty replay."""
         priorities = SumTree.empty(self.ring.size) if self.prioritized else None
         return ReplayState(self.ring.init(), priorities)
 
@@ -42,7 +41,7 @@ class ReplayBuffer:
         ended: Array,
         streams: Array | None = None,
     ) -> tuple[ReplayState, Array]:
-        """As `Ring.add`, with the anchors [T, B] of the new transitions."""
+        """As `Ring.add`, with the indices [T, B] of the new transitions."""
         slots, written = self.ring.add(replay.slots, now, following, first, ended, streams)
         priorities = replay.priorities
         if priorities:
@@ -51,7 +50,7 @@ class ReplayBuffer:
         return ReplayState(slots, priorities), written.acted
 
     def without_newest(self, replay: ReplayState, transitions: int) -> ReplayState:
-        """Less its last transitions, and with all priorities equal, since those shaped them."""
+        """Drop the last transitions, and make all priorities equal, since those shaped them."""
         slots = self.ring.without_newest(replay.slots, transitions // self.ring.streams)
         if not replay.priorities:
             return ReplayState(slots, None)
@@ -65,7 +64,7 @@ class ReplayBuffer:
         shape: tuple[int, ...],
         hyperparameters: Hyperparameters,
     ) -> tuple[Array, Array]:
-        """Anchors, and their importance weights."""
+        """Sample indices, and give their importance-sampling weights."""
         if not replay.priorities:
             return self.ring.draw(replay.slots, key, shape), jnp.ones(shape, jnp.float32)
         indices, weights = replay.priorities.draw(
@@ -76,12 +75,12 @@ class ReplayBuffer:
     def update_priorities(
         self, replay: ReplayState, indices: Array, errors: Array, hyperparameters: Hyperparameters
     ) -> ReplayState:
-        """With new priorities. An error that is not finite leaves the old one."""
+        """Set priorities from TD errors. An error that is not finite leaves the old priority."""
         if not replay.priorities:
             return replay
         known = jnp.isfinite(errors)
         masses = jnp.where(
-            known, (abs(errors) + _LEAST_PRIORITY) ** hyperparameters["priority_alpha"], 0
+            known, (abs(errors) + _MIN_PRIORITY) ** hyperparameters["priority_alpha"], 0
         )
         indices = jnp.where(known, indices, NOWHERE)
         return replay._replace(priorities=replay.priorities.set(indices.ravel(), masses.ravel()))

@@ -35,12 +35,11 @@ class Packing:
         self._widths, self.row_bytes = widths, 4 * widths[0] + widths[1]
 
     def zeros(self, rows: int) -> Packed:
-        """Blank rows."""
         words, octets = self._widths
         return Packed(jnp.zeros((rows, words), jnp.uint32), jnp.zeros((rows, octets), jnp.uint8))
 
     def pack(self, tree: Any, rows: int) -> Packed:
-        """Leaves whose batch axes hold so many rows, as [rows, width]."""
+        """Flatten the batch axes of the leaves, and pack them as [rows, width]."""
         parts = [[jnp.zeros((rows, 0), dtype)] for dtype in (jnp.uint32, jnp.uint8)]
         for value, leaf, (part, span) in zip(
             jax.tree.leaves(tree), self._leaves, self._places, strict=True

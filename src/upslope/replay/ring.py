@@ -1,7 +1,7 @@
-"""A ring of observations for each stream of experience, in which each one is stored once.
+"""A ring buffer for each stream of experience, in which each observation is stored once.
 
 A slot holds an observation and, if it was acted on, the action and what that led to. So a
-transition's successor is the next slot, and an episode of n steps takes n + 1 slots.
+transition's next observation is the next slot, and an episode of n steps takes n + 1 slots.
 
 A gap of slots that count as not acted on runs ahead of each stream's head. It is as long as a
 window, so that no window joins the newest slots to the oldest.
@@ -36,7 +36,7 @@ class Written(NamedTuple):
     acted: Array
     """[T, B]: where each transition starts."""
     idle: Array
-    """Those that now start none, unless they are also in `acted`."""
+    """The slots that now start no transition, unless they are also in `acted`."""
 
 
 class Window(NamedTuple):
@@ -48,7 +48,7 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Ring:
-    """Pure operations on `Slots`. A window spans `before` slots, its anchor, and `after` more."""
+    """Pure operations on `Slots`. A window spans `before` slots, its own, and `after` more."""
 
     packing: Packing
     streams: int
@@ -69,7 +69,6 @@ class Ring:
 
     @property
     def slot_bytes(self) -> int:
-        """The memory that one slot takes."""
         return self.packing.row_bytes + 1
 
     def init(self) -> Slots:
@@ -93,12 +92,12 @@ class Ring:
     ) -> tuple[Slots, Written]:
         """Store transitions [T, B] from the slots `now` to the slots `following`.
 
-        The columns go to all the streams in turn, or to these distinct `streams` [B].
+        The columns go to all the streams in attempt, or to these distinct `streams` [B].
         """
         steps, own = len(first), slice(None) if streams is None else streams
         if 2 * steps > self.depth:
             raise UpslopeError(
-                f"{first.size:,} transitions at once are more than half of what replay holds. "
+                f"{first.size:,} transitions at once are more than half of the replay buffer. "
                 "Give them in smaller batches, or raise replay_capacity."
             )
         skips = jnp.asarray(first).at[0].set(first[0] | ~slots.is_open[own]).astype(jnp.int32)
@@ -131,33 +130,37 @@ class Ring:
     def draw(
         self, slots: Slots, key: Array, shape: tuple[int, ...], part: Any = 0, parts: int = 1
     ) -> Array:
-        """Anchors, uniform over the stored transitions. One that hits no transition is redrawn.
+        """Sample indices uniformly over the stored transitions, by rejection sampling.
 
-        With the streams in several equal `parts`, each anchor is from the `part` given for it.
+        With the streams in several equal `parts`, each index is from the `part` given for it.
         """
         width = self.streams // parts
 
-        def redraw(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            turn, indices, found = loop
+        def resample(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            attempt, indices, found = loop
             fresh = jax.random.randint(
-                jax.random.fold_in(key, turn), shape, 0, slots.used_rows * self.streams, jnp.int32
+                jax.random.fold_in(key, attempt),
+                shape,
+                0,
+                slots.used_rows * self.streams,
+                jnp.int32,
             )
             if parts > 1:
                 fresh += ((part - fresh % self.streams // width) * width).astype(jnp.int32)
-            return turn + 1, jnp.where(found, indices, fresh), found | slots.acted[fresh]
+            return attempt + 1, jnp.where(found, indices, fresh), found | slots.acted[fresh]
 
         start = jnp.int32(0), jnp.zeros(shape, jnp.int32), jnp.zeros(shape, bool)
-        indices: Array = jax.lax.while_loop(lambda loop: ~loop[2].all(), redraw, start)[1]
+        indices: Array = jax.lax.while_loop(lambda loop: ~loop[2].all(), resample, start)[1]
         return indices
 
     def newest(self, slots: Slots, count: int) -> Array:
-        """About so many of the latest slots, evenly from the streams. Some start no transition."""
+        """About `count` of the latest slots, evenly from the streams. Some start no transition."""
         back = jnp.arange(min(-(-count // self.streams), self.depth))
         rows = (slots.heads[None] - 1 - back[:, None]) % self.rows
         return (rows * self.streams + jnp.arange(self.streams)[None]).ravel()
 
     def windows(self, slots: Slots, indices: Array, after: int | None = None) -> Window:
-        """The windows [..., time, B] around anchors [..., B], or only up to `after` slots on."""
+        """The windows [..., time, B] around indices [..., B], or only up to `after` slots on."""
         after = self.after if after is None else after
         offsets = self.streams * jnp.arange(-self.before, after + 1)[:, None]
         offsets = jax.lax.broadcast_to_rank(offsets, indices.ndim + 1)

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-_FAN = 16
+_FAN_OUT = 16
 NOWHERE = np.iinfo(np.int32).max
 """An index at which nothing is written."""
 
 
 class SumTree(NamedTuple):
-    """Each level is [nodes, 16], leaves first. A leaf of mass 0 is never drawn."""
+    """Each level is [nodes, 16], leaves first. A leaf of mass 0 is never sampled."""
 
     sums: list[Array]
     rarities: list[Array]
@@ -26,18 +26,18 @@ class SumTree(NamedTuple):
 
     @classmethod
     def empty(cls, size: int) -> "SumTree":
-        """Room for so many leaves, in two levels or more."""
-        nodes = [-(-size // _FAN)]
+        """A tree of `size` leaves of mass 0, in two levels or more."""
+        nodes = [-(-size // _FAN_OUT)]
         while len(nodes) < 2 or nodes[-1] > 1:
-            nodes.append(-(-nodes[-1] // _FAN))
-        levels = [jnp.zeros((count, _FAN), jnp.float32) for count in nodes]
+            nodes.append(-(-nodes[-1] // _FAN_OUT))
+        levels = [jnp.zeros((count, _FAN_OUT), jnp.float32) for count in nodes]
         return cls(levels, levels[1:], jnp.float32(1))
 
     def set(self, indices: Array, masses: Array) -> "SumTree":
         """Change some leaves [n]. Parents are summed afresh, so rounding never builds up."""
         sums, rarities = [_put(self.sums[0], indices, masses)], list[Array]()
         for level_sums, level_rarities in zip(self.sums[1:], self.rarities, strict=True):
-            indices = jnp.where(indices == NOWHERE, NOWHERE, indices // _FAN)
+            indices = jnp.where(indices == NOWHERE, NOWHERE, indices // _FAN_OUT)
             children = _rows(sums[-1], indices)
             rarity = (
                 _rows(rarities[-1], indices)
@@ -49,21 +49,21 @@ class SumTree(NamedTuple):
         return SumTree(sums, rarities, jnp.maximum(self.top, masses.max()))
 
     def draw(self, key: Array, count: int, beta: Array) -> tuple[Array, Array]:
-        """Leaves in proportion to their mass, and their importance weights.
+        """Sample leaves in proportion to their mass, with importance-sampling weights.
 
         The weights are (N P)^-beta over the largest such value in the whole tree. Each level has
         its own random number, since one float32 cannot tell a million leaves apart.
         """
-        running = np.triu(np.ones((_FAN, _FAN), np.float32))
+        running = np.triu(np.ones((_FAN_OUT, _FAN_OUT), np.float32))
         nodes = jnp.zeros(count, jnp.int32)
         shares = jax.random.uniform(key, (len(self.sums), count, 1), jnp.float32)
         for level, share in zip(self.sums[::-1], shares, strict=True):
             children = _rows(level, nodes)
             totals = jnp.matmul(children, running, precision="highest")
-            # The first child past the mark; should rounding leave none, the first with any mass.
+            # The first child past the target; should rounding leave none, the first with any mass.
             rank = jnp.where(children > 0, 1 + (totals > share * totals[:, -1:]), 0)
-            nodes = nodes * _FAN + rank.argmax(axis=-1).astype(jnp.int32)
-        masses = self.sums[0][nodes // _FAN, nodes % _FAN]
+            nodes = nodes * _FAN_OUT + rank.argmax(axis=-1).astype(jnp.int32)
+        masses = self.sums[0][nodes // _FAN_OUT, nodes % _FAN_OUT]
         return nodes, (masses * self.rarities[-1].max()) ** -beta
 
 
@@ -72,4 +72,4 @@ def _rows(level: Array, nodes: Array) -> Array:
 
 
 def _put(level: Array, indices: Array, values: Array) -> Array:
-    return level.at[indices // _FAN, indices % _FAN].set(values, mode="drop")
+    return level.at[indices // _FAN_OUT, indices % _FAN_OUT].set(values, mode="drop")

@@ -16,7 +16,7 @@ from upslope.rules.fusion import Fuse, unit
 from upslope.rules.rule import Objective, Report, Rule, require_objective, require_range
 from upslope.rules.scope import Names, Scope, leaves_in_scope, listed
 
-_MOST_FLATTENED = 50_000
+_MAX_FLATTENED = 50_000
 """Up to this many numbers, one long vector beats a kernel per array. Beyond, copying costs more."""
 
 
@@ -35,7 +35,7 @@ def descend(
     Args:
         optimizer: Any optax transformation.
         max_norm: Scale the gradient down to this global norm. `None` does not clip.
-        per_tensor: Clip each array to `max_norm` alone, which turns the gradient.
+        per_tensor: Clip each array to `max_norm` alone, which changes the gradient's direction.
         per_group: Clip each top-level part of the parameters to `max_norm` alone.
         fuse: Combine two gradients with this, such as `bisector`, and not by adding them.
         against: The losses that give the second gradient; the rest give the task's. If one loss
@@ -113,7 +113,7 @@ def as_rule(rule: Any) -> Rule:
 
 @dataclass(frozen=True)
 class Descent:
-    """What `descend` returns. Its halves may run apart, as when a worker holds a stale copy."""
+    """What `descend` returns. `gradient` and `apply` may run apart, as with stale gradients."""
 
     optimizer: optax.GradientTransformation
     max_norm: float | Array | None
@@ -131,7 +131,6 @@ class Descent:
         self, objective: Objective, params: Any, state: Any, key: Array | None = None
     ) -> tuple[Any, Any, Report]:
         """`gradient`, then `apply`."""
-        del key
         gradient, report = self.gradient(objective, params)
         params, state = self.apply(
             gradient,
@@ -168,15 +167,15 @@ class Descent:
 
         parts, structure = jax.tree.flatten(gradient, is_part)
         norms, limit = jnp.stack([_norm(part) for part in parts]), self.max_norm
-        shrinks = jnp.ones_like(norms) if limit is None else jnp.minimum(limit / norms, 1)
+        factors = jnp.ones_like(norms) if limit is None else jnp.minimum(limit / norms, 1)
         parts = [
             jax.tree.map(lambda x, by=shrink: (x * by).astype(x.dtype), part)
-            for part, shrink in zip(parts, shrinks, strict=True)
+            for part, shrink in zip(parts, factors, strict=True)
         ]
         return jax.tree.unflatten(structure, parts), {
             "grad_norm": jnp.linalg.norm(norms),
-            "clipped_grad_norm": jnp.linalg.norm(norms * shrinks),
-            "clipped_share": (shrinks < 1).any().astype(jnp.float32),
+            "clipped_grad_norm": jnp.linalg.norm(norms * factors),
+            "clipped_share": (factors < 1).any().astype(jnp.float32),
         }
 
     def _fused(self, fuse: Fuse, objective: Objective, params: Any) -> tuple[Any, Report]:
@@ -187,11 +186,11 @@ class Descent:
             totals = sum(task), sum(losses[name] for name in second)
             return [jnp.asarray(x, float) for x in totals], (losses, diagnostics)
 
-        totals, slopes, (losses, diagnostics) = jax.linearize(sides, params, has_aux=True)
+        totals, jvp, (losses, diagnostics) = jax.linearize(sides, params, has_aux=True)
 
         def gradient_of(side: int) -> list[Array]:
             """A pullback of both sides, given 0 for one, would carry zeros through its networks."""
-            pull_back = jax.linear_transpose(lambda change: slopes(change)[side], params)
+            pull_back = jax.linear_transpose(lambda tangent: jvp(tangent)[side], params)
             return jax.tree.leaves(pull_back(jnp.ones_like(totals[side])))
 
         task, other = gradient_of(0), gradient_of(1)
@@ -239,7 +238,7 @@ def flat_if_small(optimizer: optax.GradientTransformation) -> optax.GradientTran
 
 
 def _is_small(tree: Any) -> bool:
-    return sum(map(jnp.size, jax.tree.leaves(tree))) <= _MOST_FLATTENED
+    return sum(map(jnp.size, jax.tree.leaves(tree))) <= _MAX_FLATTENED
 
 
 def _norm(tree: Any) -> Array:

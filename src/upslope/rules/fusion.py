@@ -1,4 +1,4 @@
-"""Ways to make one vector from two gradients. Each takes the task's first, both flat."""
+"""Gradient fusion: one update direction from two flat gradients, of which the task's is first."""
 
 from collections.abc import Callable
 
@@ -44,13 +44,13 @@ def pcgrad(task: Array, other: Array) -> Array:
 def upgrad(task: Array, other: Array) -> Array:
     """The mean of the two, each projected onto the cone that harms neither (TorchJD's UPGrad).
 
-    For two gradients and no regularisation, that is half of `pcgrad`.
+    For two gradients and no regularization, that is half of `pcgrad`.
     """
     return pcgrad(task, other) / 2
 
 
 FUSIONS: dict[str, Fuse] = {"bisector": bisector, "pcgrad": pcgrad, "upgrad": upgrad}
-"""By the names that a config gives them."""
+"""The built-in fusions, by their names in a config."""
 
 
 def unit(vector: Array) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""A rule that trains dense weights which it keeps aside, and hands out masked ones."""
+"""Pruning as a rule: it trains dense weights, kept in its state, and returns masked ones."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from upslope.rules.surgery import Cut, Surgery
 from upslope.rules.trust_regions import TrustRegion
 
 Cuts = dict[str, Cut]
-"""By the name of each layer's weights."""
+"""Each layer's pruning state, by the name of its weights."""
 
 
 def pruned(
@@ -42,8 +42,8 @@ def pruned(
         rule: Any rule but a trust region, or an optax transformation.
         sparsity: The final share of those weights to mask.
         threshold: Mask weights and biases of up to 0.9 times this size, and splice above 1.1 times.
-        deviations: Give each layer the threshold that is so many standard deviations above the mean
-            size of its weights, as they are when pruning starts.
+        deviations: Set each layer's threshold this many standard deviations above the mean
+            magnitude of its weights when pruning starts.
         splice: Let masked weights go on learning, and come back. With `sparsity`, `False` is
             gradual magnitude pruning.
         allocation: With `sparsity`, "erk" spares small layers and "uniform" treats all alike.
@@ -51,7 +51,7 @@ def pruned(
         ramp_updates: With `sparsity`, the steps from then until it is reached, along a cubic.
         stop_updates: The step after which masks never change.
         period_updates: With `sparsity`, the most steps between refreshes of the masks.
-        refresh_decay: A layer's mask is refreshed at its i-th step with the chance
+        refresh_decay: A layer's mask is refreshed at its i-th step with probability
             (1 + refresh_decay * i) ** -refresh_power. Gradual pruning has only its period.
         refresh_power: See `refresh_decay`.
         scope: The parameters to prune: keys of the parameter dict, or a function from the
@@ -87,7 +87,7 @@ def pruned(
 
 
 def require_one_mode(sparsity: Any, threshold: Any, deviations: Any) -> None:
-    """Refuse no way to choose the masked weights, or two."""
+    """Raise unless exactly one way to choose the masked weights is given."""
     modes = {"sparsity": sparsity, "threshold": threshold, "deviations": deviations}
     if len(given := [name for name, value in modes.items() if value is not None]) != 1:
         found = f" It has {' and '.join(given)}: set {given[0]}=none." if given else ""
@@ -146,7 +146,7 @@ class Pruned:
     def step_at(
         self, time: Array, objective: Objective, params: Any, state: tuple[Any, Cuts], key: Any
     ) -> tuple[Any, tuple[Any, Cuts], Report]:
-        """A step by the caller's clock. The cuts of layers outside `params` pass through."""
+        """A step at the caller's `time`. The masks of layers outside `params` pass through."""
         require_objective(objective)
         (inner, cuts), names = state, by_name(params)
         own = {name: cut for name, cut in cuts.items() if name in names}
@@ -158,7 +158,7 @@ class Pruned:
             constant = jax.lax.stop_gradient
             return _changed(dense, own, lambda x, kept, _: x - constant(jnp.where(kept, 0, x)))
 
-        before = _changed(params, own, lambda x, kept, aside: jnp.where(kept, x, aside))
+        before = _changed(params, own, lambda x, kept, dense: jnp.where(kept, x, dense))
         divergence = objective.divergence
         through_masks = Objective(
             lambda dense: objective.losses(used(dense)),
@@ -174,7 +174,7 @@ class Pruned:
                 time,
                 _layer_key(key, cut, index),
             )
-        report = report._replace(metrics={**report.metrics, **_measures(own)})
+        report = report._replace(metrics={**report.metrics, **_metrics(own)})
         return masked(dense, own), (inner, {**cuts, **own}), report
 
 
@@ -237,12 +237,12 @@ def _changed(params: Any, cuts: Cuts, change: Callable[[Array, Array, Array], Ar
 
 
 def _layer_key(key: Array | None, cut: Cut, index: int) -> Array:
-    """The step goes in too, so that a caller who gives no key, or one key, still gets chance."""
+    """Folds in the step count, so that refreshes are random even with no key or a fixed one."""
     key = jax.random.key(0) if key is None else key
     return jax.random.fold_in(jax.random.fold_in(key, cut.steps), index)
 
 
-def _measures(cuts: Mapping[str, Cut]) -> dict[str, Array]:
+def _metrics(cuts: Mapping[str, Cut]) -> dict[str, Array]:
     arrays = [kept for cut in cuts.values() for kept in cut.kept]
     size = float(max(1, sum(x.size for x in arrays)))
     return {

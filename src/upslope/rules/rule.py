@@ -14,7 +14,7 @@ Losses = dict[str, Array]
 
 
 class Objective(NamedTuple):
-    """What to minimise. The rule does the differentiating, so it sees every loss by name."""
+    """What to minimize. The rule does the differentiating, so it sees every loss by name."""
 
     losses: Callable[[Any], Any]
     """From parameters to a dict of scalar losses, or to that and a dict of diagnostics."""
@@ -59,12 +59,12 @@ class Rule(Protocol):
 
 
 def require_objective(objective: Any) -> None:
-    """Refuse the bare function that an objective would hold."""
+    """Raise if given anything but an `Objective`, such as its bare loss function."""
     if not isinstance(objective, Objective):
         raise UpslopeError(f"A rule takes Objective(losses), not a {type(objective).__name__}.")
 
 
 def require_range(name: str, value: Any, holds: Callable[[Any], bool], expected: str) -> None:
-    """Check a rule's number. A traced one comes from a setting, which has been checked."""
+    """Check a rule's hyperparameter. A traced one comes from a setting, which has been checked."""
     if not isinstance(value, Array) and not (isinstance(value, Real) and holds(value)):
         raise UpslopeError(f"{name} must be {expected} (a plain number), not {brief(value)}.")

@@ -27,9 +27,9 @@ class Cut(NamedTuple):
     goal: Array
     """The layer's final sparsity, or its threshold."""
     steps: Array
-    """Those made while its mask could change."""
+    """The steps made while its mask could change."""
     periods: Array
-    """Those that have had their refresh."""
+    """The periods that have had their refresh."""
     masked: Array
     splices: Array
 
@@ -73,7 +73,7 @@ class Surgery:
         is_open = (self.start < time) & (time <= self.stop)
         due = is_open & (jax.random.uniform(key) < self.refresh_chance(cut.steps))
         if self.deviations is not None:
-            measure = functools.partial(spread_threshold, before, self.deviations)
+            measure = functools.partial(deviation_threshold, before, self.deviations)
             cut = cut._replace(goal=jax.lax.cond(cut.steps == 0, measure, lambda: cut.goal))
         if self.sparsity is not None:
             passed = (jnp.minimum(time, self.stop) - self.start) // self.period
@@ -86,7 +86,7 @@ class Surgery:
         return cut._replace(kept=kept, steps=cut.steps + is_open, masked=masked, splices=splices)
 
     def refresh_chance(self, steps: Any) -> Any:
-        """The chance that a layer's mask is refreshed after so many steps.
+        """The probability that a layer's mask is refreshed after `steps` steps.
 
         It starts at 1 because a masked weight feels no effect of its own growth. Left for long,
         thousands would overshoot together, and wreck the network when they came back.
@@ -115,17 +115,17 @@ class Surgery:
 
 
 def cubic(progress: Any) -> Array:
-    """The share of the final sparsity that is due so far through the ramp."""
+    """The share of the final sparsity that is due at this fraction of the ramp."""
     return 1 - (1 - jnp.minimum(progress, 1)) ** 3
 
 
-def spread_threshold(arrays: Sequence[Array], deviations: Any) -> Array:
-    """The mean size of the entries other than 0, plus so many deviations; at least 0."""
+def deviation_threshold(arrays: Sequence[Array], deviations: Any) -> Array:
+    """The mean magnitude of the nonzero entries plus `deviations` standard deviations, or 0."""
     sizes = jnp.concatenate([abs(x).ravel().astype(jnp.float32) for x in arrays])
     count = jnp.maximum((sizes > 0).sum(), 1)
     mean = sizes.sum() / count
-    spread = jnp.sqrt(jnp.where(sizes > 0, (sizes - mean) ** 2, 0).sum() / count)
-    return jnp.maximum(mean + deviations * spread, 0)
+    std = jnp.sqrt(jnp.where(sizes > 0, (sizes - mean) ** 2, 0).sum() / count)
+    return jnp.maximum(mean + deviations * std, 0)
 
 
 def order_statistic(sizes: Array, rank: Array) -> Array:
@@ -135,11 +135,11 @@ def order_statistic(sizes: Array, rank: Array) -> Array:
     """
     words = sizes.view(jnp.int32)
 
-    def settle(turn: Array, found: Array) -> Array:
-        trial = found | (jnp.int32(1 << 30) >> turn.astype(jnp.int32))
+    def set_bit(bit: Array, found: Array) -> Array:
+        trial = found | (jnp.int32(1 << 30) >> bit.astype(jnp.int32))
         return jnp.where((words < trial).sum() <= rank, trial, found)
 
-    found: Array = jax.lax.fori_loop(jnp.int32(0), jnp.int32(31), settle, jnp.int32(0))
+    found: Array = jax.lax.fori_loop(jnp.int32(0), jnp.int32(31), set_bit, jnp.int32(0))
     return found.view(jnp.float32)
 
 

@@ -29,8 +29,8 @@ def trust_region(
     Args:
         max_kl: The bound on the objective's divergence.
         damping: Times the identity, added to the divergence's Hessian.
-        cg_steps: The most rounds of conjugate gradients.
-        shrink: What the line search multiplies a refused step by.
+        cg_steps: The most conjugate gradient iterations.
+        shrink: The backtracking factor of the line search.
         tries: The most steps that the line search tries.
     """
     require_range("max_kl", max_kl, lambda x: x > 0, "above 0")
@@ -60,15 +60,13 @@ class TrustRegion:
     tries: int
 
     def init(self, params: Any) -> tuple[()]:
-        """Nothing."""
-        del params
+        """An empty state."""
         return ()
 
     def step(
         self, objective: Objective, params: Any, state: Any, key: Array | None = None
     ) -> tuple[Any, Any, Report]:
         """One step. If none is acceptable, the parameters come back bit for bit."""
-        del key
         require_objective(objective)
         if (divergence := objective.divergence) is None:
             raise UpslopeError(
@@ -131,7 +129,7 @@ def conjugate_gradients(
     """
     size = jnp.vdot(target, target)
 
-    def going(loop: tuple[Array, ...]) -> Array:
+    def unconverged(loop: tuple[Array, ...]) -> Array:
         made, curved, _, residual, _ = loop
         large = jnp.vdot(residual, residual) > _RESIDUAL_TOLERANCE**2 * size
         return (made < rounds) & curved & large
@@ -147,5 +145,5 @@ def conjugate_gradients(
         return made + 1, curved, x, residual, direction
 
     start: tuple[Array, ...] = jnp.int32(0), jnp.bool(True), jnp.zeros_like(target), target, target
-    _, _, x, residual, _ = jax.lax.while_loop(going, improve, start)
+    _, _, x, residual, _ = jax.lax.while_loop(unconverged, improve, start)
     return x, jnp.sqrt(jnp.vdot(residual, residual) / jnp.where(size == 0, 1, size))

@@ -33,7 +33,7 @@ class DiCE(DiCEConfig, AgentConfig):
     size: int = setting(5, "Members of the team.", least=1, most=1_000)
 
     def __new__(cls, *arguments: Any, **given: Any) -> Self:
-        """Refuse a setting of the base with the place where it belongs."""
+        """Raise for a setting of the base agent, and say where it belongs."""
         for name in given.keys() - cls.__dataclass_fields__.keys():
             if name in PPO.__dataclass_fields__ | SAC.__dataclass_fields__:
                 base = "PPO" if name in PPO.__dataclass_fields__ else "SAC"
