@@ -132,7 +132,11 @@ SGD = optax.sgd(0.1)
         (lambda: [up.Loss("policy", prefer_zero)], "used twice"),
         (lambda: [up.Loss("value", prefer_zero)], "used twice"),
         (lambda: [up.Loss("x", lambda net, batch: batch.obs)], r"shape \(1, 64, 1\)"),
-        (lambda: [up.Loss("x", lambda net, batch: batch.observation)], "x raised AttributeError"),
+        (
+            lambda: [up.Loss("x", lambda net, batch: batch.observation)],
+            "x: .* no field 'observation'",
+        ),
+        (lambda: [up.Loss("x", lambda net, batch: batch.obs.nothing)], "x raised AttributeError"),
     ],
 )
 def test_refusals_leave_the_folder_free(addons, words, tmp_path):

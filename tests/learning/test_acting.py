@@ -1,4 +1,4 @@
-"""Held noise: a new policy ignores its input, so its actions show the draws themselves."""
+"""Held noise and snapshots. A new policy ignores its input, so its actions show the noise."""
 
 import functools
 
@@ -89,3 +89,14 @@ def test_a_policy_samples_with_it_and_exports_without_it(agent, compiled, tmp_pa
     run.policy.reset()
     assert run.policy.act(obs, sample=True) != run.policy.act(obs)
     assert list(up.export(run.policy, tmp_path / "policy.onnx").inputs) == ["obs"]
+
+
+def test_a_model_made_from_a_snapshot_has_it_as_its_target_and_skips_random_actions():
+    settings = drive.small(up.TD3)
+    agent, state = drive.fresh(settings, drive.spaces_of(CONTINUOUS))
+    snapshot = agent.snapshot(state)
+    model = jax.jit(agent.init)(drive.key(1), drive.hyperparameters(settings), snapshot).model
+    for params in (model.params, model.params["target"]):
+        drive.assert_trees_close({name: params[name] for name in snapshot.params}, snapshot.params)
+    assert snapshot.normalizer.is_warming_up
+    assert not model.normalizer.is_warming_up
