@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import upslope as up
-from benchmarks import remat_memory
+from benchmarks.memory import remat_memory
 from tests.support import drive, probes
 from upslope import remat
 from upslope.nets.rnn import RNN

@@ -22,7 +22,7 @@ GOALS = {
     "Pendulum-v1": -200,
     "Catch-v0": 0.9,
 }
-# The medians of Stable-Baselines3 on the hand-rescaled tasks, from benchmarks/raw_units.py.
+# The medians of Stable-Baselines3 on the hand-rescaled tasks, from benchmarks/scores/raw_units.py.
 EXPERT = {"Warehouse": -32_724, "ColdStore": -75_797}
 
 

@@ -197,6 +197,13 @@ def test_only_prediction_trains_the_features_and_primitive_steps_feed_only_the_c
     )
 
 
+def test_policy_and_value_are_those_of_the_option_that_ran(bench):
+    def apart_and_together(batch):
+        return (bench.net.policy(batch), bench.net.value(batch)), bench.net.policy_and_value(batch)
+
+    drive.assert_trees_close(*jax.jit(apart_and_together)(bench.windows), 1e-6)
+
+
 def test_no_gradient_goes_from_the_successors_to_the_features(bench):
     def total(params, encoded):
         net = bench.net.with_params(params)

@@ -252,3 +252,9 @@ def test_a_loss_can_replace_a_built_in_one_and_read_q_at_any_action():
     assert run.policy.act([0.0]) == pytest.approx([0.5], abs=0.05)
     with pytest.raises(up.UpslopeError, match="no loss 'policy' to replace, only: q1, q2"):
         drive.train(agent, "Pendulum-v1", addons=[up.Loss("policy", imitate, replace=True)])
+
+
+def test_a_reward_that_differs_between_the_members_of_a_team_is_refused():
+    bonus = up.Reward("bonus", lambda net, batch: net.value())
+    with pytest.raises(up.UpslopeError, match="may not read a member's networks"):
+        drive.train(up.DiCE(drive.small(), 2), "CartPole-v1", addons=[bonus])

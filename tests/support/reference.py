@@ -249,6 +249,7 @@ def surface():
             else:
                 lines.append(f"{module}.{call_of(name, value)}")
             lines += [f"{module}.{name}.{member}" for member in members(value)]
+    lines += [f"upslope.agent.{name}" for name in importlib.import_module("upslope.agent").__all__]
     for command in main.COMMANDS:
         arguments = arguments_of(parser_of(command), settings=True)
         words = [(x.option_strings or [x.metavar])[0] for x in arguments]

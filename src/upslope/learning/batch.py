@@ -34,6 +34,13 @@ class Step:
     state: dict[str, Any] = field(default_factory=dict)
     """In `act`, the agent's own state, which is reset at the start of each episode."""
     action: Tree = None
+    fields: dict[str, Any] = field(default_factory=dict)
+    """In a loss, the batch's fields at these rows. They are read as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (fields := vars(self).get("fields", {})):
+            raise MissingFieldError(f"The step has no field {name!r}.")
+        return fields[name]
 
     @property
     def obs(self) -> Tree:

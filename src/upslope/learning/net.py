@@ -75,6 +75,8 @@ class Net:
     def policy(self, obs: Any = None, mask: Array | None = None) -> Any:
         """The distribution over actions, with `mode`, `sample`, `log_prob` and `kl`."""
         rows = self._rows(obs)
+        if mask is not None and not isinstance(rows, Batch):
+            raise UpslopeError("mask goes with a batch or raw observations; a step has its own.")
         rows = rows if mask is None else rows.add(mask=mask)
         return self._heads(self.agent.policy, rows)
 
@@ -193,13 +195,18 @@ class Net:
         """A function of the heads, with each encoder run once."""
 
         def run(memory: Array, row: tuple[Any, ...], unroll: bool = False) -> tuple[Array, Any]:
-            inputs, mask, action = row
+            inputs, mask, action, fields = row
             encoded, after = self.encode(inputs, memory, unroll=unroll)
             before = jnp.concatenate([memory[None], after[:-1]]) if unroll else memory
-            step = Step(batch.space, inputs, mask, before, encoded, action=action)
+            step = Step(batch.space, inputs, mask, before, encoded, action=action, fields=fields)
             return after, function(self.on_encoded(step), step)
 
-        rows = batch.inputs, batch.mask, batch.action
+        per_row = {
+            name: tree
+            for name, tree in batch.fields.items()
+            if all(jnp.shape(x)[:2] == batch.shape for x in jax.tree.leaves(tree))
+        }
+        rows = batch.inputs, batch.mask, batch.action, per_row
         if not (self.agent.remat and self.agent.memory):
             return run(batch.memory, rows, unroll=True)[1]
         # The heads go inside the loop too, or their activations would still grow with T.

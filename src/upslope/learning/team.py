@@ -38,10 +38,8 @@ class _Actors:
             return self.member.act(own, carry, timestep, member_key(key), explore=explore)
 
         shape = self.size, len(timestep.first) // self.size
-        actor_learner_split = jax.tree.map(
-            lambda x: x.reshape(shape + x.shape[1:]), (carry, timestep)
-        )
-        results = jax.vmap(act, axis_name=AXIS)(snapshot.params, *actor_learner_split)
+        shares = jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), (carry, timestep))
+        results = jax.vmap(act, axis_name=AXIS)(snapshot.params, *shares)
         joined: tuple[Tree, Any, Any] = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), results)
         return joined
 
@@ -118,7 +116,14 @@ class Team:
             own, shared = _apart(after)
             return (own, metrics), (shared, stored)
 
-        (own, metrics), (common, replay) = jax.vmap(learn, 0, (0, None), AXIS)(own)
+        try:
+            (own, metrics), (common, replay) = jax.vmap(learn, 0, (0, None), AXIS)(own)
+        except ValueError as error:  # Something that the members share has come to differ.
+            if "out_axes" not in str(error):
+                raise
+            raise UpslopeError(
+                "A team shares its reward statistics, so a Reward may not read a member's networks."
+            ) from error
         return _together(own, common), replay, jax.tree.map(lambda x: x.mean(axis=0), metrics)
 
     def examine(

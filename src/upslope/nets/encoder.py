@@ -82,7 +82,7 @@ class EncoderConfig(Config):
     )
 
     def layers(self, inputs: int, network: NetworkFactory | None = None) -> Layers:
-        """The `hidden` layers on so many inputs, or a custom `network` in their place."""
+        """The `hidden` layers on `inputs` features, or a custom `network` in their place."""
         widths = () if network else self.hidden
         return Layers(inputs, widths, self.activation, self.remat, self.layer_norm, network)
 
