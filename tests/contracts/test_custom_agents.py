@@ -1,5 +1,6 @@
 """Agents written outside the library, with public names alone."""
 
+import functools
 import importlib.util
 import json
 import sys
@@ -14,7 +15,7 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes
-from upslope.agent import Phase, Scheduled, register, setting
+from upslope.agent import Phase, Scheduled, ValueHead, register, setting
 from upslope.cli.main import main
 from upslope.testing import check_agent
 
@@ -141,6 +142,15 @@ def test_a_registered_agent_loads_with_its_plain_fields_and_what_act_reads(count
     assert drive.play(policy, probes.Counter()) == [0, 0, 0, 1, 1]
 
 
+def test_a_changed_function_is_never_replaced_by_the_default(tmp_path):
+    agent = Counting(**TINY, squash=functools.partial(jnp.tanh))
+    drive.train(agent, probes.JaxCounter(), steps=64, out=tmp_path)
+    for given in (None, Counting()):
+        with pytest.raises(up.UpslopeError, match="your own squash"):
+            up.load(tmp_path, agent=given)
+    assert up.load(tmp_path, agent=agent).agent.squash is agent.squash
+
+
 def test_own_state_is_exported(counted, tmp_path):
     assert "state" in up.export(counted.policy, tmp_path / "policy.onnx").inputs
 
@@ -182,6 +192,8 @@ def mistaken(**methods):
         ({"act": lambda self, net, step, key: net.policy(step).mode()}, r"as in \(action, \{\}\)"),
         ({"act": lambda self, net, step, key: (step.obs, {})}, "act gave action the shape"),
         ({"act": lambda self, net, step, key: (step.first, {"x": 1})}, "'x' needs a first axis"),
+        ({"act": lambda self, net, step, key: (step.first, {"mask": step.mask})}, "its own 'mask'"),
+        ({"gamma": 0.5}, "Mistaken.gamma would be ignored"),
         ({"loss": lambda self, net, batch: batch.reward}, "must return a dict of named losses"),
         ({"loss": lambda self, net, batch: {"x": batch.reward[0]}}, "one value per row"),
         ({"loss": lambda self, net, batch: {"x": batch.returns}}, "no field 'returns'. It has: "),
@@ -258,3 +270,58 @@ def test_a_reward_that_differs_between_the_members_of_a_team_is_refused():
     bonus = up.Reward("bonus", lambda net, batch: net.value())
     with pytest.raises(up.UpslopeError, match="may not read a member's networks"):
         drive.train(up.DiCE(drive.small(), 2), "CartPole-v1", addons=[bonus])
+
+
+@register("two-critics")
+class TwoCritics(up.PPO):
+    """It has a second critic ahead of its own, a target network, and a policy that keeps all."""
+
+    def networks(self, spaces, key):
+        groups = super().networks(spaces, key).groups
+        other = ValueHead(self.layers(groups["encoder"].size)).init(key)
+        return up.agent.Networks(other=other, **groups, target=["encoder", "critic"])
+
+    def loss(self, net, batch):
+        values = {"online": net.value(batch), "target": net.target.value(batch)}
+        losses, _, _ = super().loss(net, batch)
+        return losses, {name: net.unscale_value(x) for name, x in values.items()}
+
+
+def test_popart_keeps_the_critic_its_target_and_a_restored_one_in_the_units_of_the_returns():
+    agent, env = (
+        drive.small(TwoCritics, gamma=0.9, learning_rate=0.01),
+        probes.JaxCounter(3, ("terminated",)),
+    )
+    first = drive.train(agent, env, steps=4_000)
+    mean = np.mean([2.71, 1.9, 1.0])
+    assert [first.history[-1][x] for x in ("online", "target")] == pytest.approx(
+        [mean] * 2, abs=0.2
+    )
+    again = drive.train(agent.changed(learning_rate=0), env, steps=64, init=first.policy)
+    explained = [run.history[-1]["value/explained_variance"] for run in (first, again)]
+    assert explained[1] == pytest.approx(explained[0], abs=0.02)
+    assert explained[0] > 0.9
+
+
+def test_a_replayed_batch_keeps_its_next_observations():
+    def prepare(self, net, batch, key):
+        return batch.add(next_obs=2 * batch.next_obs)
+
+    kind = register("augmenting")(type("Augmenting", (MunchausenDQN,), {"prepare": prepare}))
+    with pytest.raises(up.UpslopeError, match="would not follow"):
+        drive.train(drive.small(kind), "CartPole-v1")
+
+
+def test_dice_refuses_a_base_whose_changes_it_would_undo():
+    @register("own-surrogate")
+    class OwnSurrogate(up.PPO):
+        def surrogate(self, ratio, advantage):
+            return ratio * advantage
+
+    @register("own-kl")
+    class OwnKL(up.PPO):
+        target_kl: float = 0.1
+
+    for base, message in ((OwnSurrogate(), "two_side_clip=False"), (OwnKL(), "its own target_kl")):
+        with pytest.raises(up.UpslopeError, match=message):
+            up.DiCE(base, 2)

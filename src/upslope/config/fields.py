@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import inspect
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -123,12 +124,14 @@ def _read_fields(kind: type) -> tuple[dataclasses.Field[Any], ...]:
     """A class's fields, with annotations that are strings evaluated and default factories run."""
     fields = dataclasses.fields(kind)
     names = {field.name for field in fields}
-    for owner in (x for x in kind.__mro__ if "__dataclass_fields__" not in vars(x)):
+    for owner in kind.__mro__:
+        is_dataclass = "__dataclass_fields__" in vars(owner)
+        declared = inspect.get_annotations(owner) if is_dataclass else {}
         for name, value in vars(owner).items():
-            if name in names or isinstance(value, dataclasses.Field):
+            if (name in names or isinstance(value, dataclasses.Field)) and name not in declared:
                 raise UpslopeError(
-                    f"{owner.__name__}.{name} would be ignored, as {owner.__name__} is no "
-                    'dataclass. Decorate it with @register("name") from upslope.agent.'
+                    f"{owner.__name__}.{name} would be ignored. Give a setting a type annotation, "
+                    'in a class that is decorated with @register("name") from upslope.agent.'
                 )
     hints: dict[str, Any] = {}
     if any(isinstance(field.type, str) for field in fields):

@@ -20,6 +20,7 @@ MAX_SPACE_ENTRIES = 100_000_000
 _MAX_RECORDED_ITEMS = 1_000
 CODE_SETTINGS = "encoder", "actor_network", "critic_network"
 """The built-in agents' settings that hold code, and have a flag to name it again."""
+_DEFAULT = Code("(default)")
 WITHHELD = Code("(withheld)")
 
 
@@ -106,7 +107,16 @@ def is_same_env(one: Any, other: Any) -> bool:
 
 def record_settings(settings: Config) -> dict[str, Any]:
     """Every setting, in the form that a person would type."""
-    return {name: record_value(value) for name, value in settings.values().items()}
+    recorded = {name: record_value(value) for name, value in settings.values().items()}
+    for field in settings.fields():
+        is_code = any(code_in(recall(recorded[field.name])))
+        if is_code and _is_same(settings.values()[field.name], field.default):
+            recorded[field.name] = record(_DEFAULT)
+    return recorded
+
+
+def _is_same(value: Any, default: Any) -> bool:
+    return value is default or (type(value) is type(default) and repr(value) == repr(default))
 
 
 def record_value(value: Any) -> Any:
@@ -160,17 +170,15 @@ def with_code(
 ) -> AgentConfig:
     """A saved agent with the user's code put back, from `code` or else from the `given` agent.
 
-    A function that is the default of its setting need not be given. `how` ends the error.
+    Code that is the default of its setting need not be given. `how` ends the error.
     """
     supplied = {}
-    functions = {x.name: x.default for x in saved.fields() if hasattr(x.default, "__qualname__")}
-    offered = {name: x for name, x in functions.items() if Code.of(x) == saved.values()[name]}
-    offered |= {**(given.values() if isinstance(given, AgentConfig) else {}), **(code or {})}
+    defaults = {field.name: field.default for field in saved.fields()}
+    offered = {**(given.values() if isinstance(given, AgentConfig) else {}), **(code or {})}
     for name, value in saved.values().items():
         for missing in list(code_in(value))[:1]:
-            choice = offered.get(name)
-            is_other_default = choice is functions.get(name) and Code.of(choice) != value
-            if choice is None or any(code_in(choice)) or is_other_default:
+            choice = defaults[name] if missing == _DEFAULT else offered.get(name, defaults[name])
+            if missing != _DEFAULT and (_is_same(choice, defaults[name]) or any(code_in(choice))):
                 kind = type(saved.member)
                 argument = f"{name}={missing.name.rpartition('.')[2]}"
                 example = f"{'up.' * is_built_in(kind)}{kind.__name__}({argument})"

@@ -1,1 +1,1 @@
-"""Phases, and the two feeds that give them batches: epochs and replay."""
+"""The base classes of agents, and the learners that give their phases batches."""

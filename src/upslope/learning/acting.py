@@ -18,7 +18,7 @@ from upslope.core.prng import as_key
 from upslope.core.spaces import Spaces, Tree
 from upslope.core.transitions import TimeStep, first_timestep
 from upslope.learning.agent import Agent
-from upslope.learning.batch import Step
+from upslope.learning.batch import BUILT_IN_FIELDS, Step
 from upslope.learning.members import AXIS
 from upslope.learning.net import Net
 from upslope.learning.normalizers import Model
@@ -170,6 +170,8 @@ def checked_output(result: Any, spaces: Spaces, step: Step) -> ActOutput:
             )
         return jnp.asarray(x, jnp.float32 if leaf.kind == "box" else jnp.int32)
 
+    for name in sorted(extras.keys() & BUILT_IN_FIELDS):
+        raise UpslopeError(f"The batch has its own {name!r}. Give that extra of act another name.")
     for name in state.keys() - step.state.keys():
         raise UpslopeError(f"act returned the state {name!r}, which initial_state lacks.")
     for name, tree in (*extras.items(), *state.items()):

@@ -141,7 +141,9 @@ class Agent(EncoderConfig, AgentConfig):
 
 
 def _first(net: Net, kind: type) -> Any:
-    return next((net[name] for name, x in net.networks.groups.items() if isinstance(x, kind)), None)
+    """The network of a kind that is called "critic", or else the first."""
+    names = [name for name, x in net.networks.groups.items() if isinstance(x, kind)]
+    return net["critic" if "critic" in names else names[0]] if names else None
 
 
 def _critic_features(net: Net, rows: Rows) -> Array:

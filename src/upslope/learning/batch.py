@@ -14,6 +14,10 @@ from upslope.core.interfaces import MetricMeans
 from upslope.core.spaces import Space, Tree
 from upslope.nets.encoder import Encoder, EncoderInput, InputNormalizer
 
+BUILT_IN_FIELDS = {"obs", "action", "reward", "terminated", "truncated", "next_obs", "mask"}
+BUILT_IN_FIELDS |= {"next_mask", "info", "inputs", "next_input_obs", "weight", "scaled_reward"}
+BUILT_IN_FIELDS |= {"discount", "n_step_return", "importance"}
+
 
 class MissingFieldError(UpslopeError, AttributeError):
     """A batch has no field, or an agent no network, of the name asked for."""
@@ -122,6 +126,11 @@ class Batch:
         weight = fields.pop("weight", self.row_weight)
         if "obs" in fields:
             fields["inputs"] = self.inputs._replace(obs=_shifted(self.space, fields.pop("obs"), -1))
+        if self.bootstrap is not None and fields.keys() & {"next_obs", "next_mask"}:
+            raise UpslopeError(
+                "The next_obs and next_mask of a replayed batch cannot be replaced, since "
+                "batch.next, which is up to return_steps on, would not follow them."
+            )
         if "next_obs" in fields:
             fields["next_input_obs"] = _shifted(self.space, fields.pop("next_obs"), -1)
         for name in (x for x in fields if hasattr(Batch, x) or x in vars(self)):

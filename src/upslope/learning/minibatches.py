@@ -21,7 +21,7 @@ from upslope.learning.phase import Epochs, Phase, check_unique, only_if
 
 
 class Split(NamedTuple):
-    """So many `parts` of one `size`, which hold a total with at most one spare in each."""
+    """A number of `parts` of one `size`, which hold a total with at most one spare in each."""
 
     parts: int
     size: int
@@ -40,7 +40,7 @@ class PhaseData(NamedTuple):
     windows: Batch
     epochs: Epochs
     workers: int = 1
-    """Above 1, the minibatches are so many workers' shares of the environments, in turn."""
+    """Above 1, the minibatches are the workers' shares of the environments, in turn."""
     is_rollout: bool = True
 
 

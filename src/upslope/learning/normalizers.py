@@ -28,7 +28,8 @@ class ReturnNormalizer(NamedTuple):
     @classmethod
     def start(cls, inputs: InputNormalizer, snapshot: Any) -> "ReturnNormalizer":
         inputs = snapshot.normalizer.inputs if snapshot else inputs
-        return cls(inputs, inputs, RunningMeanStd.empty(), {})
+        has_critic = snapshot and "critic" in snapshot.params  # Its output is in those units.
+        return cls(inputs, inputs, snapshot.returns if has_critic else RunningMeanStd.empty(), {})
 
     @property
     def network_inputs(self) -> InputNormalizer:

@@ -184,7 +184,7 @@ class OffPolicyLearner(BaseLearner):
                 1, _MOST_ROUND_NUMBERS // (agent.batch_size * (ring.before + ring.after + 1) * slot)
             ),
         )
-        """So many batches are sampled at once, and their priorities written back together."""
+        """The batches that are sampled at once, and whose priorities are written back together."""
 
     def with_addons(self, addons: Sequence[Addon]) -> Self:
         learner = super().with_addons(addons)

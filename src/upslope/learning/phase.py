@@ -24,14 +24,14 @@ STATE = "state/"
 
 @dataclass(frozen=True)
 class Epochs:
-    """Batches from the current rollout: so many shuffled passes, in minibatches."""
+    """Batches from the current rollout: `epochs` shuffled passes, in minibatches."""
 
     epochs: int = 1
     minibatch_size: int | None = None
     """The most transitions in one gradient step. `None` is the whole rollout."""
     _: KW_ONLY
     subsample: int = 1
-    """Each epoch uses one transition in so many."""
+    """Each epoch uses one transition in this many."""
     sum_over_time: bool = False
     """Sum the losses over the rollout's steps, and average only over its environments."""
 
@@ -99,7 +99,7 @@ class Phase:
         return LossOutput(*parts)
 
     def summed_over(self, steps: int) -> "Phase":
-        """With losses whose mean is the sum over so many steps, if its batches ask for that."""
+        """With losses whose mean is the sum over `steps`, if its batches ask for that."""
 
         def scaled(net: Net, batch: Batch) -> LossOutput:
             output = self.evaluate(net, batch)

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from upslope.core.errors import UpslopeError
+from upslope.core.interfaces import Params
 from upslope.learning.batch import Batch, Step
 from upslope.learning.net import Net
 from upslope.learning.normalizers import Model, ReturnNormalizer
 from upslope.maths import returns
 from upslope.nets.critics import ValueHead
 
+_EXPLAINED = "value/explained_variance"
 _LEAST_WEIGHT = 0.05
 """The least weight of a rollout in the statistics of the returns, which grow with the policy."""
 _HALF_TRUST_ROWS = 256
@@ -62,6 +64,10 @@ def value_targets(
     critic = net.networks.groups.get("critic")
     if not (isinstance(critic, ValueHead) and isinstance(net.normalizer, ReturnNormalizer)):
         raise UpslopeError("value_targets needs an OnPolicy agent with critic=ValueHead(...).")
+    if _EXPLAINED in batch.metrics:
+        raise UpslopeError(
+            "value_targets has already run on this batch. Call it in place of super().prepare."
+        )
 
     def estimate(errors: Array) -> Any:
         result = estimator(errors)
@@ -74,7 +80,7 @@ def value_targets(
     if net.agent.scale_rewards:
         # A new critic starts at the constant that fits best. Bootstrapping up to a large one
         # would take hundreds of rollouts, whose advantages would show little but that climb.
-        slopes, advantage_slopes = estimate(1 - batch.discount)
+        slopes, advantage_slopes = estimate(1 - batch.discount)  # Per unit of that constant.
         mean = jnp.where(is_new & (slopes.mean() > _LEAST_SLOPE), gaps.mean() / slopes.mean(), 0)
         gaps, advantages = gaps - mean * slopes, advantages - mean * advantage_slopes
     targets = batch.fields.get("value_target", gaps + values + mean)
@@ -92,7 +98,7 @@ def value_targets(
         value_target=statistics.normalise(targets),
     )
     explained = returns.explained_variance(batch.value, batch.value_target)
-    return net, batch.with_metrics({"value/explained_variance": explained})
+    return net, batch.with_metrics({_EXPLAINED: explained})
 
 
 def _rescale(
@@ -108,7 +114,14 @@ def _rescale(
     # large common mean. So the mean error is corrected directly, and a new critic's only once.
     trust = jnp.where(was_new, 0, targets.size / (targets.size / share + _HALF_TRUST_ROWS))
     shift = jnp.where(old.is_empty, 1, trust) * (targets - values).mean(where=valid)
-    ratio, output = old.scale / new.scale, params["critic"]["output"]
-    bias = output["bias"] * ratio + new.normalise(old.mean + shift)
-    critic = {**params["critic"], "output": {"weight": output["weight"] * ratio, "bias": bias}}
-    return Model({**params, "critic": critic}, normalizer._replace(returns=new)), values + shift
+    ratio = old.scale / new.scale
+
+    def rescaled(groups: Params) -> Params:
+        output = groups["critic"]["output"]
+        bias = output["bias"] * ratio + new.normalise(old.mean + shift)
+        output = {"weight": output["weight"] * ratio, "bias": bias}
+        return {**groups, "critic": {**groups["critic"], "output": output}}
+
+    params = rescaled(params)
+    params |= {"target": rescaled(params["target"])} if "critic" in params.get("target", ()) else {}
+    return Model(params, normalizer._replace(returns=new)), values + shift

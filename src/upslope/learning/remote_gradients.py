@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import (
     ActorLearnerSplit,
     ActorOutput,
@@ -80,6 +81,14 @@ class GradientSplit(ActorLearnerSplit):
         """Every phase's gradient at the worker's local weights."""
         local = self._local(weights, state)
         net, windows, metrics = self.learner.prepare_rollout(local, rollout, hyperparameters, key)
+        rescaled = {"critic", "target"} if net.rescale else set()
+        for name in (
+            x for x in local.params.keys() - rescaled if net.params[x] is not local.params[x]
+        ):
+            raise UpslopeError(
+                f"prepare changes {name!r}, and Ray's gradient workers send only gradients and the "
+                "state that a loss returns. Return it from a loss, or use the mode sync."
+            )
         phases, steps = self._phases(hyperparameters), len(rollout.reward)
         linearized = {
             phase.name: _linearize(phase.summed_over(steps), net, windows.replace(key=own))

@@ -48,8 +48,13 @@ class PytreeWeights:
 
     def params_of(self, module: Any) -> dict[str, Array]:
         """The module's float arrays, under their paths in it."""
-        leaves = zip(self._paths, jax.tree.leaves(module), strict=True)
-        params = {path: x for path, x in leaves if path not in self._constants}
+        params = dict(zip(self._paths, jax.tree.leaves(module), strict=True))
+        for path, constant in self._constants.items():
+            if not (params.pop(path) is constant or callable(constant)):
+                raise UpslopeError(
+                    f"{self._title} cannot change at {path}, which began as no JAX array and so is "
+                    "a constant. Make it with jax.numpy."
+                )
         for path, x in params.items():
             if not jnp.issubdtype(x.dtype, jnp.floating):
                 raise UpslopeError(

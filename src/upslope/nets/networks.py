@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from upslope.core.errors import UpslopeError, one_of
 from upslope.core.interfaces import Params
@@ -108,7 +107,6 @@ def _listed(names: Any) -> list[str]:
 
 
 def _is_plain(group: Any) -> bool:
-    """Whether it is arrays and numbers in nothing but dicts, lists and tuples."""
-    if type(group) in (dict, list, tuple):
-        return all(map(_is_plain, group.values() if isinstance(group, dict) else group))
-    return isinstance(group, Array | float | int) or hasattr(group, "__array__")
+    """Whether it is only arrays and numbers, in containers that cannot be called."""
+    leaves = jax.tree.leaves(group, is_leaf=callable)
+    return all(isinstance(x, float | int) or hasattr(x, "__array__") for x in leaves)

@@ -130,7 +130,16 @@ class DiCE(DiCEConfig, AgentConfig):
     def _unsound(self) -> list[tuple[Any, str]]:
         base, size = self.base, self.size
         critics = (1, 2) if isinstance(base, SAC) else (0, 1)
+        stock = PPO if isinstance(base, PPO) else SAC
+        clashes = (base.values().keys() - stock.__dataclass_fields__.keys()) & vars(self).keys()
         return [
+            (clashes, f"DiCE has its own {', '.join(sorted(clashes))}. Rename that of the base."),
+            (
+                isinstance(base, PPO)
+                and self.two_side_clip
+                and type(base).surrogate is not PPO.surrogate,
+                "two_side_clip would replace the base's own surrogate. Set two_side_clip=False.",
+            ),
             (
                 base.memory,
                 "DiCE cannot take memory: one member's recurrent state means nothing to the "
