@@ -325,3 +325,26 @@ def test_dice_refuses_a_base_whose_changes_it_would_undo():
     for base, message in ((OwnSurrogate(), "two_side_clip=False"), (OwnKL(), "its own target_kl")):
         with pytest.raises(up.UpslopeError, match=message):
             up.DiCE(base, 2)
+
+
+def test_sac_takes_more_critics_by_their_names():
+    kind = register("many")(type("Many", (up.SAC,), {"critics": ["critic_1", "critic_2", "third"]}))
+    assert "loss/q3" in drive.train(drive.small(kind), "Pendulum-v1", steps=128).history[-1]
+
+
+def test_info_that_was_not_asked_for_is_named():
+    cost = up.Reward("cost", lambda net, batch: batch.info["cost"])
+    with pytest.raises(up.UpslopeError, match=r"info=\['cost'\]"):
+        drive.train(drive.small(), "CartPole-v1", addons=[cost])
+
+
+def test_loading_names_every_missing_network_and_warns_of_another(tmp_path):
+    def other(inputs, outputs, key):
+        return network(inputs, outputs, key)
+
+    agent = drive.small(actor_network=network, critic_network=network)
+    drive.train(agent, "CartPole-v1", steps=64, out=tmp_path)
+    with pytest.raises(up.UpslopeError, match=r"actor_network=network, critic_network=network\)"):
+        up.load(tmp_path)
+    with pytest.warns(up.UpslopeWarning, match="actor_network=network, and is given other"):
+        up.load(tmp_path, agent=agent.changed(actor_network=other))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -25,7 +26,7 @@ from upslope.maths.normalizer import compressed
 from upslope.rules.descent import Descent, adam
 from upslope.rules.fusion import FUSIONS
 
-_VALUE_LOSSES = {"value", "q", "q1", "q2"}
+_VALUE_LOSS = re.compile(r"value|q\d*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -244,7 +245,8 @@ def _with_value_scaled(phase: Phase) -> Phase:
     def loss(net: Net, batch: Batch) -> LossOutput:
         output, factor = phase.evaluate(net, batch), net.hyperparameters["auxiliary/value"]
         scaled = {
-            name: factor * output.losses[name] for name in output.losses.keys() & _VALUE_LOSSES
+            name: factor * output.losses[name]
+            for name in filter(_VALUE_LOSS.fullmatch, output.losses)
         }
         return output._replace(losses=output.losses | scaled)
 

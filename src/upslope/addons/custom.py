@@ -98,7 +98,8 @@ class _Function(Addon):
         try:
             values = jnp.asarray(self.function(net.on(batch), batch), jnp.float32)
         except Exception as error:
-            raise wrap_user_error(f"The {self.noun} {self.name}", error) from error
+            message = wrap_user_error(f"The {self.noun} {self.name}", error)
+            raise UpslopeError(str(message)) from error  # No environment has crashed.
         if values.shape not in ((), batch.shape):
             raise UpslopeError(
                 f"The {self.noun} {self.name} has shape {values.shape}. It must be a scalar, or "

@@ -68,7 +68,7 @@ class SAC(OffPolicy):
 
     def networks(self, spaces: Spaces, key: Array) -> Networks:
         encoder_key, heads_key = jax.random.split(key)
-        *critic_keys, actor_key = jax.random.split(heads_key, 3)
+        *critic_keys, actor_key = jax.random.split(heads_key, 1 + max(2, len(self.critics)))
         encoder, actions = Encoder(self, spaces), actions_of(spaces.action, "SAC")
         critic = q_critic(actions, self.layers(encoder.size, self.critic_network))
         critics: Any = {name: critic.init(critic_keys[i]) for i, name in enumerate(self.critics)}

@@ -74,7 +74,7 @@ class TD3(OffPolicy):
 
     def networks(self, spaces: Spaces, key: Array) -> Networks:
         encoder_key, heads_key = jax.random.split(key)
-        *critic_keys, actor_key = jax.random.split(heads_key, 3)
+        *critic_keys, actor_key = jax.random.split(heads_key, 1 + max(2, len(self.critics)))
         actions, encoder = BoxActions(spaces.action, type(self).__name__), Encoder(self, spaces)
         actor = DeterministicActor(actions, self.layers(encoder.size, self.actor_network))
         critic = BoxCritic(actions, self.layers(encoder.size, self.critic_network))

@@ -1,6 +1,7 @@
 """Settings, spaces and arguments as plain data for JSON and YAML, and back. No code is stored."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from upslope.config.agent_config import REGISTERED, AgentConfig, is_built_in
 from upslope.config.convert import Code
 from upslope.config.fields import Config
 from upslope.config.schedules import Linear
-from upslope.core.errors import UpslopeError
+from upslope.core.errors import UpslopeError, UpslopeWarning
 from upslope.core.spaces import MAX_DEPTH, Leaf, Spaces
 from upslope.registry import defaults_of
 
@@ -172,23 +173,43 @@ def with_code(
 
     Code that is the default of its setting need not be given. `how` ends the error.
     """
-    supplied = {}
     defaults = {field.name: field.default for field in saved.fields()}
-    offered = {**(given.values() if isinstance(given, AgentConfig) else {}), **(code or {})}
+    offered = (
+        defaults | (given.values() if isinstance(given, AgentConfig) else {}) | {**(code or {})}
+    )
+    supplied, missing = {}, {}
     for name, value in saved.values().items():
-        for missing in list(code_in(value))[:1]:
-            choice = defaults[name] if missing == _DEFAULT else offered.get(name, defaults[name])
-            if missing != _DEFAULT and (_is_same(choice, defaults[name]) or any(code_in(choice))):
-                kind = type(saved.member)
-                argument = f"{name}={missing.name.rpartition('.')[2]}"
-                example = f"{'up.' * is_built_in(kind)}{kind.__name__}({argument})"
-                flag = name.replace("_", "-") if name in CODE_SETTINGS else "agent"
-                raise UpslopeError(
-                    f"This was trained with your own {name}, {missing.name}, and saved files hold "
-                    f"no code. Pass it again: {how.format(example)}, or --{flag} FILE.py:NAME."
-                )
-            supplied[name] = choice
+        if (recorded := next(code_in(value), None)) == _DEFAULT:
+            supplied[name] = defaults[name]
+        elif recorded and (_is_same(offered[name], defaults[name]) or any(code_in(offered[name]))):
+            missing[name] = recorded
+        elif recorded:
+            supplied[name] = offered[name]
+            _warn_if_renamed(name, recorded, offered[name])
+    if missing:
+        kind = type(saved.member)
+        arguments = ", ".join(f"{name}={short_name(x)}" for name, x in missing.items())
+        example = f"{'up.' * is_built_in(kind)}{kind.__name__}({arguments})"
+        names = dict.fromkeys(
+            x.replace("_", "-") if x in CODE_SETTINGS else "agent" for x in missing
+        )
+        listed = " and ".join(f"{name}, {x.name}," for name, x in missing.items())
+        raise UpslopeError(
+            f"This was trained with your own {listed} and saved files hold no code. Pass it "
+            f"again: {how.format(example)}, or {' '.join(f'--{x} FILE.py:NAME' for x in names)}."
+        )
     return saved.changed(**supplied)
+
+
+def _warn_if_renamed(name: str, recorded: Code, given: Any) -> None:
+    """It may be the same code under a new name, so this is no error."""
+    if callable(given) and short_name(Code.of(given)) != short_name(recorded):
+        warnings.warn(
+            f"This was trained with {name}={short_name(recorded)}, and is given "
+            f"{short_name(Code.of(given))}. Unless they compute the same, it will act differently.",
+            UpslopeWarning,
+            stacklevel=6,
+        )
 
 
 def record_spaces(spaces: Spaces) -> dict[str, Any]:

@@ -23,6 +23,14 @@ class MissingFieldError(UpslopeError, AttributeError):
     """A batch has no field, or an agent no network, of the name asked for."""
 
 
+class _Info(dict[str, Array]):
+    def __missing__(self, key: str) -> Array:
+        raise UpslopeError(
+            f"batch.info holds only the keys that are asked for. Give the add-on info=[{key!r}], "
+            "or list the key in the agent's info_keys."
+        )
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Step:
@@ -157,6 +165,11 @@ class Batch:
     @property
     def next_obs(self) -> Tree:
         return _shifted(self.space, self.next_input_obs, 1)
+
+    @property
+    def info(self) -> Mapping[str, Array]:
+        """The entries of each step's `info` that were asked for."""
+        return _Info(self.fields["info"])
 
     @property
     def ended(self) -> Array:
