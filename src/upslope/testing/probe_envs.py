@@ -19,7 +19,9 @@ CORRIDOR_ACTIONS = (
 
 
 class Cue(JaxEnv):
-    """One step, which pays 1 for the choice that `obs[0]` names, or in a Box for half of it.
+    """One step, which pays 1 for the choice that `obs[0]` names, or in a Box for 3/4 of it.
+
+    A Box action at the bound, where a tanh actor may saturate, still earns 0.94.
 
     If `obs[1]` is 0 the step terminates. If it is 1 the step is truncated, and another such would
     have followed, so with a discount of 0.5 the state is worth twice as much.
@@ -38,7 +40,7 @@ class Cue(JaxEnv):
     def step(self, key: Any, state: Any, action: Any) -> Any:
         reward = action == (state[0] > 0)
         if isinstance(self.action_space, Box):
-            reward = 1 - 2 * (action[0] - state[0] / 2) ** 2
+            reward = 1 - (action[0] / 0.75 - state[0]) ** 2 / 2
         obs = state.at[0].set(self.reset(key)[0][0])
         return obs, obs, reward, state[1] == 0, state[1] == 1, self._info
 
