@@ -182,6 +182,17 @@ def test_the_commands_take_an_agent_in_a_file(tmp_path, monkeypatch, capsys):
     assert json.loads(capsys.readouterr().out)["episodes"] == 2
 
 
+@pytest.mark.slow
+def test_an_agent_of_ones_own_runs_over_devices_and_is_tuned():
+    agent = Reinforce(**TINY, learning_rate=1e-4)
+    one, two = (drive.train(agent, probes.JaxTrack, runner=up.Devices(n)) for n in (1, 2))
+    drive.assert_trees_close(drive.weights(two.policy), drive.weights(one.policy), 1e-4)
+    briefly = {"steps": 4_096, "seeds": 2, "confirm_seeds": 2, "progress": False}
+    tuning = up.tune(agent, "CartPole-v1", trials=3, space={"learning_rate": [1e-2]}, **briefly)
+    assert isinstance(tuning.agent, Reinforce)
+    assert tuning.agent.learning_rate == 1e-2
+
+
 def mistaken(**methods):
     return register("mistaken")(type("Mistaken", (Reinforce,), methods))(**TINY)
 

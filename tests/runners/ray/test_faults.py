@@ -26,7 +26,7 @@ def test_a_killed_actor_is_replaced_and_its_partial_rollout_is_never_learned_fro
     assert [row["steps"] for row in run.history[::seeds]] == list(range(64, 64 * 61, 64))
     for policy in run.policies:
         snapshot = parts_of(policy).snapshot
-        rewards = (snapshot.scales.inputs if kind is up.DQN else snapshot.statistics).rewards
+        rewards = snapshot.normalizer.inputs.rewards
         assert (int(rewards.samples), rewards.mean, rewards.variance) == (64 * 60, 1, 0)
 
 

@@ -11,12 +11,14 @@ import pytest
 
 import upslope as up
 from tests.contracts.test_agents import CONTRACTS
+from tests.contracts.test_custom_agents import EXAMPLES, TINY
 from tests.runners.ray import envs
 from tests.runners.test_runners import Counting, advance
 from tests.support import drive, probes
 from upslope.envs.spec import resolve
 from upslope.inference.policy import parts_of
 from upslope.io.config_file import read_config
+from upslope.registry import given_agent
 from upslope.runners.base import Schedules
 from upslope.runners.ray.config import Layout
 
@@ -42,6 +44,18 @@ def test_workers_in_step_give_the_host_runners_weights(name):
     ours, theirs = ([drive.weights(x) for x in run.teams[0]] for run in (spread, host))
     drive.assert_trees_close(ours, theirs, ROUNDING)
     assert_same_rows(spread.history, host.history)
+
+
+@pytest.mark.parametrize("mode", drive.quick_only(["sync", "async"], "sync"))
+def test_workers_run_an_agent_from_the_users_own_file(mode):
+    small = {name: drive.SMALL[name] for name in ("batch_size", "updates_per_step", "warmup_steps")}
+    agent = given_agent(f"{EXAMPLES}/munchausen_dqn.py:MunchausenDQN").changed(**TINY, **small)
+    host, spread = (
+        drive.train(agent, probes.Lottery, runner=x) for x in (None, up.Ray(2, mode=mode))
+    )
+    assert spread.history[-1]["loss/q"] > 0
+    if mode == "sync":
+        drive.assert_trees_close(drive.weights(spread.policy), drive.weights(host.policy), ROUNDING)
 
 
 def test_each_environment_keeps_its_seed_and_no_step_is_made_in_vain(tmp_path):
