@@ -18,12 +18,13 @@ nav:
       - networks.md
       - normalization.md
       - replay.md
+      - curiosity.md
       - tune.md
       - logging.md
       - export.md
       - learner.md
       - scaling.md
-  - Agents: [agents.md, ppo.md, trpo.md, a2c.md, dqn.md, td3.md, sac.md, dice.md, options.md]
+  - Agents: [agents.md, ppo.md, trpo.md, a2c.md, dqn.md, td3.md, sac.md, crossq.md, dice.md, options.md]
   - Extending: [custom-agents.md, rules.md, auxiliary.md, pruning.md]
   - Reference:
       - command-line.md

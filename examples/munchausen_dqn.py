@@ -58,7 +58,7 @@ class MunchausenDQN(OffPolicy):
 
     def loss(self, net, batch):
         q = net.q_value(batch.action, batch)
-        error = td_loss(q - batch.value_target, self.huber_delta, net.largest_reward)
+        error = td_loss(q - batch.value_target, self.huber_limit(net))
         return {"q": batch.importance * error}, {"q/mean": q}
 
     def phases(self):

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from upslope.addons.auxiliary import Auxiliary
+    from upslope.addons.curiosity import Curiosity
     from upslope.addons.custom import Loss, Reward, UseRule
     from upslope.addons.prune import Prune
     from upslope.agents.a2c import A2C
     from upslope.agents.a3c import A3C
+    from upslope.agents.crossq import CrossQ
     from upslope.agents.dice.team import DiCE
     from upslope.agents.dqn import DQN
     from upslope.agents.impala import IMPALA
@@ -21,7 +23,9 @@ if TYPE_CHECKING:
     from upslope.agents.ppo import PPO
     from upslope.agents.pqn import PQN
     from upslope.agents.sac import SAC
+    from upslope.agents.simba_v2 import SimbaV2
     from upslope.agents.td3 import DDPG, TD3
+    from upslope.agents.tqc import TQC
     from upslope.agents.trpo import TRPO
     from upslope.config.schedules import Linear
     from upslope.core.errors import UpslopeError, UpslopeWarning
@@ -53,9 +57,12 @@ __all__ = [
     "PQN",
     "SAC",
     "TD3",
+    "TQC",
     "TRPO",
     "Auxiliary",
     "Checkup",
+    "CrossQ",
+    "Curiosity",
     "Devices",
     "DiCE",
     "EigenoptionCritic",
@@ -71,6 +78,7 @@ __all__ = [
     "Ray",
     "Reward",
     "Run",
+    "SimbaV2",
     "Trajectory",
     "Tuning",
     "UpslopeError",
@@ -114,6 +122,10 @@ _HOMES = {
     "Reward": "addons.custom",
     "Run": "training.launch",
     "SAC": "agents.sac",
+    "CrossQ": "agents.crossq",
+    "SimbaV2": "agents.simba_v2",
+    "TQC": "agents.tqc",
+    "Curiosity": "addons.curiosity",
     "TD3": "agents.td3",
     "TRPO": "agents.trpo",
     "Trajectory": "training.trajectory",

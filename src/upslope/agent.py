@@ -21,7 +21,7 @@ from upslope.learning.members import (
 )
 from upslope.learning.net import Net
 from upslope.learning.normalizers import ReturnNormalizer, RewardNormalizer
-from upslope.learning.off_policy import OffPolicy, OffPolicyLearner
+from upslope.learning.off_policy import Body, OffPolicy, OffPolicyLearner
 from upslope.learning.on_policy import OnPolicy, OnPolicyLearner
 from upslope.learning.phase import Epochs, LossOutput, Phase, Replay
 from upslope.learning.policy_lag import PolicyLagLearner
@@ -31,14 +31,24 @@ from upslope.learning.team import Team
 from upslope.maths.returns import gae, standardize, td_errors, vtrace
 from upslope.maths.surrogates import clipped_surrogate, two_side_surrogate, value_error
 from upslope.maths.td import greedy, project, q_lambda, select, td_loss
-from upslope.nets.action_spaces import BoxActions, DiscreteActions, actions_of
+from upslope.maths.value_distributions import CategoricalValue, QuantileValue, ScalarValue
+from upslope.nets.action_spaces import (
+    BoxActions,
+    DiscreteActions,
+    MixedActions,
+    action_parts,
+    actions_of,
+)
+from upslope.nets.batch_norm import BatchNormLayers, with_batch_statistics
 from upslope.nets.critics import BoxCritic, QHead, ValueHead, q_critic
 from upslope.nets.encoder import Encoder, NetworkFactory, network_setting
 from upslope.nets.layers import MLP, Head, Layers, dense, init_dense
 from upslope.nets.module import Module
 from upslope.nets.networks import Networks
-from upslope.nets.policies import DeterministicActor, PolicyHead, SoftActor, WeightedActions
+from upslope.nets.policies import DeterministicActor, PolicyHead
 from upslope.nets.preprocessing import flat_features, flat_size
+from upslope.nets.residual import ResidualLayers, SphericalLayers
+from upslope.nets.soft_actor import SoftActor, WeightedActions, entropy_range
 
 __all__ = [
     "MLP",
@@ -48,9 +58,12 @@ __all__ = [
     "AsyncOnPolicy",
     "AuxiliaryReplayLearner",
     "Batch",
+    "BatchNormLayers",
+    "Body",
     "BoxActions",
     "BoxCritic",
     "BuiltAgent",
+    "CategoricalValue",
     "Config",
     "DeterministicActor",
     "DiscreteActions",
@@ -61,6 +74,7 @@ __all__ = [
     "Linear",
     "LossOutput",
     "Mean",
+    "MixedActions",
     "Mode",
     "Module",
     "Net",
@@ -74,25 +88,31 @@ __all__ = [
     "PolicyHead",
     "PolicyLagLearner",
     "QHead",
+    "QuantileValue",
     "Refresh",
     "Replay",
     "Requires",
+    "ResidualLayers",
     "ReturnNormalizer",
     "RewardNormalizer",
     "Rows",
+    "ScalarValue",
     "Scheduled",
     "SoftActor",
     "Spaces",
+    "SphericalLayers",
     "Step",
     "Team",
     "UpslopeError",
     "ValueHead",
     "WeightedActions",
+    "action_parts",
     "actions_of",
     "all_columns",
     "all_members",
     "clipped_surrogate",
     "dense",
+    "entropy_range",
     "evaluate_rollout",
     "flat_features",
     "flat_size",
@@ -119,5 +139,6 @@ __all__ = [
     "value_error",
     "value_targets",
     "vtrace",
+    "with_batch_statistics",
     "with_default",
 ]

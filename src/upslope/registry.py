@@ -10,6 +10,7 @@ import numpy as np
 
 from upslope.agents.a2c import A2C
 from upslope.agents.a3c import A3C
+from upslope.agents.crossq import CrossQ
 from upslope.agents.dice.team import DiCE
 from upslope.agents.dqn import DQN
 from upslope.agents.impala import IMPALA
@@ -18,7 +19,9 @@ from upslope.agents.options.option_critic import OptionCritic
 from upslope.agents.ppo import PPO
 from upslope.agents.pqn import PQN
 from upslope.agents.sac import SAC
+from upslope.agents.simba_v2 import SimbaV2
 from upslope.agents.td3 import DDPG, TD3
+from upslope.agents.tqc import TQC
 from upslope.agents.trpo import TRPO
 from upslope.config.agent_config import REGISTERED, AgentConfig, is_built_in
 from upslope.config.convert import plain_name
@@ -31,8 +34,9 @@ from upslope.envs.registry import load_object
 from upslope.learning.addon import Addon
 
 _ALONE = PPO(), TRPO(), A2C(), IMPALA(), A3C(), DQN(), PQN(), DDPG(), TD3(), SAC()
+_ON_SAC = CrossQ(), TQC(), SimbaV2()
 _TEAMS, _WITH_OPTIONS = (DiCE(PPO()), DiCE(SAC())), (OptionCritic(), EigenoptionCritic())
-AGENTS: dict[str, AgentConfig] = {x.name: x for x in (*_ALONE, *_TEAMS, *_WITH_OPTIONS)}
+AGENTS: dict[str, AgentConfig] = {x.name: x for x in (*_ALONE, *_ON_SAC, *_TEAMS, *_WITH_OPTIONS)}
 """The built-in agents, with their default settings."""
 
 

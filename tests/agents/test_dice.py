@@ -16,7 +16,7 @@ from upslope.envs.spec import resolve
 from upslope.learning.members import AXIS
 from upslope.learning.normalizers import Model
 from upslope.maths.surrogates import clipped_surrogate, two_side_surrogate
-from upslope.nets.policies import WeightedActions
+from upslope.nets.soft_actor import WeightedActions
 from upslope.registry import build
 
 slow = pytest.mark.slow
@@ -227,11 +227,13 @@ def test_sacs_pool_and_its_soft_diversity_objective(delay):
 
     output = bench.params["diversity_critic_1"]["output"]
     output["weight"][:], output["bias"][:], bench.params["temperature"][:] = 0, 7, np.log(0.5)
-    drawn = WeightedActions(jnp.zeros((1, 1)), jnp.full((1, 1), -2.0), jnp.ones((1, 1)))
+    drawn = WeightedActions(jnp.zeros((1, 1)), jnp.full((1, 1), -2.0), jnp.zeros((1, 1)))
     values = bench.each(lambda net: net.agent.diversity_value(net, net, jnp.zeros((1, 1)), drawn))
     np.testing.assert_allclose(values, 7 + 0.5 * 2, rtol=1e-6)
     _, rows, losses = bench.sampled()
-    np.testing.assert_allclose(losses["diversity_policy"], -(7 + 0.5 * rows.entropy), rtol=1e-6)
+    np.testing.assert_allclose(
+        losses["diversity_policy"], -(7 + 0.5 * rows.entropies[..., 0]), rtol=1e-6
+    )
 
 
 @slow

@@ -115,6 +115,9 @@ CONTRACTS = {
     "td3": Contract(up.TD3, stored_features, "boxes", FAST),
     "sac": Contract(up.SAC, stored_features, "boxes", COLD),
     "discrete sac": Contract(up.SAC, stored_features, "choices", COLD),
+    "crossq": Contract(up.CrossQ, stored_features, "boxes", COLD),
+    "tqc": Contract(up.TQC, stored_features, "boxes", COLD),
+    "simba-v2": Contract(up.SimbaV2, stored_features, "boxes", COLD),
     "dice-ppo": Contract(up.PPO, team=True),
     "dice-sac": Contract(up.SAC, None, "boxes", COLD, team=True),
     "option-critic": Contract(up.OptionCritic, windowed_features, "any", OFTEN, steady=AT_RANDOM),
@@ -291,7 +294,7 @@ def test_learning_sees_what_acting_saw(contract, changes):
     agent, state = drive.fresh(settings, source.spaces)
     (warm_up,) = drive.rollouts(agent, state, source, 1)
     observe = jax.jit(
-        lambda x: agent.observe(agent.actor.net(x, hyperparameters), warm_up)[0].model
+        lambda x: agent.observe(agent.actor.net(x, hyperparameters), warm_up, drive.key()).net.model
     )
     state = state._replace(model=observe(state.model))
     replay = jax.jit(

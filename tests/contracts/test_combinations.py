@@ -11,6 +11,7 @@ from upslope.registry import AGENTS
 
 covering = functools.cache(matrix.covering)
 MEASURES = {"Loss": "loss/own", "Auxiliary": "loss/inverse", "Prune": "/splices"}
+MEASURES |= {"Curiosity": "curiosity/bonus"}
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from bsuite.environments import catch, memory_chain
+from bsuite.environments import catch, deep_sea, memory_chain
 from bsuite.experiments.catch import analysis as catch_analysis
 from bsuite.experiments.memory_len import analysis as memory_analysis
 from bsuite.experiments.memory_len import sweep
@@ -81,3 +81,19 @@ def test_they_are_known_by_name_and_take_arguments():
     assert run.history[-1]["episode/length"] == 4
     with pytest.raises(up.UpslopeError, match="length must be from 1"):
         drive.train("a2c", "MemoryChain-v0", env_kwargs={"length": 0})
+
+
+def test_deep_sea_matches():
+    ours, theirs = bsuite.DeepSea(5), deep_sea.DeepSea(5, mapping_seed=0)
+    theirs._action_mapping = ours._right  # noqa: SLF001
+    step, random, totals = jax.jit(ours.step), np.random.default_rng(0), set()
+    for _ in range(150):
+        (state, obs, _), moment, total = ours.reset(KEYS[0]), theirs.reset(), 0
+        while not moment.last():
+            np.testing.assert_array_equal(obs, moment.observation)
+            moment = theirs.step(action := int(random.integers(2)))
+            state, obs, reward, terminated, _, _ = step(KEYS[0], state, action)
+            assert (reward, terminated) == (pytest.approx(moment.reward), moment.last())
+            total += moment.reward
+        totals.add(round(total, 6))
+    assert max(totals) == 0.99

@@ -78,7 +78,7 @@ def test_first_priorities_are_the_actors_errors():
 
     @jax.jit
     def tables(model):
-        net, _ = agent.observe(agent.actor.net(model, hyperparameters), rollout)
+        net = agent.observe(agent.actor.net(model, hyperparameters), rollout, drive.key()).net
         batch = agent.rollout_batch(rollout)
         _, indices = agent.replay.add(net, agent.init_replay(), rollout)
         values = net.q_values(batch), net.target.q_values(batch.next)

@@ -32,7 +32,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 # Tests share these shapes wherever they can, and so share compiled programs.
 SMALL = {"num_envs": 4, "rollout_steps": 16, "hidden": (16,), "epochs": 2, "minibatch_size": 32}
 SMALL |= {"batch_size": 16, "updates_per_step": 0.25, "replay_capacity": 400, "warmup_steps": 32}
-SMALL |= {"tau": 0.1, "target_period_updates": 5, "burn_in_steps": 2}
+SMALL |= {"critic_hidden": None, "tau": 0.1, "target_period_updates": 5, "burn_in_steps": 2}
 SMALL |= {"feature_size": 16, "direction_states": 64, "direction_period_steps": 256}
 
 

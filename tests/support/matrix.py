@@ -51,6 +51,7 @@ ADDONS = {
         up.Auxiliary(autoencoder=1, forward=1, inverse=1, slowness=1, diversity=1, probes="reward")
     ],
     "Prune": lambda _: [up.Prune(sparsity=0.5, ramp_share=0.1)],
+    "Curiosity": lambda _: [up.Curiosity(kind="both", hidden=(8,), features=4)],
 }
 RUNNERS = "compiled", "host", "devices"
 

@@ -29,7 +29,8 @@ MADE_BY_US = "Checkup", "Evaluation", "Export", "LearnedFeatures", "Policy", "Ru
 AUTHORS_MEMBERS = {
     "Agent": "networks act prepare phases initial_state explore clip_reward policy value q_value "
     "q_values layers info_keys exploration_setting default_num_envs default_rollout_size",
-    "OffPolicy": "adam td_error random_action is_warming_up actor_exploration default_capacity",
+    "OffPolicy": "adam huber_limit td_error random_action is_warming_up actor_exploration "
+    "default_capacity",
     "Net": "params target features policy value policy_and_value q_value q_values largest_reward "
     "unscale_value replace update_target scan",
     "Batch": "add with_metrics shape obs next_obs ended weight valid next next_step key",

@@ -60,6 +60,7 @@ def tiny(name, **changes):
     agent = AGENTS[name]
     sizes = {"num_envs": agent.values().get("size", 2), "rollout_steps": 4, "hidden": (8,)}
     sizes |= {"warmup_steps": 0, "batch_size": 5, "replay_capacity": 100, "gradient_workers": 1}
+    sizes |= {"critic_hidden": None}
     return agent.changed(**{k: x for k, x in sizes.items() if k in agent.values()} | changes)
 
 
@@ -121,6 +122,12 @@ def test_every_agent(name, tmp_path):
     changes = {"noise": "ou"} if name == "ddpg" else {}
     policy = shaken(tiny(name, **changes), lambda: Noise(*arguments))
     play_both(policy, Noise(*arguments), tmp_path / "p.onnx")
+
+
+@pytest.mark.parametrize("name", quick_only(["sac", "crossq", "simba-v2"], "sac"))
+def test_mixed_actions_of_the_sac_family(name, tmp_path):
+    policy = shaken(tiny(name), lambda: Noise(FAR, MIXED))
+    play_both(policy, Noise(FAR, MIXED), tmp_path / "p.onnx")
 
 
 class Own(eqx.Module):

@@ -89,6 +89,7 @@ def test_gradients_and_activations_are_those_of_the_phase():
 def test_every_agent_shows_every_layer_that_it_trains(name, tmp_path):
     env = "Pendulum-v1" if name in ("ddpg", "td3", "sac", "dice-sac") else "CartPole-v1"
     memory = {} if "dice" in name else {"memory": "gru", "memory_size": 4, "remat": "segments"}
+    memory |= {"remat": None} if name == "crossq" else {}
     train(tiny(name, **memory), env, steps=40, out=tmp_path, tensorboard=ALL)
     tags = events(tmp_path).Tags()["histograms"]
     trained = {x.split("/", 2)[2] for x in tags if x.startswith("gradients/")}

@@ -37,6 +37,7 @@ class Auxiliary(NamedAddon):
     """
 
     name: ClassVar[str] = "auxiliary"
+    example: ClassVar[str] = "inverse=0.1"
     stage: ClassVar[int] = 0
 
     reward: Scheduled = setting(0.0, "Coefficient of the reward prediction loss.", least=0)

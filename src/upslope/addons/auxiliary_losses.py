@@ -94,12 +94,15 @@ class Objectives:
         return _squared_error(predicted, jax.lax.stop_gradient(steps.next_features))
 
     def inverse(self, params: Params, steps: Steps) -> Array:
+        return self.action_loss(params, steps.features, steps.next_features, steps.action)
+
+    def action_loss(self, params: Params, before: Array, after: Array, action: Tree) -> Array:
         """The mean over the action's entries of its cross-entropy or its squared error."""
-        both = jnp.concatenate([steps.features, steps.next_features], axis=-1)
+        both = jnp.concatenate([before, after], axis=-1)
         outputs, leaves = self._heads["inverse"].with_params(params)(both), self._action.leaves
         parts = jnp.split(outputs, np.cumsum([_output_size(x) for x in leaves])[:-1], axis=-1)
         losses = [
-            _action_losses(leaf, part, _as_taken(leaf, steps.action))
+            _action_losses(leaf, part, _as_taken(leaf, action))
             for leaf, part in zip(leaves, parts, strict=True)
             if leaf.size
         ]

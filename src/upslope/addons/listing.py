@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from upslope.addons.auxiliary import Auxiliary
+from upslope.addons.curiosity import Curiosity
 from upslope.addons.custom import Loss, Reward, UseRule
 from upslope.addons.named import NamedAddon
 from upslope.addons.prune import Prune
@@ -12,7 +13,7 @@ from upslope.core.errors import UpslopeError, brief
 from upslope.learning.addon import Addon
 from upslope.learning.phase import check_unique
 
-NAMED: dict[str, type[NamedAddon]] = {kind.name: kind for kind in (Auxiliary, Prune)}
+NAMED: dict[str, type[NamedAddon]] = {kind.name: kind for kind in (Auxiliary, Curiosity, Prune)}
 
 
 def checked_addons(addons: Any) -> tuple[Addon, ...]:
@@ -21,8 +22,9 @@ def checked_addons(addons: Any) -> tuple[Addon, ...]:
     for addon in listed:
         if not isinstance(addon, Addon):
             raise UpslopeError(
-                f"{brief(addon)} is not an add-on. Give up.Auxiliary(...) or up.Prune(...), a loss "
-                "in up.Loss(name, function), or a rule or an optimizer in up.UseRule(phase, rule)."
+                f"{brief(addon)} is not an add-on. Give up.Auxiliary(...), up.Curiosity(...) or "
+                "up.Prune(...), a loss in up.Loss(name, function), or a rule or an optimizer in "
+                "up.UseRule(phase, rule)."
             )
     ruled = [addon.phase for addon in listed if isinstance(addon, UseRule)]
     if len(set(ruled)) < len(ruled):
@@ -47,7 +49,7 @@ def named_addons(values: Mapping[str, Any]) -> list[Addon]:
 def settings_of(name: str, value: Any) -> dict[str, Any]:
     """An add-on's entry in a config, under plain names."""
     if not isinstance(value, Mapping):
-        example = "sparsity: 0.9" if name == Prune.name else "inverse: 0.1"
+        example = NAMED[name].example.replace("=", ": ")
         raise UpslopeError(f"{name} must hold settings, as in {{{example}}}, not {brief(value)}.")
     settings = {plain_name(key): x for key, x in value.items()}
     if len(settings) < len(value):

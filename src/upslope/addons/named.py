@@ -15,6 +15,8 @@ class NamedAddon(Config, Addon):
 
     name: ClassVar[str]
     """Its key in a config, and its flag."""
+    example: ClassVar[str]
+    """A setting to show in help and in errors."""
 
     @property
     def label(self) -> str:

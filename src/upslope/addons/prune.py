@@ -31,6 +31,7 @@ class Prune(NamedAddon):
     """Dynamic Network Surgery on an agent's networks. Times are fractions of the run."""
 
     name: ClassVar[str] = "prune"
+    example: ClassVar[str] = "sparsity=0.9"
     stage: ClassVar[int] = 3
 
     sparsity: float | None = setting(

@@ -8,6 +8,7 @@ from jax import Array
 
 from upslope.agent import (
     Batch,
+    CategoricalValue,
     DiscreteActions,
     Encoder,
     Linear,
@@ -20,16 +21,15 @@ from upslope.agent import (
     QHead,
     Requires,
     Rows,
+    ScalarValue,
     Scheduled,
     Spaces,
     Step,
     greedy,
     network_setting,
-    project,
     register,
     select,
     setting,
-    td_loss,
     with_default,
 )
 
@@ -71,7 +71,7 @@ class DQN(OffPolicy):
     )
     max_value: float | None = setting(
         None,
-        "The atoms span -max_value to max_value; none is 1 / (1 - gamma).",
+        "Size of the end atoms; none is 1 / (1 - gamma), or 5 with scale_by_returns.",
         above=0,
         needs=Requires("atoms above 1", lambda values: values["atoms"] > 1),
     )
@@ -83,13 +83,12 @@ class DQN(OffPolicy):
         layers = self.layers(encoder.size, self.critic_network)
         return Networks(
             encoder=encoder.init(encoder_key),
-            q=QHead(actions, layers, self.atoms, self.dueling).init(q_key),
+            q=QHead(actions, layers, self.distribution(max_value=1.0), self.dueling).init(q_key),
             target=["encoder", "q"],
         )
 
     def act(self, net: Net, step: Step, key: Array | None) -> tuple[Any, ...]:
-        # The atoms' range does not change which action is best.
-        values = self.mean(net.q.table(net.features(step)), max_value=1.0)
+        values = net.q.values(net.features(step))  # The atoms' range does not change the best.
         return net.q.actions.epsilon_greedy(values, step.mask, key, self.epsilon), {}
 
     def random_action(self, net: Net, step: Step, key: Array) -> Any:
@@ -97,28 +96,30 @@ class DQN(OffPolicy):
         return net.q.actions.epsilon_greedy(blank, step.mask, key, 1.0)
 
     def q_values(self, net: Net, rows: Rows) -> Array:
-        return self.mean(net.q.table(net.features(rows)))
+        return self.distribution().mean(net.q.table(net.features(rows)))
 
     def prepare(self, net: Net, batch: Batch, key: Array) -> Batch:
         """Adds the n-step target: a value, or with atoms its projected distribution."""
         online, target = (x.q.table(x.features(batch.next)) for x in (net, net.target))
-        legal = net.q.actions.legal(batch.next.mask)
-        best = select(target, greedy(self.mean(online if self.double else target), legal))
-        if self.atoms == 1:
-            return batch.add(value_target=batch.n_step_return + batch.discount * best[..., 0])
-        support = self.support()
-        moved = batch.n_step_return[..., None] + batch.discount[..., None] * support[None, None]
-        return batch.add(value_target=project(jax.nn.softmax(best), moved, support))
+        legal, distribution = net.q.actions.legal(batch.next.mask), self.distribution()
+        best = select(target, greedy(distribution.mean(online if self.double else target), legal))
+        shift = batch.n_step_return[..., None]
+        one_choice = best[None, ..., None, :], shift, batch.discount, jnp.ones_like(shift)
+        return batch.add(value_target=distribution.target(*one_choice))
 
     def td_error(self, net: Net, batch: Batch) -> Array:
-        return self.error(self.taken(net, batch), batch.value_target)
+        """With atoms, the cross-entropy."""
+        taken = net.q.taken(net.features(batch), batch.action)
+        if self.atoms == 1:
+            return jnp.asarray(taken[..., 0] - batch.value_target)
+        return self.distribution().loss(taken, batch.value_target)
 
     def loss(self, net: Net, batch: Batch) -> LossOutput:
-        taken = self.taken(net, batch)
-        loss = self.error(taken, batch.value_target)
-        if self.atoms == 1:
-            loss = td_loss(loss, self.huber_delta, net.largest_reward)
-        return LossOutput({"q": batch.importance * loss}, {"q/mean": self.mean(taken)})
+        taken, distribution = net.q.taken(net.features(batch), batch.action), self.distribution()
+        loss = distribution.loss(taken, batch.value_target, self.huber_limit(net))
+        return LossOutput(
+            {"q": batch.importance * loss}, distribution.metrics(taken, batch.value_target)
+        )
 
     def phases(self) -> list[Phase]:
         def copy_when_due(net: Net, metrics: dict[str, Array]) -> Net:
@@ -126,26 +127,14 @@ class DQN(OffPolicy):
 
         return [Phase("main", ["encoder", "q"], self.loss, self.adam(), after=copy_when_due)]
 
-    def taken(self, net: Net, batch: Batch) -> Array:
-        """The network's outputs [T, B, atoms] for the batch's actions."""
-        return select(net.q.table(net.features(batch)), net.q.actions.flat(batch.action))
-
-    def error(self, outputs: Array, target: Array) -> Array:
-        """The TD error, or with atoms the cross-entropy."""
+    def distribution(self, max_value: Any = None) -> ScalarValue:
+        """What the network's outputs stand for."""
         if self.atoms == 1:
-            return outputs[..., 0] - target
-        return -(target * jax.nn.log_softmax(outputs)).sum(axis=-1)
-
-    def mean(self, outputs: Array, max_value: Any = None) -> Array:
-        """The values [...] that outputs [..., atoms] stand for."""
-        if self.atoms == 1:
-            return outputs[..., 0]
-        return jax.nn.softmax(outputs) @ self.support(max_value)
-
-    def support(self, max_value: Any = None) -> Array:
+            return ScalarValue()
         reach = self.max_value if max_value is None else max_value
-        reach = 1 / (1 - self.gamma).clip(1e-3) if reach is None else reach
-        return reach * jnp.linspace(-1, 1, self.atoms, dtype=jnp.float32)
+        if reach is None and not self.scale_by_returns:
+            reach = 1 / (1 - self.gamma).clip(1e-3)
+        return CategoricalValue(self.atoms, CategoricalValue.max_value if reach is None else reach)
 
     def for_lagging_workers(self) -> Self:
         """Ape-X (Horgan et al. 2018), as far as the settings have been left alone."""

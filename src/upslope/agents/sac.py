@@ -1,16 +1,14 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
-import functools
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from upslope.agent import (
     Batch,
-    BoxActions,
+    CategoricalValue,
     Encoder,
     LossOutput,
     Net,
@@ -18,40 +16,74 @@ from upslope.agent import (
     Networks,
     OffPolicy,
     Phase,
+    QuantileValue,
+    Replay,
     Requires,
+    ScalarValue,
     Scheduled,
     SoftActor,
     Spaces,
     Step,
     UpslopeError,
     WeightedActions,
+    action_parts,
     actions_of,
+    entropy_range,
     network_setting,
     q_critic,
     register,
     setting,
-    td_loss,
     with_default,
 )
 
-_NO_TARGET = Requires("target_entropy=None", lambda values: values["target_entropy"] is None)
+CriticType = Literal["scalar", "categorical", "quantile"]
+
+_NO_TARGET = Requires("target_entropy=None", lambda x: x["target_entropy"] is None)
+_TWINS = Requires("twin_critics=True", lambda x: x["twin_critics"])
+_CATEGORICAL = Requires("critic_type='categorical'", lambda x: x["critic_type"] == "categorical")
+_QUANTILE = Requires("critic_type='quantile'", lambda x: x["critic_type"] == "quantile")
 
 
 @register("sac")
 class SAC(OffPolicy):
-    """Soft actor-critic, for bounded continuous actions or for discrete ones."""
+    """Soft actor-critic, for bounded continuous actions, discrete ones, or both together."""
 
     learning_rate: Scheduled = with_default(OffPolicy, "learning_rate", 5e-4)
     actor_learning_rate: Scheduled | None = setting(
         None, "Learning rate of the actor; none is learning_rate.", least=0
     )
-    twin_critics: bool = setting(True, "Clipped double Q-learning: the lesser of two critics.")
+    actor_period_updates: int = setting(
+        1, "Policy delay: critic updates per actor update.", least=1, most=1_000_000
+    )
+    critic_hidden: tuple[int, ...] | None = setting(
+        None, "Hidden layer sizes of the critics; none is hidden.", least=1, most=65_536
+    )
+    twin_critics: bool = setting(True, "Clipped double Q-learning: the least of several critics.")
+    num_critics: int = setting(2, "Number of critics.", least=1, most=100, needs=_TWINS)
+    critic_type: CriticType = setting(
+        "scalar", "What a critic predicts: scalar, or a categorical or quantile distribution."
+    )
+    atoms: int = setting(101, "Atoms of a critic.", least=2, most=1_000, needs=_CATEGORICAL)
+    max_value: float | None = setting(
+        None,
+        "The atoms span -max_value to max_value; none is 5, and needs scale_by_returns.",
+        above=0,
+        traced=False,
+        needs=_CATEGORICAL,
+    )
+    quantiles: int = setting(25, "Quantiles of a critic.", least=1, most=1_000, needs=_QUANTILE)
+    dropped_quantiles: int = setting(
+        2, "Top quantiles that the target drops, per critic.", least=0, needs=_QUANTILE
+    )
     tau: Scheduled = setting(0.005, "Polyak coefficient of the target networks.", above=0, most=1)
     initial_temperature: float = setting(0.1, "Initial entropy coefficient, alpha.", above=0)
     temperature_learning_rate: Scheduled | None = setting(
         None, "Learning rate of log alpha; none is learning_rate, and 0 fixes alpha.", least=0
     )
     target_entropy: Scheduled | None = setting(None, "Target entropy in nats; none is automatic.")
+    entropy_per_dimension: Scheduled = setting(
+        -1.0, "Continuous target entropy, per entry of the Box.", most=0.69, needs=_NO_TARGET
+    )
     entropy_share: Scheduled = setting(
         0.5,
         "Discrete target entropy, as a share of the maximum.",
@@ -59,24 +91,38 @@ class SAC(OffPolicy):
         most=1,
         needs=_NO_TARGET,
     )
+    backup_choice_entropy: bool | None = setting(
+        None, "Count discrete actions' entropy in the target; none is unless they are mixed."
+    )
     actor_network: NetworkFactory | None = network_setting("actor")
     critic_network: NetworkFactory | None = network_setting("critic")
 
     @property
     def critics(self) -> list[str]:
-        return ["critic_1", "critic_2"][: 1 + self.twin_critics]
+        return [f"critic_{i + 1}" for i in range(self.num_critics if self.twin_critics else 1)]
+
+    @property
+    def distribution(self) -> ScalarValue:
+        """What a critic's outputs stand for."""
+        if self.critic_type == "categorical":
+            return CategoricalValue(self.atoms, self.max_value or CategoricalValue.max_value)
+        if self.critic_type == "quantile":
+            return QuantileValue(self.quantiles, self.dropped_quantiles)
+        return ScalarValue()
 
     def networks(self, spaces: Spaces, key: Array) -> Networks:
         encoder_key, heads_key = jax.random.split(key)
         *critic_keys, actor_key = jax.random.split(heads_key, 1 + max(2, len(self.critics)))
-        encoder, actions = Encoder(self, spaces), actions_of(spaces.action, "SAC")
-        critic = q_critic(actions, self.layers(encoder.size, self.critic_network))
+        encoder, actions = Encoder(self, spaces), actions_of(spaces.action, type(self).__name__)
+        layers = self.layers(encoder.size, self.critic_network, self.critic_hidden)
+        critic = q_critic(actions, layers, self.distribution)
         critics: Any = {name: critic.init(critic_keys[i]) for i, name in enumerate(self.critics)}
+        log_alpha = jnp.log(self.initial_temperature)
         return Networks(
             encoder=encoder.init(encoder_key),
             actor=SoftActor(actions, self.layers(encoder.size, self.actor_network)).init(actor_key),
             **critics,
-            temperature=jnp.log(self.initial_temperature),  # It is learned as its logarithm.
+            temperature=jnp.stack([log_alpha] * 2) if all(action_parts(actions)) else log_alpha,
             acting=["actor"],
             target=["encoder", *self.critics],
         )
@@ -85,43 +131,50 @@ class SAC(OffPolicy):
         policy = net.policy(step)
         return policy.mode() if key is None else policy.sample(key), {}
 
+    def prepare(self, net: Net, batch: Batch, key: Array) -> Batch:
+        """Adds the soft Bellman target, and the entropies of the actor's sample for this batch."""
+        next_key, actor_key = jax.random.split(key)
+        actions = net.policy(batch.next).weighted_actions(next_key)
+        features = net.target.features(batch.next)
+        outputs = jnp.stack([net.target[x].table(features, actions.vector) for x in self.critics])
+        sampled = net.actor(net.features(batch), batch.mask).weighted_actions(actor_key)
+        target = self.bellman_target(net, batch, outputs, actions)
+        return batch.add(value_target=target, entropies=sampled.entropies, actor_key=actor_key)
+
+    def bellman_target(
+        self, net: Net, batch: Batch, next_outputs: Array, next_actions: WeightedActions
+    ) -> Any:
+        """R + discount * E[min Q - alpha log pi], as a value or as a distribution."""
+        backup = self.backup_choice_entropy
+        backup = next_actions.vector is None if backup is None else backup
+        alphas = jnp.broadcast_to(jnp.exp(net.temperature), 2) * jnp.array([1.0, backup])
+        bonus = next_actions.entropy_bonus(alphas)
+        shift = batch.n_step_return[..., None] + batch.discount[..., None] * bonus
+        return self.distribution.target(next_outputs, shift, batch.discount, next_actions.weights)
+
     def soft_value(
         self, critics: list[Any], alpha: Any, features: Array, actions: WeightedActions
     ) -> Array:
-        """E[min Q - alpha log pi]: from one reparameterized sample, or exact if discrete."""
-        q = functools.reduce(jnp.minimum, [critic.values(features, actions) for critic in critics])
-        return actions.expectation(q - alpha * actions.log_probs)
-
-    def prepare(self, net: Net, batch: Batch, key: Array) -> Batch:
-        """Adds the soft Bellman target, and the entropy of the actor's sample for this batch."""
-        next_key, actor_key = jax.random.split(key)
-        next_value = self.soft_value(
-            [net.target[name] for name in self.critics],
-            jnp.exp(net.temperature),
-            net.target.features(batch.next),
-            net.policy(batch.next).weighted_actions(next_key),
-        )
-        actions = net.actor(net.features(batch), batch.mask).weighted_actions(actor_key)
-        return batch.add(
-            value_target=batch.n_step_return + batch.discount * next_value,
-            entropy=-actions.expectation(actions.log_probs),
-            actor_key=actor_key,
-        )
+        """E[min Q - alpha log pi]: from one reparameterized sample, and exact over the choices."""
+        q = self.distribution.combine(jnp.stack([x.values(features, actions) for x in critics]))
+        return actions.expectation(q + actions.entropy_bonus(alpha))
 
     def td_error(self, net: Net, batch: Batch) -> Array:
         """The critics' mean absolute error, so that their errors cannot cancel."""
         values = jnp.stack([net[x](net.features(batch), batch.action) for x in self.critics])
-        return jnp.abs(values - batch.value_target[None]).mean(axis=0)
+        return jnp.abs(values - self.distribution.target_mean(batch.value_target)[None]).mean(0)
 
     def critic_loss(self, net: Net, batch: Batch) -> LossOutput:
         features = net.features(batch)
-        values = [net[name](features, batch.action) for name in self.critics]
+        outputs = [net[name].taken(features, batch.action) for name in self.critics]
+        return self.critic_terms(net, batch, outputs, batch.value_target)
+
+    def critic_terms(self, net: Net, batch: Batch, outputs: list[Array], target: Any) -> LossOutput:
         losses = {
-            f"q{i}": batch.importance
-            * td_loss(q - batch.value_target, self.huber_delta, net.largest_reward)
-            for i, q in enumerate(values, 1)
+            f"q{i}": batch.importance * self.distribution.loss(x, target, self.huber_limit(net))
+            for i, x in enumerate(outputs, 1)
         }
-        return LossOutput(losses, {"q/mean": values[0]})
+        return LossOutput(losses, self.distribution.metrics(outputs[0], target))
 
     def actor_loss(self, net: Net, batch: Batch) -> LossOutput:
         features, critics = net.features(batch), [net[name] for name in self.critics]
@@ -130,31 +183,49 @@ class SAC(OffPolicy):
         return LossOutput({"policy": -value})
 
     def temperature_loss(self, net: Net, batch: Batch) -> LossOutput:
-        actions, target = net.actor.actions, self.target_entropy
-        if target is None and isinstance(actions, BoxActions):
-            target = -actions.free_size
-        elif target is None:
-            target = self.entropy_share * jnp.log(actions.legal(batch.mask).sum(axis=-1))
-        metrics = {"policy/entropy": batch.entropy, "policy/temperature": jnp.exp(net.temperature)}
-        return LossOutput({"temperature": net.temperature * (batch.entropy - target)}, metrics)
+        """Log alpha * (H - target), for the Box part and for the choice."""
+        box, choices = action_parts(net.actor.actions)
+        legal = choices.legal(batch.mask).sum(axis=-1) if choices else 1
+        per_dimension = self.entropy_per_dimension * (box.free_size if box else 0)
+        targets = [per_dimension, self.entropy_share * jnp.log(legal)]
+        if self.target_entropy is not None:
+            targets[0 if box else 1] = self.target_entropy
+        log_alphas = jnp.broadcast_to(net.temperature, 2)
+        loss = sum(log_alphas[i] * (batch.entropies[..., i] - targets[i]) for i in range(2))
+        metrics = {
+            "policy/entropy": batch.entropies.sum(-1),
+            "policy/temperature": jnp.exp(log_alphas[0]),
+        }
+        if box and choices:
+            metrics["policy/choice_temperature"] = jnp.exp(log_alphas[1])
+        return LossOutput({"temperature": jnp.asarray(loss)}, metrics)
 
     def phases(self) -> list[Phase]:
         def polyak(net: Net, _: Any) -> Net:
             return net.update_target(self.tau)
 
-        critics, alpha_rate = ["encoder", *self.critics], self.temperature_learning_rate
+        critics, delayed = ["encoder", *self.critics], Replay(self.actor_period_updates)
+        actor_rule = self.adam(self.actor_learning_rate)
+        alpha_rule = self.adam(self.temperature_learning_rate)
         return [
             Phase("critic", critics, self.critic_loss, self.adam(per_group=True), after=polyak),
-            Phase("actor", ["actor"], self.actor_loss, self.adam(self.actor_learning_rate)),
-            Phase("temperature", ["temperature"], self.temperature_loss, self.adam(alpha_rate)),
+            Phase("actor", ["actor"], self.actor_loss, actor_rule, batches=delayed),
+            Phase(
+                "temperature", ["temperature"], self.temperature_loss, alpha_rule, batches=delayed
+            ),
         ]
 
     def validate(self, spaces: Spaces) -> None:
-        """An entropy that no policy has would drive the temperature to 0 or to infinity."""
-        target, actions = self.schedules().get("target_entropy"), actions_of(spaces.action, "SAC")
-        least, most = 0.0, np.log(actions.size)
-        if isinstance(actions, BoxActions):
-            least, most = -np.inf, np.log(2) * actions.free_size
+        if self.critic_type == "categorical" and not (self.scale_by_returns or self.max_value):
+            raise UpslopeError(
+                "A categorical critic must know the range of its values. Set "
+                "scale_by_returns=True, or give max_value."
+            )
+        if self.critic_type == "categorical" and self.huber_delta:
+            raise UpslopeError("A categorical critic has no Huber loss. Leave huber_delta out.")
+        # An entropy that no policy has would drive the temperature to 0 or to infinity.
+        target = self.schedules().get("target_entropy")
+        least, most = entropy_range(actions_of(spaces.action, type(self).__name__))
         if target and not all(least <= x <= most for x in (target.start, target.end)):
             raise UpslopeError(
                 f"target_entropy={self.target_entropy} is out of reach: in this action space a "

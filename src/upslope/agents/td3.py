@@ -44,7 +44,7 @@ class TD3(OffPolicy):
     exploration_setting: ClassVar[str | None] = "noise_scale"
 
     actor_learning_rate: Scheduled | None = with_default(SAC, "actor_learning_rate", None)
-    twin_critics: bool = with_default(SAC, "twin_critics", True)
+    twin_critics: bool = setting(True, "Clipped double Q-learning: the lesser of two critics.")
     tau: Scheduled = with_default(SAC, "tau", 0.005)
     actor_period_updates: int = setting(
         2, "Policy delay: critic updates per actor and target update.", least=1, most=1_000_000
@@ -120,8 +120,7 @@ class TD3(OffPolicy):
         features = net.features(batch)
         values = [net[name](features, batch.action) for name in self.critics]
         losses = {
-            f"q{i}": batch.importance
-            * td_loss(q - batch.value_target, self.huber_delta, net.largest_reward)
+            f"q{i}": batch.importance * td_loss(q - batch.value_target, self.huber_limit(net))
             for i, q in enumerate(values, 1)
         }
         return LossOutput(losses | self.l2("critic_l2", net, self.critics), {"q/mean": values[0]})

@@ -1,4 +1,4 @@
-"""The flags --auxiliary and --prune, whose values are the add-on's settings."""
+"""Flags such as --prune, whose values are an add-on's settings."""
 
 import dataclasses
 import re
@@ -10,13 +10,11 @@ from upslope.cli.parser import Parser, parse_yaml
 from upslope.config.convert import plain_name
 from upslope.core.errors import UpslopeError, brief
 
-_EXAMPLES = {"auxiliary": "inverse=0.1 forward=0.1", "prune": "sparsity=0.9"}
-
 
 def add(parser: Parser) -> None:
     for name, kind in NAMED.items():
         settings = ", ".join(field.name for field in dataclasses.fields(kind))
-        doc = f"Add up.{kind.__name__}, as in --{name} {_EXAMPLES[name]}. Settings: {settings}."
+        doc = f"Add up.{kind.__name__}, as in --{name} {kind.example}. Settings: {settings}."
         parser.flag(name, doc, "NAME=VALUE", nargs="+", action="extend")
 
 
@@ -37,7 +35,9 @@ def _parsed(name: str, text: str) -> Any:
         return parse_yaml(name, text)
     stray, *parts = re.split(r"(?<![\w-])([\w-]+)=", text)
     if stray or not parts:
-        raise UpslopeError(f"--{name} takes settings such as {_EXAMPLES[name]}, not {brief(text)}.")
+        raise UpslopeError(
+            f"--{name} takes settings such as {NAMED[name].example}, not {brief(text)}."
+        )
     if re.search(r"\s[\w./-]+\s+[A-Z]\S*-v\d+$", text):
         raise UpslopeError(f"--{name} took the agent and the environment too. Put them first.")
     return {key: value.strip(" ,") for key, value in zip(parts[::2], parts[1::2], strict=True)}

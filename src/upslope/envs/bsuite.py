@@ -1,4 +1,4 @@
-"""Catch and the memory chain from bsuite (Osband et al. 2020), with their scores."""
+"""Catch, the memory chain and deep sea from bsuite (Osband et al. 2020), with their scores."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -98,7 +98,45 @@ class MemoryChain(JaxEnv):
         return jnp.concatenate([jnp.array([1 - state.time / self._length, query]), cue])[None]
 
 
-TASKS: dict[str, type[JaxEnv]] = {"Catch-v0": Catch, "MemoryChain-v0": MemoryChain}
+class DeepSea(JaxEnv):
+    """Descend a grid, one row a step. Going right costs a little, and only all the way pays 1.
+
+    Which action goes right differs from cell to cell, as `mapping_seed` decides.
+    """
+
+    action_space = Discrete(2)
+
+    def __init__(self, size: int = 10, mapping_seed: int = 0) -> None:
+        self._size = _size(size, "size", 1)
+        self.observation_space = Box(0, 1, (self._size, self._size))
+        generator = np.random.default_rng(_size(mapping_seed, "mapping_seed", 0))
+        self._right = generator.integers(2, size=(self._size, self._size), dtype=np.int32)
+
+    def reset(self, key: Array) -> tuple[Array, Array, dict[str, Any]]:
+        """Start at the top left. The state is the row and the column."""
+        state = jnp.zeros(2, jnp.int32)
+        return state, self._grid(state), {}
+
+    def step(
+        self, key: Array, state: Array, action: Array
+    ) -> tuple[Array, Array, Array, Array, bool, dict[str, Any]]:
+        """The last observation is all zeros."""
+        row, column = state
+        is_right = action == jnp.asarray(self._right)[row, column]
+        reward = is_right * ((column == self._size - 1) - 0.01 / self._size)
+        state = jnp.stack([row + 1, jnp.clip(column + 2 * is_right - 1, 0, self._size - 1)])
+        return state, self._grid(state), reward, row + 1 == self._size, False, {}
+
+    def _grid(self, state: Array) -> Array:
+        row, column = jnp.indices((self._size, self._size))
+        return jnp.asarray((row == state[0]) & (column == state[1]), jnp.float32)
+
+
+TASKS: dict[str, type[JaxEnv]] = {
+    "Catch-v0": Catch,
+    "DeepSea-v0": DeepSea,
+    "MemoryChain-v0": MemoryChain,
+}
 
 
 def catch_score(history: History) -> float:

@@ -56,7 +56,7 @@ class NetworkActor:
         params = agent.networks(self.spaces, key).params | (snapshot.params if snapshot else {})
         if self.networks.target:
             params["target"] = {name: params[name] for name in self.networks.target}
-        normalizer = agent.normalizer.start(self.encoder.init_statistics(), snapshot)
+        normalizer = agent.normalizer.start(agent, self.encoder.init_statistics(), snapshot)
         return Model(params, self.with_acting_values(normalizer, hyperparameters))
 
     def net(self, model: Model, hyperparameters: Hyperparameters) -> Net:
@@ -129,7 +129,7 @@ class NetworkActor:
         for name in sorted(self.networks.groups.keys() & _TAKEN_NAMES):
             raise UpslopeError(f"net.{name} is built in. Give that network another name.")
         self.encoder: Encoder = self.networks.groups["encoder"]
-        normalizer = self.agent.normalizer.start(self.encoder.init_statistics(), None)
+        normalizer = self.agent.normalizer.start(self.agent, self.encoder.init_statistics(), None)
         return self.snapshot(Model(self.networks.params, normalizer))
 
     def _inspect(self, snapshot: Any, hyperparameters: Hyperparameters) -> None:

@@ -1,12 +1,13 @@
 """What an add-on may change: an agent's phases, its parameter groups and its rewards."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from jax import Array
 
 from upslope.config.schedules import Linear
-from upslope.core.interfaces import Params
+from upslope.core.interfaces import MetricMeans, Params
+from upslope.core.transitions import Rollout
 from upslope.learning.batch import Batch
 from upslope.learning.net import Net
 from upslope.learning.phase import Phase
@@ -14,6 +15,18 @@ from upslope.learning.phase import Phase
 PROGRESS = "progress"
 """The hyperparameter of an add-on that needs to know what fraction of the run has passed."""
 PROGRESS_SCHEDULE = {PROGRESS: Linear(0, 1)}
+
+
+class Bonus(NamedTuple):
+    """What an exploration bonus makes of a new rollout."""
+
+    params: Params
+    """New values for the add-on's own groups."""
+    reward: Array
+    """[T, B], in the units of the environment's rewards."""
+    stored: dict[str, Array]
+    """What replay must keep with each transition."""
+    metrics: MetricMeans
 
 
 class Addon(ABC):
@@ -56,3 +69,25 @@ class Addon(ABC):
     def shape_reward(self, net: Net, batch: Batch, reward: Array) -> Array:
         """If it `changes_rewards`: what to make of the rewards [T, B], before they are scaled."""
         return reward
+
+
+class BonusAddon(Addon):
+    """An exploration bonus: a reward that is learned from, and left out of the rewards' scale."""
+
+    @property
+    @abstractmethod
+    def stored_fields(self) -> dict[str, Any]:
+        """One row of `Bonus.stored`. Such fields depend on the episode so far."""
+
+    @abstractmethod
+    def observe(
+        self, net: Net, batch: Batch, rollout: Rollout, reward: Array, shrinkage: Array, key: Array
+    ) -> Bonus:
+        """Learn from a new rollout, whose clipped rewards are `reward`.
+
+        `shrinkage` is the factor that earlier rewards need, if they have proved to be outliers.
+        """
+
+    @abstractmethod
+    def replayed(self, net: Net, batch: Batch) -> Array:
+        """The bonus [T, B] of stored transitions, as it is now."""

@@ -61,7 +61,9 @@ class ApeXSplit(ActorLearnerSplit):
         replay, learner = self._local(len(state.envs)), self._replay.learner
         net = learner.actor.net(weights.model, hyperparameters)
         recent, indices = replay.add(net, state.recent, rollout)
-        net, batch = replay.prepared_at(learner.observe(net, rollout)[0], recent, indices, key)
+        net, batch = replay.prepared_at(
+            learner.observe(net, rollout, key).net, recent, indices, key
+        )
         priority = window_priorities(net, batch).reshape(indices.shape)
         priority = jnp.where(weights.has_learned, priority, jnp.nan)
         return ActorOutput(

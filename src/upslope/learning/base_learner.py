@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,26 @@ from upslope.core.interfaces import Hyperparameters, Mean, MetricMeans
 from upslope.core.spaces import Spaces
 from upslope.core.transitions import Rollout
 from upslope.learning.acting import NetworkActor, tracing_errors
-from upslope.learning.addon import Addon
+from upslope.learning.addon import Addon, BonusAddon
 from upslope.learning.agent import Agent
 from upslope.learning.batch import Batch, transition_fields
 from upslope.learning.net import Net
-from upslope.learning.normalizers import Model, RewardNormalizer
+from upslope.learning.normalizers import Model, RewardNormalizer, clipped_reward
 from upslope.learning.phase import Phase, check_unique
+
+_BONUS_STREAM = 2**22
+
+
+class Observed(NamedTuple):
+    """A new rollout, once the running statistics and the add-ons have seen it."""
+
+    net: Net
+    rollout: Rollout
+    """With any extras that the add-ons store."""
+    reward: Array
+    """As the add-ons have shaped it."""
+    bonus: Any
+    metrics: MetricMeans
 
 
 class BaseLearner:
@@ -35,6 +49,16 @@ class BaseLearner:
         return tuple(
             sorted({*self.agent.info_keys, *(k for x in self.addons for k in x.info_keys)})
         )
+
+    @property
+    def blank_extras(self) -> dict[str, Any]:
+        """One row of what `act` records and the add-ons store."""
+        stored = {name: x for addon in self._bonuses for name, x in addon.stored_fields.items()}
+        return {**self.actor.blank_extras, **stored}
+
+    @property
+    def _bonuses(self) -> list[BonusAddon]:
+        return [addon for addon in self.addons if isinstance(addon, BonusAddon)]
 
     def with_addons(self, addons: Sequence[Addon]) -> Self:
         learner = copy.copy(self)
@@ -85,8 +109,12 @@ class BaseLearner:
             reward = addon.shape_reward(net.on(batch), batch, reward)
         return reward
 
-    def observe(self, net: Net, rollout: Rollout) -> tuple[Net, Array]:
-        """Add a new rollout to the running statistics. Also gives its shaped rewards."""
+    def replayed_bonus(self, net: Net, batch: Batch) -> Any:
+        """The exploration bonus of stored transitions."""
+        return sum(addon.replayed(net, batch) for addon in self._bonuses)
+
+    def observe(self, net: Net, rollout: Rollout, key: Array) -> Observed:
+        """Add a new rollout to the running statistics, and show it to the add-ons."""
         normalizer = net.normalizer
         is_given = ({"advantage", "value_target"} - self.actor.blank_extras.keys()) & {
             *rollout.extras
@@ -100,9 +128,20 @@ class BaseLearner:
         if any(addon.changes_rewards for addon in self.addons):
             reward = self.shaped_reward(net, self.rollout_batch(rollout))
         inputs = self.actor.encoder.update_statistics(normalizer.inputs, rollout, reward)
+        shrinkage = inputs.reward_range.shrinkage(normalizer.inputs.reward_range)
         normalizer = normalizer.updated(net.agent, inputs, reward)
         normalizer = self.actor.with_acting_values(normalizer, net.hyperparameters)
-        return net.with_model(Model(net.params, normalizer)), reward
+        net = net.with_model(Model(net.params, normalizer))
+        bonus: Any = 0
+        metrics: MetricMeans = {}
+        for addon in self._bonuses:
+            batch, clipped = self.rollout_batch(rollout), clipped_reward(net.agent, inputs, reward)
+            key = jax.random.fold_in(key, _BONUS_STREAM)
+            found = addon.observe(net, batch, rollout, clipped, shrinkage, key)
+            net, bonus = net.with_params(net.params | found.params), bonus + found.reward
+            rollout = rollout._replace(extras={**rollout.extras, **found.stored})
+            metrics |= found.metrics
+        return Observed(net, rollout, reward, bonus, metrics)
 
     def prepare(self, net: Net, batch: Batch, key: Array) -> tuple[Net, Batch]:
         """`Agent.prepare`, with each of its metrics averaged."""

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from upslope.core.interfaces import Params
+from upslope.maths.return_scale import ReturnScale
 from upslope.maths.running_stats import RunningMeanStd
 from upslope.nets.encoder import InputNormalizer
 
@@ -26,7 +27,7 @@ class ReturnNormalizer(NamedTuple):
     acting_values: dict[str, Array]
 
     @classmethod
-    def start(cls, inputs: InputNormalizer, snapshot: Any) -> "ReturnNormalizer":
+    def start(cls, _: Any, inputs: InputNormalizer, snapshot: Any) -> "ReturnNormalizer":
         inputs = snapshot.normalizer.inputs if snapshot else inputs
         has_critic = snapshot and "critic" in snapshot.params  # Its output is in those units.
         return cls(inputs, inputs, snapshot.returns if has_critic else RunningMeanStd.empty(), {})
@@ -47,10 +48,9 @@ class ReturnNormalizer(NamedTuple):
             returns = returns.times(inputs.reward_range.shrinkage(before.reward_range))
         return self._replace(inputs=inputs, rollout_inputs=acted, returns=returns)
 
-    def scale_reward(self, agent: Any, reward: Array) -> Array:
-        """Rewards with outliers clipped, in their own units."""
-        reward = self.inputs.reward_range.clipped(reward) if agent.scale_rewards else reward
-        return jnp.asarray(agent.clip_reward(reward))
+    def scale_reward(self, agent: Any, reward: Array, bonus: Any = 0) -> Array:
+        """Rewards with outliers clipped, plus any exploration bonus, in their own units."""
+        return jnp.asarray(clipped_reward(agent, self.inputs, reward) + bonus)
 
     def unscale_value(self, agent: Any, value: Array) -> Array:
         return self.returns.mean + self.returns.scale * value
@@ -88,12 +88,16 @@ class RewardNormalizer(NamedTuple):
     """The value of the agent's `exploration_setting`."""
     is_warming_up: Array
     acting_values: dict[str, Array]
+    returns: ReturnScale | None = None
+    """With `scale_by_returns`, what rewards are divided by instead."""
 
     @classmethod
-    def start(cls, inputs: InputNormalizer, snapshot: Any) -> "RewardNormalizer":
-        empty = inputs, RunningMeanStd.empty((2,))
-        inputs, rewards = snapshot.normalizer[:2] if snapshot else empty
-        return cls(inputs, rewards, jnp.float32(0), jnp.bool(not snapshot), {})
+    def start(cls, agent: Any, inputs: InputNormalizer, snapshot: Any) -> "RewardNormalizer":
+        by_returns = agent.scale_rewards and getattr(agent, "scale_by_returns", False)
+        rewards, returns = RunningMeanStd.empty((2,)), ReturnScale.empty() if by_returns else None
+        if snapshot:
+            inputs, rewards, *_, returns = snapshot.normalizer
+        return cls(inputs, rewards, jnp.float32(0), jnp.bool(not snapshot), {}, returns)
 
     @property
     def network_inputs(self) -> InputNormalizer:
@@ -101,26 +105,21 @@ class RewardNormalizer(NamedTuple):
 
     @property
     def reward_size(self) -> Array:
-        """The root mean square of the nonzero rewards, which sparseness does not shrink."""
-        (mean, share), variance = self.rewards.mean, self.rewards.variance[0]
-        size = jnp.sqrt((variance + mean**2) / jnp.maximum(share, 1e-30))
-        return jnp.where((share > 0) & (size > 0), size, 1)
+        """What rewards are divided by."""
+        return self.returns.size if self.returns else typical_reward(self.rewards)
 
     def updated(self, agent: Any, inputs: InputNormalizer, reward: Array) -> "RewardNormalizer":
         """With the input statistics that include a new rollout, and with that rollout's rewards."""
         shrinkage = inputs.reward_range.shrinkage(self.inputs.reward_range)
         reward = agent.clip_reward(inputs.reward_range.clipped(reward))
-        rewards = self.rewards.times(jnp.stack([shrinkage, jnp.ones_like(shrinkage)]))
-        rewards = rewards.including(jnp.stack([reward, reward != 0], axis=-1))
-        return self._replace(inputs=inputs, rewards=rewards)
+        rewards = including_rewards(self.rewards, reward, shrinkage)
+        returns = self.returns and self.returns.times(shrinkage)
+        return self._replace(inputs=inputs, rewards=rewards, returns=returns)
 
-    def scale_reward(self, agent: Any, reward: Array) -> Array:
-        """Rewards with outliers clipped, in the units in which values are learned."""
-        if not agent.scale_rewards:
-            return jnp.asarray(agent.clip_reward(reward))
-        return jnp.asarray(
-            agent.clip_reward(self.inputs.reward_range.clipped(reward)) / self.reward_size
-        )
+    def scale_reward(self, agent: Any, reward: Array, bonus: Any = 0) -> Array:
+        """Rewards with outliers clipped, plus any exploration bonus, in the units of values."""
+        reward = clipped_reward(agent, self.inputs, reward) + bonus
+        return jnp.asarray(reward / self.reward_size if agent.scale_rewards else reward)
 
     def unscale_value(self, agent: Any, value: Array) -> Array:
         return value * self.reward_size if agent.scale_rewards else value
@@ -151,3 +150,22 @@ class Model(NamedTuple):
     params: Params
     """By parameter group."""
     normalizer: Any
+
+
+def clipped_reward(agent: Any, inputs: InputNormalizer, reward: Array) -> Array:
+    """Rewards within `reward_clip`, and with `scale_rewards` rid of outliers."""
+    reward = inputs.reward_range.clipped(reward) if agent.scale_rewards else reward
+    return jnp.asarray(agent.clip_reward(reward))
+
+
+def including_rewards(moments: RunningMeanStd, reward: Array, shrinkage: Array) -> RunningMeanStd:
+    """The moments [2] of rewards and of their being nonzero, with earlier rewards shrunk."""
+    moments = moments.times(jnp.stack([shrinkage, jnp.ones_like(shrinkage)]))
+    return moments.including(jnp.stack([reward, reward != 0], axis=-1))
+
+
+def typical_reward(moments: RunningMeanStd) -> Array:
+    """The root mean square of the nonzero rewards, which sparseness does not shrink; or 1."""
+    (mean, share), variance = moments.mean, moments.variance[0]
+    size = jnp.sqrt((variance + mean**2) / jnp.maximum(share, 1e-30))
+    return jnp.where((share > 0) & (size > 0), size, 1)

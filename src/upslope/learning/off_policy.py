@@ -34,20 +34,28 @@ from upslope.learning.acting import checked_output, tracing_errors
 from upslope.learning.addon import Addon
 from upslope.learning.agent import Agent
 from upslope.learning.apex import ApeXSplit
-from upslope.learning.base_learner import BaseLearner
+from upslope.learning.base_learner import BaseLearner, Observed
 from upslope.learning.batch import Batch, Step
 from upslope.learning.net import Net
-from upslope.learning.normalizers import Model, RewardNormalizer
+from upslope.learning.normalizers import Model, RewardNormalizer, clipped_reward
 from upslope.learning.phase import Epochs, Phase, Replay, check_unique, only_if
 from upslope.learning.replay_batches import ReplayBatches, replay_capacity, window_priorities
-from upslope.nets.encoder import NEEDS_MEMORY
+from upslope.learning.streams import scan_streams
+from upslope.maths.return_scale import discounted_step
+from upslope.nets.encoder import NEEDS_MEMORY, NetworkFactory
+from upslope.nets.layers import Layers
 from upslope.nets.policies import uniform_action, uniform_log_prob
+from upslope.nets.residual import ResidualLayers, SphericalLayers
 from upslope.replay.buffer import ReplayState
 from upslope.rules.descent import Descent, adam
 
 _MOST_ROUND_UPDATES = 16
 _MOST_ROUND_NUMBERS = 2**22
 _PRIORITIZED = Requires("prioritized=True", lambda values: values["prioritized"])
+_NOT_SPHERICAL = Requires("body='mlp' or 'residual'", lambda x: x.get("body") != "spherical")
+
+Body = Literal["mlp", "residual", "spherical"]
+_BODIES = {"mlp": Layers, "residual": ResidualLayers, "spherical": SphericalLayers}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +74,18 @@ class OffPolicy(Agent):
 
     hidden: tuple[int, ...] = with_default(Agent, "hidden", (256, 256))
     activation: Literal["tanh", "relu"] = with_default(Agent, "activation", "relu")
+    body: Body = setting(
+        "mlp", "Hidden layers: mlp, or a residual or spherical block for each size.", network=True
+    )
+    project_weights: bool = setting(
+        False, "Keep each hidden unit's incoming weights at norm 1.", needs=_NOT_SPHERICAL
+    )
+    scale_by_returns: bool = setting(
+        False,
+        "Divide rewards by the size of discounted returns, not by that of rewards.",
+        network=True,
+        needs=Requires("scale_rewards=True", lambda values: values["scale_rewards"]),
+    )
     learning_rate: Scheduled = setting(1e-3, "Adam learning rate.", least=0)
     max_grad_norm: Scheduled | None = setting(
         None, "Gradient clipping norm; none turns it off.", above=0
@@ -105,6 +125,19 @@ class OffPolicy(Agent):
         most=10_000,
         needs=NEEDS_MEMORY,
     )
+
+    def layers(
+        self,
+        inputs: int,
+        network: NetworkFactory | None = None,
+        hidden: tuple[int, ...] | None = None,
+    ) -> Layers:
+        layers = _BODIES[self.body](**vars(super().layers(inputs, network, hidden)))
+        return dataclasses.replace(layers, projected=self.project_weights)
+
+    def huber_limit(self, net: Net) -> Any:
+        """The error at which a Huber loss turns linear, or `None`. It follows `largest_reward`."""
+        return None if self.huber_delta is None else self.huber_delta * net.largest_reward
 
     def random_action(self, net: Net, step: Step, key: Array) -> Tree:
         """The action during warm-up: by default, uniform over the legal ones."""
@@ -161,6 +194,8 @@ class OffPolicyState(NamedTuple):
     warmup_left: Array
     updates_owed: Array
     """The fraction of an update that earlier transitions have paid for."""
+    returns: Array | None = None
+    """With `scale_by_returns`, each environment's discounted sum of its past rewards."""
 
 
 class OffPolicyLearner(BaseLearner):
@@ -205,9 +240,11 @@ class OffPolicyLearner(BaseLearner):
     def init(self, key: Array, hyperparameters: Hyperparameters, snapshot: Any = None) -> Any:
         model, rules = self.init_model(key, hyperparameters, snapshot)
         warmup = jnp.int32(self.agent.warmup_steps)
-        return OffPolicyState(
-            _warming(model, warmup > 0), rules, jnp.uint32(0), warmup, jnp.float32(0)
+        returns = (
+            jnp.zeros(self.rollout_shape[1], jnp.float32) if model.normalizer.returns else None
         )
+        model = _warming(model, warmup > 0)
+        return OffPolicyState(model, rules, jnp.uint32(0), warmup, jnp.float32(0), returns)
 
     def init_replay(self) -> ReplayState:
         return self.replay.buffer.init()
@@ -232,9 +269,11 @@ class OffPolicyLearner(BaseLearner):
         by_item: bool = False,
     ) -> tuple[OffPolicyState, ReplayState, MetricMeans]:
         net = self.actor.net(state.model, hyperparameters)
-        replay, indices = self.replay.add(net, replay, rollout)
+        observed = self.observe(net, rollout, key)
+        replay, indices = self.replay.add(net, replay, observed.rollout)
+        model, returns = self._with_returns(observed, state.returns)
         warmup = jnp.minimum(state.warmup_left, rollout.reward.size)
-        model = _warming(self.observe(net, rollout)[0].model, state.warmup_left > warmup)
+        model = _warming(model, state.warmup_left > warmup)
         owed = state.updates_owed + self.agent.updates_per_step * (rollout.reward.size - warmup)
         due = jnp.floor(owed + 1e-4)  # Ten times float32's 0.1 must pay for one.
         net, start = net.with_model(model), (model.params, state.rules, state.updates)
@@ -245,7 +284,8 @@ class OffPolicyLearner(BaseLearner):
         if by_item:
             metrics |= self._item_losses(net.with_params(params), replay, indices, key)
         model, left = model._replace(params=params), state.warmup_left - warmup
-        return OffPolicyState(model, rules, updates, left, owed - due), replay, metrics
+        state = OffPolicyState(model, rules, updates, left, owed - due, returns)
+        return state, replay, metrics | observed.metrics
 
     def examine(
         self,
@@ -262,6 +302,19 @@ class OffPolicyLearner(BaseLearner):
         indices = self.replay.buffer.ring.draw(replay.slots, key, (self.batch_size,))
         net, batch = self.replay.prepared_at(net, replay, indices, key)
         return inspect(net, [(phase, batch) for phase in self.phases(hyperparameters)])
+
+    def _with_returns(self, observed: Observed, returns: Array | None) -> tuple[Model, Any]:
+        """The model with a rollout's discounted returns in its scale, and those at its end."""
+        net, rollout = observed.net, observed.rollout
+        if returns is None:
+            return net.model, None
+        reward = clipped_reward(net.agent, net.normalizer.inputs, observed.reward) + observed.bonus
+        step = functools.partial(discounted_step, net.agent.gamma)
+        limit = net.normalizer.inputs.reward_range.limit / (1 - net.agent.gamma)
+        returns = returns.clip(-limit, limit)  # Its first rewards may have proved to be outliers.
+        returns, sums = scan_streams(step, returns, (reward, rollout.terminated), rollout)
+        normalizer = net.normalizer._replace(returns=net.normalizer.returns.including(sums))
+        return Model(net.params, normalizer), returns
 
     def _run_updates(
         self, net: Net, start: Any, replay: ReplayState, key: Array, due: Array

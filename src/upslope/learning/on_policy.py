@@ -123,14 +123,16 @@ class OnPolicyLearner(BaseLearner):
         self, model: Model, rollout: Rollout, hyperparameters: Hyperparameters, key: Array
     ) -> tuple[Net, Batch, MetricMeans]:
         """The networks that the phases start from, their windows, and `prepare`'s metrics."""
-        net, reward = self.observe(self.actor.net(model, hyperparameters), rollout)
+        net, _, reward, bonus, metrics = self.observe(
+            self.actor.net(model, hyperparameters), rollout, key
+        )
         batch = self.rollout_batch(rollout).add(
-            scaled_reward=net.normalizer.scale_reward(net.agent, reward),
+            scaled_reward=net.normalizer.scale_reward(net.agent, reward, bonus),
             discount=jnp.where(rollout.terminated, 0, net.agent.gamma),
         )
         key = jax.random.fold_in(key, _PREPARE_STREAM)
         prepared, batch = self.prepare(net, batch, key)
-        return prepared, cut_windows(net, batch, self.agent.window_steps), batch.metrics
+        return prepared, cut_windows(net, batch, self.agent.window_steps), batch.metrics | metrics
 
     def phase_data(
         self, net: Net, windows: Batch | None, replay: Any, key: Array

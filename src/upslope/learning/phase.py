@@ -13,6 +13,7 @@ from upslope.core.errors import UpslopeError, one_of
 from upslope.core.interfaces import Metrics, Params
 from upslope.learning.batch import Batch
 from upslope.learning.net import Net
+from upslope.nets.batch_norm import has_statistics, with_statistics_of
 from upslope.nets.policies import DeterministicActor
 from upslope.rules.descent import Descent, as_rule
 from upslope.rules.rule import Losses, Objective
@@ -50,7 +51,8 @@ class LossOutput(NamedTuple):
     """By name, each a scalar or one value per row. Their means are added up and minimized."""
     metrics: Metrics = {}  # noqa: RUF012
     state: Mapping[str, Any] = {}
-    """New values for groups that no gradient trains, such as batch statistics."""
+    """New values for groups that the phase does not train, and networks whose running statistics
+    `with_batch_statistics` has moved."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,9 @@ class Phase:
             self.objective(net, batch), self.trained(net.params), rule_state, key
         )
         diagnostics, state = split_state(report.diagnostics)
+        for name in trained:  # After the rule, so that a projection counts only unpruned weights.
+            weights = net.networks.project(name, trained[name])
+            trained[name] = with_statistics_of(weights, state.pop(name, weights))
         metrics = {
             **{f"loss/{name}": value for name, value in report.losses.items()},
             **diagnostics,
@@ -157,7 +162,7 @@ class Phase:
         return result.params
 
     def _state_params(self, net: Net, state: Mapping[str, Any]) -> dict[str, Any]:
-        for name in set(state) & set(self.trains):
+        for name in (x for x in state if x in self.trains and not has_statistics(net.params[x])):
             raise UpslopeError(
                 f"The phase {self.name!r} both trains {name!r} and returns it as state. Keep "
                 "state in a group of its own."

@@ -81,18 +81,17 @@ class GradientSplit(ActorLearnerSplit):
         """Every phase's gradient at the worker's local weights."""
         local = self._local(weights, state)
         net, windows, metrics = self.learner.prepare_rollout(local, rollout, hyperparameters, key)
-        rescaled = {"critic", "target"} if net.rescale else set()
-        for name in (
-            x for x in local.params.keys() - rescaled if net.params[x] is not local.params[x]
-        ):
+        own = local.params.keys() & {*net.networks.groups, "target"}
+        own -= {"critic", "target"} if net.rescale else set()
+        for name in (x for x in own if net.params[x] is not local.params[x]):
             raise UpslopeError(
                 f"prepare changes {name!r}, and Ray's gradient workers send only gradients and the "
                 "state that a loss returns. Return it from a loss, or use the mode sync."
             )
         phases, steps = self._phases(hyperparameters), len(rollout.reward)
         linearized = {
-            phase.name: _linearize(phase.summed_over(steps), net, windows.replace(key=own))
-            for phase, own in zip(phases, standard_keys(key, len(phases)), strict=True)
+            phase.name: _linearize(phase.summed_over(steps), net, windows.replace(key=x))
+            for phase, x in zip(phases, standard_keys(key, len(phases)), strict=True)
         }
         pulled = {name: local.params[name] for name in self._periods}
         state = _WorkerState(state.envs, pulled, state.rollouts + 1)
@@ -108,7 +107,8 @@ class GradientSplit(ActorLearnerSplit):
         key: Array,
     ) -> tuple[Any, MetricMeans]:
         """Add the rollout to the shared statistics, and take one step of each phase."""
-        net, _ = self.learner.observe(self.learner.actor.net(state.model, hyperparameters), rollout)
+        net = self.learner.actor.net(state.model, hyperparameters)
+        net = self.learner.observe(net, rollout, key).net
         if push.rescale:
             share = rollout.reward.shape[1] / self.learner.rollout_shape[1]
             net = net.with_model(push.rescale(net.model, share)[0])

@@ -19,6 +19,7 @@ from upslope.core.transitions import Rollout, StepResult
 from upslope.learning.base_learner import BaseLearner
 from upslope.learning.batch import Batch, Bootstrap, Step, at_times, transition_fields
 from upslope.learning.net import Net
+from upslope.learning.streams import STREAM
 from upslope.maths.td import n_step
 from upslope.nets.encoder import EncoderInput
 from upslope.nets.frame_stack import frames_along
@@ -30,8 +31,8 @@ _MOST_SLOTS = 2**30
 _DEFAULT_BYTES = 10**9
 _LARGEST_ERROR_SHARE = 0.9  # Kapturowski et al. 2019.
 
-STREAM, PRIORITY = "replay/stream", "replay/priority"
-"""Extras of a rollout from a remote actor: each row's environment, and its first priority."""
+PRIORITY = "replay/priority"
+"""An extra of a remote actor's rollout: each row's first priority."""
 
 
 def replay_capacity(
@@ -109,7 +110,7 @@ class ReplayBatches:
         )
         inputs = EncoderInput(spaces.observation.blank(), flag, carry.last_action[0], number)
         mask = np.zeros(MaskLayout(spaces.action).size, bool)
-        extras = actor.blank_extras if self.keeps_extras else {}
+        extras = self.learner.blank_extras if self.keeps_extras else {}
         info = dict.fromkeys(self.learner.info_keys, number)
         return Slot(inputs, mask, carry.memory[0], action, number, flag, flag, extras, info)
 
@@ -141,7 +142,9 @@ class ReplayBatches:
         slots, is_transition = self._stack_frames(window)
         start, stop = self.burn_in, self.burn_in + self.learner.agent.window_steps
         rewarded = self._transitions(slots, start, len(is_transition) - 1)
-        reward = net.normalizer.scale_reward(net.agent, self.learner.shaped_reward(net, rewarded))
+        bonus = self.learner.replayed_bonus(net, rewarded) if self.keeps_extras else 0
+        reward = self.learner.shaped_reward(net, rewarded)
+        reward = net.normalizer.scale_reward(net.agent, reward, bonus)
         returns, discount, taken = n_step(
             reward, rewarded.terminated, is_transition[start:-1], net.agent.gamma, self.return_steps
         )

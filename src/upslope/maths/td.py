@@ -48,14 +48,19 @@ def project(masses: Array, positions: Array, support: Array) -> Array:
     assert masses.shape == positions.shape
     last = len(support) - 1
     places = jnp.clip((positions - support[0]) * (last / (support[-1] - support[0])), 0, last)
-    atoms = jax.lax.broadcast_to_rank(jnp.arange(last + 1), masses.ndim + 1)
-    return (masses[..., None] * jnp.maximum(0, 1 - abs(places[..., None] - atoms))).sum(axis=-2)
+    below = jnp.minimum(jnp.floor(places), last - 1)
+    upper = masses * (places - below)
+
+    def split(below: Array, lower: Array, upper: Array) -> Array:
+        return jnp.zeros(last + 1, masses.dtype).at[below].add(lower).at[below + 1].add(upper)
+
+    rows = (x.reshape(-1, x.shape[-1]) for x in (below.astype(jnp.int32), masses - upper, upper))
+    return jax.vmap(split)(*rows).reshape(*masses.shape[:-1], last + 1)
 
 
-def td_loss(errors: Array, huber_delta: Any = None, scale: ArrayLike = 1) -> Array:
-    """Half the squared error, or the Huber loss, which is linear beyond `huber_delta * scale`."""
-    limit = None if huber_delta is None else huber_delta * scale
-    inner = errors if limit is None else jnp.clip(errors, -limit, limit)
+def td_loss(errors: Array, huber_delta: Any = None) -> Array:
+    """Half the squared error, or the Huber loss, which is linear beyond `huber_delta`."""
+    inner = errors if huber_delta is None else jnp.clip(errors, -huber_delta, huber_delta)
     return inner * (errors - 0.5 * inner)
 
 

@@ -1,7 +1,8 @@
 """An action space as one index or one vector, which is how a Q-function reads it."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,23 +10,32 @@ import numpy as np
 from jax import Array
 
 from upslope.core.errors import UpslopeError
-from upslope.core.spaces import Space, Tree
+from upslope.core.spaces import Leaf, Space, Tree
 from upslope.maths.td import epsilon_greedy, greedy
 
 MOST_CHOICES = 4_096
 """The most combinations that are enumerated, for a space with several discrete entries."""
 
 
+class _Part(NamedTuple):
+    """Some leaves of a space, whose values are kept as a list."""
+
+    leaves: Sequence[Leaf]
+
+    def nest(self, values: Sequence[Any]) -> Tree:
+        return list(values)
+
+
 class DiscreteActions:
     """Every combination of a space's discrete entries, numbered from 0."""
 
-    def __init__(self, space: Space, agent: str = "This agent", way_out: str = "") -> None:
+    def __init__(self, space: Space | _Part, agent: str = "This agent", way_out: str = "") -> None:
         for leaf in space.leaves:
             if leaf.kind == "box":
-                able = "SAC, TD3 or PPO" if all(x.kind == "box" for x in space.leaves) else "PPO"
+                able = "SAC, TD3" if all(x.kind == "box" for x in space.leaves) else "SAC"
                 raise UpslopeError(
                     f"{agent} needs discrete actions, but {leaf.name} is a Box. "
-                    + (way_out or f"Use {able}.")
+                    + (way_out or f"Use {able} or PPO.")
                 )
         counts = _counts(space)
         self.size: int = math.prod(counts.tolist())
@@ -41,7 +51,7 @@ class DiscreteActions:
         self._flags = self._table + counts.cumsum() - counts
 
     @staticmethod
-    def can_list(space: Space) -> bool:
+    def can_list(space: Space | _Part) -> bool:
         """Whether a discrete space has few enough combinations to enumerate."""
         counts = _counts(space).tolist()
         return bool(math.prod(counts) <= max(MOST_CHOICES, *counts))
@@ -72,13 +82,13 @@ class DiscreteActions:
 class BoxActions:
     """The entries of bounded Box leaves in one vector, on the scale of -1 to 1."""
 
-    def __init__(self, space: Space, agent: str = "This agent") -> None:
+    def __init__(self, space: Space | _Part, agent: str = "This agent") -> None:
         for leaf in space.leaves:
             if leaf.kind != "box":
                 is_mixed = any(x.kind == "box" for x in space.leaves)
                 raise UpslopeError(
                     f"{agent} cannot take discrete and continuous actions together, and "
-                    f"{leaf.name} is discrete. Use PPO."
+                    f"{leaf.name} is discrete. Use SAC or PPO."
                     if is_mixed
                     else f"{agent} needs continuous (Box) actions, but {leaf.name} is discrete. "
                     "Use DQN, SAC or PPO."
@@ -110,24 +120,49 @@ class BoxActions:
         return _nested(self._space, vector)
 
 
-def actions_of(space: Space, agent: str = "This agent") -> BoxActions | DiscreteActions:
-    """`BoxActions` if the space has a Box, and otherwise `DiscreteActions`."""
-    has_box = any(leaf.kind == "box" for leaf in space.leaves)
-    return BoxActions(space, agent) if has_box else DiscreteActions(space, agent)
+class MixedActions:
+    """A space with both kinds of leaf, as one vector for its `box` and one index for `choices`."""
+
+    def __init__(self, space: Space, agent: str = "This agent") -> None:
+        self._space = space
+        self.box = BoxActions(_Part([x for x in space.leaves if x.kind == "box"]), agent)
+        self.choices = DiscreteActions(_Part([x for x in space.leaves if x.kind != "box"]), agent)
+
+    def join(self, box: Tree, choices: Tree) -> Tree:
+        """The action whose two parts `box.nest` and `choices.nest` gave."""
+        values = {True: iter(box), False: iter(choices)}
+        return self._space.nest([next(values[x.kind == "box"]) for x in self._space.leaves])
 
 
-def _counts(space: Space) -> Any:
+Actions = BoxActions | DiscreteActions | MixedActions
+
+
+def actions_of(space: Space, agent: str = "This agent") -> Actions:
+    """`BoxActions`, `DiscreteActions` or `MixedActions`, whichever fits the space."""
+    is_box = [leaf.kind == "box" for leaf in space.leaves]
+    kind = BoxActions if all(is_box) else MixedActions if any(is_box) else DiscreteActions
+    return kind(space, agent)
+
+
+def action_parts(actions: Actions) -> tuple[BoxActions | None, DiscreteActions | None]:
+    """The continuous part and the discrete part, with `None` for one that is absent."""
+    if isinstance(actions, MixedActions):
+        return actions.box, actions.choices
+    return (actions, None) if isinstance(actions, BoxActions) else (None, actions)
+
+
+def _counts(space: Space | _Part) -> Any:
     return np.concatenate([leaf.counts.ravel() for leaf in space.leaves])
 
 
-def _joined(space: Space, action: Tree) -> Array:
+def _joined(space: Space | _Part, action: Tree) -> Array:
     parts = [(leaf, leaf.pick(action)) for leaf in space.leaves]
     return jnp.concatenate(
         [x.reshape(*x.shape[: x.ndim - len(leaf.shape)], leaf.size) for leaf, x in parts], axis=-1
     )
 
 
-def _nested(space: Space, entries: Array) -> Tree:
+def _nested(space: Space | _Part, entries: Array) -> Tree:
     ends = np.cumsum([leaf.size for leaf in space.leaves])
     return space.nest(
         [

@@ -1,6 +1,8 @@
-"""Critic heads: the value of a state, of every discrete action, or of one continuous action."""
+"""Critic heads: the value of a state, or of an action."""
 
 import dataclasses
+from abc import abstractmethod
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +11,18 @@ from jax import Array
 from upslope.core.interfaces import Params
 from upslope.core.spaces import Tree
 from upslope.maths.td import select
-from upslope.nets.action_spaces import BoxActions, DiscreteActions
+from upslope.maths.value_distributions import ScalarValue
+from upslope.nets.action_spaces import (
+    Actions,
+    BoxActions,
+    DiscreteActions,
+    MixedActions,
+    action_parts,
+)
 from upslope.nets.layers import MLP, Head, Layers, dense
-from upslope.nets.policies import WeightedActions
+from upslope.nets.soft_actor import WeightedActions
+
+_SCALAR = ScalarValue()
 
 
 class ValueHead(MLP):
@@ -30,18 +41,48 @@ class ValueHead(MLP):
         return (dense(self.params["output"], outputs) if self.layers.custom else outputs)[..., 0]
 
 
-class QHead(Head):
-    """Q(s, a) for every discrete action, or with several `atoms` the logits of its distribution.
+class QCritic(Head):
+    """Q(s, a) for each of n choices, at one value of the action's Box part if it has one."""
+
+    actions: Any
+    distribution: ScalarValue
+
+    @abstractmethod
+    def table(self, features: Array, vector: Array | None = None) -> Array:
+        """Outputs [..., n, distribution.size]."""
+
+    def values(self, features: Array, actions: WeightedActions | None = None) -> Array:
+        """The values [..., n] of a policy's weighted actions; if discrete, of every action."""
+        return self.distribution.mean(self.table(features, actions.vector if actions else None))
+
+    def taken(self, features: Array, action: Tree) -> Array:
+        """The outputs [..., distribution.size] for an action."""
+        box, choices = action_parts(self.actions)
+        table = self.table(features, box.flat(action) if box else None)
+        return select(table, choices.flat(action)) if choices else table[..., 0, :]
+
+    def __call__(self, features: Array, action: Tree) -> Array:
+        """The value [...] of an action."""
+        return self.distribution.mean(self.taken(features, action))
+
+
+class QHead(QCritic):
+    """The critic of discrete actions, which has outputs for all of them.
 
     Dueling (Wang et al. 2016) gives the state value and the advantages a last hidden layer each.
     The advantages are centered over all actions, so that a mask changes no value.
     """
 
     def __init__(
-        self, actions: DiscreteActions, layers: Layers, atoms: int = 1, dueling: bool = False
+        self,
+        actions: DiscreteActions,
+        layers: Layers,
+        distribution: ScalarValue = _SCALAR,
+        dueling: bool = False,
     ) -> None:
-        self.actions, self.layers, self._atoms, self._dueling = actions, layers, atoms, dueling
-        shared = len(layers.widths) - 1 if dueling else 0
+        self.actions, self.layers, self._dueling = actions, layers, dueling
+        self.distribution, atoms = distribution, distribution.size
+        shared = layers.shared_depth if dueling else 0
         self._trunk = dataclasses.replace(layers, widths=layers.widths[:shared])
         own = dataclasses.replace(layers, inputs=self._trunk.size, widths=layers.widths[shared:])
         sizes = {"actions": actions.size * atoms} | ({"state": atoms} if dueling else {})
@@ -54,11 +95,14 @@ class QHead(Head):
         params = {name: x.init_params(jax.random.fold_in(key, i)) for i, (name, x) in streams}
         return {"trunk": self._trunk.init(jax.random.fold_in(key, 0)), **params}
 
-    def table(self, features: Array) -> Array:
-        """Outputs [..., actions, atoms]."""
-        x = self._trunk(self.params["trunk"], features)
+    def project(self, params: Params) -> Params:
+        streams = {name: x.project(params[name]) for name, x in self._streams.items()}
+        return {"trunk": self._trunk.project(params["trunk"]), **streams}
+
+    def table(self, features: Array, vector: Array | None = None) -> Array:
+        x, atoms = self._trunk(self.params["trunk"], features), self.distribution.size
         table, *state = (
-            stream.with_params(self.params[name])(x).reshape(*x.shape[:-1], -1, self._atoms)
+            stream.with_params(self.params[name])(x).reshape(*x.shape[:-1], -1, atoms)
             for name, stream in self._streams.items()
         )
         if not self._dueling:
@@ -66,32 +110,30 @@ class QHead(Head):
         table, value = (table, *state) if state else jnp.split(table, [self.actions.size], axis=-2)
         return jnp.asarray(value + table - table.mean(axis=-2, keepdims=True))
 
-    def values(self, features: Array, actions: WeightedActions | None = None) -> Array:
-        """With one atom, the value of every action [..., actions]."""
-        return self.table(features)[..., 0]
 
-    def __call__(self, features: Array, action: Tree) -> Array:
-        """With one atom, the value [...] of an action."""
-        return select(self.values(features), self.actions.flat(action))
+class BoxCritic(QCritic, MLP):
+    """The critic of actions with a Box part, which joins the features at the input."""
 
+    def __init__(
+        self,
+        actions: BoxActions | MixedActions,
+        layers: Layers,
+        distribution: ScalarValue = _SCALAR,
+    ) -> None:
+        box, choices = action_parts(actions)
+        assert box
+        layers = dataclasses.replace(layers, inputs=layers.inputs + box.size)
+        MLP.__init__(self, layers, (choices.size if choices else 1) * distribution.size)
+        self.actions, self.distribution, self.hidden_paths = actions, distribution, ()
 
-class BoxCritic(MLP):
-    """Q(s, a) for a continuous action, which joins the features at the input."""
-
-    def __init__(self, actions: BoxActions, layers: Layers) -> None:
-        super().__init__(dataclasses.replace(layers, inputs=layers.inputs + actions.size), 1)
-        self.actions, self.hidden_paths = actions, ()
-
-    def values(self, features: Array, actions: WeightedActions) -> Array:
-        """The value [..., 1] of a policy's sample."""
-        assert actions.vector is not None
-        return self.forward(jnp.concatenate([features, actions.vector], axis=-1))
-
-    def __call__(self, features: Array, action: Tree) -> Array:
-        """The value [...] of an action."""
-        return self.forward(jnp.concatenate([features, self.actions.flat(action)], axis=-1))[..., 0]
+    def table(self, features: Array, vector: Array | None = None) -> Array:
+        assert vector is not None
+        outputs = self.forward(jnp.concatenate([features, vector], axis=-1))
+        return outputs.reshape(*outputs.shape[:-1], -1, self.distribution.size)
 
 
-def q_critic(actions: BoxActions | DiscreteActions, layers: Layers) -> BoxCritic | QHead:
+def q_critic(actions: Actions, layers: Layers, distribution: ScalarValue = _SCALAR) -> QCritic:
     """The head that gives Q(s, a) for this kind of action."""
-    return BoxCritic(actions, layers) if isinstance(actions, BoxActions) else QHead(actions, layers)
+    if isinstance(actions, DiscreteActions):
+        return QHead(actions, layers, distribution)
+    return BoxCritic(actions, layers, distribution)

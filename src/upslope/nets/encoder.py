@@ -81,9 +81,14 @@ class EncoderConfig(Config):
         None, "Gradient checkpointing, to save memory: marked, products, segments or none."
     )
 
-    def layers(self, inputs: int, network: NetworkFactory | None = None) -> Layers:
+    def layers(
+        self,
+        inputs: int,
+        network: NetworkFactory | None = None,
+        hidden: tuple[int, ...] | None = None,
+    ) -> Layers:
         """The `hidden` layers on `inputs` features, or a custom `network` in their place."""
-        widths = () if network else self.hidden
+        widths = () if network else self.hidden if hidden is None else hidden
         return Layers(inputs, widths, self.activation, self.remat, self.layer_norm, network)
 
 

@@ -62,9 +62,29 @@ def normalize_layer(layer: Params, x: Array) -> Array:
     return centred * jax.lax.rsqrt(variance + 1e-5) * gain + offset
 
 
+def project_weights(params: Any) -> Any:
+    """Every dense layer in a pytree, with each unit's incoming weights scaled to norm 1.
+
+    A unit whose weights are all 0 keeps them.
+    """
+
+    def projected(path: tuple[Any, ...], x: Array) -> Array:
+        return l2_normalize(x, axis=0) if getattr(path[-1], "key", None) == "weight" else x
+
+    return jax.tree.map_with_path(projected, params)
+
+
+def l2_normalize(x: Array, axis: int = -1) -> Array:
+    """Vectors divided by their Euclidean norms, with a finite gradient at 0."""
+    return x * jax.lax.rsqrt(jnp.maximum(jnp.square(x).sum(axis=axis, keepdims=True), 1e-16))
+
+
 @dataclass(frozen=True)
 class Layers:
-    """Dense layers, each followed by the activation."""
+    """The body of a network: dense layers, each followed by the activation.
+
+    Subclasses are other bodies. With no `widths`, every body passes its input through.
+    """
 
     inputs: int
     widths: tuple[int, ...]
@@ -73,17 +93,24 @@ class Layers:
     layer_norm: bool = False
     custom: Callable[..., Any] | None = None
     """The user's `network(inputs, outputs, key)`, which an `MLP` runs in place of any layers."""
+    projected: bool = False
+    """Whether the hidden layers' weights are projected to unit norm after every update."""
 
     @property
     def size(self) -> int:
         """The number of outputs."""
         return (self.inputs, *self.widths)[-1]
 
+    @property
+    def shared_depth(self) -> int:
+        """How many of the `widths` the two streams of a dueling network share."""
+        return len(self.widths) - 1 if type(self) is Layers else len(self.widths)
+
     def init(self, key: Array) -> list[Params]:
         """Weights, by layer."""
         sizes = pairwise((self.inputs, *self.widths))
         layers = [init_dense(jax.random.fold_in(key, i), *size) for i, size in enumerate(sizes)]
-        return list(map(with_norm, layers)) if self.layer_norm else layers
+        return list(self.project(list(map(with_norm, layers)) if self.layer_norm else layers))
 
     def __call__(self, params: list[Params], x: Array) -> Array:
         """Outputs [..., size]."""
@@ -93,6 +120,22 @@ class Layers:
             for layer in params
         ]
         return jnp.asarray(remat.chain(blocks, x, self.recompute))
+
+    def project(self, params: list[Params]) -> Any:
+        """The body's weights as they must be after an update."""
+        return project_weights(params) if self.projected else params
+
+    def init_output(self, key: Array, sizes: tuple[int, ...]) -> Any:
+        """The weights of the layer that follows the body, whose outputs have parts of `sizes`."""
+        return init_dense(key, self.size, sum(sizes), gain=0)
+
+    def output(self, params: Any, x: Array) -> Array:
+        """That layer's outputs."""
+        return dense(params, x)
+
+    def project_output(self, params: Any) -> Any:
+        """That layer's weights as they must be after an update."""
+        return params
 
 
 class Head(Module):
@@ -104,16 +147,16 @@ class Head(Module):
 
 
 class MLP(Head):
-    """Hidden layers and a linear output, which starts at exactly 0 for every input."""
+    """A body and a linear output, which starts at exactly 0 unless the body is spherical."""
 
-    def __init__(self, layers: Layers, outputs: int) -> None:
-        self.layers, self.outputs = layers, outputs
+    def __init__(self, layers: Layers, *outputs: int) -> None:
+        self.layers, self.outputs, self._parts = layers, sum(outputs), outputs
         if layers.custom:
             self.hidden_paths, self._title = (), f"The network {Code.of(layers.custom).name}"
 
     def init_params(self, key: Array) -> Params:
         if not self.layers.custom:
-            output = init_dense(key, self.layers.size, self.outputs, gain=0)
+            output = self.layers.init_output(key, self._parts)
             return {"hidden": self.layers.init(key), "output": output}
         try:
             module = self.layers.custom(self.layers.inputs, self.outputs, standard_keys(key, 1)[0])
@@ -131,10 +174,16 @@ class MLP(Head):
             raise UpslopeError(f"{self._title} must return {self.outputs} numbers, not {size}.")
         return params
 
+    def project(self, params: Params) -> Params:
+        if self.layers.custom:
+            return params
+        hidden, output = self.layers.project(params["hidden"]), params["output"]
+        return {**params, "hidden": hidden, "output": self.layers.project_output(output)}
+
     def forward(self, x: Array) -> Array:
         """Outputs [..., outputs] for inputs [..., inputs]."""
         if not self.layers.custom:
-            return dense(self.params["output"], self.layers(self.params["hidden"], x))
+            return self.layers.output(self.params["output"], self.layers(self.params["hidden"], x))
         module = self._weights.module(self.params["network"])
         block = lambda x: map_vectors(module, x, x.shape[:-1], self._title)  # noqa: E731
         return jnp.asarray(remat.chain([block], x, self.layers.recompute))

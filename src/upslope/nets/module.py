@@ -26,6 +26,10 @@ class Module(ABC):
         """A copy with new weights."""
         return self.with_params(self.init_params(key))
 
+    def project(self, params: Any) -> Any:
+        """Applied to its weights after every update, to keep them within any constraint."""
+        return params
+
     def with_params(self, params: Any) -> Self:
         """A copy with these weights."""
         module = copy.copy(self)

@@ -11,7 +11,7 @@ from upslope.core.interfaces import Params
 from upslope.nets.encoder import Encoder
 from upslope.nets.module import Module, PytreeWeights
 
-_RESERVED = "masks", "auxiliary", "probes"
+_RESERVED = "masks", "auxiliary", "probes", "curiosity"
 """The groups that add-ons bring. Those that `Net` has methods for are checked there."""
 
 
@@ -89,6 +89,11 @@ class Networks:
             return self._pytrees[name].module(params)
         group = self.groups.get(name)
         return group.with_params(params) if isinstance(group, Module) else params
+
+    def project(self, name: str, params: Any) -> Any:
+        """A group's weights, within the constraints of its network."""
+        group = self.groups.get(name)
+        return group.project(params) if isinstance(group, Module) else params
 
     def params_of(self, name: str, group: Any) -> Any:
         """The inverse of `bind`."""

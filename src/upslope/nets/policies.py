@@ -1,7 +1,6 @@
 """Actor heads, which turn features into a distribution over the legal actions."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,11 @@ from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Params
 from upslope.core.masks import MaskLayout
 from upslope.core.spaces import Leaf, Space, Tree
-from upslope.maths.distributions import Categorical, Gaussian, Joint, squash, squashed_log_prob
+from upslope.maths.distributions import Categorical, Gaussian, Joint
 from upslope.maths.td import select
 from upslope.nets.action_spaces import BoxActions, DiscreteActions
 from upslope.nets.layers import MLP, Layers
+from upslope.nets.soft_actor import Softmax
 
 
 class PolicyHead(MLP):
@@ -75,99 +75,6 @@ def by_entry(leaf: Leaf, flat: Array, padding: float = 0) -> Array:
     positions = np.where(exists, (counts.cumsum() - counts)[:, None] + choices, 0)
     table = flat[..., positions]
     return jnp.where(jnp.broadcast_to(exists, table.shape), table, jnp.full_like(table, padding))
-
-
-class WeightedActions(NamedTuple):
-    """Actions over which a weighted sum estimates an expectation under the policy."""
-
-    vector: Array | None
-    """One reparameterized sample [..., size], or `None` for every discrete action."""
-    log_probs: Array
-    """[..., n], where n is 1 or the number of discrete actions."""
-    weights: Array
-
-    def expectation(self, values: Array) -> Array:
-        """The estimate [...] from values [..., n]."""
-        return (self.weights * values).sum(axis=-1)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class SquashedGaussian:
-    """A Gaussian passed through tanh. Its samples carry gradients."""
-
-    actions: BoxActions = field(metadata={"static": True})
-    gaussian: Gaussian
-
-    def mode(self) -> Tree:
-        return self.actions.nest(self.summary())
-
-    def sample(self, key: Array) -> Tree:
-        return self.actions.nest(jnp.tanh(self.gaussian.sample(key)))
-
-    def log_prob(self, action: Tree) -> Array:
-        return squashed_log_prob(self.gaussian, self.actions.flat(action))
-
-    def kl(self, other: "SquashedGaussian") -> Array:
-        return self.gaussian.kl(other.gaussian)
-
-    def summary(self) -> Array:
-        """The squashed mean as one vector."""
-        return jnp.tanh(self.gaussian.mode())
-
-    def weighted_actions(self, key: Array) -> WeightedActions:
-        """One sample, with its log-density."""
-        vector, log_prob = squash(self.gaussian, key)
-        return WeightedActions(vector, log_prob[..., None], jnp.ones_like(log_prob[..., None]))
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Softmax:
-    """One distribution over every combination of the discrete actions."""
-
-    actions: DiscreteActions = field(metadata={"static": True})
-    categorical: Categorical
-
-    def mode(self) -> Tree:
-        return self.actions.nest(self.categorical.mode()[..., 0])
-
-    def sample(self, key: Array) -> Tree:
-        return self.actions.nest(self.categorical.sample(key)[..., 0])
-
-    def log_prob(self, action: Tree) -> Array:
-        return self.categorical.log_prob(self.actions.flat(action)[..., None])
-
-    def entropy(self) -> Array:
-        return self.categorical.entropy()
-
-    def kl(self, other: "Softmax") -> Array:
-        return self.categorical.kl(other.categorical)
-
-    def summary(self) -> Array:
-        """The probabilities as one vector."""
-        return self.categorical.summary()
-
-    def weighted_actions(self, key: Array) -> WeightedActions:
-        """Every action, weighted by its probability (Christodoulou 2019)."""
-        log_probs = self.categorical.log_probs[..., 0, :]
-        return WeightedActions(None, log_probs, jnp.exp(log_probs))
-
-
-class SoftActor(MLP):
-    """SAC's actor: a tanh-squashed Gaussian for Box actions, or a softmax for discrete ones."""
-
-    def __init__(self, actions: BoxActions | DiscreteActions, layers: Layers) -> None:
-        super().__init__(layers, actions.size * (2 if isinstance(actions, BoxActions) else 1))
-        self.actions = actions
-
-    def __call__(self, features: Array, mask: Array) -> SquashedGaussian | Softmax:
-        outputs, actions = self.forward(features), self.actions
-        if isinstance(actions, DiscreteActions):
-            legal = actions.legal(mask)
-            return Softmax(actions, Categorical.of(outputs[..., None, :], legal[..., None, :]))
-        mean, log_std = jnp.split(outputs, 2, axis=-1)
-        return SquashedGaussian(actions, Gaussian(mean, log_std.clip(-20, 2), actions.free(mean)))
 
 
 @jax.tree_util.register_dataclass

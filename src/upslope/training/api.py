@@ -67,8 +67,8 @@ def train(
         steps: Rounded up to a whole iteration. `None` is the preset's budget.
         seed: The first seed.
         seeds: How many consecutive seeds to run. On CPU each equals its solo run.
-        addons: Changes to the agent's losses or rules: `Auxiliary`, `Prune`, `Loss`, `Reward`,
-            `UseRule`.
+        addons: Changes to the agent's losses or rules: `Auxiliary`, `Curiosity`, `Prune`,
+            `Loss`, `Reward`, `UseRule`.
         out: A new folder for the config, metrics, policies and checkpoints.
         env_kwargs: Arguments for the id, class or factory.
         compiled: `None` uses an id's JAX port if it has one, `False` never does, and `True`

@@ -17,7 +17,7 @@ from upslope.envs.registry import names_code
 from upslope.envs.spec import EnvSpec
 from upslope.io import serialization
 from upslope.io.addon_serialization import record_addons
-from upslope.learning.addon import Addon
+from upslope.learning.addon import Addon, BonusAddon
 from upslope.registry import AGENTS, defaults_of, given_agent
 from upslope.runners.ray.config import Layout
 from upslope.training.presets import preset, tuned_for
@@ -226,6 +226,12 @@ class RunConfig:
             self._require_one_env(env_spec.only_one)
         if (layout := self.layout) and env_spec.count:
             _require_room_for(layout, env_spec)
+        episodic = [x.label for x in self.addons if isinstance(x, BonusAddon) and x.stored_fields]
+        if episodic and layout and layout.lags:
+            raise UpslopeError(
+                f"{episodic[0]} follows each episode in the learner, which workers that lag do "
+                "not wait for. Use Ray's mode sync, or kind='lifelong'."
+            )
         if env_spec.is_borrowed and options.seeds > 1:
             raise UpslopeError(
                 f"seeds={options.seeds} needs an environment for each seed, and an instance is "

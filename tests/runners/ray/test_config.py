@@ -31,6 +31,7 @@ def settled(agent, is_new=True, **options):
 def test_each_agent_has_its_mode():
     modes = {name: up.Ray(4).layout(x, 1).mode for name, x in AGENTS.items()}
     lagging = dict.fromkeys(("impala", "dqn", "ddpg", "td3", "sac"), "async")
+    lagging |= dict.fromkeys(("crossq", "tqc", "simba-v2"), "async")
     lagging |= dict.fromkeys(("a3c", "option-critic", "eigenoption-critic"), "gradients")
     assert modes == dict.fromkeys(AGENTS, "sync") | lagging
 

@@ -131,6 +131,25 @@ def test_lagging_workers_learn_with_the_statistics_that_they_are_sent(name):
     assert np.mean([row["policy/lag"] for row in run.history]) > 0.5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("agent", "kind", "mode"),
+    [
+        (drive.small(up.SimbaV2), "both", "sync"),
+        (drive.small(up.DQN, scale_by_returns=True), "lifelong", "async"),
+        (drive.small(up.IMPALA), "lifelong", "async"),
+        (drive.small(up.A3C), "lifelong", "gradients"),
+    ],
+)
+def test_a_bonus_learns_in_every_mode(agent, kind, mode):
+    options = {"addons": [up.Curiosity(kind=kind, weight=0.1)], "steps": 1_280}
+    run = drive.train(agent, probes.Lottery, runner=up.Ray(2, mode=mode), **options)
+    errors = [row["curiosity/distillation"] for row in run.history]
+    assert errors[-1] < errors[0] / 2
+    if mode == "sync":
+        assert_same_rows(run.history[:2], drive.train(agent, probes.Lottery, **options).history[:2])
+
+
 def test_seeds_are_spread_over_the_workers_and_equal_their_solo_runs(tmp_path):
     agent, env = drive.small(up.DQN), partial(envs.Logged, tmp_path)
     spread = drive.train(agent, env, seeds=3, runner=up.Ray(2))

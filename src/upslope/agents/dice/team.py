@@ -15,11 +15,14 @@ from upslope.agent import (
     setting,
     unknown_setting,
 )
+from upslope.agents.crossq import CrossQ
 from upslope.agents.dice.config import ONLY_FOR, DiCEConfig
 from upslope.agents.dice.ppo import PPOMember
 from upslope.agents.dice.sac import SACMember
 from upslope.agents.ppo import PPO
 from upslope.agents.sac import SAC
+from upslope.agents.simba_v2 import SimbaV2
+from upslope.agents.tqc import TQC
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class DiCE(DiCEConfig, AgentConfig):
         return super().__new__(cls, *arguments, **given)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.base, PPO | SAC):
+        if not isinstance(self.base, PPO | SAC) or isinstance(self.base, CrossQ | SimbaV2 | TQC):
             given = (
                 type(self.base).__name__
                 if isinstance(self.base, AgentConfig)
@@ -176,6 +179,10 @@ class DiCE(DiCEConfig, AgentConfig):
                 isinstance(base, SAC) and base.prioritized,
                 "DiCE cannot take prioritized replay: each member would rank the shared "
                 "transitions differently. Leave prioritized out.",
+            ),
+            (
+                isinstance(base, SAC) and base.critic_type != "scalar",
+                "DiCE needs scalar critics, like its diversity critics. Leave critic_type out.",
             ),
             (
                 isinstance(base, SAC) and base.batch_size < size,
