@@ -129,6 +129,31 @@ def test_return_scaling_counts_the_bonus():
     assert scale(3.0) > 2 * scale(0.0)
 
 
+class Late(probes.JaxCounter):
+    """Pays nothing for two rollouts."""
+
+    def __init__(self, unit):
+        super().__init__(limit=60)
+        self.unit = unit
+
+    def pay(self, time, action):
+        return self.unit * (time > 36) * (1 + action)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        drive.small(),
+        pytest.param(drive.small(up.DQN, scale_by_returns=True), marks=pytest.mark.slow),
+    ],
+)
+def test_the_units_of_a_reward_that_comes_late_do_not_matter(settings):
+    addons = [up.Curiosity(weight=1.0, **SMALL)]
+    one, small = (drive.learned(settings, Late(x), 320, addons) for x in (1.0, 2.0**-10))
+    name = "loss/value" if settings.name == "ppo" else "loss/q"
+    assert small.history[-1][name] == pytest.approx(one.history[-1][name], rel=1e-2)
+
+
 @pytest.mark.exact
 @pytest.mark.parametrize("kind", drive.quick_only([up.PPO, up.DQN, up.PQN, up.SAC, up.A3C], up.PPO))
 def test_with_weight_0_the_run_is_the_plain_agents(kind):

@@ -174,3 +174,26 @@ def test_the_last_action_and_reward_reveal_a_hidden_arm(seen, least, most):
     agent = up.PPO(memory="gru", see_last_action=seen, see_last_reward=seen)
     results = scores(agent, HiddenArm(), 30_000)
     assert ((least <= results) & (results <= most)).all()
+
+
+@pytest.mark.parametrize("kind", [up.CrossQ, up.TQC, up.SimbaV2])
+def test_the_sac_family_learns_pendulum_at_reduced_width(kind):
+    """SAC's control, which sees only the next reward, stays under -500."""
+    widths = (32,) if kind is up.SimbaV2 else (64, 64)
+    briefly = {"batch_size": 128, "warmup_steps": 500, "updates_per_step": 1, "gamma": 0.98}
+    agent = kind(hidden=widths, critic_hidden=widths, learning_rate=2e-3, **briefly)
+    results = scores(agent, "Pendulum-v1", 12_000, 3)
+    print(f"{agent.name} on Pendulum: {results.round()}")
+    assert np.median(results) >= GOALS["Pendulum-v1"]
+
+
+@pytest.mark.parametrize(("weight", "solved"), [(up.Linear(30, 0), (4, 5)), (0, (0,))])
+def test_a_lifelong_bonus_solves_deep_sea_20_in_5_000_episodes(weight, solved):
+    options = {
+        "env_kwargs": {"size": 20},
+        "addons": [up.Curiosity(weight=weight)] if weight else [],
+    }
+    run = drive.train(up.DQN(), "DeepSea-v0", steps=100_000, seeds=5, **options)
+    results = np.array([up.evaluate(x, "DeepSea-v0", episodes=1).mean for x in run.policies])
+    print(f"Deep sea with weight={weight}: {results.round(2)}")
+    assert (results > 0.98).sum() in solved

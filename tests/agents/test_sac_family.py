@@ -10,6 +10,7 @@ from gymnasium import spaces
 from scipy import special, stats
 
 import upslope as up
+from tests.contracts.test_agents import value_at
 from tests.support import drive, numpy_nets, probes
 from tests.support.replayed import (
     BOX,
@@ -262,10 +263,30 @@ def test_return_scaling_follows_each_environment_through_time_limits():
     close(learned.state.model.normalizer.reward_size, max(sums.std(), sums.max() / 5))
 
 
+def test_a_categorical_critic_reaches_the_value_beyond_a_time_limit():
+    env = probes.fitted(probes.JaxConstant, "boxes")
+    settings = drive.small(up.SimbaV2, gamma=0.9, learning_rate=0.03, temperature_learning_rate=0)
+    learned = drive.learned(settings.changed(initial_temperature=1e-6), env(), 4_000)
+    assert value_at(learned, 0) == pytest.approx(10, rel=0.03)
+
+
+class Glitch(probes.fitted(probes.JaxConstant, "boxes")):
+    """One huge reward, just before the first true one."""
+
+    def pay(self, time, action):
+        return jnp.where(time == 16, 1e6, time % 17 == 0)
+
+
+def test_an_outlier_that_comes_first_counts_in_the_return_scale_as_if_clipped():
+    learned = drive.learned(drive.small(up.SimbaV2, gamma=0.9), Glitch(10_000), 256)
+    assert learned.state.model.normalizer.returns.largest == pytest.approx(100, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("agent", "message"),
     [
-        (lambda: up.SAC(critic_type="categorical"), "scale_by_returns=True, or give max_value"),
+        (lambda: up.SAC(critic_type="categorical"), "Give max_value, or"),
+        (lambda: up.SimbaV2(scale_rewards=False), "must know the range of its values"),
         (lambda: up.SimbaV2(huber_delta=1), "no Huber loss"),
         (lambda: up.SAC(body="residual", hidden=(8, 4)), "one width"),
         (lambda: up.SAC(quantiles=5), "no effect without critic_type='quantile'"),

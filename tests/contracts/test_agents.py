@@ -117,7 +117,7 @@ CONTRACTS = {
     "discrete sac": Contract(up.SAC, stored_features, "choices", COLD),
     "crossq": Contract(up.CrossQ, stored_features, "boxes", COLD),
     "tqc": Contract(up.TQC, stored_features, "boxes", COLD),
-    "simba-v2": Contract(up.SimbaV2, stored_features, "boxes", COLD),
+    "simba-v2": Contract(up.SimbaV2, stored_features, "boxes", COLD | {"max_value": 12.0}),
     "dice-ppo": Contract(up.PPO, team=True),
     "dice-sac": Contract(up.SAC, None, "boxes", COLD, team=True),
     "option-critic": Contract(up.OptionCritic, windowed_features, "any", OFTEN, steady=AT_RANDOM),

@@ -100,7 +100,7 @@ class Curiosity(NamedAddon, BonusAddon):
         state, metrics = self._learned(net, state, (now, after, batch.action), key)
         metrics = {"bonus": bonus.mean(), **metrics}
         named = {f"curiosity/{name}": x for name, x in metrics.items()}
-        return Bonus({"curiosity": state}, bonus, stored, named)
+        return Bonus({"curiosity": state}, bonus, _unit(net, state), stored, named)
 
     def replayed(self, net: Net, batch: Batch) -> Array:
         """The lifelong factor is worked out afresh, and the episodic one was stored."""
@@ -191,7 +191,13 @@ def _read(net: Net, state: Params, obs: Tree) -> Array:
     return jnp.concatenate(parts, axis=-1).clip(-_INPUT_LIMIT, _INPUT_LIMIT)
 
 
+def _unit(net: Net, state: Params) -> Array:
+    """The typical reward. A policy that a run starts from may have seen rewards before it."""
+    earlier = net.normalizer.inputs.reward_range.least
+    return typical_reward(state["rewards"], jnp.where(earlier > 0, earlier, 1))
+
+
 def _scaled(net: Net, state: Params, novelty: Array) -> Array:
     """A bonus in the units of the environment's rewards."""
-    size = net.hyperparameters["curiosity/weight"] * typical_reward(state["rewards"])
+    size = net.hyperparameters["curiosity/weight"] * _unit(net, state)
     return jnp.asarray(size * novelty / root_mean_square(state["bonuses"]))

@@ -39,6 +39,7 @@ from upslope.agent import (
 CriticType = Literal["scalar", "categorical", "quantile"]
 
 _NO_TARGET = Requires("target_entropy=None", lambda x: x["target_entropy"] is None)
+_OWN = Requires("critic_network=None", lambda x: x.get("critic_network") is None)
 _TWINS = Requires("twin_critics=True", lambda x: x["twin_critics"])
 _CATEGORICAL = Requires("critic_type='categorical'", lambda x: x["critic_type"] == "categorical")
 _QUANTILE = Requires("critic_type='quantile'", lambda x: x["critic_type"] == "quantile")
@@ -56,7 +57,7 @@ class SAC(OffPolicy):
         1, "Policy delay: critic updates per actor update.", least=1, most=1_000_000
     )
     critic_hidden: tuple[int, ...] | None = setting(
-        None, "Hidden layer sizes of the critics; none is hidden.", least=1, most=65_536
+        None, "Hidden layer sizes of the critics; none is hidden.", least=1, most=65_536, needs=_OWN
     )
     twin_critics: bool = setting(True, "Clipped double Q-learning: the least of several critics.")
     num_critics: int = setting(2, "Number of critics.", least=1, most=100, needs=_TWINS)
@@ -94,6 +95,9 @@ class SAC(OffPolicy):
     backup_choice_entropy: bool | None = setting(
         None, "Count discrete actions' entropy in the target; none is unless they are mixed."
     )
+    smooth_log_std: bool = setting(
+        False, "Map the log standard deviation to -10 to 2 by tanh, not by clipping.", network=True
+    )
     actor_network: NetworkFactory | None = network_setting("actor")
     critic_network: NetworkFactory | None = network_setting("critic")
 
@@ -117,10 +121,13 @@ class SAC(OffPolicy):
         layers = self.layers(encoder.size, self.critic_network, self.critic_hidden)
         critic = q_critic(actions, layers, self.distribution)
         critics: Any = {name: critic.init(critic_keys[i]) for i, name in enumerate(self.critics)}
+        actor = SoftActor(
+            actions, self.layers(encoder.size, self.actor_network), self.smooth_log_std
+        )
         log_alpha = jnp.log(self.initial_temperature)
         return Networks(
             encoder=encoder.init(encoder_key),
-            actor=SoftActor(actions, self.layers(encoder.size, self.actor_network)).init(actor_key),
+            actor=actor.init(actor_key),
             **critics,
             temperature=jnp.stack([log_alpha] * 2) if all(action_parts(actions)) else log_alpha,
             acting=["actor"],
@@ -216,10 +223,11 @@ class SAC(OffPolicy):
         ]
 
     def validate(self, spaces: Spaces) -> None:
-        if self.critic_type == "categorical" and not (self.scale_by_returns or self.max_value):
+        is_scaled = self.scale_rewards and self.scale_by_returns
+        if self.critic_type == "categorical" and not (is_scaled or self.max_value):
             raise UpslopeError(
-                "A categorical critic must know the range of its values. Set "
-                "scale_by_returns=True, or give max_value."
+                "A categorical critic must know the range of its values. Give max_value, or keep "
+                "scale_rewards and set scale_by_returns=True with initial_temperature=0.01."
             )
         if self.critic_type == "categorical" and self.huber_delta:
             raise UpslopeError("A categorical critic has no Huber loss. Leave huber_delta out.")

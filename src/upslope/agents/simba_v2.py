@@ -1,25 +1,7 @@
 """SimbaV2: SAC with hyperspherical normalization (Lee et al. 2025)."""
 
-import jax.numpy as jnp
-from jax import Array
-
-from upslope.agent import (
-    Body,
-    Linear,
-    Networks,
-    Scheduled,
-    SoftActor,
-    Spaces,
-    register,
-    with_default,
-)
+from upslope.agent import Body, Linear, Scheduled, register, with_default
 from upslope.agents.sac import SAC, CriticType
-
-
-class _Actor(SoftActor):
-    def log_std(self, outputs: Array) -> Array:
-        """From -10 to 2, smoothly."""
-        return -10 + 6 * (1 + jnp.tanh(outputs))
 
 
 @register("simba-v2")
@@ -37,8 +19,4 @@ class SimbaV2(SAC):
     gamma: Scheduled = with_default(SAC, "gamma", 0.995)
     initial_temperature: float = with_default(SAC, "initial_temperature", 0.01)
     entropy_per_dimension: Scheduled = with_default(SAC, "entropy_per_dimension", -0.5)
-
-    def networks(self, spaces: Spaces, key: Array) -> Networks:
-        networks = super().networks(spaces, key)
-        plain = networks.groups["actor"]
-        return networks.add(actor=_Actor(plain.actions, plain.layers).init(key))
+    smooth_log_std: bool = with_default(SAC, "smooth_log_std", True)

@@ -24,6 +24,8 @@ class Bonus(NamedTuple):
     """New values for the add-on's own groups."""
     reward: Array
     """[T, B], in the units of the environment's rewards."""
+    unit: Array
+    """The typical reward that it is a multiple of. That is 1 until a reward has been seen."""
     stored: dict[str, Array]
     """What replay must keep with each transition."""
     metrics: MetricMeans

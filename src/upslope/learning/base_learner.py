@@ -17,7 +17,7 @@ from upslope.learning.addon import Addon, BonusAddon
 from upslope.learning.agent import Agent
 from upslope.learning.batch import Batch, transition_fields
 from upslope.learning.net import Net
-from upslope.learning.normalizers import Model, RewardNormalizer, clipped_reward
+from upslope.learning.normalizers import Model, ReturnNormalizer, RewardNormalizer, clipped_reward
 from upslope.learning.phase import Phase, check_unique
 
 _BONUS_STREAM = 2**22
@@ -32,6 +32,8 @@ class Observed(NamedTuple):
     reward: Array
     """As the add-ons have shaped it."""
     bonus: Any
+    shrinkage: Array
+    """The factor on earlier rewards and bonuses that puts them on the scale of these."""
     metrics: MetricMeans
 
 
@@ -128,7 +130,8 @@ class BaseLearner:
         if any(addon.changes_rewards for addon in self.addons):
             reward = self.shaped_reward(net, self.rollout_batch(rollout))
         inputs = self.actor.encoder.update_statistics(normalizer.inputs, rollout, reward)
-        shrinkage = inputs.reward_range.shrinkage(normalizer.inputs.reward_range)
+        before, now = normalizer.inputs.reward_range, inputs.reward_range
+        shrinkage = now.shrinkage(before)
         normalizer = normalizer.updated(net.agent, inputs, reward)
         normalizer = self.actor.with_acting_values(normalizer, net.hyperparameters)
         net = net.with_model(Model(net.params, normalizer))
@@ -141,7 +144,9 @@ class BaseLearner:
             net, bonus = net.with_params(net.params | found.params), bonus + found.reward
             rollout = rollout._replace(extras={**rollout.extras, **found.stored})
             metrics |= found.metrics
-        return Observed(net, rollout, reward, bonus, metrics)
+            unit = jnp.where((before.least == 0) & (now.least > 0), found.unit, 1)
+            net, shrinkage = _with_values_scaled(net, unit), shrinkage * unit
+        return Observed(net, rollout, reward, bonus, shrinkage, metrics)
 
     def prepare(self, net: Net, batch: Batch, key: Array) -> tuple[Net, Batch]:
         """`Agent.prepare`, with each of its metrics averaged."""
@@ -155,3 +160,12 @@ class BaseLearner:
             name: x if isinstance(x, Mean) else jnp.mean(x) for name, x in batch.metrics.items()
         }
         return net, batch.replace(metrics=metrics)
+
+
+def _with_values_scaled(net: Net, factor: Array) -> Net:
+    """The first reward shows the units in which the bonuses so far should have been paid."""
+    normalizer = net.normalizer
+    if not (isinstance(normalizer, ReturnNormalizer) and net.agent.scale_rewards):
+        return net
+    returns = normalizer.returns.times(jnp.where(normalizer.returns.is_empty, 1, factor))
+    return net.with_model(Model(net.params, normalizer._replace(returns=returns)))

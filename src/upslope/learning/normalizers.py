@@ -113,8 +113,7 @@ class RewardNormalizer(NamedTuple):
         shrinkage = inputs.reward_range.shrinkage(self.inputs.reward_range)
         reward = agent.clip_reward(inputs.reward_range.clipped(reward))
         rewards = including_rewards(self.rewards, reward, shrinkage)
-        returns = self.returns and self.returns.times(shrinkage)
-        return self._replace(inputs=inputs, rewards=rewards, returns=returns)
+        return self._replace(inputs=inputs, rewards=rewards)
 
     def scale_reward(self, agent: Any, reward: Array, bonus: Any = 0) -> Array:
         """Rewards with outliers clipped, plus any exploration bonus, in the units of values."""
@@ -164,8 +163,8 @@ def including_rewards(moments: RunningMeanStd, reward: Array, shrinkage: Array) 
     return moments.including(jnp.stack([reward, reward != 0], axis=-1))
 
 
-def typical_reward(moments: RunningMeanStd) -> Array:
-    """The root mean square of the nonzero rewards, which sparseness does not shrink; or 1."""
+def typical_reward(moments: RunningMeanStd, default: Any = 1) -> Array:
+    """The root mean square of the nonzero rewards, which sparseness does not shrink."""
     (mean, share), variance = moments.mean, moments.variance[0]
     size = jnp.sqrt((variance + mean**2) / jnp.maximum(share, 1e-30))
-    return jnp.where((share > 0) & (size > 0), size, 1)
+    return jnp.where((share > 0) & (size > 0), size, default)

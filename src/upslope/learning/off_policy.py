@@ -78,7 +78,10 @@ class OffPolicy(Agent):
         "mlp", "Hidden layers: mlp, or a residual or spherical block for each size.", network=True
     )
     project_weights: bool = setting(
-        False, "Keep each hidden unit's incoming weights at norm 1.", needs=_NOT_SPHERICAL
+        False,
+        "Keep each hidden unit's incoming weights at norm 1.",
+        network=True,
+        needs=_NOT_SPHERICAL,
     )
     scale_by_returns: bool = setting(
         False,
@@ -310,11 +313,10 @@ class OffPolicyLearner(BaseLearner):
             return net.model, None
         reward = clipped_reward(net.agent, net.normalizer.inputs, observed.reward) + observed.bonus
         step = functools.partial(discounted_step, net.agent.gamma)
-        limit = net.normalizer.inputs.reward_range.limit / (1 - net.agent.gamma)
-        returns = returns.clip(-limit, limit)  # Its first rewards may have proved to be outliers.
-        returns, sums = scan_streams(step, returns, (reward, rollout.terminated), rollout)
-        normalizer = net.normalizer._replace(returns=net.normalizer.returns.including(sums))
-        return Model(net.params, normalizer), returns
+        rows = reward, rollout.terminated
+        returns, sums = scan_streams(step, observed.shrinkage * returns, rows, rollout)
+        scale = net.normalizer.returns.times(observed.shrinkage).including(sums)
+        return Model(net.params, net.normalizer._replace(returns=scale)), returns
 
     def _run_updates(
         self, net: Net, start: Any, replay: ReplayState, key: Array, due: Array

@@ -123,7 +123,7 @@ class OnPolicyLearner(BaseLearner):
         self, model: Model, rollout: Rollout, hyperparameters: Hyperparameters, key: Array
     ) -> tuple[Net, Batch, MetricMeans]:
         """The networks that the phases start from, their windows, and `prepare`'s metrics."""
-        net, _, reward, bonus, metrics = self.observe(
+        net, _, reward, bonus, _, metrics = self.observe(
             self.actor.net(model, hyperparameters), rollout, key
         )
         batch = self.rollout_batch(rollout).add(

@@ -32,6 +32,11 @@ class RewardRange(NamedTuple):
         return self.largest[-1]
 
     @property
+    def least(self) -> Array:
+        """The least of those sizes that is not 0; or 0 until there is a reward."""
+        return jnp.where(self.largest > 0, self.largest, self.largest[0]).min()
+
+    @property
     def limit(self) -> Array:
         """The clip on rewards. Until four have been nonzero, the smallest of those sets it."""
         return _OUTLIER_FACTOR * jnp.where(self.largest > 0, self.largest, jnp.inf).min()

@@ -155,14 +155,14 @@ class SoftActor(MLP):
     Its outputs are the means, the log standard deviations and the logits, in that order.
     """
 
-    def __init__(self, actions: Actions, layers: Layers) -> None:
+    def __init__(self, actions: Actions, layers: Layers, smooth_log_std: bool = False) -> None:
         box, choices = action_parts(actions)
         super().__init__(layers, *(x.size for x in (box, box, choices) if x))
-        self.actions = actions
+        self.actions, self._is_smooth = actions, smooth_log_std
 
     def log_std(self, outputs: Array) -> Array:
         """The log standard deviations that the network's outputs stand for."""
-        return outputs.clip(-20, 2)
+        return -10 + 6 * (1 + jnp.tanh(outputs)) if self._is_smooth else outputs.clip(-20, 2)
 
     def __call__(self, features: Array, mask: Array) -> Any:
         outputs, (box, choices) = self.forward(features), action_parts(self.actions)
