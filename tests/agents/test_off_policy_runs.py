@@ -17,11 +17,19 @@ BOX, PAIR = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
     ("agent", "space", "words"),
     [
         ("dqn", spaces.Dict(a=BOX), r'DQN needs discrete .* action\["a"\] is a Box. Use SAC'),
-        ("pqn", spaces.Tuple([PAIR, BOX]), r"PQN needs discrete .* action\[1\] is a Box. Use PPO"),
+        (
+            "pqn",
+            spaces.Tuple([PAIR, BOX]),
+            r"PQN needs discrete .* action\[1\] is a Box. Use SAC or PPO",
+        ),
         ("dqn", spaces.MultiBinary(40), "more than 4,096. Use PPO"),
         ("ddpg", PAIR, "DDPG needs continuous .* Use DQN"),
         ("td3", spaces.Box(0, np.inf, (2,)), "finite action bounds, but action has .* use PPO"),
-        ("sac", spaces.Dict(a=BOX, b=PAIR), r'together, and action\["b"\] is discrete. Use PPO'),
+        (
+            "td3",
+            spaces.Dict(a=BOX, b=PAIR),
+            r'together, and action\["b"\] is discrete. Use SAC or PPO',
+        ),
     ],
 )
 def test_an_action_space_that_cannot_work_is_refused(agent, space, words):
