@@ -53,6 +53,7 @@ def test_with_every_weight_at_zero_the_run_is_the_plain_agents(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.learning
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_probe_learns_and_leaves_the_run_alone_but_a_term_does_not(kind):
     plain = train(kind, steps=2_000)
@@ -120,6 +121,7 @@ def test_pretraining_comes_first_and_alone(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.learning
 @pytest.mark.parametrize("kind", [up.PPO, up.SAC])
 def test_alternating_has_an_optimizer_of_its_own(kind):
     addon = up.Auxiliary(forward=1, training="alternating")

@@ -154,7 +154,7 @@ def test_the_units_of_a_reward_that_comes_late_do_not_matter(settings):
     assert small.history[-1][name] == pytest.approx(one.history[-1][name], rel=1e-2)
 
 
-@pytest.mark.exact
+@pytest.mark.learning
 @pytest.mark.parametrize("kind", drive.quick_only([up.PPO, up.DQN, up.PQN, up.SAC, up.A3C], up.PPO))
 def test_with_weight_0_the_run_is_the_plain_agents(kind):
     plain, zero, curious = (

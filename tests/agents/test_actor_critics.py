@@ -221,6 +221,7 @@ def test_bsuites_network_is_the_layers_plus_the_relu_of_the_memory():
 @pytest.mark.slow
 def test_a_cue_is_recalled_only_with_memory(memory, least, most):
     env = probes.CueAndRecall(delay=5)
-    run = drive.train(up.PPO(memory=memory, memory_size=16), env, steps=15_000, seeds=3)
+    agent = up.PPO(memory=memory, memory_size=16).without_unused()
+    run = drive.train(agent, env, steps=15_000, seeds=3)
     for policy in run.policies:
         assert least <= up.evaluate(policy, env, episodes=2_000).mean <= most

@@ -99,7 +99,8 @@ def test_the_critic_values_the_learners_policy_and_not_the_actors(kind, value):
 @pytest.mark.learning
 @pytest.mark.parametrize(("memory", "least", "most"), [("gru", 0.99, 1), (None, 0.35, 0.65)])
 def test_a_cue_is_recalled_under_lag_only_with_memory(memory, least, most):
-    agent, env = up.IMPALA(memory=memory, memory_size=16, lag_rollouts=4), probes.CueAndRecall()
+    agent = up.IMPALA(memory=memory, memory_size=16, lag_rollouts=4).without_unused()
+    env = probes.CueAndRecall()
     run = drive.train(agent, env, steps=50_000, seeds=5)
     results = np.array([up.evaluate(x, env, episodes=200).mean for x in run.policies])
     assert ((least <= results) & (results <= most)).all(), results

@@ -67,7 +67,7 @@ def test_dqns_best_evaluation_solves_cartpole_on_every_seed(tmp_path):
 @pytest.mark.parametrize(("memory", "least", "most"), [("gru", 0.99, 1), (None, 0.35, 0.65)])
 def test_dqn_recalls_a_cue_only_with_memory(memory, least, most):
     agent = up.DQN(memory=memory, memory_size=16, hidden=(32,), batch_size=16, memory_steps=8)
-    results = scores(agent, probes.CueAndRecall(), 20_000)
+    results = scores(agent.without_unused(), probes.CueAndRecall(), 20_000)
     print(f"dqn with memory={memory}: {results}")
     assert ((least <= results) & (results <= most)).all()
 
@@ -144,7 +144,8 @@ def test_a2c_passes_the_memory_chain_only_with_memory(length):
 @pytest.mark.parametrize("kind", [up.TRPO, up.A2C])
 @pytest.mark.parametrize(("memory", "least", "most"), [("gru", 0.99, 1), (None, 0.35, 0.65)])
 def test_other_agents_recall_a_cue_only_with_memory(kind, memory, least, most):
-    results = scores(kind(memory=memory, memory_size=16), probes.CueAndRecall(), 50_000, 3)
+    agent = kind(memory=memory, memory_size=16).without_unused()
+    results = scores(agent, probes.CueAndRecall(), 50_000, 3)
     assert ((least <= results) & (results <= most)).all()
 
 
