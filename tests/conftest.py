@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 from pathlib import Path
@@ -53,8 +54,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _room_for_more_programs():
-    """Each compiled kernel maps memory, and XLA crashes at Linux's limit of 65,530 mappings."""
-    mappings = Path("/proc/self/maps")
-    if mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
+    """JAX's caches fill the memory, and XLA crashes at Linux's limit of 65,530 mappings."""
+    if not (process := Path("/proc/self")).exists():
+        return
+    resident = int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    if resident > 4 * 2**30 or (process / "maps").read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)

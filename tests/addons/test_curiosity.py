@@ -154,9 +154,19 @@ def test_the_units_of_a_reward_that_comes_late_do_not_matter(settings):
     assert small.history[-1][name] == pytest.approx(one.history[-1][name], rel=1e-2)
 
 
-@pytest.mark.learning
-@pytest.mark.parametrize("kind", drive.quick_only([up.PPO, up.DQN, up.PQN, up.SAC, up.A3C], up.PPO))
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(up.PPO, marks=pytest.mark.exact),
+        pytest.param(up.PQN, marks=pytest.mark.slow),
+        *(
+            pytest.param(kind, marks=[pytest.mark.slow, pytest.mark.learning])
+            for kind in (up.DQN, up.SAC, up.A3C)
+        ),
+    ],
+)
 def test_with_weight_0_the_run_is_the_plain_agents(kind):
+    """XLA may round two programs apart, so each agent has the compiler that keeps its bits."""
     plain, zero, curious = (
         drive.train(drive.small(kind), TRACK, addons=addons)
         for addons in ([], *([up.Curiosity(kind="both", weight=x, **SMALL)] for x in (0, 1)))
