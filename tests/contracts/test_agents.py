@@ -115,7 +115,8 @@ CONTRACTS = {
     "td3": Contract(up.TD3, stored_features, "boxes", FAST),
     "sac": Contract(up.SAC, stored_features, "boxes", COLD),
     "discrete sac": Contract(up.SAC, stored_features, "choices", COLD),
-    "crossq": Contract(up.CrossQ, stored_features, "boxes", COLD),
+    # Batch normalization biases values by about 2% at a batch of 16, so CrossQ has its default.
+    "crossq": Contract(up.CrossQ, stored_features, "boxes", COLD | {"batch_size": 256}),
     "tqc": Contract(up.TQC, stored_features, "boxes", COLD),
     "simba-v2": Contract(up.SimbaV2, stored_features, "boxes", COLD | {"max_value": 12.0}),
     "dice-ppo": Contract(up.PPO, team=True),
