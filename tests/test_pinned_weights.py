@@ -86,8 +86,8 @@ CASES = {
         MIXED,
         up.Loss("own", own_loss, weight=0.1),
     ),
-    "eigenoption-critic": (
-        small(up.EigenoptionCritic, options=2, direction_period_steps=128),
+    "eigenoption-critic": (  # Options are drawn at random, as rounding would decide near ties.
+        small(up.EigenoptionCritic, options=2, direction_period_steps=128, epsilon=1),
         CHOICES,
         up.Auxiliary(reward=0.1),
     ),
