@@ -38,7 +38,8 @@ def test_a_covering_set_of_pairs_runs(name, tmp_path):
     cases = [case for case in covering() if case.agent == name]
     assert {case.runner for case in cases} == {*matrix.RUNNERS}
     for index, case in enumerate(cases):
-        options = {"addons": case.addons(), "out": tmp_path / str(index), "eval_episodes": 1}
+        options = {"addons": case.addons(), "out": tmp_path / str(index)}
+        options |= {"eval_episodes": 1} if name.startswith("dice") else {}
         options |= {"runner": up.Devices(2)} if case.runner == "devices" else {}
         run = drive.train(case.settings(), case.env(), **options)
         last, loaded = run.history[-1], up.load(run.path)
