@@ -80,7 +80,7 @@ def test_a_fake_agent_goes_through():
 
     source = resolve(probes.Constant, None, None)
     schedules = Schedules.of({"rate": up.Linear(8, 0, 0.5)}, 8)
-    runner = RayRunner(Counting, Counting(), source, schedules, up.Ray(2), Layout("sync", 2), 8)
+    runner = RayRunner(Counting, Counting(), source, schedules, up.Ray(2), Layout("sync", 2), 8, 0)
     with contextlib.closing(runner):
         _, results = advance(runner, [runner.start(0, None)], 3)
     seen = [[x[name][0, 1] for x in results] for name in ("carry", "version", "rate")]
