@@ -28,7 +28,7 @@ AUXILIARY = {"reward": 0.1, "autoencoder": 0.1, "forward": 0.1, "slowness": 0.1,
 
 
 def small(kind, **changes):
-    return drive.small(kind, **{"hidden": (8,), "feature_size": 8, **changes})
+    return drive.plain(kind, **{"hidden": (8,), "feature_size": 8, **changes})
 
 
 def own_encoder(space, key):
@@ -71,6 +71,7 @@ CASES = {
     "ddpg": (small(up.DDPG, noise_hold_steps=3, l2_weight=0.01), BOXES),
     "td3": (small(up.TD3, **GRU, prioritized=True, huber_delta=1.0, return_steps=2), BOXES),
     "sac": (small(up.SAC), BOXES),
+    "sac-defaults": (drive.small(up.SAC, hidden=(8, 8)), MIXED),
     "sac-discrete": (small(up.SAC, **GRU, max_grad_norm=1.0, prioritized=True), CHOICES),
     "sac-addons": (
         small(up.SAC, twin_critics=False, target_entropy=-1.0, scale_rewards=False),

@@ -16,6 +16,7 @@ MODULES = (
     "speed.ray_jobs",
     "scores.unscaled",
     "scores.unseen",
+    "scores.few_steps",
 )
 
 if __name__ == "__main__":

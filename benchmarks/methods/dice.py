@@ -20,9 +20,10 @@ import upslope as up
 from benchmarks.harness.bounds import judge
 from benchmarks.harness.timing import timed_run
 from benchmarks.results import listed, median_and_range, record
+from upslope.agents.published_sac import PUBLISHED
 
 GOALS = 1.5 * np.array([[1, 0], [-1, 0], [0, 1], [0, -1]], np.float32)
-SAC = up.SAC(
+SAC = up.SAC(**PUBLISHED).changed(
     hidden=(32, 32), batch_size=96, learning_rate=3e-3, gamma=0.9, tau=0.02, updates_per_step=0.25
 )
 PPO = up.PPO(hidden=(32, 32), gamma=0.9)
@@ -135,7 +136,7 @@ def cost(rounds: int = 3) -> bool:
             1_500,
         ),
         "SAC, 256 × 256": (
-            up.SAC(num_envs=5, batch_size=255, warmup_steps=200),
+            up.SAC(**PUBLISHED).changed(num_envs=5, batch_size=255, warmup_steps=200),
             "Pendulum-v1",
             400,
         ),

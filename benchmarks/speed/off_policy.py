@@ -28,6 +28,7 @@ def plain_dqn(**changes: Any) -> Any:
     import upslope as up
 
     settings = {"hidden": (64, 64), "batch_size": 64, "replay_capacity": 100_000, **changes}
+    settings |= {"layer_norm": False, "huber_delta": 1.0}
     return up.DQN(
         num_envs=ENVS, warmup_steps=WARM_UP, double=False, dueling=False, return_steps=1, **settings
     )
@@ -56,8 +57,9 @@ def sac_speed(library: str, seed: int) -> dict[str, float]:
     rows = 4_096
     if library == "upslope":
         import upslope as up
+        from upslope.agents.published_sac import PUBLISHED
 
-        sizes = {"hidden": (256, 256), "batch_size": 256, "replay_capacity": rows}
+        sizes = {**PUBLISHED, "replay_capacity": rows}
         agent = up.SAC(num_envs=ENVS, rollout_steps=1, warmup_steps=WARM_UP, **sizes)
         return timed_run(agent, PENDULUM, 2_000, seed, compiled=True, skip=WARM_UP)
     sizes = {"num_envs": ENVS, "num_epochs": ENVS, "batch_size": 256, "fill_buffer": 0}

@@ -51,9 +51,19 @@ def defaults_of(name: object) -> AgentConfig:
         return AGENTS.get(key) or REGISTERED[key]()
     if key in ("apex", "ape-x"):
         raise UpslopeError("Ape-X is dqn on Ray: train dqn ENV --ray-workers N")
+    if key == "auto":
+        raise UpslopeError("auto has no settings of its own: it chooses once train is called.")
     if re.search(r":|-v\d+$", str(name)):
         raise UpslopeError(f"Name the agent first, and then the environment {name}.")
-    raise unknown_name("agent", name, {*AGENTS, *REGISTERED})
+    raise unknown_name("agent", name, {"auto", *AGENTS, *REGISTERED})
+
+
+def names_agent(word: str) -> bool:
+    """Whether a word on the command line is an agent, and so no environment."""
+    if not word.rpartition(":")[0].endswith(".py"):
+        return agent_name(word) in {"auto", "apex", "ape-x", *AGENTS, *REGISTERED}
+    found = load_object(word)
+    return issubclass(found if isinstance(found, type) else type(found), AgentConfig)
 
 
 def given_agent(reference: Any) -> Any:

@@ -225,3 +225,33 @@ def test_a_cue_is_recalled_only_with_memory(memory, least, most):
     run = drive.train(agent, env, steps=15_000, seeds=3)
     for policy in run.policies:
         assert least <= up.evaluate(policy, env, episodes=2_000).mean <= most
+
+
+def test_a_solved_task_neither_shrinks_the_critics_scale_nor_inflates_advantages():
+    """A lottery, and then 399 rollouts whose every return is its mean."""
+    settings = drive.small(gamma=0.0)
+    agent, _, rollout, model, *_ = prepared(settings)
+    first, hyperparameters = model.normalizer.returns, drive.hyperparameters(settings)
+    solved = rollout._replace(reward=np.full_like(rollout.reward, first.mean))
+    run = jax.jit(partial(drive.prepared, agent))
+    for _ in range(399):
+        model = run(model, solved, hyperparameters)[0]
+    np.testing.assert_allclose(model.normalizer.returns.variance, first.variance / 400, 1e-3)
+
+    critic = model.params["critic"]
+    exact = {**critic, "output": jax.tree.map(lambda x: x / 1_000, critic["output"])}
+    model = model._replace(params={**model.params, "critic": exact})
+    rows = prepare(agent, model, solved, settings)[1]
+    errors = rows.value_target - rows.value
+    assert 1e-3 < errors.std() < 0.1
+    np.testing.assert_allclose(rows.advantage, (errors - errors.mean()) / 0.25, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [up.PPO, up.A2C])
+def test_the_critic_reads_a_tenth_of_the_rnns_output(kind):
+    settings = drive.small(kind, memory="lstm", memory_size=3)
+    agent, state = drive.fresh(settings, drive.spaces_of(probes.Constant))
+    features = np.float32([[1, 2, -3, 4]])
+    value = agent.actor.net(state.model, drive.hyperparameters(settings)).critic(features)
+    expected = drive.mlp(state.model.params["critic"], features * [1, 0.1, 0.1, 0.1])
+    np.testing.assert_allclose(value, expected[:, 0], rtol=1e-5)

@@ -21,7 +21,7 @@ from upslope.registry import build
 
 slow = pytest.mark.slow
 PPO = drive.small(num_envs=6, normalize_advantages=False, scale_rewards=False, gamma=0.9)
-SAC = drive.small(up.SAC, num_envs=6, batch_size=18, scale_rewards=False, gamma=0.9)
+SAC = drive.plain(up.SAC, num_envs=6, batch_size=18, scale_rewards=False, gamma=0.9)
 MEANS = np.float32([0, 1, 3])
 JaxBoxes = probes.fitted(probes.JaxCounter, "boxes")
 

@@ -64,7 +64,7 @@ def test_distributional_dqn():
 
 def test_recurrent_targets_follow_each_network_through_the_burn_in_and_the_window():
     changes = {"memory": "gru", "memory_size": 4, "memory_steps": 3, "burn_in_steps": 2 * T}
-    settings = drive.small(up.DQN, **RAW | changes)
+    settings = drive.plain(up.DQN, **RAW | changes)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, CHOICES))
     rows, hyperparameters = made_up(agent, CHOICES), drive.hyperparameters(settings)
     params, statistics = state.model.params, state.model.normalizer.inputs
@@ -101,7 +101,7 @@ def test_recurrent_targets_follow_each_network_through_the_burn_in_and_the_windo
 @pytest.mark.slow
 def test_sac_clips_each_critic_alone_and_td3_both_together():
     for kind, expected in ((up.SAC, 2**0.5), (up.TD3, 1)):
-        settings = drive.small(kind, **RAW, max_grad_norm=1e-3)
+        settings = drive.plain(kind, **RAW, max_grad_norm=1e-3)
         agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, BOX))
         arguments = made_up(agent, BOX), drive.hyperparameters(settings), drive.key()
         metrics = jax.jit(agent.learn)(state, agent.init_replay(), *arguments)[2]
@@ -110,7 +110,7 @@ def test_sac_clips_each_critic_alone_and_td3_both_together():
 
 def test_pqn():
     raw = {name: x for name, x in RAW.items() if name != "return_steps"}
-    settings = drive.small(up.PQN, **raw, q_lambda=0.7, layer_norm=False)
+    settings = drive.plain(up.PQN, **raw, q_lambda=0.7, layer_norm=False)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, CHOICES))
     rows, hyperparameters = made_up(agent, CHOICES), drive.hyperparameters(settings)
     _, windows, _ = jax.jit(functools.partial(drive.prepared, agent))(
@@ -212,7 +212,7 @@ def test_discrete_sac(twins):
     ],
 )
 def test_each_phase_moves_only_its_own_groups(kind, action_space, expected):
-    settings = drive.small(kind, memory="gru", memory_size=4, memory_steps=3)
+    settings = drive.plain(kind, memory="gru", memory_size=4, memory_steps=3)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, action_space))
     rollout, hyperparameters = made_up(agent, action_space), drive.hyperparameters(settings)
 
@@ -259,7 +259,7 @@ def test_sacs_targets_move_at_every_update_and_each_group_has_its_own_rate():
 
 @pytest.mark.parametrize("noise", ["gaussian", "ou"])
 def test_exploration_noise(noise):
-    settings = drive.small(up.TD3, **RAW, noise=noise, noise_scale=0.1)
+    settings = drive.plain(up.TD3, **RAW, noise=noise, noise_scale=0.1)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, BOX), shaken=False)
     timestep = drive.timestep_of(agent.spaces, np.zeros((20_000, 3), np.float32))
     act = jax.jit(functools.partial(agent.actor.act, agent.snapshot(state), explore=True))

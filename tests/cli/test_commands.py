@@ -137,7 +137,8 @@ def test_run_names_are_legal_everywhere(tmp_path, monkeypatch):
     ("command", "words"),
     [
         ("trian", "Did you mean 'train'"),
-        ("train", "No agent is given"),
+        ("train", "No env is given"),
+        ("train CartPol-v1", "Did you mean 'CartPole-v1'"),
         ("train ppo", "No env is given"),
         ("train pop CartPole-v1", "Did you mean 'ppo'"),
         ("train ppo CartPole-v9", "Did you mean 'CartPole-v1'"),

@@ -9,6 +9,9 @@ import pytest
 
 import upslope as up
 from tests.support import drive, probes
+from upslope.inference.policy import parts_of
+from upslope.io.run_folder import RunFolder
+from upslope.training import api
 
 BOXES = "ddpg", "td3", "sac", "dice-sac"
 CHOICES = "dqn", "pqn", "dice-pruned", "option-critic", "eigenoption-critic"
@@ -82,3 +85,23 @@ def test_a_study_goes_on_from_release_0_1(tmp_path):
     sizes = {"steps": 80, "seeds": 1, "confirm_seeds": 1, "eval_episodes": 2, "progress": False}
     found = up.tune(agent, "CartPole-v1", trials=1, out=folder, **sizes)
     assert [trial["number"] for trial in found.trials] == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["sac", "dice-sac"])
+def test_settings_that_are_newer_than_a_run_do_not_change_it(name, tmp_path):
+    folder = fixture(f"format-1-{name}", tmp_path)[0]
+    for agent in (parts_of(up.load(folder)).settings, recorded_config(folder).agent):
+        values = agent.values()
+        assert (values["actor_period_updates"], values["entropy_per_dimension"]) == (1, -1)
+        assert not values["project_weights"]
+
+
+def test_a_recurrent_critic_of_format_1_reads_the_whole_rnn(tmp_path):
+    folder = fixture("format-1", tmp_path)[0]
+    for agent in (parts_of(up.load(folder)).settings, recorded_config(folder).agent):
+        assert agent.memory
+        assert agent.critic_memory_scale == 1
+
+
+def recorded_config(folder):
+    return api.recorded_config(RunFolder.at(folder), {"env": probes.JaxTrack})

@@ -43,6 +43,18 @@ def small(kind=up.PPO, **changes):
     return kind(**values).without_unused()
 
 
+PLAIN = {
+    up.SAC: {"layer_norm": False, "project_weights": False, "actor_period_updates": 1}
+    | {"entropy_per_dimension": -1.0, "return_steps": 1, "learning_rate": 5e-4},
+    up.DQN: {"layer_norm": False, "huber_delta": 1.0, "learning_rate": up.Linear(1e-3, 1e-4)},
+}
+
+
+def plain(kind, **changes):
+    """`small`, with SAC's and DQN's networks and updates as simple as in their papers."""
+    return small(kind, **PLAIN.get(kind, {}) | changes)
+
+
 def quick_only(cases, *quick):
     """Parameters, of which all but the `quick` ones are left to `make test-slow`."""
     return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in cases]

@@ -64,7 +64,7 @@ class Seen(NamedTuple):
 
 def seen(kind, action_space, edit=None, **changes):
     """What an update would work out for every transition of a rollout, as flat rows."""
-    settings = drive.small(kind, **RAW | changes)
+    settings = drive.plain(kind, **RAW | changes)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, action_space))
     rollout, hyperparameters, model = (
         made_up(agent, action_space),
@@ -116,7 +116,7 @@ def moved(before, after):
 
 def updates(kind, action_space, count, **changes):
     """The states before and after each of `count` single updates."""
-    settings = drive.small(kind, **RAW | {"updates_per_step": 1 / (T * B)} | changes)
+    settings = drive.plain(kind, **RAW | {"updates_per_step": 1 / (T * B)} | changes)
     agent, state = drive.fresh(settings, Spaces.of(OBSERVATION, action_space))
     rollout, learn = made_up(agent, action_space), jax.jit(agent.learn)
     states, replay = [state], agent.init_replay()

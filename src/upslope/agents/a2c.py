@@ -41,13 +41,14 @@ class A2C(OnPolicy):
 
     default_rollout_size: ClassVar[int] = 32
 
-    learning_rate: Scheduled = setting(Linear(3e-3, 3e-4), "Adam learning rate.", least=0)
+    learning_rate: Scheduled = setting(Linear(2e-3, 0), "Adam learning rate.", least=0)
     gae_lambda: Scheduled = with_default(PPO, "gae_lambda", 0.9)
     normalize_advantages: bool = with_default(PPO, "normalize_advantages", True)
     entropy_weight: Scheduled = with_default(PPO, "entropy_weight", 0.0)
     value_weight: Scheduled = with_default(PPO, "value_weight", 0.5)
-    max_grad_norm: Scheduled | None = with_default(PPO, "max_grad_norm", 5.0)
+    max_grad_norm: Scheduled | None = with_default(PPO, "max_grad_norm", 40.0)
     initial_std: float = with_default(PPO, "initial_std", 0.65)
+    critic_memory_scale: float = with_default(PPO, "critic_memory_scale", 0.1)
     share_layers: bool = setting(
         False, "bsuite's network: linear heads on shared hidden layers plus the RNN.", network=True
     )
@@ -69,10 +70,11 @@ class A2C(OnPolicy):
         critic = self.layers(encoder.size, self.critic_network)
         if self.share_layers:
             actor, critic = (dataclasses.replace(x, widths=()) for x in (actor, critic))
+        scale = encoder.memory_scale(self.critic_memory_scale)
         return Networks(
             encoder=encoder,
             actor=PolicyHead(spaces.action, actor, self.initial_std).init(actor_key),
-            critic=ValueHead(critic).init(critic_key),
+            critic=ValueHead(critic, scale).init(critic_key),
             acting=["actor"],
         )
 

@@ -11,4 +11,3 @@ class A3C(AsyncOnPolicy, A2C):
     gradient_workers: int = with_default(AsyncOnPolicy, "gradient_workers", 4)
     gae_lambda: Scheduled = with_default(A2C, "gae_lambda", 0.95)
     learning_rate: Scheduled = with_default(A2C, "learning_rate", Linear(1e-3, 1e-4))
-    max_grad_norm: Scheduled | None = with_default(A2C, "max_grad_norm", 40.0)

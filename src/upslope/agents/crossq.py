@@ -25,11 +25,12 @@ from upslope.agent import (
     with_batch_statistics,
     with_default,
 )
+from upslope.agents.published_sac import PublishedSAC
 from upslope.agents.sac import SAC
 
 
 @register("crossq")
-class CrossQ(SAC):
+class CrossQ(PublishedSAC):
     """SAC with wide, batch-normalized critics, and no target networks."""
 
     critic_hidden: tuple[int, ...] | None = with_default(SAC, "critic_hidden", (2048, 2048))

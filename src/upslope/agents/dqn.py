@@ -45,9 +45,9 @@ class DQN(OffPolicy):
     default_capacity: ClassVar[int] = 100_000
 
     hidden: tuple[int, ...] = with_default(OffPolicy, "hidden", (128, 128))
-    learning_rate: Scheduled = with_default(OffPolicy, "learning_rate", Linear(1e-3, 1e-4))
+    layer_norm: bool = with_default(OffPolicy, "layer_norm", True)
+    learning_rate: Scheduled = with_default(OffPolicy, "learning_rate", Linear(1e-3, 2e-5))
     max_grad_norm: Scheduled | None = with_default(OffPolicy, "max_grad_norm", 10.0)
-    huber_delta: float | None = with_default(OffPolicy, "huber_delta", 1.0)
     batch_size: int = with_default(OffPolicy, "batch_size", 64)
     updates_per_step: float = with_default(OffPolicy, "updates_per_step", 0.25)
     return_steps: int = with_default(OffPolicy, "return_steps", 3)

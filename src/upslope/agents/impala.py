@@ -8,6 +8,7 @@ from jax import Array
 from upslope.agent import (
     Batch,
     BuiltAgent,
+    Linear,
     Mode,
     Net,
     PolicyLagLearner,
@@ -29,10 +30,10 @@ class IMPALA(A2C):
 
     worker_mode: ClassVar[Mode] = "async"
 
+    learning_rate: Scheduled = with_default(A2C, "learning_rate", Linear(3e-3, 3e-4))
     gae_lambda: Scheduled = with_default(A2C, "gae_lambda", 0.95)
     normalize_advantages: bool = with_default(A2C, "normalize_advantages", False)
     entropy_weight: Scheduled = with_default(A2C, "entropy_weight", 0.01)
-    max_grad_norm: Scheduled | None = with_default(A2C, "max_grad_norm", 40.0)
     error_cap: Scheduled = setting(
         1.0, "V-trace's rho bar: the clip on a TD error's ratio.", above=0
     )

@@ -19,6 +19,7 @@ from upslope.agent import (
     OnPolicy,
     Phase,
     PolicyHead,
+    Requires,
     Scheduled,
     Spaces,
     Step,
@@ -30,6 +31,10 @@ from upslope.agent import (
     setting,
     value_error,
     value_targets,
+)
+
+_OWN_MEMORY = Requires(
+    "memory, and no share_layers", lambda x: x["memory"] and not x.get("share_layers")
 )
 
 
@@ -56,6 +61,14 @@ class PPO(OnPolicy):
     initial_std: float = setting(
         0.65, "Initial standard deviation of Box actions, which span -1 to 1.", above=0
     )
+    critic_memory_scale: float = setting(
+        0.1,
+        "Factor on the RNN's output where the critic reads it.",
+        least=0,
+        network=True,
+        traced=False,
+        needs=_OWN_MEMORY,
+    )
     actor_network: NetworkFactory | None = network_setting("actor")
     critic_network: NetworkFactory | None = network_setting("critic")
 
@@ -63,10 +76,12 @@ class PPO(OnPolicy):
         actor_key, critic_key, encoder_key, _ = jax.random.split(key, 4)
         encoder = Encoder(self, spaces).init(encoder_key)
         actor_layers = self.layers(encoder.size, self.actor_network)
+        critic_layers = self.layers(encoder.size, self.critic_network)
+        critic = ValueHead(critic_layers, encoder.memory_scale(self.critic_memory_scale))
         return Networks(
             encoder=encoder,
             actor=PolicyHead(spaces.action, actor_layers, self.initial_std).init(actor_key),
-            critic=ValueHead(self.layers(encoder.size, self.critic_network)).init(critic_key),
+            critic=critic.init(critic_key),
             acting=["actor"],
         )
 

@@ -10,6 +10,7 @@ from upslope.agent import (
     Batch,
     CategoricalValue,
     Encoder,
+    Linear,
     LossOutput,
     Net,
     NetworkFactory,
@@ -49,12 +50,18 @@ _QUANTILE = Requires("critic_type='quantile'", lambda x: x["critic_type"] == "qu
 class SAC(OffPolicy):
     """Soft actor-critic, for bounded continuous actions, discrete ones, or both together."""
 
-    learning_rate: Scheduled = with_default(OffPolicy, "learning_rate", 5e-4)
+    hidden: tuple[int, ...] = with_default(OffPolicy, "hidden", (96, 96, 96))
+    layer_norm: bool = with_default(OffPolicy, "layer_norm", True)
+    project_weights: bool = with_default(OffPolicy, "project_weights", True)
+    batch_size: int = with_default(OffPolicy, "batch_size", 128)
+    updates_per_step: float = with_default(OffPolicy, "updates_per_step", 4.0)
+    return_steps: int = with_default(OffPolicy, "return_steps", 3)
+    learning_rate: Scheduled = with_default(OffPolicy, "learning_rate", Linear(2e-3, 2e-5))
     actor_learning_rate: Scheduled | None = setting(
         None, "Learning rate of the actor; none is learning_rate.", least=0
     )
     actor_period_updates: int = setting(
-        1, "Policy delay: critic updates per actor update.", least=1, most=1_000_000
+        3, "Policy delay: critic updates per actor update.", least=1, most=1_000_000
     )
     critic_hidden: tuple[int, ...] | None = setting(
         None, "Hidden layer sizes of the critics; none is hidden.", least=1, most=65_536, needs=_OWN
@@ -76,14 +83,14 @@ class SAC(OffPolicy):
     dropped_quantiles: int = setting(
         2, "Top quantiles that the target drops, per critic.", least=0, needs=_QUANTILE
     )
-    tau: Scheduled = setting(0.005, "Polyak coefficient of the target networks.", above=0, most=1)
+    tau: Scheduled = setting(0.02, "Polyak coefficient of the target networks.", above=0, most=1)
     initial_temperature: float = setting(0.1, "Initial entropy coefficient, alpha.", above=0)
     temperature_learning_rate: Scheduled | None = setting(
         None, "Learning rate of log alpha; none is learning_rate, and 0 fixes alpha.", least=0
     )
     target_entropy: Scheduled | None = setting(None, "Target entropy in nats; none is automatic.")
     entropy_per_dimension: Scheduled = setting(
-        -1.0, "Continuous target entropy, per entry of the Box.", most=0.69, needs=_NO_TARGET
+        -0.5, "Continuous target entropy, per entry of the Box.", most=0.69, needs=_NO_TARGET
     )
     entropy_share: Scheduled = setting(
         0.5,

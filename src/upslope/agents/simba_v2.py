@@ -1,11 +1,12 @@
 """SimbaV2: SAC with hyperspherical normalization (Lee et al. 2025)."""
 
 from upslope.agent import Body, Linear, Scheduled, register, with_default
+from upslope.agents.published_sac import PublishedSAC
 from upslope.agents.sac import SAC, CriticType
 
 
 @register("simba-v2")
-class SimbaV2(SAC):
+class SimbaV2(PublishedSAC):
     """SAC with spherical residual networks, categorical critics and return scaling."""
 
     body: Body = with_default(SAC, "body", "spherical")

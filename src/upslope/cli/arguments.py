@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from upslope.registry import AGENTS, given_agent
 from upslope.runners.devices import Devices
 from upslope.training.run_config import RunConfig, check_no_recorded_code
 
-AGENT = f"One of {', '.join(AGENTS)}; or your own, as file.py:Name."
+AGENT = f"auto, which chooses one; one of {', '.join(AGENTS)}; or your own, as file.py:Name."
 ENV = "A Gymnasium id, module:Id-v0, file.py:Name, gymnax/Name or a map in a .txt file."
 _ENV_KWARGS = "Arguments for the environment, as in '{size: 5}'."
 QUIET = "Show no progress."
@@ -29,10 +29,16 @@ def add_environment_flags(parser: Parser) -> None:
     parser.flag("env_kwargs", _ENV_KWARGS, "YAML")
 
 
+def create_devices(arguments: Sequence[str]) -> None:
+    """Call this before a user's file is imported, since that may compute something with JAX."""
+    words = [part for word in arguments for part in word.split("=", 1)]
+    for flag, count in itertools.pairwise(words):
+        if flag.lower() == "--devices":
+            Devices(count)  # type: ignore[arg-type]
+
+
 def with_objects(given: dict[str, Any]) -> dict[str, Any]:
     """Flags with the values that text cannot be. Only the command line may name code to import."""
-    if "devices" in given:
-        Devices(given["devices"])  # The user's files may compute something as they are imported.
     for name in given.keys() & {"env_kwargs", "space"}:
         given[name] = parse_yaml(name, given[name])
     for name in given.keys() & set(serialization.CODE_SETTINGS):

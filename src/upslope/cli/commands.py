@@ -15,6 +15,7 @@ from upslope.cli.arguments import (
     add_code_flags,
     add_environment_flags,
     add_policy_flags,
+    create_devices,
     environment_of,
     new_folder,
     saved_policies,
@@ -28,8 +29,9 @@ from upslope.inference.evaluate import EvalOptions, evaluate
 from upslope.inference.policy import parts_of
 from upslope.io import config_file, serialization
 from upslope.io.run_folder import RunFolder
-from upslope.registry import AGENTS
+from upslope.registry import AGENTS, names_agent
 from upslope.training.api import recorded_config
+from upslope.training.auto import Auto
 from upslope.training.launch import Run, launch
 from upslope.training.presets import PRESETS
 from upslope.training.run_config import RunConfig, check_no_recorded_code
@@ -46,8 +48,11 @@ _SCORES = {
 
 def run_train(arguments: Sequence[str]) -> None:
     """Flags override the config file, which overrides the preset."""
-    parser = Parser("train", "AGENT ENV [--steps N] [--out DIR] [--config FILE] [--SETTING VALUE]")
-    parser.add_argument("agent", nargs="?", metavar="AGENT", help=AGENT)
+    create_devices(arguments)
+    parser = Parser(
+        "train", "[AGENT] ENV [--steps N] [--out DIR] [--config FILE] [--SETTING VALUE]"
+    )
+    parser.add_argument("agent", nargs="?", metavar="AGENT", help=f"{AGENT} Default: auto.")
     parser.add_argument("env", nargs="?", metavar="ENV", help=ENV)
     parser.flag("env", "The same as ENV.", "ENV", dest="env_flag")
     parser.flag("out", "The run folder. Default: a new one under runs/.", "DIR")
@@ -60,9 +65,12 @@ def run_train(arguments: Sequence[str]) -> None:
     parser.flag("quiet", QUIET, action="store_true")
     parser.fields(RunOptions(), "run options")
     parser.settings(arguments)
-    given = with_objects(parser.read(arguments))
+    given = parser.read(arguments)
     if "env_flag" in given:
         given["env"] = given.pop("env_flag")
+    if "env" not in given and not names_agent(given.get("agent", "auto")):
+        given["env"] = given.pop("agent")
+    given = with_objects(given)
     out, quiet = given.pop("out", None), given.pop("quiet", False)
     values = (
         config_file.read_config(Path(given.pop("config")).expanduser()) if "config" in given else {}
@@ -87,6 +95,7 @@ def run_train(arguments: Sequence[str]) -> None:
 
 def run_resume(arguments: Sequence[str]) -> None:
     """The user's own code is named again on the command line."""
+    create_devices(arguments)
     parser = Parser("resume", "DIR [--steps N] [--env ENV]")
     parser.add_argument("path", metavar="DIR", help="The run folder.")
     parser.flag("steps", "A new total of transitions per seed.", "N")
@@ -151,7 +160,7 @@ def run_list(arguments: Sequence[str]) -> None:
     """What can be named on the command line."""
     Parser("list", "").read(arguments)
     print("Agents:")
-    for name, agent in AGENTS.items():
+    for name, agent in {Auto.name: Auto(), **AGENTS}.items():
         print(f"  {name:20}{(agent.__doc__ or '').splitlines()[0]}")
     print("\nCompiled environments (any other Gymnasium id is stepped in Python):")
     for env_id in sorted([*JAX_PORTS, *bsuite.TASKS, grid_task.ID]):

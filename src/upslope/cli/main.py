@@ -39,7 +39,7 @@ Deep reinforcement learning in JAX.
 commands:
 {commands}
 
-`upslope COMMAND --help` describes a command. To begin: upslope train ppo CartPole-v1"""
+`upslope COMMAND --help` describes a command. To begin: upslope train CartPole-v1"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

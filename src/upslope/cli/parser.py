@@ -12,7 +12,7 @@ from upslope.config.aliases import OTHER_LIBRARIES
 from upslope.config.fields import Config
 from upslope.core.errors import UpslopeError, unknown_name
 from upslope.io import config_file
-from upslope.registry import AGENTS, given_agent
+from upslope.registry import AGENTS, given_agent, names_agent
 
 
 class Parser(argparse.ArgumentParser):
@@ -58,7 +58,7 @@ class Parser(argparse.ArgumentParser):
 
     def settings(self, arguments: Sequence[str]) -> None:
         """Add every agent's flags, each described by the agent named or the first that has it."""
-        named = [AGENTS.get(x.lower()) or given_agent(x) for x in arguments[:1]]
+        named = [AGENTS.get(x.lower()) or given_agent(x) for x in arguments[:1] if names_agent(x)]
         for agent in (x for x in (*named, *AGENTS.values()) if isinstance(x, AgentConfig)):
             self.fields(agent, f"{agent.name} settings (a preset may change the defaults)")
 

@@ -22,7 +22,6 @@ from upslope.tools.check import CheckOptions, check
 from upslope.tools.export.api import export
 from upslope.tools.record import RecordOptions, record
 from upslope.tools.report.api import report
-from upslope.tools.search_space import SearchSpace
 from upslope.tools.tune import TuneOptions, search
 from upslope.training.run_config import RunConfig
 from upslope.training.run_options import RunOptions
@@ -70,8 +69,8 @@ def run_tune(arguments: Sequence[str]) -> None:
     options, quiet = TuneOptions(**taken(given, TuneOptions)), given.pop("quiet", False)
     out, ranges = given.pop("out", None), given.pop("space", None)
     config = dataclasses.replace(RunConfig.from_values(given), is_command=True)
-    space = SearchSpace.of(config.agent, ranges, set(given))
-    found = search(config, space, options, out or new_folder(config, "tune-"), not quiet)
+    out = out or new_folder(config, "tune-")
+    found, space = search(config, ranges, set(given), options, out, not quiet)
     for name in space.ranges:
         print(f"{name}: {found.agent.values()[name]}")
     print(

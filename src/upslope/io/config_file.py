@@ -150,6 +150,9 @@ def read_config(path: Path) -> dict[str, Any]:
             else serialization.recall(as_text(x))
             for name, x in values.items()
         }
+        if version and "agent" in values:
+            with contextlib.suppress(UpslopeError):  # Whoever uses the values reports it.
+                values = serialization.with_added_settings(defaults_of(values["agent"]), values)
         values = _without_unused(values) if str(version) == "1" else values
     if isinstance(values.get("init"), str):
         values["init"] = str(path.parent / Path(values["init"]).expanduser())

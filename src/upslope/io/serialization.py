@@ -23,6 +23,13 @@ CODE_SETTINGS = "encoder", "actor_network", "critic_network"
 """The built-in agents' settings that hold code, and have a flag to name it again."""
 _DEFAULT = Code("(default)")
 WITHHELD = Code("(withheld)")
+_ADDED_SETTINGS = {
+    "actor_period_updates": 1,
+    "critic_memory_scale": 1.0,
+    "entropy_per_dimension": -1.0,
+    "project_weights": False,
+}
+"""The settings that older files lack and whose defaults would change them, with neutral values."""
 
 
 def record(value: Any, depth: int = 0) -> Any:
@@ -162,8 +169,18 @@ def recall_agent(
     header: Mapping[str, Any], given: Any, how: str, code: Mapping[str, Any] | None = None
 ) -> tuple[AgentConfig, Spaces]:
     """The inverse of `record_agent`. The other arguments are as for `with_code`."""
-    saved = recall_class(header, given, how).changed(**recall(header["settings"]))
+    kind = recall_class(header, given, how)
+    saved = kind.changed(**with_added_settings(kind, recall(header["settings"])))
     return with_code(saved, given, how, code).resolved(None), recall_spaces(header["spaces"])
+
+
+def with_added_settings(kind: AgentConfig, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved values, and for each setting that is newer than they are, the one that acts as then."""
+    names = kind.values().keys()
+    added = {name: x for name, x in _ADDED_SETTINGS.items() if name in names - saved.keys()}
+    agent = kind.changed(**added, **{name: saved[name] for name in names & saved.keys()})
+    unused = {field.name for field in agent.unused()}
+    return {name: x for name, x in added.items() if name not in unused} | dict(saved)
 
 
 def with_code(

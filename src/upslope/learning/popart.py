@@ -19,6 +19,9 @@ from upslope.nets.critics import ValueHead
 _EXPLAINED = "value/explained_variance"
 _LEAST_WEIGHT = 0.05
 """The least weight of a rollout in the statistics of the returns, which grow with the policy."""
+_LEAST_ADVANTAGE_STD = 0.25
+"""In standard deviations of the returns. Once a task is solved, advantages are only the critic's
+error, and a policy that follows them at full size loses the task."""
 _HALF_TRUST_ROWS = 256
 """The rollout size at which half of the critic's mean error is corrected."""
 _LEAST_SLOPE = 1e-4
@@ -91,7 +94,8 @@ def value_targets(
     statistics = net.normalizer.returns
     advantages /= statistics.scale
     if normalize_advantages:
-        advantages = returns.standardize(advantages, batch.valid)
+        least_std = _LEAST_ADVANTAGE_STD if net.agent.scale_rewards else 0.0
+        advantages = returns.standardize(advantages, batch.valid, least_std)
     batch = batch.add(
         advantage=batch.fields.get("advantage", advantage_weights * advantages),
         value=statistics.normalise(values),
@@ -110,6 +114,10 @@ def _rescale(
     """
     params, normalizer = model
     old, new = normalizer.returns, normalizer.returns.including(targets, share * _LEAST_WEIGHT)
+    # A solved task's returns are all alike. A scale that followed them down would inflate the
+    # output weights, and with them the critic's gradient at any layer that the actor shares.
+    kept = old.samples.as_float() / new.samples.as_float()
+    new = new._replace(variance=jnp.maximum(new.variance, kept * old.variance))
     # Gradient steps move values by fractions of their standard deviation, too slowly to follow a
     # large common mean. So the mean error is corrected directly, and a new critic's only once.
     trust = jnp.where(was_new, 0, targets.size / (targets.size / share + _HALF_TRUST_ROWS))

@@ -45,9 +45,13 @@ def vtrace(
     return gaps, td_errors + jnp.where(ended, 0, discounts * lam) * next_sum
 
 
-def standardize(advantages: Array, counted: Array | None = None) -> Array:
-    """Shift and scale to mean 0 and population standard deviation 1, over the `counted` ones."""
-    return (advantages - advantages.mean(where=counted)) / (advantages.std(where=counted) + 1e-8)
+def standardize(advantages: Array, counted: Array | None = None, least_std: float = 0.0) -> Array:
+    """Shift and scale to mean 0 and population standard deviation 1, over the `counted` ones.
+
+    They are divided by no less than `least_std`.
+    """
+    std = jnp.maximum(advantages.std(where=counted) + 1e-8, least_std)
+    return (advantages - advantages.mean(where=counted)) / std
 
 
 def explained_variance(values: Array, targets: Array) -> Array:

@@ -26,10 +26,14 @@ _SCALAR = ScalarValue()
 
 
 class ValueHead(MLP):
-    """V(s). It always ends in the linear layer "output", which PopArt rescales."""
+    """V(s). It always ends in the linear layer "output", which PopArt rescales.
 
-    def __init__(self, layers: Layers) -> None:
+    The features are first multiplied by any `input_scale`, such as `Encoder.memory_scale` gives.
+    """
+
+    def __init__(self, layers: Layers, input_scale: Any = None) -> None:
         super().__init__(layers, 1)
+        self._input_scale = input_scale
 
     def init_params(self, key: Array) -> Params:
         identity = {"weight": jnp.ones((1, 1), jnp.float32), "bias": jnp.zeros(1, jnp.float32)}
@@ -37,6 +41,8 @@ class ValueHead(MLP):
 
     def __call__(self, features: Array) -> Array:
         """Values [...]."""
+        if self._input_scale is not None:
+            features *= jax.lax.broadcast_to_rank(self._input_scale, features.ndim)
         outputs = self.forward(features)
         return (dense(self.params["output"], outputs) if self.layers.custom else outputs)[..., 0]
 

@@ -172,6 +172,12 @@ class Encoder(Module):
         self.memory_start = 0
         """Where its hidden state begins, among those of an agent's encoders."""
 
+    def memory_scale(self, factor: float) -> Any:
+        """Factors [size] that scale only the RNN's output, or `None` if that is not apart."""
+        if not self._rnn or self._trunk:
+            return None
+        return np.where(np.arange(self.size) < self._rnn.inputs, 1, factor).astype(np.float32)
+
     def init_params(self, key: Array) -> Params:
         extractor_key, trunk_key, rnn_key = jax.random.split(key, 3)
         return {

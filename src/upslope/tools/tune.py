@@ -29,6 +29,7 @@ from upslope.logging.metrics import Row
 from upslope.logging.progress import Progress
 from upslope.registry import all_schedules, build
 from upslope.tools.search_space import SearchSpace
+from upslope.training.auto import Auto
 from upslope.training.intervals import Intervals
 from upslope.training.launch import Run, check_timing, launch
 from upslope.training.memory_check import check_memory
@@ -45,6 +46,10 @@ _OPTIONAL = {
     "max_episode_steps",
     "actor_network",
     "critic_network",
+    "critic_memory_scale",
+    "body",
+    "project_weights",
+    "scale_by_returns",
 }
 """Options that belong to a study's identity only if they are set."""
 _EVALUATIONS, _ENDED = 5, ("COMPLETE", "PRUNED")
@@ -108,20 +113,27 @@ def tune(
         addons=tuple(addons),
         options=RunOptions(**numbers, eval_episodes=eval_episodes, eval_sample=eval_sample),
     )
-    usual = {field.name: field.default for field in config.agent.fields()}
-    own = {} if has_preset(agent, env, env_kwargs) else config.agent.values()
-    fixed = {name for name, value in own.items() if value != usual[name]}
+    is_named = has_preset(agent, env, env_kwargs) or isinstance(config.agent, Auto)
+    own = [] if is_named else config.agent.fields()
+    fixed = {x.name for x in own if config.agent.values()[x.name] != x.default}
     options = TuneOptions(trials=trials, confirm_seeds=confirm_seeds, pruning=pruning)
-    return search(config, SearchSpace.of(config.agent, space, fixed), options, out, progress)
+    return search(config, space, fixed, options, out, progress)[0]
 
 
 def search(
-    config: RunConfig, space: SearchSpace, options: TuneOptions, out: Any, progress: bool | None
-) -> Tuning:
+    config: RunConfig,
+    ranges: Mapping[str, Any] | None,
+    fixed: set[str],
+    options: TuneOptions,
+    out: Any,
+    progress: bool | None,
+) -> tuple[Tuning, SearchSpace]:
     """The study, and then the winner beside the start on seeds that no trial has seen."""
     optuna = import_extra("optuna", "tune", "Tuning")
     with contextlib.ExitStack() as stack:
-        return _search(optuna, _Objective(config, stack), space, options, out, progress)
+        objective = _Objective(config, stack)
+        space = SearchSpace.of(objective.config.agent, ranges, fixed)
+        return _search(optuna, objective, space, options, out, progress), space
 
 
 def _search(
@@ -135,7 +147,8 @@ def _search(
     config, folder = objective.config, None if out is None else RunFolder.at(out)
     note = Progress(0, shown=progress is not False).note
     values = config.to_values(INIT).items()
-    problem = {x: y for x, y in values if x not in _OPTIONAL or y != getattr(RunOptions, x, None)}
+    usual = {x.name: x.default for x in (*config.options.fields(), *config.agent.fields())}
+    problem = {x: y for x, y in values if x not in _OPTIONAL or y != usual[x]}
     identity = repr(_fingerprint([problem, config.env, config.env_kwargs, space.ranges]))
     with _opened(optuna, folder, identity, options, config.options.seed) as study:
         while len(made := _summaries(study)) < options.trials:
@@ -198,6 +211,7 @@ class _Objective:
                 f"Tuning needs many environments, but {self._env_spec.only_one}. If separate "
                 "processes are independent, run upslope tune with --env-workers 1."
             )
+        config = config.chosen(self._env_spec)
         steps = self._require_sound(config)
         options = dataclasses.replace(
             config.options, steps=steps, eval_every=-(-steps // _EVALUATIONS)

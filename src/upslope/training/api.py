@@ -16,9 +16,10 @@ from upslope.io import container, serialization
 from upslope.io.addon_serialization import recall_addons
 from upslope.io.config_file import read_config
 from upslope.io.run_folder import CONFIG, RunFolder
-from upslope.registry import given_agent
+from upslope.registry import AGENTS, given_agent
 from upslope.runners.devices import Devices
 from upslope.runners.ray.config import Ray
+from upslope.training.auto import Auto
 from upslope.training.callback import Callback
 from upslope.training.launch import Run, launch
 from upslope.training.run_config import (
@@ -60,11 +61,11 @@ def train(
     """Train an agent. Every count and interval is in transitions per seed.
 
     Args:
-        agent: An agent such as `PPO()`; "file.py:Name"; or a name, which means the environment's
-            preset if it has one and the defaults otherwise.
+        agent: "auto", which chooses one; an agent such as `PPO()`; "file.py:Name"; or a name,
+            which means the environment's preset if it has one and the defaults otherwise.
         env: A Gymnasium id, "file.py:Name", a class or factory, an instance, a vector
             environment, a `JaxEnv` or a gymnax environment.
-        steps: Rounded up to a whole iteration. `None` is the preset's budget.
+        steps: Rounded up to a whole iteration. `None` is the preset's budget, or for "auto" 50,000.
         seed: The first seed.
         seeds: How many consecutive seeds to run. On CPU each equals its solo run.
         addons: Changes to the agent's losses or rules: `Auxiliary`, `Curiosity`, `Prune`,
@@ -219,11 +220,12 @@ def _warn_of_another_environment(recorded: Mapping[str, Any], config: RunConfig)
 
 
 def _misplaced(name: str, agent: AgentConfig) -> UpslopeError:
-    for ours in (x for x in (name, *OTHER_LIBRARIES.get(name, ())) if x in agent.values()):
-        return UpslopeError(
-            f"train has no argument {name!r}. Set it on the agent: "
-            f"up.{type(agent.member).__name__}({ours}=...)."
-        )
+    for owner in AGENTS.values() if isinstance(agent, Auto) else [agent]:
+        for ours in (x for x in (name, *OTHER_LIBRARIES.get(name, ())) if x in owner.values()):
+            return UpslopeError(
+                f"train has no argument {name!r}. Set it on the agent: "
+                f"up.{type(owner.member).__name__}({ours}=...)."
+            )
     return unknown_setting("argument", name, [*inspect.signature(train).parameters][:-1])
 
 

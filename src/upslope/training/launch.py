@@ -298,13 +298,13 @@ def _introduction(setup: Setup, total: int, *, resuming: bool) -> str:
     placement = f", over {config.options.devices} devices" if config.options.devices > 1 else ""
     if layout := config.layout:
         placement = f", over Ray in the mode {layout.mode}"
-    preset = (
-        f" Its settings start from the preset for {config.env}."
-        if config.has_preset
-        else " No preset is used."
-    )
+    origin = " No preset is used."
+    if config.has_preset:
+        origin = f" Its settings start from the preset for {config.env}."
+    if config.reason:
+        origin = f" auto chose {config.agent.name}, as {config.reason}."
     text = f"Training {config.agent.name} for {total:,} steps, {seeds}{placement}, on {where}."
-    return text + preset * (not resuming)
+    return text + origin * (not resuming)
 
 
 def _finish_resuming(

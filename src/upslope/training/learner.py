@@ -29,6 +29,7 @@ from upslope.io.addon_serialization import recall_addons, record_addons
 from upslope.registry import all_schedules, build
 from upslope.runners import base
 from upslope.runners.base import LearnResult, RunState, Schedules
+from upslope.training.auto import Auto
 from upslope.training.extract_policies import PolicyExtractor
 from upslope.training.memory_check import check_memory
 from upslope.training.run_config import check_same_settings, settings_for
@@ -128,6 +129,8 @@ class Learner:
         if self._options.steps is None:
             raise UpslopeError("steps must be a number: the transitions that schedules span.")
         size = spaces.observation.stored_bytes
+        if isinstance(settings, Auto):
+            settings = settings.choose(spaces, self._options.steps, compiled=False).agent
         self._settings = settings.resolved(settings.values().get("size", 1), observation_bytes=size)
         self._addons = checked_addons(addons)
         self._schedules = all_schedules(self._settings, self._addons)

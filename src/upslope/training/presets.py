@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
+from upslope.agents.published_sac import PUBLISHED
 from upslope.config.agent_config import AgentConfig
 from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeWarning
@@ -34,6 +35,7 @@ _BSUITE = {
     "activation": "relu",
     "memory": "lstm",
     "learning_rate": 3e-3,
+    "max_grad_norm": 5.0,
     "entropy_weight": 0.01,  # bsuite has none, and then some runs stop exploring too early.
     "normalize_observations": False,
     "normalize_advantages": False,
@@ -55,11 +57,8 @@ _PENDULUM = {
 
 _SMALL_DQN = {
     "hidden": (64, 64),
-    "layer_norm": True,
     "return_steps": 5,
-    "huber_delta": None,
     "target_period_updates": 50,
-    "learning_rate": Linear(1e-3, 2e-5),
 }
 
 _CAR = {"noise_hold_steps": 16, "gae_lambda": 0.98}
@@ -112,7 +111,7 @@ PRESETS: dict[tuple[str, str], Preset] = {
     ("dice-ppo", "CartPole-v1"): Preset(
         150_000, {"learning_rate": Linear(2e-3, 1e-4), "clip_range": Linear(0.3, 0.05)}
     ),
-    ("dice-sac", "Pendulum-v1"): Preset(10_000, {**_PENDULUM, "warmup_steps": 200}),
+    ("dice-sac", "Pendulum-v1"): Preset(10_000, {**PUBLISHED, **_PENDULUM, "warmup_steps": 200}),
     ("dqn", "Acrobot-v1"): Preset(
         100_000,
         {
@@ -132,6 +131,8 @@ PRESETS: dict[tuple[str, str], Preset] = {
         10_000_000,
         {
             **_ATARI,
+            "layer_norm": False,
+            "huber_delta": 1.0,
             "learning_rate": 1e-4,
             "batch_size": 32,
             "replay_capacity": 100_000,
@@ -214,10 +215,11 @@ PRESETS: dict[tuple[str, str], Preset] = {
             "normalize_observations": False,
         },
     ),
-    ("sac", "HalfCheetah-v5"): Preset(1_000_000, {"learning_rate": 3e-4, "warmup_steps": 10_000}),
+    ("sac", "HalfCheetah-v5"): Preset(1_000_000, {**PUBLISHED, "warmup_steps": 10_000}),
     ("sac", "LunarLanderContinuous-v3"): Preset(
         200_000,
         {
+            **PUBLISHED,
             "hidden": (64, 64),
             "batch_size": 128,
             "return_steps": 3,
@@ -229,8 +231,10 @@ PRESETS: dict[tuple[str, str], Preset] = {
             "tau": 0.01,
         },
     ),
-    ("sac", "MountainCarContinuous-v0"): Preset(20_000, {**_REPLAYED_CAR, "learning_rate": 2.3e-3}),
-    ("sac", "Pendulum-v1"): Preset(10_000, {**_PENDULUM, "warmup_steps": 200}),
+    ("sac", "MountainCarContinuous-v0"): Preset(
+        20_000, {**PUBLISHED, **_REPLAYED_CAR, "learning_rate": 2.3e-3}
+    ),
+    ("sac", "Pendulum-v1"): Preset(10_000, {**PUBLISHED, **_PENDULUM, "warmup_steps": 200}),
     ("td3", "HalfCheetah-v5"): Preset(
         1_000_000,
         {

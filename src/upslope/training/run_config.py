@@ -18,12 +18,14 @@ from upslope.envs.spec import EnvSpec
 from upslope.io import serialization
 from upslope.io.addon_serialization import record_addons
 from upslope.learning.addon import Addon, BonusAddon
-from upslope.registry import AGENTS, defaults_of, given_agent
+from upslope.registry import AGENTS, agent_name, given_agent
 from upslope.runners.ray.config import Layout
+from upslope.training.auto import DEFAULT_STEPS, Auto, Choice
 from upslope.training.presets import preset, tuned_for
 from upslope.training.run_options import EVAL_OPTIONS, RunOptions
 
 _EVAL_SHARE = 0.2
+_AUTOMATIC_SIZES = "num_envs", "rollout_steps", "replay_capacity"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,8 @@ class RunConfig:
     """Whether it comes from the command line, where no script can have set anything up."""
     has_preset: bool = False
     """Whether the agent's settings start from a preset."""
+    reason: str | None = None
+    """Why "auto" chose the agent, if it did."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "addons", checked_addons(self.addons or ()))
@@ -59,19 +63,16 @@ class RunConfig:
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> "RunConfig":
         """From flat values, as a config or the command line gives them, on top of the preset."""
-        for name in ("agent", "env"):
-            if values.get(name) is None:
-                raise UpslopeError(
-                    f"No {name} is given. Name the agent and then the environment, as in: "
-                    "train ppo CartPole-v1"
-                )
-        agent = values["agent"]
-        if not isinstance(agent, AgentConfig):
-            kind = serialization.recall_class(values, None, "up.train({}, ...)")
-            agent = kind if "agent_class" in values else agent
-        agent_fields = set(
-            (agent if isinstance(agent, AgentConfig) else defaults_of(agent)).values()
-        )
+        if values.get("env") is None:
+            raise UpslopeError(
+                "No env is given. Name it after the agent, or alone, as in: train CartPole-v1"
+            )
+        agent = values.get("agent") or Auto.name
+        if "agent_class" in values and not isinstance(agent, AgentConfig):
+            agent = serialization.recall_class(values, None, "up.train({}, ...)")
+        start = settings_for(agent, None)
+        kinds = AGENTS.values() if isinstance(start, Auto) else [start]
+        agent_fields = {name for kind in kinds for name in kind.values()}
         option_fields, own_fields = (
             _field_names(RunOptions),
             {"env", "env_kwargs", "eval_env", "init", "addons"},
@@ -82,7 +83,7 @@ class RunConfig:
                 ours in known for ours in OTHER_LIBRARIES.get(name, ())
             ):
                 raise UpslopeError(
-                    f"Unknown setting {name!r} for {values['agent']}. Leave it out, or train an "
+                    f"Unknown setting {name!r} for {start.name}. Leave it out, or train an "
                     f"agent that has it: {', '.join(owners)}."
                 )
             raise unknown_setting("setting", name, known)
@@ -117,6 +118,21 @@ class RunConfig:
     def layout(self) -> Layout | None:
         """How the run uses Ray, if it does."""
         return self.options.ray.layout(self.agent, self.options.seeds) if self.options.ray else None
+
+    def chosen(self, env_spec: EnvSpec, init: AgentConfig | None = None) -> "RunConfig":
+        """With the choice of "auto" in its place. `init` is the agent of the initial policy."""
+        if not isinstance(self.agent, Auto):
+            return self
+        steps = self.options.steps or DEFAULT_STEPS
+        if init:
+            sizes = dict.fromkeys(init.values().keys() & _AUTOMATIC_SIZES)
+            choice = self.agent.applied_to(
+                Choice(init.changed(**sizes), "it trained the init policy")
+            )
+        else:
+            choice = self.agent.choose(env_spec.spaces, steps, compiled=bool(env_spec.compiled))
+        options = dataclasses.replace(self.options, steps=steps)
+        return dataclasses.replace(self, agent=choice.agent, reason=choice.reason, options=options)
 
     def settled(self, env_spec: EnvSpec, *, is_new: bool = True) -> "RunConfig":
         """With every automatic value filled in. Raises on a conflict with the environment."""
@@ -288,10 +304,12 @@ def settings_for(agent: Any, env: Any, env_kwargs: Any = None, /, **overrides: A
     """Read the `agent` argument: a settings object, or a name, which means the preset."""
     if isinstance(agent := given_agent(agent), AgentConfig):
         return agent.changed(**overrides) if overrides else agent
+    if isinstance(agent, str) and agent_name(agent) == Auto.name:
+        return Auto(given=overrides)
     if isinstance(agent, str):
         return preset(agent, env if has_preset(agent, env, env_kwargs) else "", **overrides)
     raise UpslopeError(
-        f'agent must be a name or settings, as in "ppo" or up.PPO(), not {brief(agent)}.'
+        f'agent must be a name or settings, as in "auto", "ppo" or up.PPO(), not {brief(agent)}.'
     )
 
 

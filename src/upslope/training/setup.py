@@ -51,6 +51,7 @@ def set_up(
 ) -> Setup:
     """Observations are stored as the checkpoint or the init policy has them, or else as probed."""
     env_spec, init = found.source, _starting_policy(config)
+    config = config.chosen(env_spec, parts_of(init).settings if init else None)
     checkpoint = resumed.file(config.options.seed, CHECKPOINT) if resumed else None
     if checkpoint and checkpoint.exists():
         env_spec = _read_like(env_spec, saved_spaces(checkpoint), "The checkpoint")

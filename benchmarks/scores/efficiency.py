@@ -1,0 +1,78 @@
+"""Sample efficiency: MuJoCo in 50,000 steps, and "auto" on tasks in a business's units.
+
+The exit code is 1 if SAC's mean score is under 0.5, or "auto" trails PPO on two tasks.
+"""
+
+import argparse
+import sys
+
+import numpy as np
+
+from benchmarks.harness import peers
+from benchmarks.results import listed, record
+from benchmarks.scores import few_steps
+from benchmarks.scores.defaults import MARGIN
+from benchmarks.scores.unseen import mean_return
+
+SEEDS = range(3)
+TD3 = {"HalfCheetah": 10_574, "Hopper": 3_226, "Walker2d": 3_946}
+"""TD3's returns after a million steps, as Lee et al. (2025) report them."""
+CONTENDERS = {
+    "sac": ("upslope", "upslope SAC"),
+    "sac-0.1": ("upslope", "upslope SAC, with the defaults of 0.1"),
+    "sbx-crossq": ("sbx", "SBX CrossQ, width 256"),
+    "sbx-tqc": ("sbx", "SBX TQC"),
+}
+LARGER = {"Ant": 50_000, "Humanoid": 50_000, "HalfCheetah": 300_000}
+
+
+def mujoco(name: str) -> bool:
+    library, title = CONTENDERS[name]
+    peers.python_for(library)
+    runs = [(f"{name} for 50000 on {task}", library, seed) for task in TD3 for seed in SEEDS]
+    results = [(x["value"], x["steps"], x["seconds"]) for x in peers.on_a_core_each(runs)]
+    returns, steps, seconds = np.reshape(results, (len(TD3), len(SEEDS), 3)).transpose(2, 0, 1)
+    score = (returns.mean(axis=1) / list(TD3.values())).mean()
+    cost = f"{steps.mean():,.0f}", f"{seconds.max():.0f}"
+    record("mujoco", title, *map(listed, returns), f"{score:.2f}", *cost, cores=1)
+    return name != "sac" or score >= 0.5
+
+
+def larger() -> bool:
+    runs = [(f"sac for {steps} on {task}", "upslope", 0) for task, steps in LARGER.items()]
+    for (task, steps), x in zip(LARGER.items(), peers.on_a_core_each(runs), strict=True):
+        cells = (f"{x[name]:,.0f}" for name in ("halfway", "training", "value", "seconds"))
+        record("mujoco-larger", task, f"{steps:,}", *cells, cores=1)
+    return True
+
+
+def business() -> bool:
+    behind = 0
+    for task, make in few_steps.BUSINESS.items():
+        env = make()
+        env.action_space.seed(0)
+        floor = mean_return(env, lambda *_, env=env: env.action_space.sample())  # type: ignore[misc]
+        jobs = f"auto for 20000 on {task}", f"ppo for 200000 on {task}"
+        runs = [(job, "upslope", seed) for job in jobs for seed in SEEDS]
+        auto, ppo = np.reshape([x["value"] for x in peers.on_a_core_each(runs)], (2, -1))
+        share = (auto.mean() - floor) / (ppo.mean() - floor)
+        record("auto", task, listed([floor]), listed(auto), listed(ppo), f"{share:.0%}", cores=1)
+        behind += share < 1 - MARGIN
+    return behind < 2
+
+
+def main() -> int:
+    parser, parts = (
+        argparse.ArgumentParser(description=__doc__),
+        {"larger": larger, "auto": business},
+    )
+    parts |= {name: lambda name=name: mujoco(name) for name in CONTENDERS}  # type: ignore[misc]
+    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}")
+    words = parser.parse_args().parts or parts
+    if unknown := [word for word in words if word not in parts]:
+        parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(parts)}")
+    return int(not all([parts[word]() for word in words]))  # noqa: C419
+
+
+if __name__ == "__main__":
+    sys.exit(main())
