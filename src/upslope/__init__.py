@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from upslope.addons.auxiliary import Auxiliary
+    from upslope.addons.cost_limit import CostLimit
     from upslope.addons.curiosity import Curiosity
     from upslope.addons.custom import Loss, Reward, UseRule
+    from upslope.addons.hindsight import Hindsight
     from upslope.addons.prune import Prune
     from upslope.agents.a2c import A2C
     from upslope.agents.a3c import A3C
@@ -29,8 +31,10 @@ if TYPE_CHECKING:
     from upslope.agents.trpo import TRPO
     from upslope.config.schedules import Linear
     from upslope.core.errors import UpslopeError, UpslopeWarning
+    from upslope.core.observation_keys import Set
     from upslope.envs.jax_env import JaxEnv
-    from upslope.inference.evaluate import Evaluation, evaluate
+    from upslope.inference.evaluate import evaluate
+    from upslope.inference.evaluation import Evaluation
     from upslope.inference.policy import Policy, load
     from upslope.runners.devices import Devices
     from upslope.runners.ray.config import Ray
@@ -40,9 +44,9 @@ if TYPE_CHECKING:
     from upslope.tools.report.api import report
     from upslope.tools.tune import Tuning, tune
     from upslope.training.api import resume, train
-    from upslope.training.launch import Run
     from upslope.training.learner import Learner
     from upslope.training.presets import preset
+    from upslope.training.run import Run
     from upslope.training.trajectory import Trajectory
 
 __version__ = "0.1.0"
@@ -61,6 +65,7 @@ __all__ = [
     "TRPO",
     "Auxiliary",
     "Checkup",
+    "CostLimit",
     "CrossQ",
     "Curiosity",
     "Devices",
@@ -68,6 +73,7 @@ __all__ = [
     "EigenoptionCritic",
     "Evaluation",
     "Export",
+    "Hindsight",
     "JaxEnv",
     "Learner",
     "Linear",
@@ -78,6 +84,7 @@ __all__ = [
     "Ray",
     "Reward",
     "Run",
+    "Set",
     "SimbaV2",
     "Trajectory",
     "Tuning",
@@ -101,13 +108,15 @@ _HOMES = {
     "A3C": "agents.a3c",
     "Auxiliary": "addons.auxiliary",
     "Checkup": "tools.check",
+    "CostLimit": "addons.cost_limit",
     "DDPG": "agents.td3",
     "DQN": "agents.dqn",
     "Devices": "runners.devices",
     "DiCE": "agents.dice.team",
     "EigenoptionCritic": "agents.options.eigenoption_critic",
-    "Evaluation": "inference.evaluate",
+    "Evaluation": "inference.evaluation",
     "Export": "tools.export.api",
+    "Hindsight": "addons.hindsight",
     "IMPALA": "agents.impala",
     "JaxEnv": "envs.jax_env",
     "Learner": "training.learner",
@@ -120,9 +129,10 @@ _HOMES = {
     "Prune": "addons.prune",
     "Ray": "runners.ray.config",
     "Reward": "addons.custom",
-    "Run": "training.launch",
+    "Run": "training.run",
     "SAC": "agents.sac",
     "CrossQ": "agents.crossq",
+    "Set": "core.observation_keys",
     "SimbaV2": "agents.simba_v2",
     "TQC": "agents.tqc",
     "Curiosity": "addons.curiosity",

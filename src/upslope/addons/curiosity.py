@@ -177,7 +177,8 @@ class Curiosity(NamedAddon, BonusAddon):
 
 def _inputs(net: Net) -> Inputs:
     """Its networks read single frames, always standardized."""
-    return Inputs(net.spaces.observation, True, net.agent.image_layout)
+    sets = list(net.networks.groups["encoder"].inputs.sets.values())
+    return Inputs(net.spaces.observation, True, net.agent.image_layout, sets=sets)
 
 
 def _read(net: Net, state: Params, obs: Tree) -> Array:

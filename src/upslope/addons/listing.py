@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from upslope.addons.auxiliary import Auxiliary
+from upslope.addons.cost_limit import CostLimit
 from upslope.addons.curiosity import Curiosity
 from upslope.addons.custom import Loss, Reward, UseRule
+from upslope.addons.hindsight import Hindsight
 from upslope.addons.named import NamedAddon
 from upslope.addons.prune import Prune
 from upslope.config.convert import plain_name
@@ -13,7 +15,8 @@ from upslope.core.errors import UpslopeError, brief
 from upslope.learning.addon import Addon
 from upslope.learning.phase import check_unique
 
-NAMED: dict[str, type[NamedAddon]] = {kind.name: kind for kind in (Auxiliary, Curiosity, Prune)}
+_KINDS = Auxiliary, CostLimit, Curiosity, Hindsight, Prune
+NAMED: dict[str, type[NamedAddon]] = {kind.name: kind for kind in _KINDS}
 
 
 def checked_addons(addons: Any) -> tuple[Addon, ...]:
@@ -22,7 +25,7 @@ def checked_addons(addons: Any) -> tuple[Addon, ...]:
     for addon in listed:
         if not isinstance(addon, Addon):
             raise UpslopeError(
-                f"{brief(addon)} is not an add-on. Give up.Auxiliary(...), up.Curiosity(...) or "
+                f"{brief(addon)} is not an add-on. Give one such as up.Hindsight() or "
                 "up.Prune(...), a loss in up.Loss(name, function), or a rule or an optimizer in "
                 "up.UseRule(phase, rule)."
             )
@@ -31,7 +34,8 @@ def checked_addons(addons: Any) -> tuple[Addon, ...]:
         raise UpslopeError("Two UseRule add-ons name the same phase, which has one rule. Keep one.")
     for own in (Loss, Reward):
         check_unique([addon.name for addon in listed if isinstance(addon, own)])
-    for kind in NAMED.values():
+    check_unique([key for addon in listed for key in addon.cost_limits])
+    for kind in (x for x in NAMED.values() if not x.is_repeatable):
         if sum(isinstance(addon, kind) for addon in listed) > 1:
             raise UpslopeError(f"An agent takes one {kind.__name__}. Keep one, or merge them.")
     return tuple(sorted(listed, key=lambda addon: addon.stage))
@@ -40,9 +44,10 @@ def checked_addons(addons: Any) -> tuple[Addon, ...]:
 def named_addons(values: Mapping[str, Any]) -> list[Addon]:
     """The add-ons whose settings are among a config's values."""
     return [
-        kind(**settings_of(name, values[name]))
+        kind(**settings_of(name, entry))
         for name, kind in NAMED.items()
-        if values.get(name) is not None
+        if (given := values.get(name)) is not None
+        for entry in (given if kind.is_repeatable and isinstance(given, list) else [given])
     ]
 
 

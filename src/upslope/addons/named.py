@@ -11,12 +11,13 @@ from upslope.learning.addon import Addon
 
 @dataclass(frozen=True, kw_only=True)
 class NamedAddon(Config, Addon):
-    """An agent takes at most one of each kind."""
+    """An agent takes at most one of each kind, unless that `is_repeatable`."""
 
     name: ClassVar[str]
     """Its key in a config, and its flag."""
     example: ClassVar[str]
     """A setting to show in help and in errors."""
+    is_repeatable: ClassVar[bool] = False
 
     @property
     def label(self) -> str:

@@ -49,4 +49,5 @@ class Representation:
             return current, following
         stacks = [functools.reduce(operator.getitem, path, net.params) for path in self._paths]
         layers: list[Any] = [layer for stack in stacks for layer in stack]
+        current, following = map(self._layers.own_inputs, (current, following))
         return self._layers(layers, current), self._layers(layers, following)

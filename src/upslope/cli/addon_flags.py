@@ -14,7 +14,8 @@ from upslope.core.errors import UpslopeError, brief
 def add(parser: Parser) -> None:
     for name, kind in NAMED.items():
         settings = ", ".join(field.name for field in dataclasses.fields(kind))
-        doc = f"Add up.{kind.__name__}, as in --{name} {kind.example}. Settings: {settings}."
+        flag = name.replace("_", "-")
+        doc = f"Add up.{kind.__name__}, as in --{flag} {kind.example}. Settings: {settings}."
         parser.flag(name, doc, "NAME=VALUE", nargs="+", action="extend")
 
 
@@ -24,6 +25,10 @@ def read(given: Mapping[str, Any], configured: Mapping[str, Any]) -> dict[str, A
     for name in NAMED.keys() & given:
         if plain_name(given[name]) == "none":
             values[name] = None
+        elif NAMED[name].is_repeatable:  # Each begins with its key, and they replace the config's.
+            text = given[name].strip()
+            parts = [text] if text.startswith("{") else re.split(r"\s(?=key=)", text)
+            values[name] = [_parsed(name, part) for part in parts]
         else:
             before = settings_of(name, configured.get(name) or {})
             values[name] = before | settings_of(name, _parsed(name, given[name].strip()))
@@ -33,11 +38,12 @@ def read(given: Mapping[str, Any], configured: Mapping[str, Any]) -> dict[str, A
 def _parsed(name: str, text: str) -> Any:
     if text.startswith("{"):
         return parse_yaml(name, text)
+    flag = name.replace("_", "-")
     stray, *parts = re.split(r"(?<![\w-])([\w-]+)=", text)
     if stray or not parts:
         raise UpslopeError(
-            f"--{name} takes settings such as {NAMED[name].example}, not {brief(text)}."
+            f"--{flag} takes settings such as {NAMED[name].example}, not {brief(text)}."
         )
     if re.search(r"\s[\w./-]+\s+[A-Z]\S*-v\d+$", text):
-        raise UpslopeError(f"--{name} took the agent and the environment too. Put them first.")
+        raise UpslopeError(f"--{flag} took the agent and the environment too. Put them first.")
     return {key: value.strip(" ,") for key, value in zip(parts[::2], parts[1::2], strict=True)}

@@ -14,6 +14,7 @@ from upslope.envs.registry import load_object
 from upslope.inference.evaluate import arguments_for
 from upslope.inference.policy import Policy, load_with_code, parts_of
 from upslope.io import serialization
+from upslope.io.config_file import ARGUMENTS
 from upslope.io.run_folder import BEST, POLICY, policy_files
 from upslope.registry import AGENTS, given_agent
 from upslope.runners.devices import Devices
@@ -27,6 +28,14 @@ QUIET = "Show no progress."
 
 def add_environment_flags(parser: Parser) -> None:
     parser.flag("env_kwargs", _ENV_KWARGS, "YAML")
+    parser.flag("reset_options", "The options of every reset, as in '{period: test}'.", "YAML")
+
+
+def add_evaluation_flags(parser: Parser) -> None:
+    """Add the flags that say what a run's evaluations play."""
+    parser.flag("eval_env", "Another environment to evaluate on.", "ENV")
+    parser.flag("eval_env_kwargs", "Its arguments; or without one, changes to env_kwargs.", "YAML")
+    parser.flag("eval_reset_options", "The options of every reset in evaluations.", "YAML")
 
 
 def create_devices(arguments: Sequence[str]) -> None:
@@ -39,8 +48,10 @@ def create_devices(arguments: Sequence[str]) -> None:
 
 def with_objects(given: dict[str, Any]) -> dict[str, Any]:
     """Flags with the values that text cannot be. Only the command line may name code to import."""
-    for name in given.keys() & {"env_kwargs", "space"}:
+    for name in given.keys() & {*ARGUMENTS, "space"}:
         given[name] = parse_yaml(name, given[name])
+    if given.get("sets", "").lstrip().startswith(("{", "[")):
+        given["sets"] = parse_yaml("sets", given["sets"])
     for name in given.keys() & set(serialization.CODE_SETTINGS):
         given[name] = None if given[name].lower() == "none" else load_object(given[name])
     if "agent" in given:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from upslope.cli.arguments import (
     QUIET,
     add_code_flags,
     add_environment_flags,
+    add_evaluation_flags,
     add_policy_flags,
     create_devices,
     environment_of,
@@ -25,20 +27,26 @@ from upslope.cli.arguments import (
 from upslope.cli.parser import Parser
 from upslope.envs import bsuite, grid_task
 from upslope.envs.classic_control import JAX_PORTS
-from upslope.inference.evaluate import EvalOptions, evaluate
+from upslope.inference.evaluate import evaluate
+from upslope.inference.evaluation import EvalOptions, by_metric
 from upslope.inference.policy import parts_of
 from upslope.io import config_file, serialization
 from upslope.io.run_folder import RunFolder
 from upslope.registry import AGENTS, names_agent
-from upslope.training.api import recorded_config
 from upslope.training.auto import Auto
-from upslope.training.launch import Run, launch
+from upslope.training.launch import launch
 from upslope.training.presets import PRESETS
+from upslope.training.resuming import recorded_config
+from upslope.training.run import Run
 from upslope.training.run_config import RunConfig, check_no_recorded_code
 from upslope.training.run_options import RAY_OPTIONS, RunOptions
 
-_EVAL_ENV = "Another environment to evaluate on."
-_DERIVED = ("steps", "schedule_steps"), ("env", "compiled"), ("eval_every", "eval_share")
+_DERIVED = (
+    ("steps", "schedule_steps"),
+    ("minutes", "schedule_steps"),
+    ("env", "compiled"),
+    ("eval_every", "eval_share"),
+)
 _SCORES = {
     "training": "episode/return",
     "evaluation": "eval/return",
@@ -59,7 +67,7 @@ def run_train(arguments: Sequence[str]) -> None:
     parser.flag("config", "A YAML file of the values below, such as a run's config.yaml.", "FILE")
     parser.flag("init", "A policy to start from.", "FILE")
     add_environment_flags(parser)
-    parser.flag("eval_env", _EVAL_ENV, "ENV")
+    add_evaluation_flags(parser)
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     addon_flags.add(parser)
     parser.flag("quiet", QUIET, action="store_true")
@@ -86,7 +94,9 @@ def run_train(arguments: Sequence[str]) -> None:
         values = {name: x for name, x in values.items() if name not in RAY_OPTIONS}
     values |= given
     config = dataclasses.replace(
-        RunConfig.from_values(values), evaluates="eval_every" not in values, is_command=True
+        RunConfig.from_values(values),
+        evaluates=not values.keys() & {"eval_every", "eval_minutes"},
+        is_command=True,
     )
     folder = RunFolder.at(out or new_folder(config))
     folder.require_free()
@@ -96,12 +106,13 @@ def run_train(arguments: Sequence[str]) -> None:
 def run_resume(arguments: Sequence[str]) -> None:
     """The user's own code is named again on the command line."""
     create_devices(arguments)
-    parser = Parser("resume", "DIR [--steps N] [--env ENV]")
+    parser = Parser("resume", "DIR [--steps N] [--env ENV] [--SETTING VALUE]")
     parser.add_argument("path", metavar="DIR", help="The run folder.")
     parser.flag("steps", "A new total of transitions per seed.", "N")
+    parser.flag("minutes", "A new total of wall time.", "N")
     parser.flag("env", "The environment, if it was your own code.", "ENV")
     add_environment_flags(parser)
-    parser.flag("eval_env", _EVAL_ENV, "ENV")
+    add_evaluation_flags(parser)
     add_code_flags(parser)
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     parser.flag("quiet", QUIET, action="store_true")
@@ -117,6 +128,7 @@ def run_resume(arguments: Sequence[str]) -> None:
             *RAY_OPTIONS,
         ],
     )
+    parser.real_valued_settings()
     given = with_objects(parser.read(arguments))
     folder, quiet = RunFolder.at(given.pop("path")), given.pop("quiet", False)
     code = {name: given.pop(name) for name in serialization.CODE_SETTINGS if name in given}
@@ -136,8 +148,12 @@ def run_eval(arguments: Sequence[str]) -> None:
     results = {}
     for file, policy in saved_policies(given):
         env, _ = environment_of(policy, given)
-        results[file] = evaluate(policy, env, env_kwargs=given.get("env_kwargs"), **options)
+        own: dict[str, Any] = {name: given.get(name) for name in ("env_kwargs", "reset_options")}
+        results[file] = evaluate(policy, env, **own, **options)
     returns = np.concatenate([result.returns for result in results.values()])
+    tables = list(map(by_metric, results.values()))
+    names = [name for name in tables[0] if "/" in name and all(name in x for x in tables)]
+    means = {name: float(np.nanmean([x[name] for x in tables])) for name in names}
     if "json" in given:
         summary = {
             "mean": returns.mean(),
@@ -146,6 +162,7 @@ def run_eval(arguments: Sequence[str]) -> None:
             "policies": [{"path": str(file), "mean": x.mean} for file, x in results.items()],
             "returns": returns.tolist(),
             "lengths": np.concatenate([x.lengths for x in results.values()]).tolist(),
+            "means": means,
         }
         print(json.dumps(summary))
         return
@@ -154,6 +171,8 @@ def run_eval(arguments: Sequence[str]) -> None:
         print(f"{file}: mean return {result.mean:.6g} ({details})")
     if len(results) > 1:
         print(f"All {len(results)} seeds: mean return {returns.mean():.6g}")
+    for name, mean in means.items():
+        print(f"  {name}: {mean:.6g}")
 
 
 def run_list(arguments: Sequence[str]) -> None:

@@ -37,7 +37,7 @@ class Parser(argparse.ArgumentParser):
         flag = f"--{name.replace('_', '-')}"
         if flag not in self._flags:
             self._flags.add(flag)
-            self._joined.add(name)
+            self._joined |= set() if how.get("action") == "append" else {name}
             how = how if how.get("action") == "store_true" else {"metavar": metavar, **how}
             (group or self).add_argument(flag, help=doc.replace("%", "%%"), **how)
 
@@ -61,6 +61,13 @@ class Parser(argparse.ArgumentParser):
         named = [AGENTS.get(x.lower()) or given_agent(x) for x in arguments[:1] if names_agent(x)]
         for agent in (x for x in (*named, *AGENTS.values()) if isinstance(x, AgentConfig)):
             self.fields(agent, f"{agent.name} settings (a preset may change the defaults)")
+
+    def real_valued_settings(self) -> None:
+        """Add the flags of the agents' settings that can change when a run is resumed."""
+        group = self.add_argument_group("settings that can change, for the agents that have them")
+        for agent in AGENTS.values():
+            for field in (x for x in agent.fields() if x.name in agent.schedules()):
+                self.flag(field.name, field.metadata["doc"], group=group)
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The given values by name. Underscores may stand for dashes; `--no-x` is `--x false`."""
@@ -96,7 +103,8 @@ class Parser(argparse.ArgumentParser):
             raise UpslopeError(f"Unknown flag {word!r}. Did you mean {meant}?")
         for name, kind in NAMED.items():
             if (key := flag[2:].replace("-", "_")) in kind.__dataclass_fields__:
-                raise UpslopeError(f"Unknown flag {word!r}. Did you mean '--{name} {key}=...'?")
+                meant = f"--{name.replace('_', '-')}"
+                raise UpslopeError(f"Unknown flag {word!r}. Did you mean '{meant} {key}=...'?")
         raise unknown_name("flag", flag, self._flags)
 
 
@@ -108,7 +116,7 @@ def parse_yaml(name: str, text: str) -> Any:
             ":" in str(key) for key in (value if isinstance(value, dict) else ())
         ):
             raise UpslopeError("write it as in '{size: 5}', with a space after each colon.")
-        if name == "env_kwargs":
+        if name in config_file.ARGUMENTS:
             config_file.check_unambiguous(value)
         return config_file.as_text(value)
     except UpslopeError as error:
@@ -118,5 +126,5 @@ def parse_yaml(name: str, text: str) -> Any:
 def shown(default: Any) -> str:
     """A default as it would be typed."""
     if isinstance(default, tuple):
-        return ",".join(map(str, default))
+        return ",".join(map(str, default)) or "none"
     return str(default).lower() if default is None or isinstance(default, bool) else str(default)

@@ -8,7 +8,9 @@ from upslope.cli.arguments import (
     AGENT,
     ENV,
     QUIET,
+    add_code_flags,
     add_environment_flags,
+    add_evaluation_flags,
     add_policy_flags,
     environment_of,
     new_folder,
@@ -18,10 +20,13 @@ from upslope.cli.arguments import (
 )
 from upslope.cli.parser import Parser
 from upslope.core.errors import UpslopeError
+from upslope.envs.registry import load_object
+from upslope.nets.encoder import EncoderConfig
 from upslope.tools.check import CheckOptions, check
 from upslope.tools.export.api import export
 from upslope.tools.record import RecordOptions, record
-from upslope.tools.report.api import report
+from upslope.tools.report.api import write_report
+from upslope.tools.report.page import ReportOptions
 from upslope.tools.tune import TuneOptions, search
 from upslope.training.run_config import RunConfig
 from upslope.training.run_options import RunOptions
@@ -33,6 +38,7 @@ def run_check(arguments: Sequence[str]) -> None:
     parser.add_argument("env", metavar="ENV", help=ENV)
     add_environment_flags(parser)
     parser.fields(CheckOptions(), "options")
+    parser.fields(EncoderConfig(), "as an agent would have them", only=["ignore", "sets"])
     checkup = check(**with_objects(parser.read(arguments)))
     print(checkup)
     if not checkup.ok:
@@ -47,6 +53,7 @@ def run_tune(arguments: Sequence[str]) -> None:
     parser.flag("out", "The study's folder; name it again to resume. Default: under runs/.", "DIR")
     parser.flag("space", "Changes to the search space, as in '{gamma: [0.9, 0.99]}'.", "YAML")
     add_environment_flags(parser)
+    add_evaluation_flags(parser)
     parser.flag("quiet", QUIET, action="store_true")
     parser.flag("seeds", "Seeds that each trial is scored over. Default: 3.")
     parser.flag("eval_episodes", "Episodes in each evaluation. Default: 20.")
@@ -81,13 +88,27 @@ def run_tune(arguments: Sequence[str]) -> None:
 
 def run_report(arguments: Sequence[str]) -> None:
     """The runs may still be going."""
-    parser = Parser("report", "DIR... --out FILE")
+    parser = Parser("report", "DIR... --out FILE [--baseline FILE.py:NAME]")
     parser.add_argument("runs", nargs="+", metavar="DIR", type=Path, help="Run folders.")
     parser.flag("out", "A file that ends in .html, .png, .svg or .csv.", "FILE", required=True)
-    parser.flag("metric", "What to compare. Default: eval/return, or else episode/return.", "NAME")
+    doc = "A function of the observation, to play each policy against. Give one or more."
+    parser.flag("baseline", doc, "FILE.py:NAME", action="append")
+    parser.flag("env", f"{ENV} Default: what the first run's evaluations play.", "ENV")
+    add_environment_flags(parser)
+    add_code_flags(parser)
     parser.flag("minimize", "Lower is better, as for a cost.", action="store_true")
-    given = parser.read(arguments)
-    report(**given)
+    parser.flag("one_panel", "Compare all runs in one panel.", action="store_true")
+    parser.fields(ReportOptions(), "options")
+    given = with_objects(parser.read(arguments))
+    references = given.get("baseline", [])
+    names = [x.rpartition(":")[2] for x in references]
+    baselines = {
+        x if names.count(name) > 1 else name: load_object(x)
+        for x, name in zip(references, names, strict=True)
+    }
+    write_report(
+        given["runs"], given["out"], ReportOptions(**taken(given, ReportOptions)), baselines, given
+    )
     print(f"Wrote {given['out']}")
 
 
@@ -100,7 +121,8 @@ def run_record(arguments: Sequence[str]) -> None:
     given = with_objects(parser.read(arguments))
     _, policy = next(saved_policies(given))
     env, env_kwargs = environment_of(policy, given)
-    result = record(policy, env, given["out"], env_kwargs=env_kwargs, **taken(given, RecordOptions))
+    own = {"env_kwargs": env_kwargs, "reset_options": given.get("reset_options")}
+    result = record(policy, env, given["out"], **own, **taken(given, RecordOptions))
     print(f"Wrote {given['out']}: {result.lengths.sum():,} steps, mean return {result.mean:.6g}")
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Integral, Real
@@ -13,6 +13,7 @@ import numpy as np
 
 from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError, brief, unknown_name
+from upslope.core.observation_keys import Key, Set
 
 _NONE = {"none", "null", "auto", "~", ""}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -128,6 +129,25 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(plain_name(_text(item)) for item in _items(value)))
 
 
+def _any_items(value: Any) -> Sequence[Any]:
+    return () if value is None or value == "none" else _items(value)
+
+
+def _keys(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(str(x) if type(x) is int else _text(x) for x in _any_items(value)))
+
+
+def _sets(value: Any) -> tuple[Set, ...]:
+    def read(item: Any) -> Set:
+        if isinstance(item, Mapping):
+            for name in item.keys() - Set.__dataclass_fields__.keys():
+                raise unknown_name("argument of a set", name, vars(Set()))
+            return Set(**item)
+        return item if isinstance(item, Set) else Set(_text(item))
+
+    return tuple(map(read, _any_items(value)))
+
+
 def _linear(value: Any) -> Linear:
     if isinstance(value, Linear):
         return value
@@ -158,6 +178,8 @@ _READERS: dict[Any, tuple[Callable[[Any], Any], str]] = {
     str: (_text, "text"),
     tuple[int, ...]: (_ints, "a list of whole numbers"),
     tuple[str, ...]: (_names, "a list of names"),
+    tuple[Key, ...]: (_keys, "a list of keys"),
+    tuple[Set, ...]: (_sets, 'a list such as [up.Set("jobs")]'),
     Linear: (_linear, "a schedule such as Linear(3e-4, 0)"),
     Callable: (_code, "a class or a function"),
 }

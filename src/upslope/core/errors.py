@@ -17,6 +17,10 @@ class CrashError(UpslopeError):
     """Users' code raised an exception, or its process died."""
 
 
+class MisfitError(UpslopeError):
+    """Weights were made for other spaces."""
+
+
 class DivergedError(UpslopeError):
     """A loss or a weight is not finite."""
 

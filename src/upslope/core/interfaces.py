@@ -93,6 +93,9 @@ class BuiltAgent(RolloutSpec, Hashable, Protocol):
     def policies(self, state: Any) -> list[Any]:
         """One snapshot for each member of a team, or the only one of a single agent."""
 
+    def critics(self, state: Any) -> list[Params]:
+        """For each of those, the further groups that its values are computed with."""
+
     def examine(
         self,
         state: Any,

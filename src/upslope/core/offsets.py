@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from upslope.core.spaces import Leaf, Space, Tree
+from upslope.core.observation_keys import GOALS
+from upslope.core.spaces import Leaf, Space, Tree, has_goals
 
 _MIN_RATIO = 1e3
 """Of a level to its typical deviation. Below this, float32 resolves that in 8,000 steps or more."""
 _ROUNDING_RATIO = 1e14
+_MOST_ROWS = 256
 _MIN_CONSTANT_LEVEL = 2**16
 _MIN_SENTINEL = 1e19
 """Past any 64-bit integer, and so past a time in nanoseconds."""
@@ -23,7 +25,10 @@ def precise(space: Space) -> Space:
 def with_offsets(space: Space, batches: Sequence[Tree]) -> Space:
     """The space with the offsets that batches of precise observations call for."""
     samples = space.map(lambda _, *parts: np.concatenate(parts), *batches)
-    return space.changed(lambda leaf: {"offset": _offset(leaf, leaf.pick(samples))})
+    values = {leaf.path: leaf.pick(samples) for leaf in space.leaves}
+    if has_goals(space):
+        values |= dict.fromkeys(GOALS, np.concatenate([values[path] for path in GOALS]))
+    return space.changed(lambda leaf: {"offset": _offset(leaf, values[leaf.path])})
 
 
 def is_wide(leaf: Leaf, values: Any) -> bool:
@@ -39,6 +44,10 @@ def _offset(leaf: Leaf, values: Any) -> Any:
     """The median, which no outlier moves, where it dwarfs the deviations or is large and fixed."""
     if not (leaf.size and is_wide(leaf, values) and np.isfinite(values).all()):
         return None
+    if leaf.is_set and len(leaf.shape) == 2:  # Every real row is a sample for all of them.
+        if not len(rows := values[values.any(axis=-1)]):
+            return None
+        values = np.broadcast_to(rows[:_MOST_ROWS, None], (len(rows[:_MOST_ROWS]), *leaf.shape))
     median = np.quantile(values, 0.5, axis=0, method="lower")
     level, gaps = abs(median), abs(values - median)
     deviation = np.quantile(gaps, 0.75, axis=0, method="lower")

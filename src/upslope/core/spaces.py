@@ -19,12 +19,22 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from upslope.core.errors import UpslopeError, brief
+from upslope.core.errors import MisfitError, UpslopeError, brief
+from upslope.core.observation_keys import (
+    ALL_KEYS,
+    GOALS,
+    MAX_DEPTH,
+    ObservationKeys,
+    PaddedRows,
+    children,
+    is_under,
+    key_of,
+    without,
+)
 
 Tree = Any
 """Arrays nested in dicts and tuples."""
 
-MAX_DEPTH = 100
 _NO_BOUND = 1e15  # People write "no bound" as the largest float32 or as sys.maxsize.
 _INT32 = np.iinfo(np.int32)
 _NUMBERS = Real, Decimal, np.bool_
@@ -47,6 +57,10 @@ class Leaf:
     """Whether it is read as a vector, whatever its axes suggest."""
     is_precise: bool = False
     """Whether it is stored in float64, as it is while offsets are being chosen."""
+    is_set: bool = False
+    """Whether its rows have no order, and so must have the same offset."""
+    is_sequence: bool = False
+    """Whether it is a `PaddedRows`, whose values may come as a sequence of rows."""
 
     @property
     def size(self) -> int:
@@ -120,7 +134,7 @@ class Leaf:
     def conform(self, value: Any, lead: tuple[int, ...] = ()) -> NDArray[Any]:
         """A fresh copy of an observed value in the stored dtype, with `lead` as batch axes."""
         try:
-            given = np.asarray(value)
+            given = self._padded(value, lead) if self.is_sequence else np.asarray(value)
             if given.dtype == object and all(isinstance(x, _NUMBERS) for x in given.flat):
                 given = given.astype(np.float64)  # As a row of a table with mixed columns is.
             if given.dtype.kind not in "biuf":
@@ -137,6 +151,21 @@ class Leaf:
                 f"declared dtype {self.dtype}. Correct the value or the space."
             )
         return stored
+
+    def _padded(self, rows: Any, lead: tuple[int, ...]) -> NDArray[Any]:
+        if getattr(rows, "shape", None) == lead + self.shape:
+            return np.asarray(rows)
+        if lead:
+            return np.stack([self._padded(x, lead[1:]) for x in rows])
+        (most, width), padded = self.shape, np.zeros(self.shape)
+        if len(rows) > most:
+            raise UpslopeError(
+                f"{self.name} has {len(rows):,} rows, and its Set has most={most}. Raise that."
+            )
+        if shapes := {np.shape(row) for row in rows} - {(width - 1,)}:
+            raise UpslopeError(f"{self.name} has a row of shape {min(shapes)}, not ({width - 1},).")
+        padded[: len(rows), :-1], padded[: len(rows), -1] = np.reshape(rows, (-1, width - 1)), 1
+        return padded
 
     def check_shape(self, shape: tuple[int, ...], lead: tuple[int, ...] = ()) -> None:
         """Raise if a shape differs from the declared one. One number may come in any shape."""
@@ -211,6 +240,11 @@ class Space:
         leaves = [dataclasses.replace(leaf, **changes(leaf)) for leaf in self.declared_leaves]
         return Space(self.gym, self.name, leaves)
 
+    def without(self, keys: tuple[str, ...]) -> "Space":
+        """The space less the parts under some keys."""
+        kept = [leaf for leaf in self.declared_leaves if not is_under(leaf.path, keys)]
+        return Space(without(self.gym, keys), self.name, kept) if keys else self
+
     @property
     def stored_bytes(self) -> int:
         """The size of one stored observation."""
@@ -255,9 +289,18 @@ class Spaces(NamedTuple):
     action: Space
 
     @classmethod
-    def of(cls, observation_space: Any, action_space: Any) -> "Spaces":
-        """Read two Gymnasium spaces. Every leaf must be an array."""
-        return cls(Space(observation_space, "observation"), Space(action_space, "action"))
+    def of(
+        cls, observation_space: Any, action_space: Any, keys: ObservationKeys | None = ALL_KEYS
+    ) -> "Spaces":
+        """Read two Gymnasium spaces. Every leaf that the `keys` keep must be an array.
+
+        With `None`, whatever is not made of arrays is left out.
+        """
+        keys = keys or ObservationKeys.readable(observation_space)
+        observation = Space(keys.applied(observation_space), "observation")
+        if sets := {rows.key for rows in keys.sets}:
+            observation = observation.changed(lambda x: {"is_set": key_of(x.path) in sets})
+        return cls(observation, Space(action_space, "action"))
 
     def read_like(self, other: "Spaces") -> "Spaces":
         """These spaces, with observations stored and read as those of matching ones are."""
@@ -273,10 +316,16 @@ class Spaces(NamedTuple):
             if [_fit(leaf, ours) for leaf in ours.leaves] != [
                 _fit(leaf, theirs) for leaf in theirs.leaves
             ]:
-                raise UpslopeError(
+                raise MisfitError(
                     f"{owner} was made for the {ours.name} space {ours.gym}, but the environment "
                     f"has {theirs.gym}. Use an environment with the same spaces."
                 )
+
+
+def has_goals(space: Space) -> bool:
+    """Whether an observation has an achieved goal and a desired one, stored alike."""
+    forms = [(x.kind, x.shape, x.stored) for x in space.leaves if x.path in GOALS]
+    return len(forms) == len(GOALS) and len(set(forms)) == 1
 
 
 def _narrowed(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -294,24 +343,17 @@ def _fit(leaf: Leaf, space: Space) -> tuple[Any, ...]:
     return leaf.path, leaf.kind, leaf.shape, values
 
 
-def _children(space: Any) -> Mapping[Any, Any] | None:
-    if isinstance(space, gym.spaces.Dict):
-        return space.spaces
-    return dict(enumerate(space.spaces)) if isinstance(space, gym.spaces.Tuple) else None
-
-
 def _walk(space: Any, name: str, path: tuple[str | int, ...]) -> Iterator[Leaf]:
-    children = _children(space)
-    if children is None:
+    if (parts := children(space)) is None:
         yield _leaf(space, name, path)
         return
     if len(path) >= MAX_DEPTH:
         raise UpslopeError(f"A space is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-    if {type(key) for key in children} not in (set(), {str}, {int}):
+    if {type(key) for key in parts} not in (set(), {str}, {int}):
         raise UpslopeError(
-            f"The keys of {name} must be all strings or all integers, but are {list(children)}."
+            f"The keys of {name} must be all strings or all integers, but are {list(parts)}."
         )
-    for key, child in children.items():
+    for key, child in parts.items():
         shown = f'"{key}"' if isinstance(key, str) else key
         yield from _walk(child, f"{name}[{shown}]", (*path, key))
 
@@ -319,7 +361,8 @@ def _walk(space: Any, name: str, path: tuple[str | int, ...]) -> Iterator[Leaf]:
 def _leaf(space: Any, name: str, path: tuple[str | int, ...]) -> Leaf:
     kinds = gym.spaces
     if isinstance(space, kinds.Box):
-        return Leaf(name, path, "box", space.shape, np.dtype(space.dtype), space.low, space.high)
+        form = space.shape, np.dtype(space.dtype), space.low, space.high
+        return Leaf(name, path, "box", *form, is_sequence=isinstance(space, PaddedRows))
     if isinstance(space, kinds.MultiBinary):
         zeros = np.zeros(space.shape, np.int64)
         shape = tuple(map(int, space.shape))
@@ -341,11 +384,10 @@ def _leaf(space: Any, name: str, path: tuple[str | int, ...]) -> Leaf:
 def _builder(
     space: Any, path: tuple[str | int, ...], positions: Mapping[tuple[str | int, ...], int]
 ) -> Callable[[Sequence[Any]], Tree]:
-    children = _children(space)
-    if children is None:
+    if (nested := children(space)) is None:
         position = positions[path]
         return lambda values: values[position]
-    parts = {key: _builder(child, (*path, key), positions) for key, child in children.items()}
+    parts = {key: _builder(child, (*path, key), positions) for key, child in nested.items()}
     if isinstance(space, gym.spaces.Dict):
         return lambda values: {key: part(values) for key, part in parts.items()}
     return lambda values: tuple(part(values) for part in parts.values())

@@ -11,7 +11,7 @@ from upslope.envs.observed import ObservedEnv, Watch
 from upslope.envs.seeding import Seeding
 from upslope.envs.spec import EnvSpec, made
 from upslope.envs.sync_vector import SyncVectorEnv
-from upslope.envs.vector_env import unpack_reset, unpack_step
+from upslope.envs.vector_env import numbers_in, unpack_reset, unpack_step
 from upslope.envs.wrappers import same_state, state_of
 
 _STANDARD_ENVS, _JAX_ENVS = 8, 256
@@ -52,6 +52,18 @@ class Episodes:
         self._opening = (_bytes_of(timestep), state_of(self._envs[0])) if self._envs else None
         return timestep
 
+    def raw_observation(self, timestep: TimeStep, index: int) -> Any:
+        """An environment's observation as it gave it, or as nearly as a batch has kept it."""
+        if self._singles:
+            return self._singles[index].last[0]
+        return self._source.spaces.observation.map(
+            lambda leaf, x: leaf.shifted(x[index], 1).astype(leaf.dtype), timestep.obs
+        )
+
+    def last_numbers(self, index: int) -> dict[str, float]:
+        """The numbers in the latest info of a single Python environment."""
+        return numbers_in(self._singles[index].last[1]) if self._singles else {}
+
     def replace(self) -> None:
         """Continue with new environments after a crash."""
         self.close()
@@ -89,21 +101,22 @@ class _OneEpisode(ObservedEnv):
         self.seeds = range(0)
         self._seeding = None if is_standard else Seeding(env)
         self._is_over = True
-        self._last: tuple[Any, Any] = None, None
+        self.last: tuple[Any, Any] = None, None
+        """The latest observation and info."""
 
     def reset(self, *, seed: int | None = None) -> Any:  # type: ignore[override]
         if seed is not None and seed in self.seeds:
             seeding, is_first = self._seeding, seed == self.seeds[0]
             result = seeding.reset(seed, is_first) if seeding else self._env.reset(seed=seed)
             self._watch(self._env, result, True)
-            self._last, self._is_over = unpack_reset(result), False
-        return self._last
+            self.last, self._is_over = unpack_reset(result), False
+        return self.last
 
     def step(self, action: Any) -> Any:
         if self._is_over:
-            return self._last[0], 0.0, False, False, self._last[1]
+            return self.last[0], 0.0, False, False, self.last[1]
         obs, _, terminated, truncated, info = result = unpack_step(super().step(action))
-        self._last, self._is_over = (obs, info), bool(terminated or truncated)
+        self.last, self._is_over = (obs, info), bool(terminated or truncated)
         return result
 
 

@@ -36,25 +36,25 @@ class JaxVectorEnv:
         spaces: Spaces | None = None,
     ) -> None:
         self.spaces = spaces or Spaces.of(env.observation_space, env.action_space)
-        self._env = env
+        self.env = env
         self._split = split
         self.masks = MaskLayout(self.spaces.action)
 
     def with_spaces(self, spaces: Spaces) -> "JaxVectorEnv":
         """The same environment, with its observations stored as in these spaces."""
-        return self if spaces == self.spaces else JaxVectorEnv(self._env, self._split, spaces)
+        return self if spaces == self.spaces else JaxVectorEnv(self.env, self._split, spaces)
 
     @property
     def has_history(self) -> bool:
         """Whether an episode may depend on the one before."""
-        is_own = getattr(type(self._env), "restart", JaxEnv.restart) is not JaxEnv.restart
-        return is_own and getattr(self._env, "has_history", True)
+        is_own = getattr(type(self.env), "restart", JaxEnv.restart) is not JaxEnv.restart
+        return is_own and getattr(self.env, "has_history", True)
 
     def raw_starts(self, count: int) -> Tree:
         """First observations in the environment's own precision."""
         keys = standard_keys(as_key(np.zeros(2, np.uint32)), count)
         try:
-            return jax.device_get(jit(jax.vmap(lambda key: self._env.reset(key)[1]))(keys))
+            return jax.device_get(jit(jax.vmap(lambda key: self.env.reset(key)[1]))(keys))
         except Exception as error:
             raise wrap_user_error("The JAX environment's reset", error) from error
 
@@ -129,9 +129,9 @@ class JaxVectorEnv:
         )
 
     def _reset_one(self, key: Array, ended: Any = None) -> tuple[Any, Tree, Array]:
-        is_later = ended is not None and hasattr(self._env, "restart")
+        is_later = ended is not None and hasattr(self.env, "restart")
         try:
-            result = self._env.restart(key, ended) if is_later else self._env.reset(key)
+            result = self.env.restart(key, ended) if is_later else self.env.reset(key)
             state, raw_obs, info = _expect(result, "state", "observation", "info")
             return jax.tree.map(jnp.asarray, state), *self._read(state, raw_obs, info)
         except Exception as error:
@@ -142,7 +142,7 @@ class JaxVectorEnv:
     ) -> tuple[Any, StepResult, dict[str, Array]]:
         try:
             state, raw_obs, reward, terminated, truncated, info = _expect(
-                self._env.step(key, state, action),
+                self.env.step(key, state, action),
                 *("state", "observation", "reward", "terminated", "truncated", "info"),
             )
             values = {
@@ -166,7 +166,7 @@ class JaxVectorEnv:
             raise wrap_user_error("The JAX environment's step", error) from error
 
     def _read(self, state: Any, raw_obs: Any, info: Any) -> tuple[Tree, Array]:
-        method = getattr(self._env, "action_masks", None)
+        method = getattr(self.env, "action_masks", None)
         mask = self.masks.read(method(state) if method else mask_in(info, raw_obs), xp=jnp)
         return self.spaces.observation.map(conform_traced, raw_obs), mask
 

@@ -147,7 +147,9 @@ def _probe_in_worker(source: EnvSpec, needs_several: bool) -> tuple[Any, ...]:
     with contextlib.closing(source):
         first = made(source.take)  # Its spaces are the ones that all instances here share.
         source.spares.append(first)
-        here = source.with_spaces(Spaces.of(first.observation_space, first.action_space))
+        here = source.with_spaces(
+            Spaces.of(first.observation_space, first.action_space, source.keys)
+        )
         found, *rest = _probe_factory(here, needs_several)
     return found.spaces, found.only_one, *rest
 

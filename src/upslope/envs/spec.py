@@ -12,6 +12,7 @@ import gymnasium as gym
 import jax
 
 from upslope.core.errors import UpslopeError, brief, wrap_user_error
+from upslope.core.observation_keys import ALL_KEYS, ObservationKeys
 from upslope.core.spaces import Spaces
 from upslope.envs import atari
 from upslope.envs.classic_control import JAX_PORTS
@@ -20,6 +21,7 @@ from upslope.envs.gymnax import Gymnax, is_gymnax
 from upslope.envs.jax_env import JaxEnv
 from upslope.envs.jax_vector import JaxVectorEnv, SteppedFromPython
 from upslope.envs.registry import factory_for, package_of
+from upslope.envs.reset_options import WithResetOptions
 from upslope.envs.subproc_vector import SubprocVectorEnv
 from upslope.envs.sync_vector import SyncVectorEnv
 from upslope.envs.vector_env import VectorEnv
@@ -54,6 +56,8 @@ class EnvSpec:
     """The shape of the observations before preprocessing."""
     package: str | None = None
     """The module of an installed package's own id, if no script can have set anything in it."""
+    keys: ObservationKeys | None = ALL_KEYS
+    """How the spaces were read."""
 
     @property
     def factory(self) -> Callable[[], Any] | None:
@@ -111,10 +115,48 @@ class EnvSpec:
         self.spares.clear()
 
 
-def resolve(env: Any, kwargs: Mapping[str, Any] | None, compiled: bool | None) -> EnvSpec:
-    """Read the `env`, `env_kwargs` and `compiled` arguments."""
+def resolve(
+    env: Any,
+    kwargs: Mapping[str, Any] | None,
+    compiled: bool | None,
+    keys: ObservationKeys | None = ALL_KEYS,
+    reset_options: Mapping[str, Any] | None = None,
+) -> EnvSpec:
+    """Read the arguments that say what an environment is. `keys` are as for `Spaces.of`."""
+    check_names(kwargs, "env_kwargs")
+    check_names(reset_options, "reset_options")
+    compiled = False if reset_options and isinstance(env, str) and not compiled else compiled
+    source = _resolved(env, kwargs, compiled, keys)
+    return _with_options(source, reset_options) if reset_options else source
+
+
+def check_names(arguments: Any, name: str) -> None:
+    """Raise unless some arguments are `None` or have names."""
+    is_named = isinstance(arguments, Mapping) and all(isinstance(x, str) for x in arguments)
+    if not (arguments is None or is_named):
+        raise UpslopeError(f"{name} must map names to values, not be {brief(arguments)}.")
+
+
+def _with_options(source: EnvSpec, options: Mapping[str, Any]) -> EnvSpec:
+    if source.compiled or source.is_vector:
+        source.close()
+        raise UpslopeError(
+            "reset_options cannot reach a vector or a JAX environment, which resets itself. Pass "
+            "the class or a factory of a single Python environment, or use env_kwargs."
+        )
+    if source.is_borrowed:
+        return dataclasses.replace(source, instance=WithResetOptions(source.instance, options))
+    assert source.make
+    make = functools.partial(WithResetOptions.made, source.make, options)
+    spares = [WithResetOptions(env, options) for env in source.spares]
+    return dataclasses.replace(source, make=make, spares=spares)
+
+
+def _resolved(
+    env: Any, kwargs: Mapping[str, Any] | None, compiled: bool | None, keys: ObservationKeys | None
+) -> EnvSpec:
     if isinstance(env, str) and compiled is not False and not kwargs and has_jax_port(env):
-        return _of_jax_port(env)
+        return _with_keys(_of_jax_port(env), keys)
     named = factory_for(env, in_python=compiled is False) if isinstance(env, str) else env
     if _is_environment(named):
         if kwargs:
@@ -122,11 +164,11 @@ def resolve(env: Any, kwargs: Mapping[str, Any] | None, compiled: bool | None) -
                 "env_kwargs cannot apply to an environment that is already made. Pass its class "
                 "or a factory, or leave env_kwargs out."
             )
-        source = _of_object(named, None)
+        source = _of_object(named, None, keys)
     elif callable(named):
         _check_arguments(named, kwargs or {})
         factory = functools.partial(named, **(kwargs or {}))
-        source = _of_object(made(factory), factory)
+        source = _of_object(made(factory), factory, keys)
         if isinstance(env, str):
             source = dataclasses.replace(source, package=package_of(env, kwargs or {}))
     else:
@@ -163,6 +205,12 @@ def _of_compiled(env: JaxVectorEnv, *, is_jax_port: bool = False) -> EnvSpec:
     return EnvSpec(env.spaces, env, is_jax_port)
 
 
+def _with_keys(source: EnvSpec, keys: ObservationKeys | None) -> EnvSpec:
+    return source.with_spaces(
+        Spaces.of(source.spaces.observation.gym, source.spaces.action.gym, keys)
+    )
+
+
 def _check_arguments(make: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
     """A constructor that takes all its settings as one dict, as RLlib's do, needs that dict."""
     with contextlib.suppress(ValueError):  # It has no signature.
@@ -189,17 +237,18 @@ def made(factory: Callable[[], Any]) -> Any:
     return env
 
 
-def _of_object(env: Any, factory: Callable[[], Any] | None) -> EnvSpec:
+def _of_object(
+    env: Any, factory: Callable[[], Any] | None, keys: ObservationKeys | None
+) -> EnvSpec:
     """The spec of `env`, which is the user's own or else a sample that `factory` made."""
     if is_gymnax(env):
-        return _of_compiled(JaxVectorEnv(Gymnax(env)))
+        return _with_keys(_of_compiled(JaxVectorEnv(Gymnax(env))), keys)
     if isinstance(env, JaxEnv) or "key" in inspect.signature(env.reset).parameters:
-        _spaces(env, "")
-        return _of_compiled(JaxVectorEnv(env))
+        return _of_compiled(JaxVectorEnv(env, spaces=_spaces(env, "", keys)))
     is_vector = hasattr(env, "single_action_space") or isinstance(env, gym.vector.VectorEnv)
     is_atari = isinstance(env, atari.Atari)
     try:
-        spaces = _spaces(env, "single_" * is_vector)
+        spaces = _spaces(env, "single_" * is_vector, keys)
         check_no_normalizers(env)
         if is_vector:
             autoreset_mode(env)
@@ -216,10 +265,11 @@ def _of_object(env: Any, factory: Callable[[], Any] | None) -> EnvSpec:
         time_limit=time_limit(env),
         preprocessing=atari.NAME if is_atari else None,
         screen=env.screen if is_atari else None,
+        keys=keys,
     )
 
 
-def _spaces(env: Any, prefix: str) -> Spaces:
+def _spaces(env: Any, prefix: str, keys: ObservationKeys | None) -> Spaces:
     if hasattr(env, "step_async") and hasattr(env, "env_method"):
         raise UpslopeError(
             "This is a Stable-Baselines3 VecEnv. Pass the environment's class or a factory, or "
@@ -229,7 +279,7 @@ def _spaces(env: Any, prefix: str) -> Spaces:
     for name in names:
         if getattr(env, name, None) is None:
             raise UpslopeError(f"{type(env).__name__} has no {name}. Set it in __init__.")
-    return Spaces.of(*(getattr(env, name) for name in names))
+    return Spaces.of(getattr(env, names[0]), getattr(env, names[1]), keys)
 
 
 def _is_environment(env: Any) -> bool:

@@ -5,10 +5,9 @@ import functools
 import math
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import jax
@@ -16,112 +15,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.backend.jit import jit
 from upslope.config.agent_config import AgentConfig
 from upslope.config.fields import checked_seed
 from upslope.core.errors import UpslopeError
-from upslope.core.interfaces import Actor, BuiltAgent
+from upslope.core.interfaces import BuiltAgent
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.prng import Stream, as_key, key_data
-from upslope.core.spaces import Leaf, Spaces, Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import TimeStep
 from upslope.core.validation import Validator
 from upslope.envs import atari
 from upslope.envs.jax_vector import conform_traced
+from upslope.inference import queries
+from upslope.inference.policy_data import BatchedPolicy, PolicyData, PolicyMetadata, critic_names
 from upslope.io import container, serialization
 from upslope.io.config_file import read_config
 from upslope.io.run_folder import CONFIG, policy_files
-from upslope.maths.normalizer import Normalizer
-from upslope.nets.encoder import statistics_in
 from upslope.registry import build, given_agent
 from upslope.rules.pruning import by_name
 from upslope.runners.base import Schedules, start_state
-
-
-class PolicyMetadata(NamedTuple):
-    """Where a policy came from."""
-
-    env: Any
-    env_kwargs: Any
-    """As given. In a policy from a file, the private ones are `serialization.WITHHELD`."""
-    seed: int
-    steps: int
-    saw_masks: bool
-    eval_return: float | None = None
-    preprocessing: str | None = None
-    """What was done to the environment's observations before the agent saw them."""
-    pruned: Sequence[str] = ()
-    """The names of the weights that were open to pruning."""
-    screen: Sequence[int] | None = None
-    """The shape of the observations before the preprocessing."""
-    episode_steps: float = 0
-    """About the length of the longest episodes in training."""
-    training_returns: Sequence[float] | None = None
-    """The mean and the standard deviation of the last training returns."""
-
-
-class PolicyData(NamedTuple):
-    """The contents of a `Policy`."""
-
-    settings: AgentConfig
-    agent: BuiltAgent
-    snapshot: Any
-    metadata: PolicyMetadata
-
-    def prepared(self, obs: Any, batch_axes: int, xp: ModuleType) -> Any:
-        """Observations as the agent reads them, which they may be already."""
-        if self.metadata.preprocessing == atari.NAME and atari.is_screen(
-            np.shape(obs)[batch_axes:]
-        ):
-            in_colour = len(self.agent.spaces.observation.leaves[0].shape) == 3
-            return atari.shrink(xp.asarray(obs), xp, in_colour=in_colour)
-        return obs
-
-    @property
-    def normalizers(self) -> dict[Leaf, Normalizer]:
-        """The normalizer of each Box observation that is read as a vector, if it has one."""
-        boxes = [leaf for leaf in self.agent.spaces.observation.leaves if leaf.kind == "box"]
-        pairs = zip(boxes, statistics_in(self.snapshot).observations.boxes, strict=False)
-        return {leaf: x for leaf, x in pairs if x.mean.shape == leaf.shape}
-
-
-class BatchedPolicy:
-    """A policy acting in a batch of environments, with its hidden state and random stream."""
-
-    def __init__(self, trained: PolicyData, size: int, seed: int) -> None:
-        self._snapshot, self._prepared = trained.snapshot, trained.prepared
-        self._act = _jitted_act(trained.agent.actor)
-        self._carry = trained.agent.actor.init_carry(size)
-        self.seed(seed)
-
-    def seed(self, seed: int) -> None:
-        """Restart the random stream."""
-        self._key, self._calls = key_data(seed, Stream.SAMPLING), 0
-
-    def act(self, timestep: TimeStep, *, sample: bool) -> Tree:
-        """Internal actions for the batch."""
-        action, self._carry = self.act_from(self._carry, timestep, sample=sample)
-        return action
-
-    def act_from(self, carry: Any, timestep: TimeStep, *, sample: bool) -> tuple[Tree, Any]:
-        """Internal actions and the next carry, from the caller's carry."""
-        timestep = timestep._replace(obs=self._prepared(timestep.obs, 1, np))
-        self._calls = (self._calls + sample) % 2**32
-        action, carry = self._act(
-            self._snapshot, carry, timestep, self._key, np.uint32(self._calls), sample
-        )
-        return jax.tree.map(np.asarray, action), carry
-
-
-@functools.lru_cache(maxsize=16)
-def _jitted_act(actor: Actor) -> Any:
-    def act(
-        snapshot: Any, carry: Any, timestep: TimeStep, data: Any, count: Any, sample: bool
-    ) -> Any:
-        key = jax.random.fold_in(as_key(data), count)
-        return actor.act(snapshot, carry, timestep, key, explore=sample)[:2]
-
-    return jit(act, static_argnums=5)
 
 
 class Policy:
@@ -129,7 +41,7 @@ class Policy:
 
     def __init__(self, trained: PolicyData) -> None:
         self._trained = trained
-        self._spaces = trained.agent.spaces
+        self._spaces = trained.spaces
         self._masks = MaskLayout(self._spaces.action)
         self._validator = Validator(self._spaces)
         self._first = True
@@ -141,7 +53,7 @@ class Policy:
 
     @property
     def observation_space(self) -> gym.Space[Any]:
-        """The observation space it was trained on."""
+        """The observation space it was trained on, less the keys that it does not read."""
         return self._spaces.observation.gym
 
     @property
@@ -191,8 +103,8 @@ class Policy:
         `episode_start`. As there, actions are sampled unless `deterministic` is true.
         """
         self._require_no_reward()
-        leaf = self._spaces.observation.leaves[0]
-        shape = np.shape(leaf.pick(observation))
+        leaf = min(self._spaces.observation.leaves, key=lambda x: x.is_sequence)
+        shape = () if leaf.is_sequence else np.shape(leaf.pick(observation))
         axes = (
             3
             if self._trained.metadata.preprocessing and atari.is_screen(shape[-3:])
@@ -205,6 +117,28 @@ class Policy:
         action, carry = self._play.act_from(carry, timestep, sample=not deterministic)
         action = self._spaces.action.to_env(action)
         return action if lead else self._spaces.action.unbatch(action)[0], carry
+
+    def probabilities(self, obs: Any, mask: Any = None, *, reward: float | None = None) -> Any:
+        """The probability of each choice, on a last axis, for every discrete part of the action.
+
+        Like `log_prob`, `value` and `q_values`, it reads `obs` as `act` would next, and leaves
+        the hidden state as it is.
+        """
+        return queries.probabilities(*self._asked(self._spaces, obs, mask, reward))
+
+    def log_prob(
+        self, obs: Any, action: Any, mask: Any = None, *, reward: float | None = None
+    ) -> float:
+        """The log-probability of an action, or its log-density in the environment's units."""
+        return queries.log_prob(*self._asked(self._spaces, obs, mask, reward), action)
+
+    def value(self, obs: Any, mask: Any = None, *, reward: float | None = None) -> float:
+        """The critic's discounted return: V(s), or Q at the greedy action."""
+        return queries.value(*self._asked(self._trained.agent.spaces, obs, mask, reward))
+
+    def q_values(self, obs: Any, *, reward: float | None = None) -> Any:
+        """The critic's discounted return after each discrete action, legal or not."""
+        return queries.q_values(*self._asked(self._trained.agent.spaces, obs, True, reward))
 
     def init_carry(self, batch_size: int) -> Any:
         """The initial hidden state for `step`."""
@@ -244,7 +178,7 @@ class Policy:
         action, carry, _ = self._trained.agent.actor.act(
             self._trained.snapshot,
             carry,
-            timestep,
+            self._trained.completed(timestep),
             as_key(np.zeros(2, np.uint32)) if key is None else key,
             explore=key is not None,
         )
@@ -254,23 +188,26 @@ class Policy:
         """Write one safetensors file, which `load` reads without running any stored code."""
         if container.path_at(path).suffix.lower() == ".onnx":
             raise UpslopeError("save writes safetensors. For ONNX, call up.export(policy, path).")
-        settings, agent, snapshot, metadata = self._trained
+        settings, agent, snapshot, metadata, critics = self._trained
+        critics = None if metadata.pruned or self._trained.critic_only else critics
         metadata = metadata._replace(
             env_kwargs=serialization.record(serialization.public(metadata.env_kwargs))
         )
         header = {
             **serialization.record_agent(settings, agent.spaces),
             "origin": metadata._asdict(),
+            "has_critics": critics is not None,
         }
+        snapshot = snapshot._replace(params=snapshot.params | (critics or {}))
         container.save(container.path_at(path), "policy", header, snapshot, sparse=self._pruned())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For `copy` and for sending to another process. The hidden state is not copied."""
-        settings, agent, snapshot, metadata = self._trained
+        settings, agent, snapshot, metadata, critics = self._trained
         metadata = metadata._replace(
             env_kwargs=serialization.recall(serialization.record(metadata.env_kwargs))
         )
-        return _rebuilt, (settings, agent.spaces, jax.device_get(snapshot), metadata)
+        return _rebuilt, (settings, agent.spaces, jax.device_get((snapshot, critics)), metadata)
 
     def __repr__(self) -> str:
         return f"Policy({self.agent.name}, {self._trained.metadata.steps:,} steps)"
@@ -278,6 +215,13 @@ class Policy:
     @functools.cached_property
     def _play(self) -> BatchedPolicy:
         return BatchedPolicy(self._trained, 1, secrets.randbits(63))
+
+    def _asked(self, spaces: Spaces, obs: Any, mask: Any, reward: float | None) -> queries.Query:
+        if reward is None and not self._first:
+            self._require_no_reward()
+        timestep = self._timestep(obs, mask, self._first, reward or 0, (), spaces)
+        timestep = self._trained.completed(timestep) if spaces is self._spaces else timestep
+        return self._trained, self._play.carry, timestep
 
     def _pruned(self) -> list[Array]:
         arrays = by_name(self._trained.snapshot.params).items()
@@ -289,7 +233,8 @@ class Policy:
     def _require_precision(self, obs: Any) -> None:
         """Under `jax.jit`, an argument is rounded to 32 bits before its offset can be taken off."""
         for leaf, normalizer in self._trained.normalizers.items():
-            if leaf.offset is None or not isinstance(value := leaf.pick(obs), Array):
+            is_read = leaf in self._spaces.observation.leaves
+            if leaf.offset is None or not is_read or not isinstance(value := leaf.pick(obs), Array):
                 continue
             level = abs(leaf.offset)
             if value.dtype.kind == "f":
@@ -306,12 +251,18 @@ class Policy:
                 )
 
     def _timestep(
-        self, obs: Any, mask: Any, first: Any, reward: float, lead: tuple[int, ...]
+        self,
+        obs: Any,
+        mask: Any,
+        first: Any,
+        reward: float,
+        lead: tuple[int, ...],
+        spaces: Spaces | None = None,
     ) -> TimeStep:
         """A checked batch, from values with no batch axis or with the one in `lead`."""
         size, obs = math.prod(lead), self._trained.prepared(obs, len(lead), np)
         timestep = TimeStep(
-            self._spaces.observation.map(
+            (spaces or self._spaces).observation.map(
                 lambda leaf, x: leaf.conform(x, lead).reshape(size, *leaf.shape), obs
             ),
             self._masks.read(self._mask_of(obs, mask), lead).reshape(size, self._masks.size),
@@ -343,9 +294,10 @@ def required_mask(obs: Any, mask: Any, saw_masks: bool) -> Any:
 
 
 def _rebuilt(
-    settings: AgentConfig, spaces: Spaces, snapshot: Any, metadata: PolicyMetadata
+    settings: AgentConfig, spaces: Spaces, arrays: Any, metadata: PolicyMetadata
 ) -> Policy:
-    return Policy(PolicyData(settings, build(settings, spaces), jax.device_put(snapshot), metadata))
+    snapshot, critics = jax.device_put(arrays)
+    return Policy(PolicyData(settings, build(settings, spaces), snapshot, metadata, critics))
 
 
 def parts_of(policy: Any, role: str = "policy") -> PolicyData:
@@ -358,11 +310,13 @@ def parts_of(policy: Any, role: str = "policy") -> PolicyData:
     return policy._trained  # noqa: SLF001
 
 
-def snapshot_template(settings: AgentConfig, agent: BuiltAgent) -> Any:
-    """The shapes of an agent's snapshot. Nothing is allocated."""
+def snapshot_template(settings: AgentConfig, agent: BuiltAgent, *, critics: bool = False) -> Any:
+    """The shapes of an agent's snapshot, with its critics if asked. Nothing is allocated."""
     schedules = Schedules.of(settings.schedules(), 1)
     root = key_data(0, Stream.TRAINING)
-    return jax.eval_shape(lambda: agent.snapshot(start_state(agent, root, schedules, None).agent))
+    state = jax.eval_shape(lambda: start_state(agent, root, schedules, None).agent)
+    snapshot = agent.snapshot(state)
+    return snapshot._replace(params=snapshot.params | (agent.critics(state)[0] if critics else {}))
 
 
 def load(path: str | os.PathLike[str], *, agent: AgentConfig | str | None = None) -> Policy:
@@ -385,8 +339,11 @@ def load_with_code(
         settings, spaces = serialization.recall_agent(saved.header, agent, how, code)
         metadata, built = PolicyMetadata(**saved.header["origin"]), build(settings, spaces)
         metadata = metadata._replace(env_kwargs=_env_kwargs(metadata, saved.path))
-    snapshot = saved.fill(snapshot_template(settings, built))
-    return Policy(PolicyData(settings, built, snapshot, metadata))
+    has_critics = bool(saved.header.get("has_critics"))
+    snapshot = saved.fill(snapshot_template(settings, built, critics=has_critics))
+    params = dict(snapshot.params)
+    critics = {name: params.pop(name) for name in critic_names(built)} if has_critics else None
+    return Policy(PolicyData(settings, built, snapshot._replace(params=params), metadata, critics))
 
 
 def _env_kwargs(metadata: PolicyMetadata, path: Path) -> Any:

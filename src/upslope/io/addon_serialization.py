@@ -14,7 +14,12 @@ from upslope.learning.addon import Addon
 def record_addons(addons: Sequence[Addon]) -> dict[str, Any]:
     """Plain data: the names of users' own under "addons", and each other's settings."""
     own = [serialization.record(Code(x.label)) for x in addons if not isinstance(x, NamedAddon)]
-    named = {x.name: serialization.record_settings(x) for x in addons if isinstance(x, NamedAddon)}
+    named: dict[str, Any] = {}
+    for addon in (x for x in addons if isinstance(x, NamedAddon)):
+        settings = serialization.record_settings(addon)
+        named[addon.name] = (
+            [*named.get(addon.name, []), settings] if addon.is_repeatable else settings
+        )
     return {"addons": own, **named}
 
 

@@ -17,6 +17,8 @@ from upslope.registry import defaults_of
 
 VERSION = 2
 MAX_BYTES = 256 * 2**10
+ARGUMENTS = "env_kwargs", "reset_options", "eval_env_kwargs", "eval_reset_options"
+"""The values that go to the environment as they stand."""
 
 _DIGITS = r"[0-9][0-9_]*"
 _SCALARS = {  # YAML 1.2's. PyYAML's own read 3e-4 as text, 010 as 8, 1:30 as 90 and no as false.
@@ -142,11 +144,12 @@ def read_config(path: Path) -> dict[str, Any]:
     container.check_version(path, "config", VERSION if version is None else version, VERSION)
     with container.header_errors(path):
         if str(version) != "1":  # Format 1 wrote such text without quotes.
-            check_unambiguous(values.get("env_kwargs"))
+            for name in ARGUMENTS:
+                check_unambiguous(values.get(name), name)
         # Only upslope writes a version, and marks code. A person's arguments are as they stand.
         values = {
             name: as_text(x)
-            if name == "env_kwargs" and not version
+            if name in ARGUMENTS and not version
             else serialization.recall(as_text(x))
             for name, x in values.items()
         }

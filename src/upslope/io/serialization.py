@@ -13,7 +13,8 @@ from upslope.config.convert import Code
 from upslope.config.fields import Config
 from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError, UpslopeWarning
-from upslope.core.spaces import MAX_DEPTH, Leaf, Spaces
+from upslope.core.observation_keys import MAX_DEPTH, PaddedRows, Set
+from upslope.core.spaces import Leaf, Spaces
 from upslope.registry import defaults_of
 
 MAX_VALUE_DEPTH = 16
@@ -131,7 +132,9 @@ def record_value(value: Any) -> Any:
     """One setting, in the form that a person would type."""
     if isinstance(value, Linear):
         return str(value)
-    return record(list(value) if isinstance(value, tuple) else value)
+    if isinstance(value, tuple):
+        value = [x.values() if isinstance(x, Set) else x for x in value]
+    return record(value)
 
 
 def record_agent(settings: AgentConfig, spaces: Spaces) -> dict[str, Any]:
@@ -245,7 +248,7 @@ def recall_spaces(data: Mapping[str, Any]) -> Spaces:
     entries = sum(math.prod(map(abs, map(int, node.get("shape", ())))) for x in lists for node in x)
     if entries > MAX_SPACE_ENTRIES:
         raise UpslopeError(f"its spaces have more than {MAX_SPACE_ENTRIES:,} entries.")
-    spaces = Spaces.of(*(_space(iter(nodes), 0) for nodes in lists))
+    spaces = Spaces.of(_space(iter(lists[0]), 0), _space(iter(lists[1]), 0))
     arrays = (node for node in data["observation"] if "shape" in node)
     nodes = dict(zip(spaces.observation.declared_leaves, arrays, strict=True))
 
@@ -270,7 +273,8 @@ def _nodes(space: Any) -> Iterator[dict[str, Any]]:
     else:
         node = {"shape": list(map(int, space.shape)), "dtype": np.dtype(space.dtype).name}
         if isinstance(space, kinds.Box):
-            yield {"type": "Box", **node, "low": _pack(space.low), "high": _pack(space.high)}
+            kind = "PaddedRows" if isinstance(space, PaddedRows) else "Box"
+            yield {"type": kind, **node, "low": _pack(space.low), "high": _pack(space.high)}
         elif isinstance(space, kinds.MultiBinary):
             yield {"type": "MultiBinary", **node}
         elif isinstance(space, kinds.Discrete):
@@ -300,8 +304,9 @@ def _space(nodes: Iterator[Mapping[str, Any]], depth: int) -> gym.Space[Any]:
         return np.full(shape, values[0]) if len(values) == 1 else values.reshape(shape)
 
     match node["type"]:
-        case "Box":
-            return kinds.Box(unpack("low"), unpack("high"), shape, dtype.type)
+        case "Box" | "PaddedRows":
+            kind = kinds.Box if node["type"] == "Box" else PaddedRows
+            return kind(unpack("low"), unpack("high"), shape, dtype.type)
         case "MultiBinary":
             return kinds.MultiBinary(shape[0] if len(shape) == 1 else shape)
         case "Discrete":

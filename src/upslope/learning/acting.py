@@ -96,7 +96,8 @@ class NetworkActor:
         encoded, memory = net.encode(inputs, carry.memory, unroll=False)
         state = jax.tree.map(reset, self._initial_state, carry.state)
         space = self.spaces.observation
-        return Step(space, inputs, timestep.mask, carry.memory, encoded, state), memory
+        mask = self.encoder.legal(timestep.obs, timestep.mask)
+        return Step(space, inputs, mask, carry.memory, encoded, state), memory
 
     def act(
         self, snapshot: Any, carry: Carry, timestep: TimeStep, key: Array, *, explore: bool
@@ -129,6 +130,7 @@ class NetworkActor:
         for name in sorted(self.networks.groups.keys() & _TAKEN_NAMES):
             raise UpslopeError(f"net.{name} is built in. Give that network another name.")
         self.encoder: Encoder = self.networks.groups["encoder"]
+        self.networks.check_feature_use(type(self.agent).__name__)
         normalizer = self.agent.normalizer.start(self.agent, self.encoder.init_statistics(), None)
         return self.snapshot(Model(self.networks.params, normalizer))
 

@@ -1,6 +1,7 @@
 """What an add-on may change: an agent's phases, its parameter groups and its rewards."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from jax import Array
@@ -11,6 +12,7 @@ from upslope.core.transitions import Rollout
 from upslope.learning.batch import Batch
 from upslope.learning.net import Net
 from upslope.learning.phase import Phase
+from upslope.replay.ring import Ring, Slots, Window
 
 PROGRESS = "progress"
 """The hyperparameter of an add-on that needs to know what fraction of the run has passed."""
@@ -37,6 +39,8 @@ class Addon(ABC):
     stage: ClassVar[int]
     """Add-ons apply in this order, whichever way they were listed."""
     changes_rewards: ClassVar[bool] = False
+    refuses_teams: ClassVar[str | None] = None
+    """Why it cannot serve a team, if it cannot."""
 
     @property
     @abstractmethod
@@ -47,6 +51,11 @@ class Addon(ABC):
     def info_keys(self) -> tuple[str, ...]:
         """The entries of the environment's `info` that it reads."""
         return ()
+
+    @property
+    def cost_limits(self) -> dict[str, float]:
+        """By key in `info`, the mean sum over an episode that the best policy must keep within."""
+        return {}
 
     def schedules(self) -> dict[str, Linear]:
         """Its traced numbers, which it finds in `net.hyperparameters`."""
@@ -72,9 +81,32 @@ class Addon(ABC):
         """If it `changes_rewards`: what to make of the rewards [T, B], before they are scaled."""
         return reward
 
+    def track(self, net: Net, batch: Batch, rollout: Rollout) -> tuple[Params, MetricMeans]:
+        """New values for its own groups, and metrics, once it has seen a new rollout."""
+        return {}, {}
+
+    def relabel(
+        self, net: Net, ring: Ring, slots: Slots, indices: Array, window: Window, key: Array
+    ) -> Window:
+        """What to make of the windows [..., time, B] that were sampled at `indices` [..., B]."""
+        return window
+
+    def prepare(self, net: Net, batch: Batch, key: Array) -> Batch:
+        """The batch with any fields that it adds, before the agent's own `prepare`."""
+        return batch
+
+    def final_warnings(self, rows: Sequence[Mapping[str, Any]]) -> Iterable[str]:
+        """What the user must be told at the end, given a seed's rows of metrics."""
+        return ()
+
 
 class BonusAddon(Addon):
     """An exploration bonus: a reward that is learned from, and left out of the rewards' scale."""
+
+    refuses_teams: ClassVar[str | None] = (
+        "its members share their rewards, and each would find a bonus of its own. DiCE explores "
+        "by its diversity reward"
+    )
 
     @property
     @abstractmethod

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from upslope.core.errors import UpslopeError
-from upslope.core.interfaces import Hyperparameters, Mean, MetricMeans
+from upslope.core.interfaces import Hyperparameters, Mean, MetricMeans, Params
 from upslope.core.spaces import Spaces
 from upslope.core.transitions import Rollout
 from upslope.learning.acting import NetworkActor, tracing_errors
@@ -73,6 +73,9 @@ class BaseLearner:
     def policies(self, state: Any) -> list[Any]:
         return [self.actor.snapshot(state.model)]
 
+    def critics(self, state: Any) -> list[Params]:
+        return [{name: state.model.params[name] for name in self.actor.networks.critics}]
+
     def init_model(
         self, key: Array, hyperparameters: Hyperparameters, snapshot: Any
     ) -> tuple[Model, dict[str, Any]]:
@@ -96,8 +99,15 @@ class BaseLearner:
             phases |= {phase.name: phase for phase in addon.apply(dict(phases), net)}
         return list(phases.values())
 
+    def with_legal_masks(self, rollout: Rollout) -> Rollout:
+        """A rollout with the masks that the agent acts under."""
+        legal = self.actor.encoder.legal
+        masks = legal(rollout.obs, rollout.mask), legal(rollout.next_obs, rollout.next_mask)
+        return rollout._replace(mask=masks[0], next_mask=masks[1])
+
     def rollout_batch(self, rollout: Rollout) -> Batch:
         """A rollout's own fields and what the agent recorded, with nothing worked out yet."""
+        rollout = self.with_legal_masks(rollout)
         inputs = self.actor.encoder.rollout_inputs(rollout)
         fields = transition_fields(inputs, rollout.mask, rollout.action, rollout)
         carry = rollout.carry
@@ -137,6 +147,9 @@ class BaseLearner:
         net = net.with_model(Model(net.params, normalizer))
         bonus: Any = 0
         metrics: MetricMeans = {}
+        for addon in self.addons:
+            groups, measured = addon.track(net, self.rollout_batch(rollout), rollout)
+            net, metrics = net.with_params(net.params | groups), metrics | measured
         for addon in self._bonuses:
             batch, clipped = self.rollout_batch(rollout), clipped_reward(net.agent, inputs, reward)
             key = jax.random.fold_in(key, _BONUS_STREAM)
@@ -150,6 +163,8 @@ class BaseLearner:
 
     def prepare(self, net: Net, batch: Batch, key: Array) -> tuple[Net, Batch]:
         """`Agent.prepare`, with each of its metrics averaged."""
+        for addon in self.addons:
+            batch = addon.prepare(net, batch, key)
         result = net.agent.prepare(net.on(batch), batch, key)
         net, batch = result if isinstance(result, tuple) else (net, result)
         if not (isinstance(net, Net) and isinstance(batch, Batch)):

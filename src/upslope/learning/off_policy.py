@@ -328,9 +328,9 @@ class OffPolicyLearner(BaseLearner):
         @jax.jit
         def sample(params: Params, replay: ReplayState, key: Array) -> tuple[Array, Batch]:
             indices, importance = self.sample(net, replay, key, shape)
-            windows = buffer.ring.windows(replay.slots, shard(indices, 1))
-            to_batch = functools.partial(self.replay.batch, net.with_params(params))
-            return indices, jax.vmap(to_batch)(windows, importance)
+            return indices, self.replay.batches(
+                net.with_params(params), replay, shard(indices, 1), importance, key
+            )
 
         def one_round(loop: tuple[Any, ...]) -> tuple[Any, ...]:
             made, carry, replay, totals = loop

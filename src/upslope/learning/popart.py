@@ -54,7 +54,8 @@ def value_targets(
     """Adds `advantage`, and `value` and `value_target` in the units of the critic's output.
 
     With `scale_rewards`, the critic is rescaled to the returns by PopArt (van Hasselt et al. 2016).
-    An advantage or a value target that came with a `Trajectory` is kept.
+    An advantage or a value target that came with a `Trajectory` is kept. With a
+    `CostLimit`, each cost's advantage is taken off, times its multiplier.
 
     Args:
         net: Networks with a `ValueHead` called "critic".
@@ -91,6 +92,11 @@ def value_targets(
         rescale = jax.tree_util.Partial(_rescale, values, targets, batch.valid, is_new)
         model, values = rescale(net.model, 1.0)
         net = dataclasses.replace(net.with_model(model), rescale=rescale)
+    for key, cost in batch.fields.get("costs", {}).items():
+        cost_gaps, cost_advantages = estimate(cost["errors"])
+        advantages -= cost["multiplier"] * cost_advantages
+        earlier = batch.fields.get("cost_targets", {})
+        batch = batch.add(cost_targets={**earlier, key: cost["value"] + cost_gaps})
     statistics = net.normalizer.returns
     advantages /= statistics.scale
     if normalize_advantages:

@@ -29,6 +29,7 @@ from upslope.replay.ring import Ring, Window
 
 _MOST_SLOTS = 2**30
 _DEFAULT_BYTES = 10**9
+_RELABEL_STREAM = 2**23
 _LARGEST_ERROR_SHARE = 0.9  # Kapturowski et al. 2019.
 
 PRIORITY = "replay/priority"
@@ -160,6 +161,16 @@ class ReplayBatches:
         bootstrap = Bootstrap(inputs, at_times(slots.mask, times), slots.memory[0], times)
         return batch.replace(bootstrap=bootstrap)
 
+    def batches(
+        self, net: Net, replay: ReplayState, indices: Array, importance: Array, key: Array
+    ) -> Batch:
+        """A `batch` for each row of some sampled indices, once the add-ons have relabelled it."""
+        ring, key = self.buffer.ring, jax.random.fold_in(key, _RELABEL_STREAM)
+        windows = ring.windows(replay.slots, indices)
+        for addon in self.learner.addons:
+            windows = addon.relabel(net, ring, replay.slots, indices, windows, key)
+        return jax.vmap(functools.partial(self.batch, net))(windows, importance)
+
     def burned_in(self, net: Net, batch: Batch) -> Batch:
         """A batch whose stored hidden state the current weights have refreshed."""
         if not (self.burn_in and batch.bootstrap):
@@ -210,6 +221,7 @@ class ReplayBatches:
 
         After a break in a stream, the slots before a row hold no frames or hidden state of its own.
         """
+        rollout = self.learner.with_legal_masks(rollout)
         rollout = rollout._replace(first=jnp.asarray(rollout.first).at[0].max(~is_open))
         encoder, start = self.learner.actor.encoder, rollout.carry.memory
         now = encoder.rollout_inputs(rollout)

@@ -16,7 +16,7 @@ from upslope.core.interfaces import ActorLearnerSplit, Hyperparameters, Inspect,
 from upslope.core.spaces import Spaces, Tree
 from upslope.core.transitions import Rollout, TimeStep
 from upslope.learning.acting import NetworkActor
-from upslope.learning.addon import Addon, BonusAddon
+from upslope.learning.addon import Addon
 from upslope.learning.members import AXIS, all_members, member_key
 
 
@@ -61,11 +61,8 @@ class Team:
 
     def with_addons(self, addons: Sequence[Addon]) -> "Team":
         """The same team, with the add-ons on every member."""
-        for addon in (x for x in addons if isinstance(x, BonusAddon)):
-            raise UpslopeError(
-                f"A team cannot take {type(addon).__name__}: its members share their rewards, and "
-                "each would find a bonus of its own. DiCE explores by its diversity reward."
-            )
+        for addon in (x for x in addons if x.refuses_teams):
+            raise UpslopeError(f"A team cannot take {type(addon).__name__}: {addon.refuses_teams}.")
         return Team(self.learner.with_addons(addons), self.size)
 
     def actor_learner_split(self) -> ActorLearnerSplit:
@@ -89,6 +86,11 @@ class Team:
             snapshot._replace(params=jax.tree.map(lambda x, i=i: x[i], snapshot.params))
             for i in range(self.size)
         ]
+
+    def critics(self, state: Any) -> list[Params]:
+        """Each member's critics."""
+        (stacked,) = self.learner.critics(state)
+        return [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(self.size)]
 
     def learn(
         self,

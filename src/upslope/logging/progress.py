@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from tqdm import tqdm
@@ -14,7 +15,7 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 
 class Progress:
-    """Steps, return, speed and time left. Notes also go to the "upslope" logger."""
+    """Steps, scores, speed and time left. Notes also go to the "upslope" logger."""
 
     def __init__(self, total_steps: int, *, shown: bool) -> None:
         self._total = total_steps
@@ -54,15 +55,18 @@ class Progress:
         """Start the clock, after compiling."""
         self._started = time.monotonic(), steps
 
-    def update(self, steps: int, mean_return: float | None) -> None:
+    def update(self, steps: int, total: int, scores: Mapping[str, str]) -> None:
+        """Show the steps made, of a `total` that may have changed, and some named scores."""
+        self._total = total
         if not self._shown or self._started is None:
             return
         now = time.monotonic()
         speed = (steps - self._started[1]) / max(now - self._started[0], 1e-9)
         left = tqdm.format_interval((self._total - steps) / speed) if speed else "?"
-        score = "-" if mean_return is None else f"{mean_return:.5g}"
-        text = f"{steps:,}/{self._total:,} steps, return {score}, {speed:,.0f} steps/s, {left} left"
+        named = ", ".join(f"{name} {score}" for name, score in scores.items())
+        text = f"{steps:,}/{self._total:,} steps, {named}, {speed:,.0f} steps/s, {left} left"
         if self._bar is not None:
+            self._bar.total = total
             self._bar.set_description_str(text, refresh=False)
             self._bar.update(steps - self._bar.n)
         elif now - self._last_line >= _SECONDS_BETWEEN_LINES or steps >= self._total:

@@ -129,6 +129,16 @@ class Joint:
         """The means and the probabilities in one vector, by which policies can be compared."""
         return jnp.concatenate([part.summary() for part in self.parts], axis=-1)
 
+    def marginals(self) -> Array:
+        """The probability of each choice, in the mask's order."""
+        parts = [
+            jnp.exp(part.log_probs)[..., entry, :count]
+            for leaf, part in zip(self.space.leaves, self.parts, strict=True)
+            if leaf.kind != "box"
+            for entry, count in enumerate(leaf.counts.ravel())
+        ]
+        return jnp.concatenate(parts, axis=-1)
+
     def log_prob(self, action: Tree) -> Array:
         """Log-probability [...]."""
         terms = []

@@ -12,6 +12,8 @@ from jax import Array
 from upslope.core.errors import UpslopeError
 from upslope.core.spaces import Leaf, Space, Tree
 from upslope.maths.td import epsilon_greedy, greedy
+from upslope.nets.features import Pick
+from upslope.nets.layers import Layers, RowScorer
 
 MOST_CHOICES = 4_096
 """The most combinations that are enumerated, for a space with several discrete entries."""
@@ -56,6 +58,22 @@ class DiscreteActions:
         counts = _counts(space).tolist()
         return bool(math.prod(counts) <= max(MOST_CHOICES, *counts))
 
+    def positions(self, pick: Pick, atoms: int = 1) -> Any:
+        """In a table [size * atoms], the entries [rows, k] in which an action picks each row."""
+        sizes = [leaf.size for leaf in self._space.leaves]
+        entry = sum(sizes[: [leaf.path for leaf in self._space.leaves].index(pick.action)])
+        choices = self._table[:, entry].repeat(atoms)
+        return np.stack([np.flatnonzero(choices == row) for row in range(pick.rows)])
+
+    def scorer(self, layers: Layers, context: int, atoms: int = 1, start: int = 0) -> Any:
+        """The `RowScorer` of a head whose outputs from `start` on are such a table, or `None`."""
+        if layers.layout and len(layers.layout.picks) > 1:
+            raise UpslopeError(
+                "This agent values combinations of actions, and only one of them can pick a row "
+                "of a set. Use PPO."
+            )
+        return RowScorer.of(layers, context, lambda pick: start + self.positions(pick, atoms))
+
     def legal(self, mask: Array) -> Array:
         """The mask [..., size]. An episode may end with nothing legal, which then allows all."""
         legal = mask if len(self._strides) == 1 else mask[..., self._flags].all(axis=-1)
@@ -72,6 +90,12 @@ class DiscreteActions:
         """Indices [...]."""
         entries = _joined(self._space, action)
         return (entries * jax.lax.broadcast_to_rank(self._strides, entries.ndim)).sum(axis=-1)
+
+    def marginals(self, probabilities: Array) -> Array:
+        """From the combinations' probabilities [..., size], each choice's, in the mask's order."""
+        has_choice = np.zeros((self.size, _counts(self._space).sum()), np.float32)
+        np.put_along_axis(has_choice, self._flags, 1, axis=1)
+        return jnp.matmul(probabilities, has_choice, precision="highest")
 
     def nest(self, index: Array) -> Tree:
         """The inverse of `flat`."""

@@ -32,7 +32,7 @@ class ValueHead(MLP):
     """
 
     def __init__(self, layers: Layers, input_scale: Any = None) -> None:
-        super().__init__(layers, 1)
+        super().__init__(layers.for_critic(), 1)
         self._input_scale = input_scale
 
     def init_params(self, key: Array) -> Params:
@@ -86,8 +86,10 @@ class QHead(QCritic):
         distribution: ScalarValue = _SCALAR,
         dueling: bool = False,
     ) -> None:
-        self.actions, self.layers, self._dueling = actions, layers, dueling
+        self.actions, self.layers, self._dueling = actions, layers.for_critic(), dueling
         self.distribution, atoms = distribution, distribution.size
+        self.scorer = actions.scorer(layers, self.layers.inputs, atoms)
+        layers = dataclasses.replace(self.layers, layout=None)
         shared = layers.shared_depth if dueling else 0
         self._trunk = dataclasses.replace(layers, widths=layers.widths[:shared])
         own = dataclasses.replace(layers, inputs=self._trunk.size, widths=layers.widths[shared:])
@@ -99,18 +101,22 @@ class QHead(QCritic):
     def init_params(self, key: Array) -> Params:
         streams = enumerate(self._streams.items(), 1)
         params = {name: x.init_params(jax.random.fold_in(key, i)) for i, (name, x) in streams}
-        return {"trunk": self._trunk.init(jax.random.fold_in(key, 0)), **params}
+        rows = {"rows": self.scorer.init(key)} if self.scorer else {}
+        return {"trunk": self._trunk.init(jax.random.fold_in(key, 0)), **params, **rows}
 
     def project(self, params: Params) -> Params:
         streams = {name: x.project(params[name]) for name, x in self._streams.items()}
-        return {"trunk": self._trunk.project(params["trunk"]), **streams}
+        return {**params, "trunk": self._trunk.project(params["trunk"]), **streams}
 
     def table(self, features: Array, vector: Array | None = None) -> Array:
-        x, atoms = self._trunk(self.params["trunk"], features), self.distribution.size
-        table, *state = (
-            stream.with_params(self.params[name])(x).reshape(*x.shape[:-1], -1, atoms)
-            for name, stream in self._streams.items()
-        )
+        context, atoms = self.layers.own_inputs(features), self.distribution.size
+        x = self._trunk(self.params["trunk"], context)
+        outputs = [
+            stream.with_params(self.params[name])(x) for name, stream in self._streams.items()
+        ]
+        if self.scorer:
+            outputs[0] = self.scorer(self.params["rows"], features, context, outputs[0])
+        table, *state = (y.reshape(*x.shape[:-1], -1, atoms) for y in outputs)
         if not self._dueling:
             return jnp.asarray(table)
         table, value = (table, *state) if state else jnp.split(table, [self.actions.size], axis=-2)
@@ -128,13 +134,17 @@ class BoxCritic(QCritic, MLP):
     ) -> None:
         box, choices = action_parts(actions)
         assert box
-        layers = dataclasses.replace(layers, inputs=layers.inputs + box.size)
+        self._reader = layers.for_critic()
+        layers = dataclasses.replace(layers, inputs=self._reader.inputs + box.size)
         MLP.__init__(self, layers, (choices.size if choices else 1) * distribution.size)
         self.actions, self.distribution, self.hidden_paths = actions, distribution, ()
+        if choices:
+            self.scorer = choices.scorer(layers, layers.inputs, distribution.size)
 
     def table(self, features: Array, vector: Array | None = None) -> Array:
         assert vector is not None
-        outputs = self.forward(jnp.concatenate([features, vector], axis=-1))
+        inputs = jnp.concatenate([self._reader.own_inputs(features), vector], axis=-1)
+        outputs = self.forward_from(inputs, features)
         return outputs.reshape(*outputs.shape[:-1], -1, self.distribution.size)
 
 

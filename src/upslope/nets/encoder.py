@@ -1,6 +1,6 @@
 """The encoder that an agent's heads share: normalization, feature extraction and the RNN."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -12,15 +12,17 @@ from jax import Array
 from upslope.config.fields import Config, Requires, setting
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Params
+from upslope.core.observation_keys import Key, ObservationKeys, Set, is_under
 from upslope.core.spaces import Spaces, Tree
 from upslope.core.transitions import Rollout, TimeStep
 from upslope.maths.normalizer import Normalizer
 from upslope.maths.reward_range import RewardRange
 from upslope.maths.running_stats import RunningMeanStd
-from upslope.nets.extractors import CustomExtractor, FeatureExtractor
+from upslope.nets.features import FeatureLayout, FeatureSize
 from upslope.nets.frame_stack import Frames, frames_after, frames_along, frames_at
 from upslope.nets.layers import Layers
 from upslope.nets.module import Module
+from upslope.nets.perception import Perception
 from upslope.nets.preprocessing import (
     ImageLayout,
     Inputs,
@@ -29,6 +31,7 @@ from upslope.nets.preprocessing import (
     flat_size,
 )
 from upslope.nets.rnn import RNN
+from upslope.nets.set_rows import sets_in, without_padding
 from upslope.remat import Mode, mark
 
 NEEDS_MEMORY = Requires("memory='gru' or 'lstm'", lambda values: values["memory"])
@@ -55,6 +58,13 @@ class EncoderConfig(Config):
     layer_norm: bool = setting(False, "Layer normalization before each activation.", network=True)
     encoder: NetworkFactory | None = setting(
         None, "Custom feature extractor, as encoder(observation_space, key)."
+    )
+    ignore: tuple[Key, ...] = setting((), "Keys of the observation that are never read.")
+    critic_only: tuple[Key, ...] = setting(
+        (), "Keys of the observation that only critics read.", network=True
+    )
+    sets: tuple[Set, ...] = setting(
+        (), "Parts of the observation whose rows have no order.", network=True
     )
     normalize_observations: bool = setting(
         True, "Normalize Box observations by running statistics.", network=True
@@ -89,7 +99,18 @@ class EncoderConfig(Config):
     ) -> Layers:
         """The `hidden` layers on `inputs` features, or a custom `network` in their place."""
         widths = () if network else self.hidden if hidden is None else hidden
-        return Layers(inputs, widths, self.activation, self.remat, self.layer_norm, network)
+        layout = inputs.layout if isinstance(inputs, FeatureSize) else None
+        form = widths, self.activation, self.remat, self.layer_norm, network
+        return Layers(layout.common if layout else inputs, *form, layout=layout)
+
+
+def observation_keys(values: Mapping[str, Any], *, is_acting: bool = False) -> ObservationKeys:
+    """From an agent's settings. To act, a policy needs neither ignored keys nor its critic's."""
+    config = EncoderConfig(**{x: values.get(x, ()) for x in ("ignore", "critic_only", "sets")})
+    if not is_acting:
+        return ObservationKeys(config.ignore, config.sets)
+    sets = tuple(x for x in config.sets if not is_under((*x.key.split("/"),), config.critic_only))
+    return ObservationKeys((), sets, config.ignore + config.critic_only)
 
 
 class InputNormalizer(NamedTuple):
@@ -141,23 +162,20 @@ class Encoder(Module):
     """Features of the observation, followed by the RNN's output if there is one.
 
     With `shared_layers` they are bsuite's: the hidden layers' output plus relu of the RNN's.
+    After those come any features for critics alone, and the rows that actions pick from.
     """
 
     def __init__(self, config: EncoderConfig, spaces: Spaces, shared_layers: bool = False) -> None:
         self.frame_stack = config.frame_stack or 1
         self.action_space, self.sees_last_action = spaces.action, config.see_last_action
-        self.inputs = Inputs(
-            spaces.observation, config.normalize_observations, config.image_layout, self.frame_stack
-        )
-        self._extractor = (
-            CustomExtractor(self.inputs, config.encoder, config.remat)
-            if config.encoder
-            else FeatureExtractor(self.inputs, config.remat, config.layer_norm)
-        )
+        self._sets = sets_in(spaces, config.sets)
+        reading = config.normalize_observations, config.image_layout, self.frame_stack
+        self.inputs = Inputs(spaces.observation, *reading, self._sets)
+        self._common, self._critic_only = Perception.pair(config, self.inputs)
         self._action_leaves = spaces.action.leaves if config.see_last_action else ()
         self._action_size = sum(map(flat_size, self._action_leaves))
         self._sees_last_reward = config.see_last_reward
-        extracted = self._extractor.size + self._action_size + config.see_last_reward
+        extracted = self._common.size + self._action_size + config.see_last_reward
         if extracted > 10_000_000:
             raise UpslopeError(
                 f"An observation would become {extracted:,} inputs, past the limit of 10,000,000. "
@@ -166,7 +184,9 @@ class Encoder(Module):
         self._rnn = config.memory and RNN(config.memory, extracted, config.memory_size)
         self._trunk = config.layers(extracted) if shared_layers else None
         recurrent = self._rnn.size if self._rnn else 0
-        self.size = self._trunk.size if self._trunk else extracted + recurrent
+        common = self._trunk.size if self._trunk else extracted + recurrent
+        self.layout = FeatureLayout(common, self._critic_only.size, self._common.picks)
+        self.size = FeatureSize.of(self.layout)
         """The number of features."""
         self.memory_size = self._rnn.state_size if self._rnn else 0
         self.memory_start = 0
@@ -176,12 +196,19 @@ class Encoder(Module):
         """Factors [size] that scale only the RNN's output, or `None` if that is not apart."""
         if not self._rnn or self._trunk:
             return None
-        return np.where(np.arange(self.size) < self._rnn.inputs, 1, factor).astype(np.float32)
+        places = np.arange(self.size)
+        is_memory = (places >= self._rnn.inputs) & (places < self.layout.common)
+        return np.where(is_memory, factor, 1).astype(np.float32)
+
+    def legal(self, obs: Tree, mask: Any) -> Any:
+        """An action mask that also rules out the padding of sets."""
+        return without_padding(self._sets, self.action_space, obs, mask)
 
     def init_params(self, key: Array) -> Params:
         extractor_key, trunk_key, rnn_key = jax.random.split(key, 3)
         return {
-            "perception": self._extractor.init(extractor_key),
+            **self._common.init(extractor_key),
+            "critic_only": self._critic_only.init(jax.random.fold_in(key, 3)),
             "trunk": self._trunk.init(trunk_key) if self._trunk else [],
             "memory": self._rnn.init(rnn_key) if self._rnn else {},
         }
@@ -270,17 +297,21 @@ class Encoder(Module):
         memory: Array,
     ) -> tuple[Array, Array]:
         leaves = self.inputs(statistics.observations, inputs.obs, inputs.earlier)
+        parts, rows = self._common(self.params, leaves, inputs.obs)
+        tail = self._critic_only(self.params["critic_only"], leaves, inputs.obs)[0] + rows
         history = [inputs.last_action]
         if statistics.last_reward:
             history.append(statistics.last_reward(inputs.last_reward)[..., None])
         recent = jnp.where(inputs.first[..., None], 0, jnp.concatenate(history, axis=-1))
-        extracted = mark(self._extractor(self.params["perception"], leaves))
+        extracted = mark(jnp.concatenate(parts or [recent[..., :0]], axis=-1))
         extracted = jnp.concatenate([extracted, recent], axis=-1)
         features = self._trunk(self.params["trunk"], extracted) if self._trunk else extracted
         if not self._rnn:
-            return features, jnp.zeros((*inputs.first.shape, 0), jnp.float32)
-        memory = mark(recur(self._rnn, self.params["memory"], memory, extracted, inputs.first))
-        output = self._rnn.output(memory)
-        if self._trunk:
-            return features + jax.nn.relu(output), memory
-        return jnp.concatenate([features, output], axis=-1), memory
+            memory = jnp.zeros((*inputs.first.shape, 0), jnp.float32)
+        else:
+            memory = mark(recur(self._rnn, self.params["memory"], memory, extracted, inputs.first))
+            if self._trunk:
+                features += jax.nn.relu(self._rnn.output(memory))
+            else:
+                tail.insert(0, self._rnn.output(memory))
+        return jnp.concatenate([features, *tail], axis=-1), memory

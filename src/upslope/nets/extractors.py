@@ -1,6 +1,6 @@
 """From the normalized leaves of an observation to one feature vector."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from upslope import remat
 from upslope.config.convert import Code
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Params
+from upslope.core.observation_keys import key_of
 from upslope.core.prng import standard_keys
 from upslope.core.spaces import Leaf
 from upslope.nets.cnn import ConvNet
@@ -19,10 +20,12 @@ from upslope.nets.preprocessing import Inputs, flat_features, flat_size
 
 
 class FeatureExtractor:
-    """Images through a convolutional network each, and everything else flattened beside them."""
+    """Some leaves: images through a convolutional network each, and the rest flattened."""
 
-    def __init__(self, inputs: Inputs, recompute: remat.Mode | None, layer_norm: bool) -> None:
-        self._leaves, self._is_stacked = inputs.space.leaves, inputs.frames > 1
+    def __init__(
+        self, inputs: Inputs, leaves: Sequence[Leaf], recompute: remat.Mode | None, layer_norm: bool
+    ) -> None:
+        self._leaves, self._is_stacked = leaves, inputs.frames > 1
         self._nets = {
             leaf: ConvNet(inputs.shape(leaf), recompute, layer_norm)
             for leaf in self._leaves
@@ -41,13 +44,14 @@ class FeatureExtractor:
             if leaf in self._nets
         }
 
-    def __call__(self, params: Params, values: list[Array]) -> Array:
-        """Features [..., size]."""
-        features = [
-            self._nets[leaf](params[str(i)], x) if leaf in self._nets else self._flat(leaf, x)
-            for i, (leaf, x) in enumerate(zip(self._leaves, values, strict=True))
+    def __call__(self, params: Params, values: Mapping[Leaf, Array]) -> list[Array]:
+        """Features [..., n], in parts that add up to `size`."""
+        return [
+            self._nets[x](params[str(i)], values[x])
+            if x in self._nets
+            else self._flat(x, values[x])
+            for i, x in enumerate(self._leaves)
         ]
-        return jnp.concatenate(features, axis=-1)
 
     def _flat(self, leaf: Leaf, value: Array) -> Array:
         features = flat_features(leaf, value)
@@ -61,21 +65,33 @@ class CustomExtractor:
     """
 
     def __init__(
-        self, inputs: Inputs, make: Callable[..., Any], recompute: remat.Mode | None
+        self,
+        inputs: Inputs,
+        leaves: Sequence[Leaf],
+        make: Callable[..., Any],
+        recompute: remat.Mode | None,
     ) -> None:
+        if not leaves:
+            raise UpslopeError("The whole observation is in sets, so encoder has nothing to read.")
+        others = tuple(key_of(x.path) for x in inputs.space.leaves if x not in leaves)
+        self._space = inputs.space.without(others)
         self._recompute = recompute
         self._inputs = inputs
         self._make = make
         self._title = f"The encoder {Code.of(make).name}"
-        example = [
-            jax.ShapeDtypeStruct(
+        example = {
+            leaf: jax.ShapeDtypeStruct(
                 (1, *inputs.shape(leaf)), jnp.int32 if leaf.kind == "discrete" else jnp.float32
             )
-            for leaf in inputs.space.leaves
-        ]
+            for leaf in leaves
+        }
         try:
             params = jax.eval_shape(lambda: self.init(jax.random.key(0)))
-            self.size: int = jax.eval_shape(self, params, example).shape[-1]
+            self.size: int = jax.eval_shape(
+                lambda params, *values: self(params, dict(zip(example, values, strict=True)))[0],
+                params,
+                *example.values(),
+            ).shape[-1]
         except UpslopeError:
             raise
         except Exception as error:
@@ -86,16 +102,17 @@ class CustomExtractor:
             ) from error
 
     def init(self, key: Array) -> Params:
-        module = self._make(self._inputs.space.gym, standard_keys(key, 1)[0])
+        module = self._make(self._space.gym, standard_keys(key, 1)[0])
         self._weights = PytreeWeights(module, self._title)
         return self._weights.params_of(module)
 
-    def __call__(self, params: Params, values: list[Array]) -> Array:
-        """Features [..., size]."""
-        module, space = self._weights.module(params), self._inputs.space
+    def __call__(self, params: Params, by_leaf: Mapping[Leaf, Array]) -> list[Array]:
+        """Features [..., size], in one part."""
+        module, space = self._weights.module(params), self._space
+        values = [by_leaf[leaf] for leaf in space.leaves]
         lead = values[0].shape[: values[0].ndim - len(self._inputs.shape(space.leaves[0]))]
 
         def encode(leaves: list[Array]) -> Array:
             return map_vectors(lambda x: module(space.nest(x)), leaves, lead, self._title)
 
-        return jnp.asarray(remat.chain([encode], values, self._recompute))
+        return [jnp.asarray(remat.chain([encode], values, self._recompute))]

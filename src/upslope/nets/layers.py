@@ -1,5 +1,6 @@
 """Dense layers and stacks of them. Inputs may have any batch axes."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from upslope import remat
@@ -16,6 +18,7 @@ from upslope.config.convert import Code
 from upslope.core.errors import UpslopeError, wrap_user_error
 from upslope.core.interfaces import Params
 from upslope.core.prng import standard_keys
+from upslope.nets.features import FeatureLayout, Pick
 from upslope.nets.module import Module, PytreeWeights, map_vectors
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -95,6 +98,17 @@ class Layers:
     """The user's `network(inputs, outputs, key)`, which an `MLP` runs in place of any layers."""
     projected: bool = False
     """Whether the hidden layers' weights are projected to unit norm after every update."""
+    layout: FeatureLayout | None = None
+    """The parts of the encoder's features, if the body reads only their first `inputs`."""
+
+    def for_critic(self) -> "Layers":
+        """The same body, reading the features that are for critics alone too."""
+        extra = self.layout.critic_only if self.layout else 0
+        return dataclasses.replace(self, inputs=self.inputs + extra)
+
+    def own_inputs(self, features: Array) -> Array:
+        """The features that the body reads."""
+        return features[..., : self.inputs] if self.layout else features
 
     @property
     def size(self) -> int:
@@ -138,6 +152,49 @@ class Layers:
         return params
 
 
+class RowScorer:
+    """A head's outputs for the rows that actions pick: one function of each row and the context.
+
+    `positions` gives the outputs [rows, k] that belong to each row.
+    """
+
+    def __init__(self, layers: Layers, context: int, positions: Callable[[Pick], Any]) -> None:
+        assert layers.layout
+        self._layout, self._context = layers.layout, context
+        self._activation = ACTIVATIONS[layers.activation]
+        self._positions = [positions(pick) for pick in self._layout.picks]
+
+    @classmethod
+    def of(cls, layers: Layers, context: int, positions: Callable[[Pick], Any]) -> Any:
+        """`None`, unless an action picks a row."""
+        return cls(layers, context, positions) if layers.layout and layers.layout.picks else None
+
+    def init(self, key: Array) -> list[Params]:
+        """The last layer starts at 0, like a head's."""
+        params = []
+        for i, (pick, positions) in enumerate(
+            zip(self._layout.picks, self._positions, strict=True)
+        ):
+            keys, width = jax.random.split(jax.random.fold_in(key, 2**20 + i), 3), pick.size
+            layers = {"row": (width, width, 1), "context": (self._context, width, 1)}
+            layers["output"] = width, positions.shape[1], 0
+            params.append({x: init_dense(k, *layers[x]) for x, k in zip(layers, keys, strict=True)})
+        return params
+
+    def __call__(self, params: list[Params], features: Array, context: Array, rest: Array) -> Array:
+        """The outputs `rest`, with those of the rows replaced."""
+        parts, order, end = [rest], np.arange(rest.shape[-1]), rest.shape[-1]
+        for own, rows, places in zip(
+            params, self._layout.rows(features), self._positions, strict=True
+        ):
+            hidden = dense(own["row"], rows) + dense(own["context"], context)[..., None, :]
+            parts.append(jax.lax.collapse(dense(own["output"], self._activation(hidden)), -2))
+            order[places.ravel()] = np.arange(end, end := end + places.size)
+        joined = jnp.concatenate(parts, axis=-1)
+        runs = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)
+        return jnp.concatenate([joined[..., x[0] : x[-1] + 1] for x in runs], axis=-1)
+
+
 class Head(Module):
     """A network on features, whose hidden layers auxiliary losses can train."""
 
@@ -149,12 +206,17 @@ class Head(Module):
 class MLP(Head):
     """A body and a linear output, which starts at exactly 0 unless the body is spherical."""
 
+    scorer: RowScorer | None = None
+
     def __init__(self, layers: Layers, *outputs: int) -> None:
         self.layers, self.outputs, self._parts = layers, sum(outputs), outputs
         if layers.custom:
             self.hidden_paths, self._title = (), f"The network {Code.of(layers.custom).name}"
 
     def init_params(self, key: Array) -> Params:
+        return self._init_body(key) | ({"rows": self.scorer.init(key)} if self.scorer else {})
+
+    def _init_body(self, key: Array) -> Params:
         if not self.layers.custom:
             output = self.layers.init_output(key, self._parts)
             return {"hidden": self.layers.init(key), "output": output}
@@ -180,8 +242,16 @@ class MLP(Head):
         hidden, output = self.layers.project(params["hidden"]), params["output"]
         return {**params, "hidden": hidden, "output": self.layers.project_output(output)}
 
-    def forward(self, x: Array) -> Array:
-        """Outputs [..., outputs] for inputs [..., inputs]."""
+    def forward(self, features: Array) -> Array:
+        """Outputs [..., outputs] for features [..., inputs]."""
+        return self.forward_from(self.layers.own_inputs(features), features)
+
+    def forward_from(self, x: Array, features: Array) -> Array:
+        """`forward`, where the body's inputs `x` have been made from the features."""
+        outputs = self._body(x)
+        return self.scorer(self.params["rows"], features, x, outputs) if self.scorer else outputs
+
+    def _body(self, x: Array) -> Array:
         if not self.layers.custom:
             return self.layers.output(self.params["output"], self.layers(self.params["hidden"], x))
         module = self._weights.module(self.params["network"])

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 from upslope.core.errors import UpslopeError, one_of
 from upslope.core.interfaces import Params
+from upslope.nets.critics import QCritic, ValueHead
 from upslope.nets.encoder import Encoder
+from upslope.nets.layers import Head
 from upslope.nets.module import Module, PytreeWeights
 
 _RESERVED = "masks", "auxiliary", "probes", "curiosity"
@@ -82,6 +84,32 @@ class Networks:
             representation=representation or self._representation,
             **{**self.groups, **groups},
         )
+
+    @property
+    def critics(self) -> list[str]:
+        """The groups beside the acting ones that values are computed with."""
+        kinds = ValueHead, QCritic, Encoder
+        return [x for x, y in self.groups.items() if isinstance(y, kinds) and x not in self.acting]
+
+    def check_feature_use(self, agent: str) -> None:
+        """Raise if acting could read critic-only features, or would give a set's rows an order."""
+        layout = self.groups["encoder"].layout
+        for name, group in self.groups.items():
+            if isinstance(group, Encoder) or _is_plain(group):
+                continue
+            is_head = isinstance(group, Head) and group.layers.layout
+            is_actor = is_head and not isinstance(group, ValueHead | QCritic)
+            if layout.critic_only and name in self.acting and not (is_actor and self._acting):
+                raise UpslopeError(
+                    f"{agent} cannot take critic_only, since it acts with its critic. Use an "
+                    "actor-critic such as PPO or SAC, or list those keys in ignore."
+                )
+        heads = [self.groups[name] for name in self.acting]
+        if layout.picks and not any(getattr(head, "scorer", None) for head in heads):
+            raise UpslopeError(
+                f"{agent} has no head that can pick a row of a set. Use PPO, DQN or SAC, or give "
+                "the Set no action."
+            )
 
     def bind(self, name: str, params: Any) -> Any:
         """A group as it was given, with other weights."""

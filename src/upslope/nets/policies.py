@@ -1,6 +1,7 @@
 """Actor heads, which turn features into a distribution over the legal actions."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,8 @@ from upslope.core.spaces import Leaf, Space, Tree
 from upslope.maths.distributions import Categorical, Gaussian, Joint
 from upslope.maths.td import select
 from upslope.nets.action_spaces import BoxActions, DiscreteActions
-from upslope.nets.layers import MLP, Layers
+from upslope.nets.features import Pick
+from upslope.nets.layers import MLP, Layers, RowScorer
 from upslope.nets.soft_actor import Softmax
 
 
@@ -33,6 +35,11 @@ class PolicyHead(MLP):
         self._box_size = sum(leaf.size for leaf in space.leaves if leaf.kind == "box")
         self._initial_std, self._count = initial_std, count
         super().__init__(layers, count * (self._masks.size + self._box_size))
+        self.scorer = RowScorer.of(layers, layers.inputs, self._positions)
+
+    def _positions(self, pick: Pick) -> Any:
+        start = next(x.start for leaf, x in self._masks.slices.items() if leaf.path == pick.action)
+        return np.arange(self.outputs).reshape(self._count, -1)[:, start : start + pick.rows].T
 
     def init_params(self, key: Array) -> Params:
         log_std = jnp.full(self._count * self._box_size, jnp.log(self._initial_std), jnp.float32)

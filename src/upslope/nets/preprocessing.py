@@ -1,5 +1,6 @@
 """Observation preprocessing: normalization, image layouts and one-hot encoding."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -10,8 +11,10 @@ import numpy as np
 from jax import Array
 
 from upslope.core.errors import UpslopeError
-from upslope.core.spaces import Leaf, Space, Tree
+from upslope.core.observation_keys import GOALS
+from upslope.core.spaces import Leaf, Space, Tree, has_goals
 from upslope.maths.normalizer import Normalizer
+from upslope.nets.set_rows import SetRows
 
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
 
@@ -73,13 +76,24 @@ class Inputs:
     Images come out as [H, W, C], choices as indices from 0, and bits as floats. Stacked frames
     come oldest first: along an image's channels, and on a new first axis of any other leaf. An
     entry that has never varied is kept constant, since nothing has trained the weights on it.
+    A set's real rows share their statistics, and its padding comes out as zeros. An achieved goal
+    and a desired one share theirs too.
     """
 
     def __init__(
-        self, space: Space, normalise: bool, image_layout: ImageLayout, frames: int = 1
+        self,
+        space: Space,
+        normalise: bool,
+        image_layout: ImageLayout,
+        frames: int = 1,
+        sets: Sequence[SetRows] = (),
     ) -> None:
         self.space, self.frames = space, frames
-        self.layouts = {leaf: layout_of(leaf, image_layout) for leaf in space.leaves}
+        self.sets = {rows.leaf: rows for rows in sets}
+        self.layouts = {
+            leaf: None if leaf in self.sets else layout_of(leaf, image_layout)
+            for leaf in space.leaves
+        }
         tracked = space.leaves if normalise else ()
         self._boxes = [leaf for leaf in tracked if leaf.kind == "box"]
         self._choices = [leaf for leaf in tracked if leaf.kind != "box"]
@@ -118,7 +132,7 @@ class Inputs:
     def init(self) -> InputStatistics:
         return InputStatistics(
             [
-                Normalizer.empty(self.frame_shape(leaf)[-1:] if self.layouts[leaf] else leaf.shape)
+                Normalizer.empty(self.frame_shape(leaf)[-1 if self._is_pooled(leaf) else 0 :])
                 for leaf in self._boxes
             ],
             [Seen.empty(self.frame_shape(leaf)) for leaf in self._choices],
@@ -126,12 +140,18 @@ class Inputs:
 
     def observe(self, statistics: InputStatistics, obs: Tree, before: Array) -> InputStatistics:
         """Add a batch to the statistics of a count of `before` earlier observations."""
+        if has_goals(self.space):
+            obs, before = _with_both_goals(self.space, obs), 2 * before
         boxes = dict(zip(self._boxes, statistics.boxes, strict=True))
+        for leaf in (x for x in self._boxes if x in self.sets):
+            samples, has_rows = self.sets[leaf].samples(obs)
+            old, new = boxes[leaf], boxes[leaf].including(samples, leaf.shape[0] * before)
+            boxes[leaf] = jax.tree.map(functools.partial(jnp.where, has_rows), new, old)
         for leaf in (x for x in self._boxes if self.layouts[x]):
             pixels = math.prod(self.frame_shape(leaf)[:2])
             boxes[leaf] = boxes[leaf].including(self._arrange(leaf, obs), pixels * before)
         if vectors := {
-            leaf: x for leaf, x in boxes.items() if not self.layouts[leaf] and leaf.size
+            leaf: x for leaf, x in boxes.items() if leaf.size and not self._is_pooled(leaf)
         }:
             boxes |= _including(vectors, obs, before)
         pairs = zip(self._choices, statistics.choices, strict=True)
@@ -188,8 +208,14 @@ class Inputs:
                 value = value.astype(jnp.float32) / max(int(leaf.high.max()), 1)
             else:
                 value = value.astype(jnp.float32)
+            if leaf in self.sets:
+                value = jnp.where(self.sets[leaf].real(obs)[..., None], value, 0)
             leaves.append(value)
         return leaves
+
+    def _is_pooled(self, leaf: Leaf) -> bool:
+        """Whether it has statistics for its last axis alone."""
+        return bool(self.layouts[leaf]) or leaf in self.sets
 
     def _arrange(self, leaf: Leaf, obs: Tree) -> Array:
         """A leaf in its `frame_shape`. A stack's frames go along the channels, oldest first."""
@@ -200,6 +226,12 @@ class Inputs:
         if layout and len(leaf.shape) == 4:
             value = jnp.moveaxis(value, -4, -2)
         return value.reshape(*lead, *self.frame_shape(leaf))
+
+
+def _with_both_goals(space: Space, obs: Tree) -> Tree:
+    """A batch twice over, so that each goal is given the values of both, in the same order."""
+    both = jnp.concatenate([obs[key] for (key,) in GOALS])
+    return space.map(lambda leaf, x: both if leaf.path in GOALS else jnp.concatenate([x, x]), obs)
 
 
 def _including(

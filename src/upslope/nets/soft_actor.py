@@ -111,6 +111,10 @@ class Softmax:
         """The probabilities as one vector."""
         return self.categorical.summary()
 
+    def marginals(self) -> Array:
+        """The probability of each choice, in the mask's order."""
+        return self.actions.marginals(self.summary())
+
     def weighted_actions(self, key: Array) -> WeightedActions:
         """Every action, weighted by its probability (Christodoulou 2019)."""
         log_probs = self.categorical.log_probs[..., 0, :]
@@ -143,6 +147,9 @@ class MixedPolicy:
         """The squashed mean and the probabilities as one vector."""
         return jnp.concatenate([self.box.summary(), self.choices.summary()], axis=-1)
 
+    def marginals(self) -> Array:
+        return self.choices.marginals()
+
     def weighted_actions(self, key: Array) -> WeightedActions:
         """One sample of the Box part, which serves every choice."""
         choices = self.choices.weighted_actions(key).choice_log_probs
@@ -159,6 +166,8 @@ class SoftActor(MLP):
         box, choices = action_parts(actions)
         super().__init__(layers, *(x.size for x in (box, box, choices) if x))
         self.actions, self._is_smooth = actions, smooth_log_std
+        if choices:
+            self.scorer = choices.scorer(layers, layers.inputs, start=self.outputs - choices.size)
 
     def log_std(self, outputs: Array) -> Array:
         """The log standard deviations that the network's outputs stand for."""

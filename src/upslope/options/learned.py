@@ -18,7 +18,8 @@ from upslope.backend.jit import jit
 from upslope.core.errors import UpslopeError
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.transitions import TimeStep, first_timestep
-from upslope.inference.policy import Policy, PolicyData, parts_of
+from upslope.inference.policy import Policy, parts_of
+from upslope.inference.policy_data import PolicyData
 
 Table = NDArray[Any]
 

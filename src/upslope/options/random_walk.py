@@ -13,7 +13,7 @@ from upslope.backend.cache import configure_jax
 from upslope.config.aliases import unknown_setting
 from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeWarning
-from upslope.inference.policy import PolicyData
+from upslope.inference.policy_data import PolicyData
 from upslope.options.learned import LearnedFeatures
 from upslope.registry import build
 from upslope.training.memory_check import check_memory

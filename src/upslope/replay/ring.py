@@ -17,6 +17,8 @@ from jax import Array
 from upslope.core.errors import UpslopeError
 from upslope.replay.packing import Packed, Packing
 
+_SEARCH_STEPS = 32
+
 
 class Slots(NamedTuple):
     """The contents of a ring. Slot `row * streams + stream` is at that index."""
@@ -162,15 +164,41 @@ class Ring:
     def windows(self, slots: Slots, indices: Array, after: int | None = None) -> Window:
         """The windows [..., time, B] around indices [..., B], or only up to `after` slots on."""
         after = self.after if after is None else after
-        offsets = self.streams * jnp.arange(-self.before, after + 1)[:, None]
+        offsets = jnp.arange(-self.before, after + 1)[:, None]
         offsets = jax.lax.broadcast_to_rank(offsets, indices.ndim + 1)
-        indices = (indices[..., None, :] + offsets) % self.size
-        packed, acted = jax.tree.map(
-            lambda x: x.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False),
-            (slots.packed, slots.acted),
-        )
-        return Window(self.packing.unpack(packed), acted)
+        indices = self.shifted(indices[..., None, :], offsets)
+        return Window(self.at(slots, indices), _taken(slots.acted, indices))
+
+    def at(self, slots: Slots, indices: Array) -> Any:
+        """The contents of the slots at any indices."""
+        return self.packing.unpack(Packed(*(_taken(x, indices) for x in slots.packed)))
+
+    def shifted(self, indices: Array, steps: Array) -> Array:
+        """The indices that are some steps later in the same streams."""
+        return (indices + self.streams * steps) % self.size
+
+    def episode_steps(self, slots: Slots, indices: Array, direction: int, most: int) -> Array:
+        """How many stored transitions of its episode follow each one (1) or precede it (-1)."""
+        ahead = jax.lax.broadcast_to_rank(jnp.arange(_SEARCH_STEPS), indices.ndim + 1)
+
+        def search(loop: tuple[Array, Array]) -> tuple[Array, Array]:
+            seen, count = loop
+            acted = _taken(
+                slots.acted, self.shifted(indices[..., None], direction * (seen + 1 + ahead))
+            )
+            more = jnp.where(acted, _SEARCH_STEPS, ahead).min(axis=-1).astype(jnp.int32)
+            return seen + _SEARCH_STEPS, count + jnp.where(count == seen, more, 0)
+
+        def goes_on(loop: tuple[Array, Array]) -> Array:
+            return (loop[0] < most) & (loop[1] == loop[0]).any()
+
+        start = jnp.int32(0), jnp.zeros(indices.shape, jnp.int32)
+        return jnp.minimum(jax.lax.while_loop(goes_on, search, start)[1], most)
 
     @property
     def _gap(self) -> int:
         return max(self.before, self.after)
+
+
+def _taken(rows: Array, indices: Array) -> Array:
+    return rows.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -86,6 +86,9 @@ class Runner(Protocol):
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
         """Compile, and open whatever `advance` needs. Each resume meets new episodes."""
 
+    def reschedule(self, schedules: "Schedules") -> None:
+        """Use these from the next `advance` on."""
+
     def call(self, index: int, request: EnvCall) -> list[Any]:
         """Apply a request to the training environments of the seed at this index."""
 
@@ -109,26 +112,34 @@ class Schedules:
 
     names: tuple[str, ...] = field(metadata={"static": True})
     lines: Any
-    """Per hyperparameter: the start, the end, and the number of iterations between them."""
+    """Per hyperparameter: the start, the end, the iterations between them, and those before."""
 
     @classmethod
-    def of(cls, schedules: Mapping[str, Linear], iterations: int, total: int = 0) -> "Schedules":
-        """Lay schedules over `iterations`.
+    def of(
+        cls,
+        schedules: Mapping[str, Linear],
+        iterations: int,
+        total: int = 0,
+        spans: Mapping[str, tuple[float, float]] | None = None,
+    ) -> "Schedules":
+        """Lay schedules over `iterations`, or each of those in `spans` between its own two.
 
         In a run with a greater `total`, a schedule that would have stopped all learning spans that.
         """
 
-        def span(name: str, line: Linear) -> float:
+        def row(name: str, line: Linear) -> tuple[float, ...]:
+            first, last = (spans or {}).get(name, (0, iterations))
             stops = name.endswith(("learning_rate", "clip_range")) and not line.end
-            return total if stops and total > iterations else line.fraction * iterations
+            span = total - first if stops and total > last else line.fraction * (last - first)
+            return line.start, line.end, max(span, 1e-9), first
 
-        lines = [(x.start, x.end, span(name, x)) for name, x in schedules.items()]
-        return cls(tuple(schedules), np.array(lines, np.float32).reshape(-1, 3))
+        lines = [row(name, line) for name, line in schedules.items()]
+        return cls(tuple(schedules), np.array(lines, np.float32).reshape(-1, 4))
 
     def at(self, iterations_made: Any) -> Hyperparameters:
         """The hyperparameters at a point in the run."""
-        start, end, span = self.lines.T
-        values = start + (end - start) * (iterations_made / span).clip(max=1)
+        start, end, span, first = self.lines.T
+        values = start + (end - start) * ((iterations_made - first) / span).clip(0, 1)
         return dict(zip(self.names, values, strict=True))
 
 

@@ -156,6 +156,9 @@ class CompiledRunner:
             seconds_by_part = self._programs.profiler.split(seconds, count / self._placement.count)
             yield Chunk(result.state, measures, seconds_by_part)
 
+    def reschedule(self, schedules: Schedules) -> None:
+        self._schedules = schedules
+
     def call(self, index: int, request: EnvCall) -> list[Any]:
         raise no_objects(request)
 

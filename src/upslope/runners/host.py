@@ -95,6 +95,9 @@ class HostRunner:
             wait(begun)
             yield from (future.result() for future in begun)
 
+    def reschedule(self, schedules: Schedules) -> None:
+        self._schedules = schedules
+
     def call(self, index: int, request: EnvCall) -> list[Any]:
         return self._collectors[index].batch.call(request)
 

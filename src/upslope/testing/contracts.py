@@ -25,7 +25,7 @@ from upslope.learning.phase import LossOutput, Phase
 from upslope.registry import build, given_agent
 from upslope.testing.probe_envs import CORRIDOR_ACTIONS, CUE_ACTIONS, Corridor, Cue
 from upslope.training.api import resume, train
-from upslope.training.launch import Run
+from upslope.training.run import Run
 
 _GAMMA = 0.5
 _LEAST_RETURN = 0.9

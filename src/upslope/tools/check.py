@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +14,7 @@ from upslope.backend.cache import configure_jax
 from upslope.config.fields import Config, setting
 from upslope.core.errors import UpslopeError
 from upslope.core.masks import MaskLayout
+from upslope.core.observation_keys import Set
 from upslope.core.spaces import Leaf, Space, Spaces, Tree
 from upslope.envs.observed import ObservedEnv, Watch
 from upslope.envs.probing import Probe, has_one_start, probe
@@ -21,6 +22,7 @@ from upslope.envs.random_play import random_steps
 from upslope.envs.spec import EnvSpec, made, resolve
 from upslope.envs.sync_vector import SyncVectorEnv
 from upslope.envs.vector_env import Episode, EpisodeStatistics, VectorEnv
+from upslope.nets.encoder import observation_keys
 from upslope.registry import AGENTS, build
 
 _MOST_SECONDS, _REPEATED_STEPS = 20, 200
@@ -79,13 +81,24 @@ class CheckOptions(Config):
 
 
 def check(
-    env: Any, *, steps: int = 10_000, seed: int = 0, env_kwargs: Mapping[str, Any] | None = None
+    env: Any,
+    *,
+    steps: int = 10_000,
+    seed: int = 0,
+    env_kwargs: Mapping[str, Any] | None = None,
+    reset_options: Mapping[str, Any] | None = None,
+    ignore: Sequence[str] = (),
+    sets: Sequence[Set] = (),
 ) -> Checkup:
-    """Play `steps` random legal actions, or for 20 seconds, and list what looks wrong."""
+    """Play `steps` random legal actions, or for 20 seconds, and list what looks wrong.
+
+    `ignore` and `sets` are as an agent would have them.
+    """
+    keys = observation_keys({"ignore": ignore, "sets": sets})
     options = CheckOptions(steps=steps, seed=seed)
     configure_jax()
     try:
-        env_spec = resolve(env, env_kwargs, False)
+        env_spec = resolve(env, env_kwargs, False, keys, reset_options)
     except UpslopeError as error:
         return Checkup((Finding("error", "refused", str(error)),))
     with contextlib.closing(env_spec):

@@ -17,15 +17,11 @@ from upslope.core.errors import UpslopeError, UpslopeWarning, brief
 from upslope.core.extras import import_extra
 from upslope.core.prng import Stream, env_seed
 from upslope.envs.spec import EnvSpec, resolve
-from upslope.inference.evaluate import (
-    EvalOptions,
-    Evaluation,
-    Evaluator,
-    arguments_for,
-    fitted,
-    play_episodes,
-)
-from upslope.inference.policy import Policy, PolicyData, parts_of
+from upslope.inference.evaluate import acting_keys, arguments_for, fitted, play_episodes
+from upslope.inference.evaluation import EvalOptions, Evaluation
+from upslope.inference.evaluator import Evaluator
+from upslope.inference.policy import Policy, parts_of
+from upslope.inference.policy_data import PolicyData
 from upslope.io import container
 
 _ENDLESS_FRAMES = 1_000
@@ -54,6 +50,7 @@ def record(
     max_episode_steps: int | None = None,
     fps: float | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    reset_options: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """Write a GIF or an MP4, by the extension of `out`, and give the returns of its episodes.
 
@@ -72,7 +69,7 @@ def record(
     if not (is_made or "render_mode" in (env_kwargs or {})):
         kwargs["render_mode"] = "rgb_array"
     try:
-        env_spec = resolve(env, kwargs, False)
+        env_spec = resolve(env, kwargs, False, acting_keys(trained), reset_options)
     except UpslopeError as error:
         raise UpslopeError(f"{_HOW}. {error}" if "render_mode" in str(error) else error) from None
     with contextlib.closing(env_spec), tempfile.TemporaryDirectory() as folder:

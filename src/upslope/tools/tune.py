@@ -18,7 +18,7 @@ import numpy as np
 from upslope.backend.cache import configure_jax
 from upslope.config.agent_config import AgentConfig
 from upslope.config.fields import Config, setting
-from upslope.core.errors import DivergedError, UpslopeError, UpslopeWarning
+from upslope.core.errors import DivergedError, UpslopeError, UpslopeWarning, unknown_name
 from upslope.core.extras import import_extra
 from upslope.inference.evaluate import fitted
 from upslope.inference.policy import parts_of
@@ -30,26 +30,21 @@ from upslope.logging.progress import Progress
 from upslope.registry import all_schedules, build
 from upslope.tools.search_space import SearchSpace
 from upslope.training.auto import Auto
+from upslope.training.goals import with_goal_functions
 from upslope.training.intervals import Intervals
-from upslope.training.launch import Run, check_timing, launch
+from upslope.training.launch import check_timing, launch
 from upslope.training.memory_check import check_memory
 from upslope.training.periodic_evaluation import PeriodicEvaluator
+from upslope.training.run import Run
 from upslope.training.run_config import RunConfig, has_preset, settings_for
 from upslope.training.run_options import EVAL_OPTIONS, RunOptions
-from upslope.training.setup import probed
+from upslope.training.setup import evaluation_spec, probed
 
 BEST, JOURNAL = "best.yaml", "study.jsonl"
 _OPTIONAL = {
-    "env_restarts",
-    "eval_sample",
-    "eval_share",
-    "max_episode_steps",
-    "actor_network",
-    "critic_network",
-    "critic_memory_scale",
-    "body",
-    "project_weights",
-    "scale_by_returns",
+    *("env_restarts", "eval_sample", "eval_share", "max_episode_steps", "minutes", "eval_minutes"),
+    *("actor_network", "critic_network", "critic_memory_scale", "body", "project_weights"),
+    *("scale_by_returns", "ignore", "critic_only", "sets"),
 }
 """Options that belong to a study's identity only if they are set."""
 _EVALUATIONS, _ENDED = 5, ("COMPLETE", "PRUNED")
@@ -60,6 +55,20 @@ class TuneOptions(Config):
     trials: int = setting(30, "Trials in all, those of a resumed study included.", least=1)
     confirm_seeds: int = setting(5, "Fresh seeds to confirm the winner on.", least=1, most=1_000)
     pruning: bool = setting(True, "Stop a trial that falls below the median of earlier ones.")
+    metric: str = setting("eval/return", "What a trial is scored by, such as eval/info/is_success.")
+    minimize: bool = setting(False, "Lower is better, as for a cost.")
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.minimize else 1
+
+    def score(self, row: Row) -> float:
+        """The metric in a row with an evaluation, which may be named without "eval/"."""
+        names = [f"{prefix}{self.metric}" for prefix in ("", "eval/", "eval/info/")]
+        known = [name for name in row if name.startswith("eval/") and name != "eval/steps"]
+        if "eval/return" in row and not set(names) & set(known):
+            raise unknown_name("metric of the evaluations:", self.metric, known)
+        return float(next((row[name] for name in names if name in known), math.nan))
 
 
 @dataclass(frozen=True)
@@ -97,12 +106,20 @@ def tune(
     env_restarts: int = 0,
     eval_sample: bool = False,
     max_episode_steps: int | None = None,
+    metric: str = "eval/return",
+    minimize: bool = False,
+    reset_options: Mapping[str, Any] | None = None,
+    eval_env: Any = None,
+    eval_env_kwargs: Mapping[str, Any] | None = None,
+    eval_reset_options: Mapping[str, Any] | None = None,
 ) -> Tuning:
     """Search for settings, scoring each trial by its mean final evaluation over `seeds` seeds.
 
     `space` maps a setting to a list of choices, to a range such as `{"low": 1e-4, "high": 1e-2,
     "log": True}`, or to `None`, which takes it out of the agent's usual space. Settings that an
     object changes from their defaults stay fixed. With `out`, the same call goes on with a study.
+    `metric` is one of an evaluation's, such as "eval/info/is_success". Where evaluations play is
+    as for `train`.
     """
     numbers: dict[str, Any] = {"steps": steps, "seed": seed, "seeds": seeds, "compiled": compiled}
     numbers |= {"env_restarts": env_restarts, "max_episode_steps": max_episode_steps}
@@ -110,13 +127,18 @@ def tune(
         agent=settings_for(agent, env, env_kwargs),
         env=env,
         env_kwargs=env_kwargs,
+        reset_options=reset_options,
+        eval_env=eval_env,
+        eval_env_kwargs=eval_env_kwargs,
+        eval_reset_options=eval_reset_options,
         addons=tuple(addons),
         options=RunOptions(**numbers, eval_episodes=eval_episodes, eval_sample=eval_sample),
     )
     is_named = has_preset(agent, env, env_kwargs) or isinstance(config.agent, Auto)
     own = [] if is_named else config.agent.fields()
     fixed = {x.name for x in own if config.agent.values()[x.name] != x.default}
-    options = TuneOptions(trials=trials, confirm_seeds=confirm_seeds, pruning=pruning)
+    scoring: dict[str, Any] = {"pruning": pruning, "metric": metric, "minimize": minimize}
+    options = TuneOptions(trials=trials, confirm_seeds=confirm_seeds, **scoring)
     return search(config, space, fixed, options, out, progress)[0]
 
 
@@ -131,7 +153,7 @@ def search(
     """The study, and then the winner beside the start on seeds that no trial has seen."""
     optuna = import_extra("optuna", "tune", "Tuning")
     with contextlib.ExitStack() as stack:
-        objective = _Objective(config, stack)
+        objective = _Objective(config, options, stack)
         space = SearchSpace.of(objective.config.agent, ranges, fixed)
         return _search(optuna, objective, space, options, out, progress), space
 
@@ -148,7 +170,11 @@ def _search(
     note = Progress(0, shown=progress is not False).note
     values = config.to_values(INIT).items()
     usual = {x.name: x.default for x in (*config.options.fields(), *config.agent.fields())}
-    problem = {x: y for x, y in values if x not in _OPTIONAL or y != usual[x]}
+    problem = {
+        x: y for x, y in values if x not in _OPTIONAL or y != serialization.record_value(usual[x])
+    }
+    if (options.metric, options.minimize) != (TuneOptions.metric, False):
+        problem["metric"] = options.metric, options.minimize
     identity = repr(_fingerprint([problem, config.env, config.env_kwargs, space.ranges]))
     with _opened(optuna, folder, identity, options, config.options.seed) as study:
         while len(made := _summaries(study)) < options.trials:
@@ -161,13 +187,15 @@ def _search(
             note(f"Trial {len(made) + 1} of {options.trials}: {outcome}")
         if not (complete := [x for x in made if x["state"] == "complete"]):
             raise UpslopeError(f"No trial was completed. The last was {made[-1]['state']}.")
-        winner = study.trials[max(complete, key=lambda x: x["score"])["number"]]
+        winner = study.trials[max(complete, key=lambda x: options.sign * x["score"])["number"]]
         best = config.agent.changed(
             **space.suggest(optuna.trial.FixedTrial(winner.params))
         ).without_unused()
         note(f"Confirming the winner on {options.confirm_seeds} fresh seeds...")
         returns, start = (objective.confirm(x, options.confirm_seeds) for x in (best, config.agent))
-        has_won = np.isfinite(returns).all() and not returns.mean() <= start.mean()
+        has_won = (
+            np.isfinite(returns).all() and not options.sign * (returns.mean() - start.mean()) <= 0
+        )
         if not has_won:
             result = f"scored {returns.mean():.5g}" if np.isfinite(returns).all() else "diverged"
             warnings.warn(
@@ -198,8 +226,11 @@ def _fingerprint(value: Any) -> Any:
 class _Objective:
     """The environment is resolved once, so that trials find their programs again."""
 
-    def __init__(self, config: RunConfig, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, config: RunConfig, options: TuneOptions, stack: contextlib.ExitStack
+    ) -> None:
         configure_jax()
+        self._score, self._stack = options.score, stack
         self._found = probed(dataclasses.replace(config, evaluates=True), stack)
         self._env_spec = self._found.source
         if self._env_spec.is_borrowed:
@@ -213,10 +244,8 @@ class _Objective:
             )
         config = config.chosen(self._env_spec)
         steps = self._require_sound(config)
-        options = dataclasses.replace(
-            config.options, steps=steps, eval_every=-(-steps // _EVALUATIONS)
-        )
-        self.config = dataclasses.replace(config, options=options)
+        timing = config.options.changed(steps=steps, eval_every=-(-steps // _EVALUATIONS))
+        self.config = dataclasses.replace(config, options=timing)
         self.config.settled(self._env_spec).refuse_unused(has_folder=False)
 
     def try_out(self, trial: Any, changes: dict[str, Any]) -> tuple[str, float | None]:
@@ -236,7 +265,7 @@ class _Objective:
 
         def on_row(row: Row) -> bool:
             nonlocal is_pruned
-            seen.extend([row["eval/return"]] if "eval/return" in row else [])
+            seen.extend([self._score(row)] if "eval/return" in row else [])
             if "eval/return" in row and not len(seen) % options.seeds:
                 trial.report(np.mean(seen[-options.seeds :]), len(seen) // options.seeds)
                 is_pruned = row["steps"] < options.steps and trial.should_prune()
@@ -246,9 +275,12 @@ class _Objective:
             last = self._train(settings, options, on_row).history[-options.seeds :]
         except DivergedError:
             return "diverged", None
-        returns = np.array([row.get("eval/return", np.nan) for row in last])
+        returns = np.array(list(map(self._score, last)))
         if not is_pruned and np.isnan(returns).any():
             return "failed in its evaluation", None
+        for key, limit in () if is_pruned else self.config.cost_limits.items():
+            if np.mean([row[f"eval/cost/{key}"] for row in last]) > limit:
+                return f"over the limit on {key}", None
         return ("pruned", None) if is_pruned else ("complete", float(returns.mean()))
 
     def confirm(self, settings: AgentConfig, seeds: int) -> Any:
@@ -256,16 +288,17 @@ class _Objective:
         options = self.config.options
         unevaluated = {name: getattr(RunOptions, name) for name in ("eval_every", *EVAL_OPTIONS)}
         fresh = options.changed(seed=options.seed + options.seeds, seeds=seeds, **unevaluated)
+        unevaluated = dict.fromkeys(("eval_env", "eval_env_kwargs", "eval_reset_options"))
         try:
-            run = self._train(settings, fresh, None)
+            run = self._train(settings, fresh, None, **unevaluated)
         except DivergedError:
             return np.full(seeds, np.nan)
         trained = list(map(parts_of, run.policies))
-        env_spec = fitted(self._env_spec, trained[0])
-        with contextlib.closing(
-            PeriodicEvaluator(options, env_spec, is_separate=False)
-        ) as evaluator:
-            return np.array([evaluator.confirm(x) for x in trained])
+        env_spec = fitted(evaluation_spec(self.config, self._env_spec, self._stack), trained[0])
+        costs = self.config.cost_limits
+        evaluator = PeriodicEvaluator(options, env_spec, is_separate=False, costs=costs)
+        with contextlib.closing(evaluator):
+            return np.array([self._score(evaluator.confirm(x)) for x in trained])
 
     def config_of(self, settings: AgentConfig) -> dict[str, Any]:
         """What trains these settings for as long as a trial did."""
@@ -276,17 +309,17 @@ class _Objective:
 
     def _require_sound(self, config: RunConfig) -> int:
         """Run a launch's checks of the settings, not of the environment. Returns the steps."""
-        config = config.settled(self._env_spec)
-        agent, steps = (
-            build(config.agent, self._env_spec.spaces, config.addons),
-            config.options.steps or 0,
-        )
+        config, spaces = config.settled(self._env_spec), self._env_spec.spaces
+        addons = with_goal_functions(config.addons, spaces, self._env_spec)
+        agent, steps = build(config.agent, spaces, addons), config.options.steps or 0
         check_memory(agent, all_schedules(config.agent, config.addons), config.options.seeds)
         check_timing(config, Intervals(math.prod(agent.rollout_shape), steps, steps, None, None))
         return steps
 
-    def _train(self, settings: AgentConfig, options: RunOptions, callback: Any) -> Run:
-        config = dataclasses.replace(self.config, agent=settings, options=options)
+    def _train(
+        self, settings: AgentConfig, options: RunOptions, callback: Any, **others: Any
+    ) -> Run:
+        config = dataclasses.replace(self.config, agent=settings, options=options, **others)
         with warnings.catch_warnings():  # A poor trial is no news.
             warnings.filterwarnings("ignore", "Seed [0-9]+:", UpslopeWarning)
             return launch(config, None, callback=callback, progress=False, found=self._found)
@@ -307,7 +340,7 @@ def _opened(
         study = optuna.create_study(
             storage=storage,
             study_name="upslope",
-            direction="maximize",
+            direction="minimize" if options.minimize else "maximize",
             pruner=median if options.pruning else optuna.pruners.NopPruner(),
             load_if_exists=True,
         )

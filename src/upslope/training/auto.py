@@ -46,11 +46,22 @@ class Auto(AgentConfig):
     def values(self) -> dict[str, Any]:
         return {"num_envs": None, **self.given}
 
-    def choose(self, spaces: Spaces, steps: int, *, compiled: bool) -> Choice:
-        """The same inputs give the same choice on every machine."""
+    def choose(
+        self, spaces: Spaces, steps: int | None, *, compiled: bool, replays: bool = False
+    ) -> Choice:
+        """The same inputs give the same choice on every machine.
+
+        `steps` is `None` for a budget of minutes, and an add-on may need an agent that `replays`.
+        """
         layout = self.given.get("image_layout", "auto")
         has_images = any(layout_of(leaf, layout) for leaf in spaces.observation.leaves)
-        return self.applied_to(_choice(spaces, steps, compiled=compiled, has_images=has_images))
+        kind = "compiled" if compiled else "Python"
+        if not replays and (steps > _MOST_REPLAY_STEPS[kind] if steps else compiled):
+            budget = f"{steps:,} steps" if steps else "the many steps"
+            reason = f"replaying {budget} of a {kind} environment would take far longer"
+            return self.applied_to(Choice(_ppo(has_images=has_images), reason))
+        needs_actor = bool(self.given.get("critic_only"))
+        return self.applied_to(_choice(spaces, steps, has_images, needs_actor))
 
     def applied_to(self, choice: Choice) -> Choice:
         """A choice with the user's settings."""
@@ -67,11 +78,8 @@ class Auto(AgentConfig):
     build = resolved
 
 
-def _choice(spaces: Spaces, steps: int, *, compiled: bool, has_images: bool) -> Choice:
-    kind = "compiled" if compiled else "Python"
-    if steps > _MOST_REPLAY_STEPS[kind]:
-        reason = f"replaying {steps:,} steps of a {kind} environment would take far longer"
-        return Choice(_ppo(has_images=has_images), reason)
+def _choice(spaces: Spaces, steps: int | None, has_images: bool, needs_actor: bool) -> Choice:
+    budget, steps = f"{steps:,} steps" if steps else "each step", steps or DEFAULT_STEPS
     try:
         box, choices = action_parts(actions_of(spaces.action))
     except UpslopeError:
@@ -79,14 +87,14 @@ def _choice(spaces: Spaces, steps: int, *, compiled: bool, has_images: bool) -> 
     if not (box or choices) or (choices and _is_too_large(choices, spaces)):
         reason = "the actions are unbounded, or have too many combinations for Q-learning"
         return Choice(_ppo(has_images=has_images), reason)
-    agent = SAC() if box else DQN()
+    agent = SAC() if box or needs_actor else DQN()
     if box and box.size <= _FEW_ACTIONS:
         agent = agent.changed(updates_per_step=1.0, return_steps=1)
     most = _MOST_IMAGE_UPDATES_PER_STEP if has_images else agent.updates_per_step
     ratio = min(most, 2.0 ** math.floor(math.log2(_MOST_UPDATES / steps)))
     agent = agent.changed(updates_per_step=ratio, warmup_steps=min(agent.warmup_steps, steps // 10))
     actions = "mixed" if box and choices else "continuous" if box else "discrete"
-    return Choice(agent, f"replay learns the most from {steps:,} steps with {actions} actions")
+    return Choice(agent, f"replay learns the most from {budget} with {actions} actions")
 
 
 def _is_too_large(choices: DiscreteActions, spaces: Spaces) -> bool:

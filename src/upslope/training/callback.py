@@ -1,10 +1,12 @@
 """What a callback is given."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from upslope.core.errors import UpslopeError
+from upslope.core.errors import UpslopeError, brief
 from upslope.envs.vector_env import EnvCall
+from upslope.inference.policy import Policy
 from upslope.logging.metrics import Row
 
 
@@ -31,14 +33,31 @@ class Envs:
 
 
 class CallbackRow(dict[str, Any]):
-    """A row of the history, with access to the training environments as `envs`."""
+    """A row of the history, with its seed's training environments as `envs`, and its `policy`."""
 
-    def __init__(self, row: Row, envs: Envs) -> None:
+    def __init__(self, row: Row, envs: Envs, policy: Callable[[], Policy]) -> None:
         super().__init__(row)
-        self.envs = envs
+        self.envs, self._policy = envs, policy
+
+    @functools.cached_property
+    def policy(self) -> Policy:
+        """The policy as it was at this row. Later updates do not change it."""
+        return self._policy()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
 
 Callback = Callable[[CallbackRow], Any]
+
+
+def listed_callbacks(given: Any) -> list[Callback]:
+    """Read the `callback` argument."""
+    is_several = isinstance(given, Sequence) and not isinstance(given, str)
+    callbacks = [] if given is None else list(given) if is_several else [given]
+    for wrong in (x for x in callbacks if not callable(x)):
+        raise UpslopeError(
+            f"callback must be a function of one row of metrics, or a list of them, not "
+            f"{brief(wrong)}."
+        )
+    return callbacks

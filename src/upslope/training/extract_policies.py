@@ -5,7 +5,7 @@ from typing import Any
 
 from upslope.config.agent_config import AgentConfig
 from upslope.core.interfaces import BuiltAgent
-from upslope.inference.policy import PolicyData, PolicyMetadata
+from upslope.inference.policy_data import PolicyData, PolicyMetadata, critic_names
 from upslope.registry import build
 from upslope.rules.pruning import by_name, masked_names
 
@@ -28,4 +28,9 @@ class PolicyExtractor:
         snapshots = self._agent.policies(state)
         pruned = sorted(by_name(snapshots[0].params).keys() & masked_names(state))
         metadata = metadata._replace(pruned=pruned)
-        return [PolicyData(self._settings, self._member, place(x), metadata) for x in snapshots]
+        names = critic_names(self._member)
+        critics = [{x: own[x] for x in names} for own in self._agent.critics(state)]
+        return [
+            PolicyData(self._settings, self._member, place(snapshot), metadata, place(own))
+            for snapshot, own in zip(snapshots, critics, strict=True)
+        ]

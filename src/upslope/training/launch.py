@@ -1,14 +1,14 @@
 """From a `RunConfig` to a finished run, with the checks and messages around training."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
 from upslope.backend.cache import configure_jax
-from upslope.core.errors import CrashError, UpslopeError, UpslopeWarning, brief
+from upslope.core.errors import CrashError, UpslopeError, UpslopeWarning
 from upslope.core.interfaces import BuiltAgent
 from upslope.envs.probing import Probe, has_one_start
 from upslope.inference.evaluate import greedy_shortfall
@@ -20,71 +20,40 @@ from upslope.logging.progress import Progress
 from upslope.registry import all_schedules, build
 from upslope.runners.devices import Devices
 from upslope.training import final_checks
-from upslope.training.callback import Callback, CallbackRow, Envs
+from upslope.training.callback import Callback, CallbackRow, Envs, listed_callbacks
+from upslope.training.in_memory import InMemory, compact
 from upslope.training.intervals import Intervals
 from upslope.training.memory_check import check_memory, out_of_memory_errors
+from upslope.training.run import Run, kept_by
 from upslope.training.run_config import RunConfig
+from upslope.training.scoreboard import Scoreboard
 from upslope.training.setup import Setup, probed, require_same_network, set_up
 from upslope.training.signals import HeldSignals
 from upslope.training.tensorboard import TensorBoardLogger
 from upslope.training.trainer import Trainer
 
 
-@dataclass(frozen=True)
-class Run:
-    """What `train` and `resume` return."""
-
-    policies: tuple[Policy, ...] = field(repr=False)
-    """Each seed's final policy; of a team, the member that was chosen on separate episodes."""
-    history: list[Row] = field(repr=False)
-    """The rows of `metrics.jsonl`, ordered by steps and then by seed."""
-    steps: int
-    """Transitions made per seed."""
-    path: Path | None
-    compiled: bool
-    """Whether the environment ran inside the compiled program."""
-    teams: tuple[tuple[Policy, ...], ...] = field(repr=False)
-    """For each seed, every member's final policy. An agent other than DiCE is a team of one."""
-    best_policies: tuple[Policy, ...] = field(default=(), repr=False)
-    """Each seed's policy with the best evaluation. Empty unless every seed has been evaluated."""
-
-    @property
-    def policy(self) -> Policy:
-        """The first seed's final policy."""
-        return self.policies[0]
-
-    @property
-    def best(self) -> Policy:
-        """The first seed's policy with the best evaluation."""
-        if not self.best_policies:
-            raise UpslopeError(
-                "This run made no evaluation, so it has no best policy. Train with eval_every, or "
-                "take run.policy, which is the last."
-            )
-        return self.best_policies[0]
-
-
 def launch(
     config: RunConfig,
     folder: RunFolder | None,
     *,
-    resuming: bool = False,
-    callback: Callback | None = None,
+    resuming: bool | Run = False,
+    callback: Any = None,
     progress: bool | None = None,
     found: Probe | None = None,
 ) -> Run:
     """Check everything that can be checked, and only then write or train.
 
-    `found` is the config's environment, if that has been probed already.
+    `found` is the config's environment, if that has been probed already. `resuming` is the
+    earlier `Run` itself, if that has no folder.
     """
-    if not (callback is None or callable(callback)):
-        raise UpslopeError(
-            f"callback must be a function of one row of metrics, not {brief(callback)}."
-        )
+    callbacks, earlier = listed_callbacks(callback), resuming if isinstance(resuming, Run) else None
     Devices(config.options.devices)  # On a CPU this creates them, which must come before all else.
     configure_jax()
     with contextlib.ExitStack() as stack:
-        setup = set_up(config, found or probed(config, stack), folder if resuming else None, stack)
+        resumed = kept_by(earlier).spaces if earlier else folder if resuming else None
+        config = config if resuming else dataclasses.replace(config, changes=())
+        setup = set_up(config, found or probed(config, stack), resumed, stack)
         config = setup.config
         if not resuming:
             config.refuse_unused(has_folder=folder is not None)
@@ -93,9 +62,9 @@ def launch(
         check_memory(agent, hyperparameters, config.options.seeds, config.options.devices)
         if setup.init:
             require_same_network(config, agent, setup.init)
-        session = _Session(setup, agent, folder, callback, shown=progress is not False)
+        session = _Session(setup, agent, folder, callbacks, shown=progress is not False)
         try:
-            session.run(resuming=resuming)
+            session.run(earlier, resuming=bool(resuming))
         except BaseException as error:
             session.attach_run(error)
             raise
@@ -112,11 +81,11 @@ class _Session:
         setup: Setup,
         agent: BuiltAgent,
         folder: RunFolder | None,
-        callback: Callback | None,
+        callbacks: list[Callback],
         *,
         shown: bool,
     ) -> None:
-        self._setup, self._agent, self._folder, self._callback = setup, agent, folder, callback
+        self._setup, self._agent, self._folder, self._callbacks = setup, agent, folder, callbacks
         self._config = config = setup.config
         self._trainer = Trainer(
             config, agent, setup.env_spec, setup.eval_spec, folder, setup.workers
@@ -125,12 +94,15 @@ class _Session:
         self._tensorboard = (
             TensorBoardLogger(config, setup.env_spec, folder) if has_tensorboard else None
         )
-        check_timing(config, intervals := self._trainer.intervals)
-        self._total = intervals.last * intervals.steps_per_iteration
+        check_timing(config, self._trainer.intervals)
         self._display = Progress(self._total, shown=shown)
-        self._is_training = False
+        self._is_training, self._resumes = False, 0
 
-    def run(self, *, resuming: bool) -> None:
+    @property
+    def _total(self) -> int:
+        return self._trainer.intervals.expected_steps
+
+    def run(self, earlier: Run | None, *, resuming: bool) -> None:
         config, trainer, folder, display = self._config, self._trainer, self._folder, self._display
         init = self._setup.init
         with (
@@ -154,10 +126,7 @@ class _Session:
             if config.layout:
                 display.note("Starting Ray's workers...")
             display.compiling()
-            resumes = folder.count_resume() if folder and resuming else 0
-            trainer.begin(parts_of(init).snapshot if init else None, resumes)
-            if folder and resuming:
-                _finish_resuming(config, trainer, folder, display)
+            self._begin(earlier, resuming=resuming)
             if self._tensorboard:
                 stack.callback(self._tensorboard.close)
                 self._tensorboard.begin(trainer)
@@ -168,10 +137,25 @@ class _Session:
             finally:
                 self._is_training = False
                 trainer.save()
+                if folder and config.options.minutes:
+                    write_config(folder.path / CONFIG, trainer.config.to_values(INIT))
                 display.close()
                 if folder and signals.arrived():
                     hint = folder.resume_hint()
                     display.note(f"Saved at step {trainer.steps:,}. Go on with: {hint}")
+
+    def _begin(self, earlier: Run | None, *, resuming: bool) -> None:
+        trainer, init, kept = self._trainer, self._setup.init, None
+        if earlier:
+            kept = kept_by(earlier)
+            trainer.history += earlier.history
+            trainer.best |= {parts_of(x).metadata.seed: x for x in earlier.best_policies}
+            self._resumes = kept.resumes + 1
+        elif self._folder and resuming:
+            self._resumes = self._folder.count_resume()
+        trainer.begin(parts_of(init).snapshot if init else None, self._resumes, kept)
+        if resuming:
+            _finish_resuming(trainer, self._folder, self._display)
 
     def result(self) -> Run:
         trainer = self._trainer
@@ -181,7 +165,9 @@ class _Session:
         is_compiled = bool(self._setup.env_spec.compiled)
         is_evaluated = len(trainer.best) == len(policies)
         best = tuple(trainer.best[x.seed] for x in trainer.positions if is_evaluated)
-        return Run(policies, trainer.history, trainer.steps, path, is_compiled, teams, best)
+        positions = [] if self._folder else list(map(compact, trainer.positions))
+        kept = InMemory(trainer.config, self._agent.spaces, positions, self._resumes)
+        return Run(policies, trainer.history, trainer.steps, path, is_compiled, teams, best, kept)
 
     def attach_run(self, error: BaseException) -> None:
         """Set `error.run` to the run so far, and add advice to the error's message."""
@@ -211,13 +197,16 @@ class _Session:
                 f"warmup_steps={warmup:,}. Train for longer, or lower warmup_steps."
             ]
         options, num_envs = config.options, self._agent.rollout_shape[1]
-        is_greedy = not (options.eval_sample or options.max_episode_steps or config.eval_env)
+        is_greedy = not (
+            options.eval_sample or options.max_episode_steps or config.has_own_evaluation
+        )
         for seed_state in trainer.positions:
             if not (rows := trainer.rows_of(seed_state.seed)):
                 continue
             found = [
                 final_checks.lack_of_progress(rows, num_envs, was_trained=config.init is not None)
-            ]
+            ] * (not config.cost_limits)  # A limit may well lower the return.
+            found += [text for addon in config.addons for text in addon.final_warnings(rows)]
             if is_greedy and (score := rows[-1].get("eval/return")) is not None:
                 found += greedy_shortfall(score, final_checks.recent_returns(rows), "eval_sample")
             messages += [f"Seed {seed_state.seed}: {text}" for text in found if text]
@@ -227,28 +216,28 @@ class _Session:
 
     def _train(self, stopping: Callable[[], bool]) -> None:
         trainer, display = self._trainer, self._display
-        returns: dict[int, float] = {}
+        board = Scoreboard()
         looks_for_ending = not any(row["episode/count"] for row in trainer.history)
         display.start(trainer.steps)
         for rows in trainer.chunks(stopping):
-            returns |= {row["seed"]: row["episode/return"] for row in rows if row["episode/count"]}
-            returns |= {
-                x.seed: r for x in trainer.positions if (r := x.metrics.mean_return) is not None
-            }
-            display.update(trainer.steps, sum(returns.values()) / len(returns) if returns else None)
-            if looks_for_ending and not returns:
+            board.add(rows, trainer.positions)
+            display.update(trainer.steps, self._total, board.scores())
+            if looks_for_ending and not board.has_return:
                 looks_for_ending = not self._warn_of_one_start()
             if self._tensorboard:
                 self._tensorboard.write(rows, trainer, stopping)
-            if self._callback and any([self._callback(self._for_callback(row)) for row in rows]):  # noqa: C419
+            given = map(self._for_callback, rows)
+            if any([callback(row) for row in given for callback in self._callbacks]):  # noqa: C419
                 display.note(
                     f"The callback returned true, so the run stops at step {trainer.steps:,}."
                 )
                 return
 
     def _for_callback(self, row: Row) -> CallbackRow:
-        send = functools.partial(self._trainer.call, row["seed"])
-        return CallbackRow(row, Envs(send, lambda: self._is_training))
+        trainer = self._trainer
+        seed_state = next(x for x in trainer.positions if x.seed == row["seed"])
+        envs = Envs(functools.partial(trainer.call, row["seed"]), lambda: self._is_training)
+        return CallbackRow(row, envs, functools.partial(trainer.policy, seed_state))
 
     def _warn_of_one_start(self) -> bool:
         """Called while no episode has ended. Returns whether it need not be called again."""
@@ -303,21 +292,25 @@ def _introduction(setup: Setup, total: int, *, resuming: bool) -> str:
         origin = f" Its settings start from the preset for {config.env}."
     if config.reason:
         origin = f" auto chose {config.agent.name}, as {config.reason}."
-    text = f"Training {config.agent.name} for {total:,} steps, {seeds}{placement}, on {where}."
+    budgets = [f"{total:,} steps"] * bool(config.options.steps)
+    budgets += [f"{config.options.minutes or 0:g} minutes"] * bool(config.options.minutes)
+    text = (
+        f"Training {config.agent.name} for {' or '.join(budgets)}, {seeds}{placement}, on {where}."
+    )
     return text + origin * (not resuming)
 
 
-def _finish_resuming(
-    config: RunConfig, trainer: Trainer, folder: RunFolder, display: Progress
-) -> None:
+def _finish_resuming(trainer: Trainer, folder: RunFolder | None, display: Progress) -> None:
     """Once the checkpoints are known to fit, write the new total to the config."""
+    config, left_ray = trainer.config, False
     if trainer.steps > trainer.intervals.last * trainer.intervals.steps_per_iteration:
         raise UpslopeError(
             f"steps is the new total, and the run has already made {trainer.steps:,}, more than "
             f"{config.options.steps:,}. Give a larger number."
         )
-    left_ray = read_config(folder.path / CONFIG).get("ray_workers") and not config.layout
-    write_config(folder.path / CONFIG, config.to_values(INIT))
+    if folder:
+        left_ray = bool(read_config(folder.path / CONFIG).get("ray_workers")) and not config.layout
+        write_config(folder.path / CONFIG, config.to_values(INIT))
     is_whole = all(seed_state.state.env_state is not None for seed_state in trainer.positions)
     restart = "" if is_whole else " Open episodes start again."
     if left_ray:

@@ -23,14 +23,17 @@ from upslope.core.interfaces import BuiltAgent
 from upslope.core.prng import Stream, as_key, key_data
 from upslope.core.spaces import Spaces, Tree
 from upslope.core.transitions import Rollout, StepResult, TimeStep, next_timestep
-from upslope.inference.policy import Policy, PolicyMetadata, required_mask
+from upslope.inference.policy import Policy, required_mask
+from upslope.inference.policy_data import PolicyMetadata
 from upslope.io import container, serialization
 from upslope.io.addon_serialization import recall_addons, record_addons
+from upslope.nets.encoder import observation_keys
 from upslope.registry import all_schedules, build
 from upslope.runners import base
 from upslope.runners.base import LearnResult, RunState, Schedules
 from upslope.training.auto import Auto
 from upslope.training.extract_policies import PolicyExtractor
+from upslope.training.goals import with_goal_functions
 from upslope.training.memory_check import check_memory
 from upslope.training.run_config import check_same_settings, settings_for
 from upslope.training.run_options import RunOptions
@@ -115,7 +118,8 @@ class Learner:
         addons: Sequence[Any] = (),
     ) -> None:
         settings = settings_for(agent, None)
-        self._start(settings, Spaces.of(observation_space, action_space), steps, seed, addons)
+        spaces = Spaces.of(observation_space, action_space, observation_keys(settings.values()))
+        self._start(settings, spaces, steps, seed, addons)
         for checked in (self._settings, *self._addons):
             if isinstance(checked, Config):
                 checked.refuse_unused()
@@ -149,7 +153,7 @@ class Learner:
         self._first_obs: list[Tree] = []
 
     def _build(self, spaces: Spaces) -> None:
-        self._agent = build(self._settings, spaces, self._addons)
+        self._agent = build(self._settings, spaces, with_goal_functions(self._addons, spaces))
         self._extractor = PolicyExtractor(self._settings, self._agent)
         self._programs = _programs(self._agent)
         self._length, size = self._agent.rollout_shape

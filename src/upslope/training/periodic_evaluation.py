@@ -3,14 +3,16 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from upslope.core.errors import UpslopeError, UpslopeWarning
 from upslope.core.prng import Stream, env_seed
 from upslope.envs.spec import EnvSpec
-from upslope.inference.evaluate import EvalOptions, Evaluation, Evaluator
-from upslope.inference.policy import PolicyData
+from upslope.inference.evaluation import EvalOptions, Evaluation, by_metric
+from upslope.inference.evaluator import Evaluator
+from upslope.inference.policy_data import PolicyData
 from upslope.logging.metrics import Row
 from upslope.training.run_options import RunOptions
 
@@ -21,12 +23,15 @@ _SCORING, _CHOOSING, _CONFIRMING = 1, 2, 4
 class PeriodicEvaluator:
     """Every seed of every run meets the same episodes. A failure never stops the training."""
 
-    def __init__(self, options: RunOptions, env_spec: EnvSpec, *, is_separate: bool) -> None:
+    def __init__(
+        self, options: RunOptions, env_spec: EnvSpec, *, is_separate: bool, costs: Any = ()
+    ) -> None:
         self._options, self._env_spec, self._is_separate = options, env_spec, is_separate
         playing = EvalOptions(
             episodes=options.eval_episodes,
             sample=options.eval_sample,
             max_episode_steps=options.max_episode_steps,
+            costs=tuple(costs),
         )
         self._evaluator = Evaluator(env_spec, playing, 1 if options.eval_share else None)
         self._failures: set[str] = set()
@@ -69,7 +74,7 @@ class PeriodicEvaluator:
         if (count := len(result.returns)) < self._options.eval_episodes:
             row["eval/episodes"] = count
         if count:
-            row |= {"eval/return": result.mean, "eval/length": float(result.lengths.mean())}
+            row |= _means(result)
         return row
 
     def choose(
@@ -84,10 +89,10 @@ class PeriodicEvaluator:
             row |= {"eval/member": int(np.argmax(means)), "eval/team_return": float(np.mean(means))}
         return row
 
-    def confirm(self, trained: PolicyData) -> float:
-        """The mean on episodes that have had no part in any choice, or NaN if that failed."""
+    def confirm(self, trained: PolicyData) -> Row:
+        """The means on episodes that have had no part in any choice, or none if that failed."""
         result = self._play(trained, _CONFIRMING, lambda: False, math.inf)
-        return math.nan if result is None else result.mean
+        return {} if result is None else _means(result)
 
     def close(self) -> None:
         self._evaluator.close()
@@ -110,3 +115,7 @@ class PeriodicEvaluator:
                 warnings.warn(f"{message}goes on. {error}", UpslopeWarning, stacklevel=1)
             return None
         return result
+
+
+def _means(result: Evaluation) -> Row:
+    return {f"eval/{name}": float(np.nanmean(x)) for name, x in by_metric(result).items()}

@@ -14,6 +14,7 @@ from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeWarning
 from upslope.envs import atari
 from upslope.registry import agent_name, defaults_of
+from upslope.training.auto import Auto
 
 
 class Preset(NamedTuple):
@@ -281,6 +282,8 @@ def tuned_for(name: str, env_id: Any, env_kwargs: Any = None) -> Preset | None:
 
 def preset(name: str, env_id: str, **overrides: Any) -> AgentConfig:
     """The settings tuned for an environment, or the agent's defaults if there are none."""
+    if agent_name(name) == Auto.name:
+        return Auto(given=overrides)
     agent = defaults_of(name)
     tuned = tuned_for(name, env_id)
     is_known = (

@@ -5,8 +5,9 @@ import math
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from upslope.addons.hindsight import Hindsight
 from upslope.addons.listing import NAMED, checked_addons, named_addons
 from upslope.config.agent_config import AgentConfig
 from upslope.config.aliases import OTHER_LIBRARIES, unknown_setting
@@ -14,11 +15,12 @@ from upslope.config.fields import Config
 from upslope.core.errors import UpslopeError, brief
 from upslope.envs.grid_task import pinned
 from upslope.envs.registry import names_code
-from upslope.envs.spec import EnvSpec
+from upslope.envs.spec import EnvSpec, check_names
 from upslope.io import serialization
 from upslope.io.addon_serialization import record_addons
+from upslope.io.config_file import ARGUMENTS
 from upslope.learning.addon import Addon, BonusAddon
-from upslope.registry import AGENTS, agent_name, given_agent
+from upslope.registry import AGENTS, given_agent
 from upslope.runners.ray.config import Layout
 from upslope.training.auto import DEFAULT_STEPS, Auto, Choice
 from upslope.training.presets import preset, tuned_for
@@ -26,6 +28,16 @@ from upslope.training.run_options import EVAL_OPTIONS, RunOptions
 
 _EVAL_SHARE = 0.2
 _AUTOMATIC_SIZES = "num_envs", "rollout_steps", "replay_capacity"
+
+
+class Change(NamedTuple):
+    """A setting that was changed when a run was resumed. A new schedule spans `step` to `until`."""
+
+    setting: str
+    before: Any
+    step: int = -1
+    """Negative until the run's position is known."""
+    until: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +48,11 @@ class RunConfig:
     env: Any
     options: RunOptions
     env_kwargs: Mapping[str, Any] | None = None
+    reset_options: Mapping[str, Any] | None = None
     eval_env: Any = None
+    eval_env_kwargs: Mapping[str, Any] | None = None
+    eval_reset_options: Mapping[str, Any] | None = None
+    changes: tuple[Change, ...] = ()
     init: Any = None
     addons: tuple[Addon, ...] = ()
     evaluates: bool = False
@@ -50,13 +66,9 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "addons", checked_addons(self.addons or ()))
-        kwargs = self.env_kwargs
-        if not (
-            kwargs is None
-            or (isinstance(kwargs, Mapping) and all(isinstance(k, str) for k in kwargs))
-        ):
-            raise UpslopeError(f"env_kwargs must map names to values, not be {brief(kwargs)}.")
-        values = *pinned(self.env, kwargs), pinned(self.eval_env)[0]
+        for name in ARGUMENTS:
+            check_names(getattr(self, name), name)
+        values = *pinned(self.env, self.env_kwargs), pinned(self.eval_env)[0]
         for name, value in zip(("env", "env_kwargs", "eval_env"), values, strict=True):
             object.__setattr__(self, name, value)
 
@@ -75,7 +87,7 @@ class RunConfig:
         agent_fields = {name for kind in kinds for name in kind.values()}
         option_fields, own_fields = (
             _field_names(RunOptions),
-            {"env", "env_kwargs", "eval_env", "init", "addons"},
+            {"env", "eval_env", "init", "addons", "changes", *ARGUMENTS},
         )
         known = {"agent", "agent_class", *agent_fields, *option_fields, *own_fields, *NAMED}
         for name in sorted(values.keys() - known):
@@ -98,7 +110,8 @@ class RunConfig:
             has_preset=has_preset(agent, values["env"], values.get("env_kwargs")),
             options=RunOptions(**among(option_fields)),
             addons=(*checked_addons(values.get("addons") or ()), *named_addons(values)),
-            **among(own_fields - {"addons"}),
+            changes=_changes(values.get("changes") or ()),
+            **among(own_fields - {"addons", "changes"}),
         )
 
     def to_values(self, init_file: str) -> dict[str, Any]:
@@ -108,11 +121,38 @@ class RunConfig:
             "env": serialization.record_env(self.env),
             "env_kwargs": serialization.record(dict(self.env_kwargs or {})),
             "eval_env": serialization.record_env(self.eval_env),
+            **{
+                name: serialization.record(dict(arguments))
+                for name in ARGUMENTS[1:]
+                if (arguments := getattr(self, name)) is not None
+            },
             "init": None if self.init is None else init_file,
             **record_addons(self.addons),
             **self.options.values(),
             **serialization.record_settings(self.agent),
+            **({"changes": [x._asdict() for x in self.changes]} if self.changes else {}),
         }
+
+    @property
+    def has_own_evaluation(self) -> bool:
+        """Whether evaluations play other episodes than training does."""
+        own = self.eval_env, self.eval_env_kwargs, self.eval_reset_options
+        return any(x is not None for x in own)
+
+    @property
+    def eval_setting(self) -> tuple[Any, Mapping[str, Any] | None, Mapping[str, Any] | None]:
+        """The environment that evaluations play, its arguments and its reset options."""
+        return eval_setting_of(vars(self))
+
+    @property
+    def cost_limits(self) -> dict[str, float]:
+        return {key: x for addon in self.addons for key, x in addon.cost_limits.items()}
+
+    def dated(self, step: int) -> "RunConfig":
+        """With the step at which its new `changes` take effect."""
+        now: dict[str, Any] = {"step": step, "until": self.options.steps}
+        changes = (x._replace(**now) if x.step < 0 else x for x in self.changes)
+        return dataclasses.replace(self, changes=tuple(changes))
 
     @property
     def layout(self) -> Layout | None:
@@ -123,14 +163,17 @@ class RunConfig:
         """With the choice of "auto" in its place. `init` is the agent of the initial policy."""
         if not isinstance(self.agent, Auto):
             return self
-        steps = self.options.steps or DEFAULT_STEPS
+        steps = self.options.steps or (None if self.options.minutes else DEFAULT_STEPS)
+        replays = any(isinstance(addon, Hindsight) for addon in self.addons)
         if init:
             sizes = dict.fromkeys(init.values().keys() & _AUTOMATIC_SIZES)
             choice = self.agent.applied_to(
                 Choice(init.changed(**sizes), "it trained the init policy")
             )
         else:
-            choice = self.agent.choose(env_spec.spaces, steps, compiled=bool(env_spec.compiled))
+            choice = self.agent.choose(
+                env_spec.spaces, steps, compiled=bool(env_spec.compiled), replays=replays
+            )
         options = dataclasses.replace(self.options, steps=steps)
         return dataclasses.replace(self, agent=choice.agent, reason=choice.reason, options=options)
 
@@ -148,14 +191,20 @@ class RunConfig:
                 "and each worker needs an environment. Lower one or raise the other."
             )
         steps = self._steps()
-        by_default = self.evaluates and self.eval_env is None and self._has_spare_env(env_spec)
-        evaluates = self.eval_env is not None or by_default
+        by_default = (
+            self.evaluates and not self.has_own_evaluation and self._has_spare_env(env_spec)
+        )
+        needs_interval = (self.has_own_evaluation or by_default) and not self.options.evaluates
+        minutes = self.options.minutes
         share = _EVAL_SHARE if by_default and not env_spec.compiled else None
         options = dataclasses.replace(
             self.options,
             steps=steps,
             compiled=env_spec.compiled is not None,
-            eval_every=self.options.eval_every or (max(1, steps // 10) if evaluates else None),
+            eval_every=max(1, steps // 10)
+            if needs_interval and steps and not minutes
+            else self.options.eval_every,
+            eval_minutes=minutes / 10 if needs_interval and minutes else self.options.eval_minutes,
             eval_share=self.options.eval_share or share,
         )
         return dataclasses.replace(self, agent=agent, options=options)
@@ -170,7 +219,7 @@ class RunConfig:
                 "checkpoint_every has no effect without a folder. Name one with out=."
             )
         is_team = self.agent.member is not self.agent  # Its best member is found by evaluating.
-        for name in () if self.options.eval_every or is_team else EVAL_OPTIONS:
+        for name in () if self.options.evaluates or is_team else EVAL_OPTIONS:
             if getattr(self.options, name) != getattr(RunOptions, name):
                 raise UpslopeError(
                     f"{name} is for evaluations, and this run has none. Set eval_every too, or "
@@ -181,9 +230,9 @@ class RunConfig:
     def needs_several_envs(self) -> bool:
         """Whether more than one instance of the environment would be open at once."""
         options = self.options
-        evaluates = options.eval_every or self.evaluates or options.tensorboard_details
+        evaluates = options.evaluates or self.evaluates or options.tensorboard_details
         has_more = self.agent.values()["num_envs"] != 1 or options.seeds > 1
-        return bool(has_more or evaluates or self.eval_env is not None)
+        return bool(has_more or evaluates or self.has_own_evaluation)
 
     @property
     def _processes(self) -> int:
@@ -206,13 +255,13 @@ class RunConfig:
         usual = agent.resolved(None).values()["num_envs"]
         return agent.changed(num_envs=usual * math.ceil(layout.workers / usual))
 
-    def _steps(self) -> int:
-        if self.options.steps:
+    def _steps(self) -> int | None:
+        if self.options.steps or self.options.minutes:
             return self.options.steps
         if not (tuned := tuned_for(self.agent.name, self.env, self.env_kwargs)):
             raise UpslopeError(
                 f"There is no {self.agent.name} preset for this environment, so say how long to "
-                "train: steps=200_000, or --steps 2e5."
+                "train: steps=200_000, or --steps 2e5; or minutes=10."
             )
         return tuned.steps
 
@@ -253,7 +302,7 @@ class RunConfig:
                 f"seeds={options.seeds} needs an environment for each seed, and an instance is "
                 f"never cloned. Run one seed, {advice}"
             )
-        evaluates = options.eval_every or self.eval_env is not None
+        evaluates = options.evaluates or self.has_own_evaluation
         if (
             env_spec.is_borrowed
             and evaluates
@@ -271,7 +320,9 @@ class RunConfig:
         needs = {
             f"num_envs={num_envs}": num_envs not in (None, most),
             f"seeds={options.seeds}": is_here and options.seeds > 1,
-            "eval_every": is_here and options.eval_every and self.eval_env is None,
+            "eval_every": is_here
+            and (options.evaluates or self.has_own_evaluation)
+            and self.eval_env is None,
             "tensorboard": is_here and set(options.tensorboard_details) - {"weights"},
         }
         for name in (name for name, is_needed in needs.items() if is_needed):
@@ -295,6 +346,15 @@ def _require_room_for(layout: Layout, env_spec: EnvSpec) -> None:
         )
 
 
+def eval_setting_of(values: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    """`RunConfig.eval_setting`, from a config's values."""
+    kwargs, options = values.get("eval_env_kwargs"), values.get("eval_reset_options")
+    if values.get("eval_env") is not None:
+        return values["eval_env"], kwargs, options
+    kwargs = {**(values.get("env_kwargs") or {}), **(kwargs or {})}
+    return values.get("env"), kwargs, values.get("reset_options") if options is None else options
+
+
 def has_preset(agent: Any, env: Any, env_kwargs: Any) -> bool:
     """Whether the `agent` argument stands for a preset."""
     return isinstance(agent, str) and bool(tuned_for(agent, env, env_kwargs))
@@ -304,8 +364,6 @@ def settings_for(agent: Any, env: Any, env_kwargs: Any = None, /, **overrides: A
     """Read the `agent` argument: a settings object, or a name, which means the preset."""
     if isinstance(agent := given_agent(agent), AgentConfig):
         return agent.changed(**overrides) if overrides else agent
-    if isinstance(agent, str) and agent_name(agent) == Auto.name:
-        return Auto(given=overrides)
     if isinstance(agent, str):
         return preset(agent, env if has_preset(agent, env, env_kwargs) else "", **overrides)
     raise UpslopeError(
@@ -328,18 +386,34 @@ def check_no_recorded_code(value: Any, name: str, how: str) -> None:
         )
 
 
-def check_same_settings(recorded: AgentConfig, given: Any) -> None:
-    """A setting left at its default takes the recorded value. Any other must equal it."""
+def changed_settings(recorded: AgentConfig, given: Any) -> dict[str, Any]:
+    """The given agent's values that differ from the recorded ones. A default is no change."""
     if getattr(given, "name", None) != recorded.name or not isinstance(given, AgentConfig):
         raise UpslopeError(f"agent must be up.{type(recorded).__name__}(...), not {brief(given)}.")
     defaults, before = {x.name: x.default for x in given.fields()}, recorded.values()
     unused = {x.name for x in recorded.changed(**_switched(recorded, given)).unused()}
-    for name, value in given.values().items():
-        if value not in (defaults[name], before[name]) and name not in unused:
-            raise UpslopeError(
-                f"This was saved with {name}={before[name]}, not {value}, and keeps its settings. "
-                "To change them, start a new run from its policy with init=."
-            )
+    return {
+        name: value
+        for name, value in given.values().items()
+        if value not in (defaults[name], before[name]) and name not in unused
+    }
+
+
+def check_same_settings(recorded: AgentConfig, given: Any) -> None:
+    """A setting left at its default takes the recorded value. Any other must equal it."""
+    for name, value in changed_settings(recorded, given).items():
+        raise UpslopeError(
+            f"This was saved with {name}={recorded.values()[name]}, not {value}, and keeps its "
+            "settings. To change them, start a new run from its policy with init=."
+        )
+
+
+def _changes(entries: Any) -> tuple[Change, ...]:
+    try:
+        changes = [Change(**entry) for entry in entries]
+        return tuple(x._replace(step=int(x.step), until=x.until and int(x.until)) for x in changes)
+    except (TypeError, ValueError):
+        raise UpslopeError(f"changes is what resume records, not {brief(entries)}.") from None
 
 
 def _switched(recorded: AgentConfig, given: AgentConfig) -> dict[str, Any]:

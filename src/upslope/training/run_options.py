@@ -20,6 +20,9 @@ class RunOptions(Config):
     steps: int | None = setting(
         None, "Transitions per seed; none is the preset's budget.", least=1, most=_MOST_STEPS
     )
+    minutes: float | None = setting(
+        None, "Wall time for the whole run, in place of steps or beside it.", above=0
+    )
     seed: int = setting(0, "The first seed.", least=0, most=2**63)
     seeds: int = setting(1, "How many seeds to run.", least=1, most=10_000)
     compiled: bool | None = setting(None, "Use the environment's JAX port; none is if it has one.")
@@ -33,6 +36,9 @@ class RunOptions(Config):
     ray_queue_rollouts: int = with_default(Ray, "queue_rollouts", Ray.queue_rollouts)
     eval_every: int | None = setting(
         None, "Transitions between evaluations; the command line's default is steps / 10.", least=1
+    )
+    eval_minutes: float | None = setting(
+        None, "Wall time between evaluations, in a run with minutes.", above=0
     )
     eval_episodes: int = setting(10, "Episodes in each evaluation.", least=1, most=10_000_000)
     eval_sample: bool = setting(False, "Sample actions in evaluations, not greedy ones.")
@@ -59,6 +65,8 @@ class RunOptions(Config):
         super().__post_init__()
         for kind in self.tensorboard_details:
             one_of("tensorboard detail", kind, _DETAILS)
+        if self.eval_minutes and not self.minutes:
+            raise UpslopeError("eval_minutes needs minutes. Set that, or use eval_every.")
         for name in RAY_OPTIONS:
             if getattr(self, name) != getattr(RunOptions, name) and not self.ray_workers:
                 raise UpslopeError(
@@ -67,6 +75,11 @@ class RunOptions(Config):
         if self.ray and (self.devices > 1 or self.env_workers):
             other = "env_workers" if self.env_workers else "devices"
             raise UpslopeError(f"Ray and {other} are two ways to distribute a run. Leave one out.")
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether evaluations are made during the run."""
+        return bool(self.eval_every or self.eval_minutes)
 
     @property
     def tensorboard_details(self) -> tuple[str, ...]:

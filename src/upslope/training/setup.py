@@ -1,6 +1,7 @@
 """A run's environments and initial policy, checked before anything is written."""
 
 import contextlib
+import dataclasses
 import os
 from typing import NamedTuple
 
@@ -17,7 +18,9 @@ from upslope.inference.policy import Policy, load_with_code, parts_of, snapshot_
 from upslope.io import container
 from upslope.io.checkpoint import saved_spaces
 from upslope.io.run_folder import CHECKPOINT, RunFolder, policy_files
+from upslope.nets.encoder import observation_keys
 from upslope.registry import build
+from upslope.training.goals import with_goal_functions
 from upslope.training.run_config import RunConfig
 
 # Workers take about a second to start, and each exchange with them costs a fraction of this step.
@@ -40,20 +43,25 @@ class Setup(NamedTuple):
 
 def probed(config: RunConfig, stack: contextlib.ExitStack) -> Probe:
     """Probe a config's environment. Its spare instances are closed with the stack."""
-    env_spec = resolve(config.env, config.env_kwargs, config.options.compiled)
+    keys, compiled = observation_keys(config.agent.values()), config.options.compiled
+    env_spec = resolve(config.env, config.env_kwargs, compiled, keys, config.reset_options)
     stack.callback(env_spec.close)
     apart = bool(config.options.env_workers or config.options.ray)
     return probe(env_spec, needs_several=config.needs_several_envs, apart=apart)
 
 
 def set_up(
-    config: RunConfig, found: Probe, resumed: RunFolder | None, stack: contextlib.ExitStack
+    config: RunConfig, found: Probe, resumed: RunFolder | Spaces | None, stack: contextlib.ExitStack
 ) -> Setup:
     """Observations are stored as the checkpoint or the init policy has them, or else as probed."""
     env_spec, init = found.source, _starting_policy(config)
     config = config.chosen(env_spec, parts_of(init).settings if init else None)
-    checkpoint = resumed.file(config.options.seed, CHECKPOINT) if resumed else None
-    if checkpoint and checkpoint.exists():
+    checkpoint = (
+        resumed.file(config.options.seed, CHECKPOINT) if isinstance(resumed, RunFolder) else None
+    )
+    if isinstance(resumed, Spaces):
+        env_spec = _read_like(env_spec, resumed, "The run")
+    elif checkpoint and checkpoint.exists():
         env_spec = _read_like(env_spec, saved_spaces(checkpoint), "The checkpoint")
     elif init:
         env_spec = _read_like(env_spec, parts_of(init).agent.spaces, "The init policy")
@@ -61,14 +69,16 @@ def set_up(
         raw = env_spec.spaces.observation.changed(lambda _: {"offset": None})
         env_spec = env_spec.with_spaces(env_spec.spaces._replace(observation=raw))
     config = config.settled(env_spec, is_new=not resumed)
+    addons = with_goal_functions(config.addons, env_spec.spaces, env_spec)
+    config = dataclasses.replace(config, addons=addons)
     workers, notes = _workers(config, env_spec, found.seconds_per_step)
     if env_spec.only_one and not (workers or config.layout):
         notes.append(f"Only one environment is used, since {env_spec.only_one}.")
     if found.crash:
         notes.append(f"In a trial before training: {found.crash.splitlines()[0]}")
-    if config.eval_env is not None and config.env_kwargs:
-        notes.append("env_kwargs apply to env, and not to eval_env.")
-    eval_spec = _eval_spec(config, env_spec, stack)
+    if config.eval_env is not None and config.env_kwargs and config.eval_env_kwargs is None:
+        notes.append("env_kwargs apply to env, and not to eval_env, which takes eval_env_kwargs.")
+    eval_spec = evaluation_spec(config, env_spec, stack)
     return Setup(config, env_spec, eval_spec, init, workers, notes, found.has_one_start)
 
 
@@ -113,7 +123,7 @@ def _workers(
         return options.env_workers or 0, []
     most = min(count, usable_cores())
     saving = seconds_per_step * (1 - 1 / most)
-    total = saving * (options.steps or 0)
+    total = saving * (options.steps or 60 * (options.minutes or 0) / max(seconds_per_step, 1e-9))
     if saving * count <= _LEAST_STEP_SAVING_SECONDS or total <= _LEAST_RUN_SAVING_SECONDS:
         return 0, []
     if config.is_command or env_spec.package:
@@ -125,12 +135,17 @@ def _workers(
     ]
 
 
-def _eval_spec(config: RunConfig, env_spec: EnvSpec, stack: contextlib.ExitStack) -> EnvSpec:
-    if config.eval_env is None:
+def evaluation_spec(config: RunConfig, env_spec: EnvSpec, stack: contextlib.ExitStack) -> EnvSpec:
+    """The environment that evaluations play. It need not have what only critics read."""
+    if not config.has_own_evaluation:
         return env_spec
-    other = resolve(config.eval_env, None, None if env_spec.compiled else False)
+    (env, kwargs, options), values = config.eval_setting, config.agent.values()
+    keys = observation_keys(values, is_acting=True)
+    other = resolve(env, kwargs, None if env_spec.compiled else False, keys, options)
     stack.callback(other.close)
-    env_spec.spaces.require_match(other.spaces, "eval_env does not fit. The policy")
+    seen = env_spec.spaces.observation.without(keys.optional)
+    ours = env_spec.spaces._replace(observation=seen)
+    ours.require_match(other.spaces, "eval_env does not fit. The policy")
     if not (env_spec.compiled or other.compiled or config.options.env_workers or config.layout):
         _require_independence(env_spec, other)
     return other.with_spaces(other.spaces.read_like(env_spec.spaces))

@@ -58,7 +58,7 @@ class TensorBoardLogger:
     def write(self, rows: Sequence[Row], trainer: Trainer, stopping: Callable[[], bool]) -> None:
         for row in rows:
             self._write_scalars(row)
-            period = _HISTOGRAMS_PER_RUN * row["steps"] // trainer.intervals.steps
+            period = _HISTOGRAMS_PER_RUN * row["steps"] // trainer.intervals.expected_steps
             if self._diagnostics and period != self._last_period.get(row["seed"]):
                 self._last_period[row["seed"]] = period
                 seed_state = next(x for x in trainer.positions if x.seed == row["seed"])

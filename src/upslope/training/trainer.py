@@ -1,6 +1,7 @@
 """The training loop: all seeds advance together, chunk by chunk, and report between chunks."""
 
 import contextlib
+import dataclasses
 import math
 import time
 import warnings
@@ -15,20 +16,23 @@ from upslope.core.errors import UpslopeError, UpslopeWarning
 from upslope.core.interfaces import BuiltAgent, Hyperparameters
 from upslope.envs.spec import EnvSpec
 from upslope.envs.vector_env import EnvCall
-from upslope.inference.policy import Policy, PolicyData, PolicyMetadata, load, parts_of
+from upslope.inference.policy import Policy, load, parts_of
+from upslope.inference.policy_data import PolicyData, PolicyMetadata
 from upslope.io import serialization
 from upslope.io.checkpoint import SeedState, read_checkpoint, save_checkpoint
 from upslope.io.run_folder import BEST, CHECKPOINT, METRICS, POLICY, RunFolder
 from upslope.logging.metrics import MetricsAccumulator, Row
-from upslope.registry import all_schedules
-from upslope.runners.base import RESTARTS, Abandoned, Schedules
+from upslope.runners.base import RESTARTS, Abandoned
 from upslope.runners.devices import Placement
+from upslope.training.best import BestPolicies
 from upslope.training.extract_policies import PolicyExtractor
 from upslope.training.final_checks import recent_returns
+from upslope.training.in_memory import InMemory
 from upslope.training.intervals import Intervals
 from upslope.training.make_runner import make_runner
 from upslope.training.periodic_evaluation import PeriodicEvaluator
 from upslope.training.run_config import RunConfig
+from upslope.training.timetable import Timetable
 
 _MOST_SECONDS_UNSAVED = 300.0
 
@@ -45,38 +49,40 @@ class Trainer:
         folder: RunFolder | None,
         workers: int = 0,
     ) -> None:
-        options = config.options
-        assert options.steps
+        options, limits = config.options, config.cost_limits
         self._config, self._agent, self._env_spec, self._folder = config, agent, env_spec, folder
         self._evaluator = PeriodicEvaluator(
-            options, eval_spec, is_separate=eval_spec is not env_spec
+            options, eval_spec, is_separate=eval_spec is not env_spec, costs=limits
         )
-        self._compiles_evaluation = bool(options.eval_every and eval_spec.compiled)
-        self.intervals = Intervals(
-            int(np.prod(agent.rollout_shape)),
-            options.steps,
-            options.schedule_steps or options.steps,
-            options.eval_every,
-            options.checkpoint_every,
-        )
-        span = self.intervals.iterations_in(self.intervals.schedule_steps)
-        self._linear_schedules = all_schedules(config.agent, config.addons)
-        self._schedules = Schedules.of(self._linear_schedules, span, self.intervals.last)
-        sizes = agent.batch_sizes(self._schedules.at(np.float32(0)))
-        self._placement = Placement(options.devices, sizes)
+        self._compiles_evaluation = bool(options.evaluates and eval_spec.compiled)
+        self._timetable = Timetable(config, int(np.prod(agent.rollout_shape)))
+        schedules = self._timetable.schedules
+        self._placement = Placement(options.devices, agent.batch_sizes(schedules.at(np.float32(0))))
         self._runner = make_runner(
-            config, agent, env_spec, self._schedules, self._placement, self.intervals.last, workers
+            config, agent, env_spec, schedules, self._placement, self.intervals.last, workers
         )
         self.positions: list[SeedState] = []
         self.history: list[Row] = []
         self._extractor = PolicyExtractor(config.agent, agent)
         self._chosen: dict[int, int] = {}
         """For each seed's team, the member that was last found best."""
-        self.best: dict[int, Policy] = {}
-        """By seed, the policy with the best evaluation so far."""
+        self.best = BestPolicies(limits, folder)
         self._saved: dict[int, tuple[tuple[int, int], float]] = {}
         self._clock = time.monotonic()
         self._compile_seconds = 0.0
+
+    @property
+    def config(self) -> RunConfig:
+        """As it is to be recorded. Once time has run out, schedules keep the span that they had."""
+        config, intervals = self._config, self.intervals
+        if config.options.minutes and self.positions and self._iteration >= intervals.last:
+            span = intervals.span * intervals.steps_per_iteration
+            return dataclasses.replace(config, options=config.options.changed(schedule_steps=span))
+        return config
+
+    @property
+    def intervals(self) -> Intervals:
+        return self._timetable.intervals
 
     @property
     def steps(self) -> int:
@@ -88,20 +94,25 @@ class Trainer:
         """Whether any seed has made an iteration."""
         return any(seed_state.iteration for seed_state in self.positions)
 
-    def begin(self, snapshot: Any | None, resumes: int = 0) -> None:
-        """Start each seed, or restore it from its checkpoint."""
+    def begin(self, snapshot: Any | None, resumes: int = 0, kept: InMemory | None = None) -> None:
+        """Start each seed, or restore it from its checkpoint or from what was `kept`."""
         options = self._config.options
         snapshot = jax.device_get(snapshot)  # Its device would otherwise become the run's.
         for seed in range(options.seed, options.seed + options.seeds):
             start = SeedState(
                 seed, self._runner.start(seed, snapshot), 0, MetricsAccumulator.empty(), 0.0
             )
+            start = kept.restored(seed - options.seed, start) if kept else start
             self.positions.append(self._restored(self._folder, start) if self._folder else start)
         if self._folder:
             for seed_state in self.positions:
                 self.history += self._rows_on_file(self._folder, seed_state)
             self.history.sort(key=lambda row: (row["steps"], row["seed"]))
-            self._chosen = {x["seed"]: x["eval/member"] for x in self.history if "eval/member" in x}
+        self._chosen = {x["seed"]: x["eval/member"] for x in self.history if "eval/member" in x}
+        self._config = self._config.dated(self.steps)
+        self._timetable = Timetable(self._config, self.intervals.steps_per_iteration)
+        self._timetable.begin(self._iteration, self._seconds, self._seconds)
+        self._runner.reschedule(self._timetable.schedules)
         self.save()
         if self._iteration < self.intervals.last:
             seeds = [seed_state.seed for seed_state in self.positions]
@@ -110,6 +121,7 @@ class Trainer:
                     thread.submit(self._evaluator.compile, parts_of(self.policy(self.positions[0])))
                 self._runner.prepare(seeds, [x.state for x in self.positions], resumes)
         self._compile_seconds = time.monotonic() - self._clock
+        self._timetable.begin(self._iteration, self._seconds, self._seconds + self._compile_seconds)
 
     def chunks(self, stopping: Callable[[], bool]) -> Iterator[list[Row]]:
         """Train to the end, giving the new rows, if any, after each chunk."""
@@ -126,9 +138,11 @@ class Trainer:
                 started = time.monotonic()
                 self._advance_to(goal, stopping)
                 pace = (goal - now) / max(time.monotonic() - started, 1e-6)
-                length = int(
-                    np.clip(pace * self._runner.chunk_seconds, 1, self._runner.longest_chunk)
-                )
+                seconds = min(self._runner.chunk_seconds, self._timetable.longest_wait)
+                length = int(np.clip(pace * seconds, 1, self._runner.longest_chunk))
+                if self._config.options.minutes:
+                    self._timetable.read_clock(self._iteration, self._seconds)
+                    self._runner.reschedule(self._timetable.schedules)
                 yield self._settle(stopping)
 
     def save(self) -> None:
@@ -136,11 +150,11 @@ class Trainer:
         for seed_state in self.positions:
             self._save(seed_state)
 
-    def policy(self, seed_state: SeedState, eval_return: float | None = None) -> Policy:
+    def policy(self, seed_state: SeedState) -> Policy:
         """A seed's current policy."""
-        return Policy(self.members(seed_state, eval_return)[self._chosen.get(seed_state.seed, 0)])
+        return Policy(self.members(seed_state)[self._chosen.get(seed_state.seed, 0)])
 
-    def members(self, seed_state: SeedState, eval_return: float | None = None) -> list[PolicyData]:
+    def members(self, seed_state: SeedState) -> list[PolicyData]:
         """The policy of each member of a seed's team, or the only one."""
         rows = self.rows_of(seed_state.seed)
         metadata = PolicyMetadata(
@@ -149,8 +163,7 @@ class Trainer:
             seed_state.seed,
             seed_state.iteration * self.intervals.steps_per_iteration,
             bool(seed_state.state.saw_masks),
-            eval_return,
-            self._env_spec.preprocessing,
+            preprocessing=self._env_spec.preprocessing,
             screen=self._env_spec.screen,
             episode_steps=max((row.get("episode/length", 0) for row in rows), default=0),
             training_returns=recent_returns(rows),
@@ -166,7 +179,7 @@ class Trainer:
 
     def hyperparameters(self, seed_state: SeedState) -> Hyperparameters:
         """The scheduled values at a seed's last iteration."""
-        return self._schedules.at(np.float32(seed_state.iteration - 1))
+        return self._timetable.schedules.at(np.float32(seed_state.iteration - 1))
 
     def choose_members(self, stopping: Callable[[], bool]) -> None:
         """Once training is over, find each team's best member and make it the saved policy."""
@@ -185,6 +198,10 @@ class Trainer:
     @property
     def _iteration(self) -> int:
         return min(seed_state.iteration for seed_state in self.positions)
+
+    @property
+    def _seconds(self) -> float:
+        return max(seed_state.seconds for seed_state in self.positions)
 
     def _advance_to(self, goal: int, stopping: Callable[[], bool]) -> None:
         """After a kill some seeds may be ahead. They wait for the others."""
@@ -229,7 +246,7 @@ class Trainer:
         hyperparameters = self.hyperparameters(seed_state)
         scheduled = [
             name
-            for name, schedule in self._linear_schedules.items()
+            for name, schedule in self._timetable.lines.items()
             if schedule.start != schedule.end
         ]
         return {
@@ -245,55 +262,21 @@ class Trainer:
 
     def _evaluate(self, seed_state: SeedState, row: Row, stopping: Callable[[], bool]) -> Row:
         rows = [*self.rows_of(seed_state.seed), row]
-        total = self.intervals.last * self.intervals.steps_per_iteration
+        total = self.intervals.expected_steps
         if not (steps := self._evaluator.allowance(rows, total, self._agent.rollout_shape[1])):
             return {}
         size = len(self.members(seed_state))
         team = self._choose(seed_state, steps * size / (size + 1), stopping)
         chosen, spent = parts_of(self.policy(seed_state)), team.get("eval/steps", 0)
-        spent += self._rescore_best(chosen.metadata, (steps - spent) / 2, stopping)
+        half = (steps - spent) / 2
+        spent += self.best.rescore(
+            chosen.metadata, lambda x: self._evaluator.score(x, half, stopping)
+        )
         result = self._evaluator.score(chosen, steps - spent, stopping)
-        self._keep_if_best(seed_state, result)
+        share = self.intervals.share_at(seed_state.iteration - 1)
+        if all(share >= addon.ready_share for addon in self._config.addons):
+            self.best.offer(chosen, result)
         return team | result | {"eval/steps": spent + result["eval/steps"]}
-
-    def _rescore_best(
-        self, now: PolicyMetadata, most_steps: float, stopping: Callable[[], bool]
-    ) -> int:
-        """Evaluate the best policy again if the environment has changed. Returns the steps used."""
-        if now.seed not in self.best:
-            return 0
-        best = parts_of(self.best[now.seed])
-        is_same = serialization.record(best.metadata.env_kwargs) == serialization.record(
-            now.env_kwargs
-        )
-        if is_same and serialization.is_same_env(best.metadata.env, now.env):
-            return 0
-        result = self._evaluator.score(best, most_steps, stopping)
-        if (score := result.get("eval/return")) is not None:
-            metadata = best.metadata._replace(
-                env=now.env, env_kwargs=now.env_kwargs, eval_return=score
-            )
-            self._set_best(now.seed, Policy(best._replace(metadata=metadata)))
-        return int(result["eval/steps"])
-
-    def _set_best(self, seed: int, policy: Policy) -> None:
-        self.best[seed] = policy
-        if self._folder:
-            policy.save(self._folder.file(seed, BEST))
-
-    def _keep_if_best(self, seed_state: SeedState, result: Row) -> None:
-        """A score on fewer episodes cannot be compared with the others."""
-        best, share = (
-            self.best.get(seed_state.seed),
-            self.intervals.share_at(seed_state.iteration - 1),
-        )
-        if "eval/return" not in result or any(share < x.ready_share for x in self._config.addons):
-            return
-        score = result["eval/return"]
-        if not best or (
-            "eval/episodes" not in result and score >= parts_of(best).metadata.eval_return
-        ):
-            self._set_best(seed_state.seed, self.policy(seed_state, score))
 
     def _choose(
         self, seed_state: SeedState, most_steps: float, stopping: Callable[[], bool]

@@ -44,6 +44,7 @@ class Request(NamedTuple):
     """Tells apart the requests of one iteration."""
     version: int
     """How often the learner had changed its weights."""
+    schedules: Schedules
 
 
 class RolloutBatch(NamedTuple):
@@ -92,7 +93,7 @@ class RolloutWorker:
         snapshot, keys = self._begin(weights, self._state, self.rank, self._root, iteration, ticket)
         rollout, episodes = self._collector.collect((snapshot, self._env_indices[0]), keys)
         self._state, *sent = self._report(
-            weights, self._state, rollout, self._config.schedules, iteration, keys.learn
+            weights, self._state, rollout, request.schedules, iteration, keys.learn
         )
         rollout, push = jax.tree.map(np.asarray, sent)
         return RolloutBatch(rollout, push, episodes, request.version)

@@ -112,6 +112,11 @@ class RayRunner:
         for state, learner, count in zip(states, self._learners, counts, strict=True):
             yield learner.iterate(state, stopping) if count else Chunk(state, {}, {})
 
+    def reschedule(self, schedules: Schedules) -> None:
+        self._config = self._config._replace(schedules=schedules)
+        for learner in self._learners:
+            learner.schedules = schedules
+
     def call(self, index: int, request: EnvCall) -> list[Any]:
         """Rollouts that have already been requested are collected first."""
         actor_pool, workers = self._learners[index].actor_pool, self._config.layout.workers
@@ -132,7 +137,7 @@ class _Learner:
     def __init__(
         self, programs: _Programs, actor_pool: ActorPool, config: WorkerConfig, last_iteration: int
     ) -> None:
-        self._programs, self.actor_pool, self._schedules = programs, actor_pool, config.schedules
+        self._programs, self.actor_pool, self.schedules = programs, actor_pool, config.schedules
         self._layout, self._last_iteration = config.layout, last_iteration
         self._shape = programs.split.learner.rollout_shape
         self._iteration, self._version, self._tickets = config.iteration, 0, itertools.count()
@@ -154,7 +159,7 @@ class _Learner:
             if output.push is not None:
                 self._programs.push.lower(*self._push_arguments(state, output)).compile()
         rollout = _joined([output.rollout for output in outputs])
-        self._programs.learn.lower(state, rollout, self._schedules).compile()
+        self._programs.learn.lower(state, rollout, self.schedules).compile()
 
     def iterate(self, state: RunState, stopping: Callable[[], bool]) -> Chunk:
         """Take rollouts until there are enough, and learn from them."""
@@ -178,7 +183,7 @@ class _Learner:
                 parts.append(self._checked(measures, finite))
             self._taken.append(output.rollout)
             columns += output.rollout.reward.shape[1]
-        state, measures, _, finite = self._programs.learn(state, self._batch(), self._schedules)
+        state, measures, _, finite = self._programs.learn(state, self._batch(), self.schedules)
         parts.append({x: y for x, y in self._checked(measures, finite).items() if self._is_own(x)})
         self._iteration += 1
         self._ask(idle, state)
@@ -191,7 +196,7 @@ class _Learner:
             if self._weights[0] != self._version:
                 weights = self._programs.split.weights_for_actor(state.agent)
                 self._weights = self._version, shared(jax.tree.map(np.asarray, weights))
-            request = Request(self._iteration, next(self._tickets), self._version)
+            request = Request(self._iteration, next(self._tickets), self._version, self.schedules)
             self.actor_pool.send(idle.pop(0), self._weights[1], request)
 
     def _await_all(self, stopping: Callable[[], bool]) -> None:
@@ -215,7 +220,7 @@ class _Learner:
 
     def _push_arguments(self, state: RunState, output: RolloutBatch) -> tuple[Any, ...]:
         turn = np.uint32(len(self._taken))
-        return state._replace(replay=None), output.rollout, output.push, self._schedules, turn
+        return state._replace(replay=None), output.rollout, output.push, self.schedules, turn
 
     def _lag_of(self, output: RolloutBatch) -> list[Measures]:
         row = np.array([[output.rollout.reward.shape[1], self._version - output.version, 0.0]])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from upslope.envs.vector_env import EnvCall
-from upslope.runners.base import Chunk, Measures, Runner, RunState, joined
+from upslope.runners.base import Chunk, Measures, Runner, RunState, Schedules, joined
 from upslope.runners.ray.actor_pool import ActorPool, cores_for, shared
 from upslope.runners.ray.session import connected
 
@@ -16,6 +16,8 @@ from upslope.runners.ray.session import connected
 class _Request(NamedTuple):
     seed: int
     iterations: int
+    schedules: Schedules | None
+    """Any that have taken the place of those that the worker began with."""
 
 
 class _Reply(NamedTuple):
@@ -38,6 +40,7 @@ class SeedsRunner:
         self._make_runner, self._address, self._workers = make_runner, address, workers
         self.start = local.start
         self._seeds: Sequence[int] = ()
+        self._schedules: Schedules | None = None
         self._opened = contextlib.ExitStack()
         self._opened.callback(local.close)
 
@@ -55,13 +58,18 @@ class SeedsRunner:
     ) -> Iterator[Chunk]:
         for index, (seed, state, count) in enumerate(zip(self._seeds, states, counts, strict=True)):
             leaves = shared(jax.device_get(jax.tree.leaves(state)))
-            self._actor_pool.send(index % self._workers, leaves, _Request(seed, count))
+            self._actor_pool.send(
+                index % self._workers, leaves, _Request(seed, count, self._schedules)
+            )
         replies: dict[int, _Reply] = {}
         for seed, state in zip(self._seeds, states, strict=True):
             while seed not in replies:
                 replies |= {reply.seed: reply for _, reply in self._actor_pool.receive(stopping)}
             _, leaves, measures, seconds = replies.pop(seed)
             yield Chunk(_filled(jax.tree.structure(state), leaves), measures, seconds)
+
+    def reschedule(self, schedules: Schedules) -> None:
+        self._schedules = schedules
 
     def call(self, index: int, request: EnvCall) -> list[Any]:
         return self._actor_pool.call(index % self._workers, (self._seeds[index], request))
@@ -84,10 +92,12 @@ class _SeedWorker:
         self._structure: Any = None
 
     def answer(self, leaves: list[Any], request: _Request) -> _Reply:
-        seed, left = request
+        seed, left, schedules = request
         if is_new := seed not in self._runners:
             self._runners[seed] = self._make_runner()
         runner = self._runners[seed]
+        if schedules:
+            runner.reschedule(schedules)
         self._structure = self._structure or jax.tree.structure(runner.start(seed, None))
         state, measures = _filled(self._structure, leaves), list[Measures]()
         seconds: dict[str, float] = {}

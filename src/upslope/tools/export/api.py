@@ -15,7 +15,8 @@ from upslope.config.convert import convert
 from upslope.core.errors import UpslopeError
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.spaces import Leaf, Spaces
-from upslope.inference.policy import Policy, PolicyData, parts_of
+from upslope.inference.policy import Policy, parts_of
+from upslope.inference.policy_data import PolicyData
 from upslope.io import container
 from upslope.maths.normalizer import Normalizer
 from upslope.tools.export.onnx import import_onnx, to_onnx
@@ -90,7 +91,7 @@ def _described(model: Any, trained: PolicyData) -> Any:
         "format": "upslope-onnx",
         "version": str(VERSION),
         "agent": trained.settings.name,
-        **{f"{space.name}_space": str(space.gym) for space in trained.agent.spaces},
+        **{f"{space.name}_space": str(space.gym) for space in trained.spaces},
     }
     import_onnx("onnx").helper.set_model_props(model, facts)
     return model
@@ -98,7 +99,7 @@ def _described(model: Any, trained: PolicyData) -> Any:
 
 def _require_agreement(session: Any, signature: Signature, trained: PolicyData) -> None:
     """Each side keeps its own hidden state. A mismatch ends the episode, as it might persist."""
-    random, spaces = np.random.default_rng(0), trained.agent.spaces
+    random, spaces = np.random.default_rng(0), trained.spaces
     seen: dict[Any, Normalizer] = trained.normalizers
     unmasked = trained._replace(metadata=trained.metadata._replace(saw_masks=False))
     policies, state, wrong = [Policy(unmasked) for _ in range(_STREAMS)], None, 0

@@ -29,9 +29,9 @@ class Signature:
 
     def __init__(self, policy: Policy, *, mask: bool | None) -> None:
         trained = parts_of(policy)
-        self._metadata, self._spaces = trained.metadata, trained.agent.spaces
+        self._metadata, self._spaces = trained.metadata, trained.spaces
         # The model takes offsets off by itself, in more bits than JAX has.
-        space = self._spaces.observation.changed(lambda _: {"offset": None})
+        space = trained.agent.spaces.observation.changed(lambda _: {"offset": None})
         agent = build(trained.settings, self._spaces._replace(observation=space))
         metadata = trained.metadata._replace(saw_masks=False)
         self._policy = Policy(trained._replace(agent=agent, metadata=metadata))

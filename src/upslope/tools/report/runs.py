@@ -4,21 +4,24 @@ import functools
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from upslope.config.convert import Code
 from upslope.core.errors import UpslopeError
+from upslope.inference.policy import Policy, load_with_code
 from upslope.io import serialization
-from upslope.io.config_file import read_config
-from upslope.io.run_folder import CONFIG, RunFolder
+from upslope.io.config_file import ARGUMENTS, read_config
+from upslope.io.run_folder import CONFIG, INIT, RunFolder, policy_files
 from upslope.logging.metrics import Row
 from upslope.tools.tune import JOURNAL
+from upslope.training.run import Run, kept_by
+from upslope.training.run_config import check_no_recorded_code, eval_setting_of
 
 _MOST_POINTS = 300
 
@@ -35,6 +38,10 @@ class Result:
     config: dict[str, Any]
     rows: dict[int, list[Row]]
     """By seed, up to the step that all have reached."""
+    policies: Callable[[], Sequence[Policy]]
+    """Gives each seed's final policy."""
+    eval_setting: Callable[[Any], tuple[Any, Any, Any]]
+    """From any environment that is named again, to what the run's evaluations play."""
 
     @property
     def steps(self) -> int:
@@ -44,6 +51,8 @@ class Result:
     @property
     def is_finished(self) -> bool:
         """Whether it has reached its total."""
+        if self.config.get("minutes"):  # The span of its schedules is recorded at the end.
+            return bool(self.config.get("schedule_steps"))
         return bool(self.steps >= float(self.config.get("steps") or 0))
 
     @functools.cached_property
@@ -74,38 +83,82 @@ class Result:
         return np.array(scores)
 
 
-def read_results(paths: Sequence[Any]) -> list[Result]:
-    """Read run folders. Raises for one with no run, or with no metrics yet."""
-    given = [RunFolder.at(x).path.resolve() for x in paths]
+class _Source(NamedTuple):
+    path: Path | None
+    config: dict[str, Any]
+    rows: dict[int, list[Row]]
+    policies: Callable[[], Sequence[Policy]]
+    eval_setting: Callable[[Any], tuple[Any, Any, Any]]
+
+
+def read_results(runs: Sequence[Any], code: Mapping[str, Any], *, one_panel: bool) -> list[Result]:
+    """Read run folders and `Run`s. Raises for a folder with no run, or with no metrics yet.
+
+    `code` holds the settings that saved policies need again.
+    """
+    paths = [RunFolder.at(x).path.resolve() for x in runs if not isinstance(x, Run)]
     found = [
         x
-        for path in given
+        for path in paths
         for x in _runs_in(path)
         if not (x / JOURNAL).exists() or (x / CONFIG).exists()
     ]
-    folders = list(map(RunFolder.at, dict.fromkeys(found or given)))
-    if not folders:
+    sources = [_of_folder(RunFolder.at(x), code) for x in dict.fromkeys(found or paths)]
+    sources += [_of_run(run) for run in runs if isinstance(run, Run)]
+    if not sources:
         raise UpslopeError("Name at least one run folder.")
-    for folder in folders:
-        folder.require_run()
-    configs = [read_config(folder.path / CONFIG) for folder in folders]
+    configs = [source.config for source in sources]
     _hide_private_arguments(configs)
-    pairs = [*zip((str(x.get("agent")) for x in configs), _envs_of(configs), strict=True)]
-    repeated = {agent for (agent, _), count in Counter(pairs).items() if count > 1}
-    common = os.path.commonpath([folder.path.parent for folder in folders])
+    agents, envs = [str(config.get("agent")) for config in configs], _envs_of(configs)
+    if one_panel:
+        simulators = dict.fromkeys(serialization.short_name(x.get("env")) for x in configs)
+        envs = [", ".join(simulators)] * len(envs)
+    repeated = {agent for (agent, _), n in Counter(zip(agents, envs, strict=True)).items() if n > 1}
+    parents = [source.path.parent for source in sources if source.path]
     results = []
-    for folder, config, (agent, env) in zip(folders, configs, pairs, strict=True):
-        name = folder.path.relative_to(common).as_posix()
-        results.append(
-            Result(name, name if agent in repeated else agent, env, config, _rows(folder))
-        )
+    for number, (source, agent, env) in enumerate(zip(sources, agents, envs, strict=True), 1):
+        name = f"{agent} (run {number})" if agents.count(agent) > 1 else agent
+        if source.path:
+            name = source.path.relative_to(os.path.commonpath(parents)).as_posix()
+        results.append(Result(name, name if agent in repeated else agent, env, *source[1:]))
     return results
+
+
+def _of_folder(folder: RunFolder, code: Mapping[str, Any]) -> _Source:
+    folder.require_run()
+
+    def policies() -> list[Policy]:
+        return [load_with_code(x, code.get("agent"), code) for x in policy_files(folder.path)]
+
+    def eval_setting(env: Any) -> tuple[Any, Any, Any]:
+        recorded, kwargs, options = eval_setting_of(read_config(folder.path / CONFIG))
+        how = "up.report(..., env=...), or --env FILE.py:NAME"
+        check_no_recorded_code(recorded if env is None else None, "env", how)
+        return recorded if env is None else env, kwargs, options
+
+    rows = {seed: found for seed in folder.seeds() if (found := folder.read_rows(seed))}
+    config = read_config(folder.path / CONFIG)
+    return _Source(folder.path, config, _even(rows, folder.path), policies, eval_setting)
+
+
+def _of_run(run: Run) -> _Source:
+    config, rows = kept_by(run).config, defaultdict(list)
+    for row in run.history:
+        rows[row["seed"]].append(row)
+
+    def eval_setting(env: Any) -> tuple[Any, Any, Any]:
+        own, kwargs, options = config.eval_setting
+        return own if env is None else env, kwargs, options
+
+    values = {name: serialization.recall(x) for name, x in config.to_values(INIT).items()}
+    path = run.path.resolve() if run.path else None
+    return _Source(path, values, _even(rows, "A run"), lambda: run.policies, eval_setting)
 
 
 def _hide_private_arguments(configs: Sequence[dict[str, Any]]) -> None:
     """A report is shared, so it only numbers the different values that such an argument takes."""
     values: dict[str, list[Any]] = defaultdict(list)
-    for arguments in (x["env_kwargs"] for x in configs if isinstance(x.get("env_kwargs"), dict)):
+    for arguments in (x[y] for x in configs for y in ARGUMENTS if isinstance(x.get(y), dict)):
         for name, value in serialization.public(arguments).items():
             if value == serialization.WITHHELD:
                 values[name] += [arguments[name]] * (arguments[name] not in values[name])
@@ -127,9 +180,15 @@ def _envs_of(configs: Sequence[dict[str, Any]]) -> list[str]:
     for config in configs:
         name, module = serialization.short_name(config.get("env")), _module_of(config.get("env"))
         name = f"{module}:{name}" if module and len(modules[name] - {""}) > 1 else name
-        notes = [f"{x}={y}" for x, y in sorted((config.get("env_kwargs") or {}).items())]
+        arguments = {**(config.get("env_kwargs") or {}), **(config.get("reset_options") or {})}
+        notes = [f"{x}={y}" for x, y in sorted(arguments.items())]
         if config.get("eval_env") not in (None, config.get("env")):
             notes.append(f"evaluated on {serialization.short_name(config['eval_env'])}")
+        tested = {
+            **(config.get("eval_env_kwargs") or {}),
+            **(config.get("eval_reset_options") or {}),
+        }
+        notes += [f"evaluated with {x}={y}" for x, y in sorted(tested.items())]
         names.append(f"{name} ({', '.join(notes)})" if notes else name)
     return names
 
@@ -140,10 +199,10 @@ def _module_of(env: Any) -> str:
     return re.split(r"[./\\]", home.removesuffix(".py"))[-1].replace("__main__", "")
 
 
-def _rows(folder: RunFolder) -> dict[int, list[Row]]:
-    rows = {seed: found for seed in folder.seeds() if (found := folder.read_rows(seed))}
+def _even(rows: Mapping[int, list[Row]], owner: object) -> dict[int, list[Row]]:
+    """Each seed's rows, up to the step that all have reached."""
     if not rows:
-        raise UpslopeError(f"{folder.path} has no metrics yet. Try again once it has reported.")
+        raise UpslopeError(f"{owner} has no metrics yet. Try again once it has reported.")
     reached = min(found[-1]["steps"] for found in rows.values())
     return {
         seed: [row for row in found if row["steps"] <= reached] or found[:1]

@@ -42,6 +42,13 @@ def bootstrap(statistic: Callable[..., Any], *agents: Scores) -> Estimate:
     return Estimate(statistic(*agents), *np.percentile(draws, (2.5, 97.5)))
 
 
+def paired_difference(gaps: NDArray[np.float64]) -> Estimate:
+    """The mean of differences [seeds, episodes], with seeds and episodes both drawn again."""
+    noise = np.random.default_rng(0)
+    seeds, episodes = (noise.multinomial(n, np.full(n, 1 / n), _RESAMPLES) / n for n in gaps.shape)
+    return Estimate(gaps.mean(), *np.percentile((seeds @ gaps * episodes).sum(1), (2.5, 97.5)))
+
+
 def mean_curve(curves: NDArray[np.float64]) -> Estimate:
     """The mean of curves [seeds, points], with the interval from drawing whole curves again."""
     seeds = len(curves)

@@ -1,0 +1,145 @@
+"""A limit on the mean cost of an episode, held by a Lagrange multiplier."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.addons.cost_critics import Penalty, Price, kind_for
+from upslope.addons.named import NamedAddon
+from upslope.config.fields import setting
+from upslope.config.schedules import Linear
+from upslope.core.errors import UpslopeError
+from upslope.core.interfaces import Mean, MetricMeans, Params
+from upslope.core.transitions import Rollout
+from upslope.learning.addon import PROGRESS, PROGRESS_SCHEDULE
+from upslope.learning.batch import Batch
+from upslope.learning.net import Net
+from upslope.learning.normalizers import including_rewards, typical_reward
+from upslope.learning.phase import Phase
+from upslope.learning.streams import scan_streams
+from upslope.maths.lagrange import Multiplier
+from upslope.maths.reward_range import RewardRange
+from upslope.maths.running_stats import RunningMeanStd
+
+
+@dataclass(frozen=True)
+class CostLimit(NamedAddon):
+    """Hold the mean over episodes of the sum of `info[key]` at or under `limit`."""
+
+    name: ClassVar[str] = "cost_limit"
+    example: ClassVar[str] = "key=cost limit=0.5"
+    stage: ClassVar[int] = 1
+    changes_rewards: ClassVar[bool] = True
+    is_repeatable: ClassVar[bool] = True
+    refuses_teams: ClassVar[str | None] = "one multiplier could not hold each member to the limit"
+
+    key: str = setting("cost", "The key of each step's cost in info.")
+    limit: float | None = setting(None, "The most that an episode may cost on average.")
+    _: KW_ONLY
+    proportional_gain: float = setting(1.0, "Of log lambda, per relative excess.", least=0)
+    integral_gain: float = setting(20.0, "The same, accumulated over the whole run.", least=0)
+    derivative_gain: float = setting(0.5, "Of log lambda, per relative rise in cost.", least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.limit is None:
+            raise UpslopeError('CostLimit needs a key and a limit, as in CostLimit("cost", 0.5).')
+
+    @property
+    def info_keys(self) -> tuple[str, ...]:
+        return (self.key,)
+
+    @property
+    def cost_limits(self) -> dict[str, float]:
+        assert self.limit is not None
+        return {self.key: self.limit}
+
+    def schedules(self) -> dict[str, Linear]:
+        return PROGRESS_SCHEDULE
+
+    def init(self, net: Net, key: Array) -> Params:
+        sizes = RewardRange.empty(), RunningMeanStd.empty((2,))
+        state = {
+            "multiplier": Multiplier.start(),
+            "open": jnp.zeros(net.agent.rollout_shape[1], jnp.float32),
+            "clock": jnp.zeros(2, jnp.float32),
+            "rewards": sizes,
+            "costs": sizes,
+        }
+        return {self._group: state, **self._critic(net).init(net, key)}
+
+    def track(self, net: Net, batch: Batch, rollout: Rollout) -> tuple[Params, MetricMeans]:
+        """Move the multiplier by the episodes that have ended."""
+        state, cost = dict(net.params[self._group]), batch.info[self.key]
+        state["rewards"] = _including(state["rewards"], batch.reward)
+        state["costs"] = _including(state["costs"], cost)
+        state["open"], totals = scan_streams(_summed, state["open"], (cost, batch.ended), rollout)
+        # Once the schedules have run out, time goes on at its last pace.
+        (before, elapsed), now = state["clock"], net.hyperparameters[PROGRESS]
+        elapsed = jnp.where((now > before) & (now < 1), now - before, elapsed * (now == 1))
+        state["clock"] = jnp.stack([jnp.maximum(now, before), elapsed])
+        total, episodes = totals.sum(), batch.ended.sum(dtype=jnp.float32)
+        gains = self.proportional_gain, self.integral_gain, self.derivative_gain
+        state["multiplier"] = state["multiplier"].updated(
+            total, episodes, self.limit, elapsed, gains
+        )
+        metrics: MetricMeans = {
+            f"cost/{self.key}": Mean(total / jnp.maximum(episodes, 1), episodes),
+            f"multiplier/{self.key}": _price(state).multiplier,
+        }
+        return {self._group: state}, metrics
+
+    def shape_reward(self, net: Net, batch: Batch, reward: Array) -> Array:
+        return self._critic(net).shape_reward(net, batch, reward)
+
+    def prepare(self, net: Net, batch: Batch, key: Array) -> Batch:
+        return self._critic(net).prepare(net, batch, key)
+
+    def apply(self, phases: dict[str, Phase], net: Net) -> list[Phase]:
+        return self._critic(net).apply(phases)
+
+    def final_warnings(self, rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+        """Judged by the last evaluation, or else by the last tenth of training."""
+        limit, name = self.cost_limits[self.key], f"cost/{self.key}"
+        if (cost := rows[-1].get(f"eval/{name}")) is not None:
+            where = "in the last evaluation"
+        elif scored := [row for row in rows if name in row]:
+            last, where = scored[-max(1, len(scored) // 10) :], "at the end of training"
+            counts = [max(1, row["episode/count"]) for row in last]
+            cost = sum(n * row[name] for n, row in zip(counts, last, strict=True)) / sum(counts)
+        else:
+            yield f"the limit on {self.key} had no effect, since no episode ended."
+            return
+        if cost > limit:
+            yield (
+                f"the limit on {self.key} is not met: an episode costs {cost:.4g} {where}, and "
+                f"the limit is {limit:g}. Train for longer or with a lower limit, or set "
+                "eval_every and take run.best. No policy may be able to meet it."
+            )
+
+    @property
+    def _group(self) -> str:
+        return f"cost_limit_{self.key}"
+
+    def _critic(self, net: Net) -> Penalty:
+        return kind_for(net)(self.key, lambda net: _price(net.params[self._group]))
+
+
+def _price(state: Params) -> Price:
+    """The controller's value is in typical rewards per typical cost."""
+    reward, cost = (typical_reward(state[name][1]) for name in ("rewards", "costs"))
+    return Price(jnp.exp(state["multiplier"].log_value) * reward / cost, cost)
+
+
+def _including(sizes: tuple[RewardRange, RunningMeanStd], values: Array) -> Any:
+    extent = sizes[0].including(values)
+    return extent, including_rewards(sizes[1], extent.clipped(values), extent.shrinkage(sizes[0]))
+
+
+def _summed(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The cost of each open episode, and that of each one which has just ended."""
+    total, ended = total + row[0], row[1]
+    return jnp.where(ended, 0, total), jnp.where(ended, total, 0)

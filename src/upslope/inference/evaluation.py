@@ -1,0 +1,91 @@
+"""How to evaluate, and what an evaluation found."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from upslope.config.fields import Config, setting
+from upslope.core.observation_keys import Key
+
+SUCCESS_KEYS = "is_success", "success"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions(Config):
+    """How to evaluate."""
+
+    episodes: int = setting(100, "Episodes to play.", least=1, most=10_000_000)
+    seed: int = setting(0, "Seed of the episodes.", least=0)
+    sample: bool = setting(False, "Sample actions instead of acting greedily.")
+    max_episode_steps: int | None = setting(None, "Truncate episodes at this length.", least=1)
+    compiled: bool | None = setting(False, "Play on the environment's JAX port.")
+    costs: tuple[Key, ...] = setting((), "Keys of each step's info to sum over each episode.")
+
+
+class Setting(NamedTuple):
+    """All that decides which episodes are played."""
+
+    env: Any
+    env_kwargs: Mapping[str, Any] | None
+    reset_options: Mapping[str, Any] | None
+    options: EvalOptions
+
+
+class PlayedEpisode(NamedTuple):
+    total_reward: float
+    length: int
+    info: dict[str, float]
+    costs: NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The raw return and the length of each episode."""
+
+    returns: NDArray[np.float64]
+    lengths: NDArray[np.int64]
+    info: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    """Each number in the episodes' last `info`. It is NaN for an episode that lacks it."""
+    costs: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    """For each key that was asked for, each episode's sum."""
+    first_episode: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    """The first episode's observations, actions and rewards by step, apart from large arrays."""
+    setting: Setting | None = None
+    """With which `report` plays the same episodes. A pickled copy loses it."""
+
+    @classmethod
+    def of(
+        cls, played: Sequence[PlayedEpisode], costs: Sequence[str], first: dict[str, Any]
+    ) -> "Evaluation":
+        names = dict.fromkeys(name for episode in played for name in episode.info)
+        return cls(
+            np.array([x.total_reward for x in played], np.float64),
+            np.array([x.length for x in played], np.int64),
+            {name: np.array([x.info.get(name, np.nan) for x in played]) for name in names},
+            {key: np.array([x.costs[i] for x in played]) for i, key in enumerate(costs)},
+            first,
+        )
+
+    @property
+    def mean(self) -> float:
+        """The mean return."""
+        return float(self.returns.mean())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "setting": None}
+
+    def __repr__(self) -> str:
+        return f"Evaluation(mean={self.mean:.6g}, episodes={len(self.returns)})"
+
+
+def by_metric(result: Evaluation) -> dict[str, NDArray[np.float64]]:
+    """Each quantity with one value per episode, under the name that metrics give it."""
+    return {
+        "return": result.returns,
+        "length": result.lengths.astype(np.float64),
+        **{f"info/{name}": values for name, values in result.info.items()},
+        **{f"cost/{key}": values for key, values in result.costs.items()},
+    }
