@@ -9,9 +9,9 @@ import gymnasium as gym
 import numpy as np
 
 from benchmarks.harness.timing import baselines
-from benchmarks.heating import Heating
 from benchmarks.scores.unseen import Reservoir, Seats, mean_return
 from benchmarks.tasks import ColdStore, Warehouse
+from examples.simulators.heating import Heating
 
 SECONDS = 420
 """The processor time after which a peer's run of 50,000 steps is stopped."""

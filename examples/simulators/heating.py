@@ -1,19 +1,15 @@
 """An office's heat pump, which is switched on or off and given a supply temperature each hour."""
 
-from typing import Any
-
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-
-from benchmarks.tasks import Step
 
 WEEK, WEEKS = 168, 52
 COMFORT = 19.0
 """Degrees Celsius below which an occupied room is too cold."""
 
 
-def _two_years() -> tuple[Any, Any, Any]:
+def _two_years():
     """Hourly outdoor temperatures, prices in euros per MWh, and whether the office is occupied."""
     generator, time = np.random.default_rng(7), np.arange((2 * WEEKS + 1) * WEEK)
     hour, weekday = time % 24, time // 24 % 7
@@ -31,11 +27,11 @@ def _two_years() -> tuple[Any, Any, Any]:
 OUTDOOR, PRICE, OCCUPIED = _two_years()
 
 
-class Heating(gym.Env[Any, Any]):
-    """A week of the first `year` or of the second. It costs its electricity, and cold hours."""
+class Heating(gym.Env):
+    """A week of the "train" year or of the "test" one. Cold hours cost a `penalty` in euros."""
 
-    def __init__(self, year: int = 0) -> None:
-        self.year = year
+    def __init__(self, period="train", penalty=5.0):
+        self.period, self.penalty = period, penalty
         self.observation_space = spaces.Dict(
             room=spaces.Box(-20, 60, (1,)),
             wall=spaces.Box(-20, 60, (1,)),
@@ -47,14 +43,15 @@ class Heating(gym.Env[Any, Any]):
         )
         self.action_space = spaces.Dict(on=spaces.Discrete(2), supply=spaces.Box(30, 55, (1,)))
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        del options
+    def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.row = WEEK * (WEEKS * self.year + self.np_random.integers(WEEKS))
+        year = ["train", "test"].index((options or {}).get("period", self.period))
+        self.row = WEEK * (WEEKS * year + self.np_random.integers(WEEKS))
+        self.totals = {"euros": 0.0, "cold_hours": 0}
         self.room, self.wall, self.was_on = 19.0, 18.5, 0
         return self._observe(), {}
 
-    def step(self, action: Any) -> Step:
+    def step(self, action):
         on, supply, outdoor = int(action["on"]), float(action["supply"][0]), OUTDOOR[self.row]
         efficiency, kwh = np.clip(0.45 * (supply + 273) / max(supply - outdoor, 15), 1, 6), 0.0
         for _ in range(4):
@@ -66,10 +63,13 @@ class Heating(gym.Env[Any, Any]):
         euros = kwh * PRICE[self.row] / 1000 + 0.05 * (on > self.was_on)
         self.row, self.was_on = self.row + 1, on
         short = max(COMFORT - self.room, 0) * OCCUPIED[self.row]
-        cost = euros + 5 * short + (short > 0)
-        return self._observe(), -float(cost), False, bool(self.row % WEEK == 0), {"euros": euros}
+        self.totals["euros"] += euros
+        self.totals["cold_hours"] += int(short > 0)
+        reward = -float(euros + self.penalty * (short + 0.2 * (short > 0)))
+        info = {"cost": float(short > 0), **self.totals}
+        return self._observe(), reward, False, bool(self.row % WEEK == 0), info
 
-    def _observe(self) -> dict[str, Any]:
+    def _observe(self):
         readings = {
             "room": [self.room],
             "wall": [self.wall],
@@ -79,3 +79,10 @@ class Heating(gym.Env[Any, Any]):
         }
         boxes = {name: np.array(x, np.float32) for name, x in readings.items()}
         return boxes | {"hour": self.row % 24, "was_on": self.was_on}
+
+
+def thermostat(obs):
+    """A heating curve, with a night setback and four hours of preheating."""
+    soon = obs["hours_to_occupied"][0] <= 4
+    on = obs["room"][0] < (20.5 if soon else 16) or (soon and obs["wall"][0] < 20)
+    return {"on": int(on), "supply": np.clip(36 - 0.8 * obs["outdoor"], 30, 55)}
