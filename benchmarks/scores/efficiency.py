@@ -3,12 +3,13 @@
 The exit code is 1 if SAC's mean score is under 0.5, or "auto" trails PPO on two tasks.
 """
 
-import argparse
 import sys
+from functools import partial
 
 import numpy as np
 
 from benchmarks.harness import peers
+from benchmarks.harness.parts import run_parts
 from benchmarks.results import listed, record
 from benchmarks.scores import few_steps
 from benchmarks.scores.defaults import MARGIN
@@ -21,7 +22,6 @@ CONTENDERS = {
     "sac": ("upslope", "upslope SAC"),
     "sac-0.1": ("upslope", "upslope SAC, with the defaults of 0.1"),
     "sbx-crossq": ("sbx", "SBX CrossQ, width 256"),
-    "sbx-tqc": ("sbx", "SBX TQC"),
 }
 LARGER = {"Ant": 50_000, "Humanoid": 50_000, "HalfCheetah": 300_000}
 
@@ -61,18 +61,6 @@ def business() -> bool:
     return behind < 2
 
 
-def main() -> int:
-    parser, parts = (
-        argparse.ArgumentParser(description=__doc__),
-        {"larger": larger, "auto": business},
-    )
-    parts |= {name: lambda name=name: mujoco(name) for name in CONTENDERS}  # type: ignore[misc]
-    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}")
-    words = parser.parse_args().parts or parts
-    if unknown := [word for word in words if word not in parts]:
-        parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(parts)}")
-    return int(not all([parts[word]() for word in words]))  # noqa: C419
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    parts = {name: partial(mujoco, name) for name in CONTENDERS}
+    sys.exit(run_parts(__doc__, {**parts, "larger": larger, "auto": business}))

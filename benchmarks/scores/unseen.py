@@ -121,13 +121,16 @@ def mean_return(env: gym.Env[Any, Any], act: Callable[[Any, dict[str, Any]], Any
 
 
 def trained(agent: str, task: str, library: str, seed: int) -> dict[str, float]:
-    """The greedy return, and the seconds that it took to import and train."""
+    """The greedy return, and the seconds that it took to import and train.
+
+    Against SB3's DQN and SAC, upslope runs "auto".
+    """
     started = time.perf_counter()
     env = TASKS[task]()
     if library == "upslope":
         import upslope as up
 
-        settings = getattr(up, agent.upper())()
+        settings = up.PPO() if agent == "ppo" else "auto"
         policy = up.train(
             settings, TASKS[task], steps=STEPS[agent], seed=seed, progress=False
         ).policy

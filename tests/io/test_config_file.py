@@ -58,7 +58,7 @@ def test_files_as_people_save_them_give_the_same_config(content, tmp_path):
         (PLAIN + "#" * 2**18, "at most 256 KiB"),
         (PLAIN.encode() + b"# caf\xe9", "line 6 is not UTF-8"),
         ("- ppo", "name: value"),
-        ("", "No agent is given"),
+        ("", "No env is given"),
     ],
     ids=lambda value: str(value)[-30:],
 )

@@ -180,7 +180,8 @@ def recall_agent(
 def with_added_settings(kind: AgentConfig, saved: Mapping[str, Any]) -> dict[str, Any]:
     """Saved values, and for each setting that is newer than they are, the one that acts as then."""
     names = kind.values().keys()
-    added = {name: x for name, x in _ADDED_SETTINGS.items() if name in names - saved.keys()}
+    lacking = {name: x for name, x in kind.values().items() if name not in saved}
+    added = {name: x for name, x in _ADDED_SETTINGS.items() if lacking.get(name, x) != x}
     agent = kind.changed(**added, **{name: saved[name] for name in names & saved.keys()})
     unused = {field.name for field in agent.unused()}
     return {name: x for name, x in added.items() if name not in unused} | dict(saved)
