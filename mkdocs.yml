@@ -18,6 +18,10 @@ nav:
       - networks.md
       - normalization.md
       - replay.md
+      - sets.md
+      - goals.md
+      - constraints.md
+      - baselines.md
       - curiosity.md
       - tune.md
       - logging.md

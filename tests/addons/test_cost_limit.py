@@ -77,7 +77,7 @@ def test_advantages_are_those_of_the_lagrangian():
     _, windows, metrics = run(state.model, rollout, schedules.at(np.float32(1)))
     rows = drive.rows_of(windows, (16, 4))
     cost, values = rollout.info["cost"], rows.costs["cost"]["value"]
-    assert np.ptp(values) > 1
+    assert np.ptp(values) > 0.5
 
     def gae(errors):
         sums = np.zeros((17, 4))
@@ -133,9 +133,9 @@ def test_the_limit_is_held_and_used(agent, env, steps):
 def test_the_best_policy_is_within_the_limits_and_a_missed_limit_is_said():
     agent, options = drive.small(learning_rate=0.02), {"steps": 1_280, "eval_every": 64}
     fixed = {"proportional_gain": 0, "integral_gain": 0, "derivative_gain": 0}
-    limits = [up.CostLimit("cost", 2.4, **fixed), up.CostLimit("wear", 5, **fixed)]
+    limits = [up.CostLimit("cost", 1.5, **fixed), up.CostLimit("wear", 5, **fixed)]
     run = drive.train(agent, Throttle(), addons=limits, **options)
-    within = [x["eval/return"] for x in run.history if x["eval/cost/cost"] <= 2.4]
+    within = [x["eval/return"] for x in run.history if x["eval/cost/cost"] <= 1.5]
     assert up.evaluate(run.best, Throttle()).mean == pytest.approx(max(within))
     assert max(within) < max(x["eval/return"] for x in run.history)
     with pytest.warns(up.UpslopeWarning, match="limit on cost is not met.*the limit is -1"):

@@ -40,7 +40,10 @@ def test_values_are_in_the_rewards_units_and_are_saved(kind, tmp_path):
         np.testing.assert_allclose(policy.q_values([0]), [250, 300], rtol=0.05)
 
 
-PLAIN = {up.DQN: {"return_steps": 1}, up.SAC: {"return_steps": 1, "entropy_share": 0.01}}
+PLAIN = {
+    up.DQN: {"return_steps": 1, "epsilon": 1.0},
+    up.SAC: {"return_steps": 1, "entropy_share": 0.01},
+}
 
 
 def test_asking_leaves_the_hidden_state_as_it_is():

@@ -90,7 +90,7 @@ def test_nothing_that_only_the_critic_reads_reaches_an_action(settings):
 
 def test_a_refused_key_names_the_ignore_that_works(tmp_path, capsys):
     env, flags = f"{__file__}:Coin", ["--env-kwargs", "{text: true}"]
-    assert main(["train", env, *flags, "--ignore", "sim/Coin"]) == 2
+    assert main(["train", env, *flags, "--ignore", "sim/Coin"]) == 1
     assert (
         'ignore=["sim/Coin", "mission"] (or --ignore sim/Coin mission)' in capsys.readouterr().err
     )

@@ -52,6 +52,7 @@ ADDONS = {
     ],
     "Prune": lambda _: [up.Prune(sparsity=0.5, ramp_share=0.1)],
     "Curiosity": lambda _: [up.Curiosity(kind="both", hidden=(8,), features=4)],
+    "CostLimit": lambda _: [up.CostLimit("cost", 1)],
 }
 RUNNERS = "compiled", "host", "devices"
 
@@ -90,7 +91,7 @@ class Noise(gym.Env):
 
     def __init__(self, space, mask):
         self.observation_space, self.action_space = SPACES[space]
-        self.info = {"action_mask": MASKS[space]} if mask else {}
+        self.info = {"cost": 1.0} | ({"action_mask": MASKS[space]} if mask else {})
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -167,11 +168,12 @@ def trace(case, agent):
         programs, state = HostPrograms(agent), state._replace(env_state=None)
         snapshot = agent.snapshot(state.agent)
         action, _, extras = programs.act.eval_shape(snapshot, drive.root(0), carry, timestep, 0)
+        info = dict.fromkeys(agent.info_keys, timestep.last_reward) or None
         row = (
             timestep,
             action,
             extras,
-            StepResult(timestep.last_reward, timestep.first, timestep.first, *timestep[:2]),
+            StepResult(timestep.last_reward, timestep.first, timestep.first, *timestep[:2], info),
         )
         rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((16, *x.shape), x.dtype), row)
         after = programs.learn.trace(state, Rollout.of(rows, carry), schedules).out_info.state

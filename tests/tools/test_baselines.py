@@ -104,7 +104,7 @@ def test_the_command_takes_baselines_from_a_file(tmp_path, capsys):
     )
     command = ["report", str(tmp_path / "a"), "--out", str(tmp_path / "a.html")]
     command += ["--baseline", f"{__file__}:always", "--baseline", f"{__file__}:never"]
-    assert main(command) == 2
+    assert main(command) == 1
     assert "--env FILE.py:NAME" in capsys.readouterr().err
     assert main([*command, "--env", f"{__file__}:Weather"]) == 0
     rows = table((tmp_path / "a.html").read_text(), "baselines")

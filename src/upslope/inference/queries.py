@@ -71,13 +71,15 @@ def _with_critics(trained: PolicyData) -> PolicyData:
 
 def _answer(question: Callable[..., Any], trained: PolicyData, *arguments: Any) -> Any:
     program = _program(question, trained.agent.actor)
-    return np.asarray(program(trained.snapshot, *arguments), np.float64)[0]
+    final = {name: np.float32(x.end) for name, x in trained.settings.schedules().items()}
+    return np.asarray(program(trained.snapshot, final, *arguments), np.float64)[0]
 
 
 @functools.lru_cache(maxsize=32)
 def _program(question: Callable[..., Any], actor: Any) -> Any:
-    def answer(snapshot: Any, carry: Any, timestep: TimeStep, *more: Any) -> Any:
+    def answer(snapshot: Any, final: Any, carry: Any, timestep: TimeStep, *more: Any) -> Any:
         net = actor.acting_net(snapshot)
+        net = actor.net(net.model, final | net.hyperparameters)
         step = actor.encode(net, carry, timestep)[0]
         return question(net.on_encoded(step), step, *more)
 
