@@ -34,7 +34,8 @@ def sampled(episodes, hindsight, size=6_000, goal=-1, **settings):
         for t in range(1, len(places)):
             learner.act(shown[t - 1])
             flags = [t == len(places) - 1 and ending == x for x in ("terminated", "truncated")]
-            learner.observe(shown[t], (places[t] == goal) - 1.0, *flags)
+            reward = hindsight.compute_reward(np.array([places[t]]), np.array([goal]), {})
+            learner.observe(shown[t], reward, *flags)
     learner.update()
     built, state = learner._agent, learner._state  # noqa: SLF001
 
@@ -100,6 +101,16 @@ def test_n_step_returns_and_endings_follow_the_new_goal(ends):
                 break
         assert (batch.n_step_return[0, i], batch.discount[0, i]) == (total, discount)
         assert (following["achieved_goal"][0, i], following["desired_goal"][0, i]) == (now, goal)
+
+
+def test_an_ending_near_the_goal_is_inferred_from_dense_rewards():
+    def distance(achieved, desired, _):
+        return -abs(achieved - desired)[..., 0]
+
+    hindsight = up.Hindsight("episode", compute_reward=distance)
+    batch = sampled([([0, 3, 6, 9], "terminated")], hindsight, size=200, goal=10)
+    np.testing.assert_array_equal(batch.terminated, batch.reward >= -1)
+    assert (batch.truncated & ~batch.terminated).any()
 
 
 def test_stacked_frames_burn_in_and_the_last_reward_are_relabelled():

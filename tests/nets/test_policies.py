@@ -8,6 +8,7 @@ from scipy import stats
 
 from tests.nets.test_layers import noise, shaken
 from tests.support import drive
+from upslope.agent import SoftActor, actions_of
 from upslope.core.spaces import Space
 from upslope.nets.layers import Layers
 from upslope.nets.policies import PolicyHead, uniform_action, uniform_log_prob
@@ -70,3 +71,10 @@ def test_a_uniform_mixed_action_spans_each_box_entry_that_can_move():
     columns = [action["b"], action["d"], *(x > 0 for x in moving)]
     assert_uniform(columns, [(0, 1), (1, 2), *[(0, 1)] * 3])
     np.testing.assert_allclose(log_prob, -np.log(2 * 2 * 2) - 2 * np.log(2), rtol=1e-6)
+
+
+def test_a_smooth_log_std_starts_at_a_standard_deviation_of_1():
+    actions = actions_of(Space(spaces.Box(-1, 1, (2,)), "action"))
+    actor = SoftActor(actions, Layers(3, (4,), "relu"), smooth_log_std=True).init(drive.key())
+    policy = actor(np.ones((1, 3), np.float32), np.ones((1, 0), bool))
+    np.testing.assert_allclose(policy.gaussian.log_std, 0, atol=1e-5)

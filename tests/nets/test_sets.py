@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 import upslope as up
 from examples.simulators.scheduling import Jobs
 from tests.support import drive, probes
+from upslope.core.observation_keys import ObservationKeys
+from upslope.core.offsets import with_offsets
 from upslope.core.spaces import Spaces
 from upslope.inference.policy import parts_of
 from upslope.inference.policy_data import PolicyData, PolicyMetadata
@@ -79,6 +81,15 @@ def test_padding_changes_nothing_and_real_rows_do(name, seed, count):
         assert not by_choice(name, obs)[:ROWS][~obs["real"]].any()
     if name != "td3":
         assert len(set(by_choice(name, obs)[:ROWS][obs["real"]])) == count
+
+
+def test_a_sets_offset_comes_from_its_real_rows():
+    space = spaces.Dict(rows=spaces.Box(-1, 2e9, (9, 1), np.float64), real=spaces.MultiBinary(9))
+    found = Spaces.of(space, PICK, ObservationKeys(sets=(SET(),))).observation
+    real = np.tile(np.arange(9) < 3, (4, 1))
+    rows = np.where(real, 1.7e9 + np.arange(9), -1)[..., None]
+    leaf = with_offsets(found, [{"rows": rows, "real": real}]).leaves[1]
+    np.testing.assert_array_equal(leaf.offset, np.full((9, 1), 1.7e9 + 1))
 
 
 class Queue(probes.Constant):

@@ -72,11 +72,13 @@ def test_a_bad_function_is_named(function, words):
         up.evaluate(function, Weather)
 
 
-def test_the_paired_interval_is_the_normal_one_and_widens_with_the_seeds():
-    gaps = np.random.default_rng(0).normal(1, 2, (1, 400))
-    found, half = paired_difference(gaps), 1.96 * gaps.std() / 20
-    np.testing.assert_allclose(found, gaps.mean() + np.array([0, -half, half]), atol=0.02)
-    assert paired_difference(gaps + np.array([[-3], [0], [3]])).low < 0
+@pytest.mark.parametrize(("seeds", "spread"), [(1, 0), (2, 3), (3, 3), (5, 0.3)])
+def test_the_paired_interval_holds_the_truth_95_times_in_100(seeds, spread):
+    random, held = np.random.default_rng(0), 0
+    for _ in range(1_000):
+        found = paired_difference(random.normal(0, spread, (seeds, 1)) + random.normal(size=30))
+        held += found.low < 0 < found.high
+    assert 915 < held < 975
 
 
 def test_policies_are_paired_with_baselines(tmp_path):

@@ -37,6 +37,15 @@ def test_training_and_evaluation_have_their_own_options_and_arguments(workers, t
     assert up.evaluate(run.policy, Periods, reset_options={"shift": 5}).mean == 10
 
 
+def test_the_best_policy_is_scored_again_on_another_test_period():
+    first = drive.train(drive.small(), Periods, eval_reset_options={"shift": 9})
+    later = drive.resume(first, steps=320, eval_reset_options={"shift": 2})
+    assert (repr(first.best), repr(later.best)) == (
+        "Policy(ppo, 256 steps)",
+        "Policy(ppo, 320 steps)",
+    )
+
+
 def test_reset_options_cannot_reach_a_jax_environment():
     with pytest.raises(up.UpslopeError, match="resets itself"):
         drive.train(drive.small(), probes.JaxConstant(), reset_options={"shift": 2})

@@ -77,10 +77,10 @@ class CostLimit(NamedAddon):
         state["rewards"] = _including(state["rewards"], batch.reward)
         state["costs"] = _including(state["costs"], cost)
         state["open"], totals = scan_streams(_summed, state["open"], (cost, batch.ended), rollout)
-        # Once the schedules have run out, time goes on at its last pace.
-        (before, elapsed), now = state["clock"], net.hyperparameters[PROGRESS]
-        elapsed = jnp.where((now > before) & (now < 1), now - before, elapsed * (now == 1))
-        state["clock"] = jnp.stack([jnp.maximum(now, before), elapsed])
+        # Once the schedules have run out, time goes on at their mean pace.
+        (before, rollouts), now = state["clock"], net.hyperparameters[PROGRESS]
+        state["clock"] = jnp.stack([jnp.maximum(now, before), rollouts + (before < 1)])
+        elapsed = jnp.where(before < 1, jnp.maximum(now - before, 0), 1 / rollouts)
         total, episodes = totals.sum(), batch.ended.sum(dtype=jnp.float32)
         gains = self.proportional_gain, self.integral_gain, self.derivative_gain
         state["multiplier"] = state["multiplier"].updated(

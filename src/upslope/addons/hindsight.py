@@ -53,7 +53,7 @@ class Hindsight(NamedAddon):
         return bound
 
     def init(self, net: Net, key: Array) -> Params:
-        """Its group says whether a success has ended an episode, and whether one has not."""
+        """Its group holds the best reward of a step that terminated, and of one that went on."""
         if not isinstance(net.agent, OffPolicy):
             raise UpslopeError(
                 f"Hindsight relabels a replay buffer, and {net.agent.name} has none. Use DQN, SAC "
@@ -67,17 +67,18 @@ class Hindsight(NamedAddon):
         goal_leaf(net.spaces.observation)
         if not self._functions:
             raise UpslopeError("With no environment to ask, give Hindsight(compute_reward=...).")
-        return {"hindsight": jnp.zeros(2, bool)}
+        return {"hindsight": jnp.full(2, -jnp.inf, jnp.float32)}
 
     def track(self, net: Net, batch: Batch, rollout: Rollout) -> tuple[Params, MetricMeans]:
         """Compare real rewards with `compute_reward`, and see whether successes end episodes."""
-        achieved, desired = rollout.next_obs[ACHIEVED], rollout.next_obs[DESIRED]
-        pairs = [achieved, achieved, desired], [rollout.obs[DESIRED], desired, desired]
-        *rewards, best = self._judged(net, *map(jnp.stack, pairs))[0]
-        agrees = jnp.isclose(jnp.stack(rewards), batch.reward[None], 1e-3, 1e-5).any(axis=0)
-        ends = (batch.reward == best)[None] & jnp.stack([batch.terminated, ~batch.ended])
-        seen = net.params["hindsight"] | ends.any(axis=(1, 2))
-        return {"hindsight": seen}, {_MISMATCH: 1 - agrees.mean(dtype=jnp.float32)}
+        achieved = jnp.stack([rollout.next_obs[ACHIEVED]] * 2)
+        desired = jnp.stack([rollout.obs[DESIRED], rollout.next_obs[DESIRED]])
+        rewards = self._judged(net, achieved, desired)[0]
+        agrees = jnp.isclose(rewards, batch.reward[None], 1e-3, 1e-5).any(axis=0)
+        kinds = jnp.stack([batch.terminated, ~batch.ended])
+        best = jnp.where(kinds, batch.reward[None], -jnp.inf).max(axis=(1, 2))
+        metrics: MetricMeans = {_MISMATCH: (~agrees).mean(dtype=jnp.float32)}
+        return {"hindsight": jnp.maximum(net.params["hindsight"], best)}, metrics
 
     def relabel(
         self, net: Net, ring: Ring, slots: Slots, indices: Array, window: Window, key: Array
@@ -132,21 +133,22 @@ class Hindsight(NamedAddon):
         return Window(slots, window.acted.at[start + 1 :].min(~has_ended))
 
     def final_warnings(self, rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-        if (share := max(row.get(_MISMATCH, 0) for row in rows)) > 0.01:
+        if (share := max(row.get(_MISMATCH, 0) for row in rows)) > 1e-6:
             yield (
-                f"compute_reward differed from the step's own reward in up to {share:.0%} of the "
+                f"compute_reward differed from the step's own reward in up to {share:.1%} of the "
                 "steps, so Hindsight taught another task. Make the reward a function of the two "
                 "goals alone, and add anything else with up.Reward."
             )
 
     def _arrivals(self, net: Net, achieved: Array, desired: Array) -> tuple[Array, Array]:
-        """Without `compute_terminated`, a success terminates if every real one has."""
+        """Rewards and terminations. Without `compute_terminated`, the rewards tell."""
         assert self._functions
+        rewards, terminated = self._judged(net, achieved, desired)
         if self._functions.terminated:
-            return self._judged(net, achieved, desired)
-        pairs = jnp.concatenate([achieved, desired[:1]]), jnp.concatenate([desired, desired[:1]])
-        rewards, (has_ended, has_gone_on) = self._judged(net, *pairs)[0], net.params["hindsight"]
-        return rewards[:-1], (rewards[:-1] == rewards[-1:]) & has_ended & ~has_gone_on
+            return rewards, terminated
+        ending, going_on = net.params["hindsight"]
+        least = going_on + 1e-5 * abs(jnp.nan_to_num(going_on, neginf=0))  # Past any rounding.
+        return rewards, (rewards > least) & (ending > least)
 
     def _judged(self, net: Net, achieved: Array, desired: Array) -> tuple[Array, Array]:
         assert self._functions

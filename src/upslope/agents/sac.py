@@ -97,7 +97,9 @@ class SAC(OffPolicy):
         "Discrete target entropy, as a share of the maximum.",
         least=0,
         most=1,
-        needs=_NO_TARGET,
+        needs=_NO_TARGET._replace(
+            text="target_entropy=None (mixed actions take entropy_per_dimension)"
+        ),
     )
     backup_choice_entropy: bool | None = setting(
         None, "Count discrete actions' entropy in the target; none is unless they are mixed."

@@ -59,6 +59,8 @@ class Leaf:
     """Whether it is stored in float64, as it is while offsets are being chosen."""
     is_set: bool = False
     """Whether its rows have no order, and so must have the same offset."""
+    valid: str | None = None
+    """For a set, any key that flags its real rows."""
     is_sequence: bool = False
     """Whether it is a `PaddedRows`, whose values may come as a sequence of rows."""
 
@@ -298,8 +300,8 @@ class Spaces(NamedTuple):
         """
         keys = keys or ObservationKeys.readable(observation_space)
         observation = Space(keys.applied(observation_space), "observation")
-        if sets := {rows.key for rows in keys.sets}:
-            observation = observation.changed(lambda x: {"is_set": key_of(x.path) in sets})
+        if sets := {x.key: {"is_set": True, "valid": x.valid} for x in keys.sets}:
+            observation = observation.changed(lambda x: sets.get(key_of(x.path), {}))
         return cls(observation, Space(action_space, "action"))
 
     def read_like(self, other: "Spaces") -> "Spaces":

@@ -18,6 +18,7 @@ from upslope.nets.action_spaces import (
     action_parts,
 )
 from upslope.nets.layers import MLP, Layers
+from upslope.nets.residual import SphericalLayers
 
 
 class WeightedActions(NamedTuple):
@@ -171,7 +172,11 @@ class SoftActor(MLP):
 
     def log_std(self, outputs: Array) -> Array:
         """The log standard deviations that the network's outputs stand for."""
-        return -10 + 6 * (1 + jnp.tanh(outputs)) if self._is_smooth else outputs.clip(-20, 2)
+        if not self._is_smooth:
+            return outputs.clip(-20, 2)
+        # Outputs that start at 0 must stand for a standard deviation of 1, not of 0.018.
+        shift = 0 if isinstance(self.layers, SphericalLayers) else math.atanh(2 / 3)
+        return -10 + 6 * (1 + jnp.tanh(outputs + shift))
 
     def __call__(self, features: Array, mask: Array) -> Any:
         outputs, (box, choices) = self.forward(features), action_parts(self.actions)

@@ -1,10 +1,11 @@
 """The agent "auto", which stands for a choice that is made once the environment is known."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
+from upslope.addons.hindsight import Hindsight
 from upslope.agents.dqn import DQN
 from upslope.agents.ppo import PPO
 from upslope.agents.sac import SAC
@@ -47,21 +48,22 @@ class Auto(AgentConfig):
         return {"num_envs": None, **self.given}
 
     def choose(
-        self, spaces: Spaces, steps: int | None, *, compiled: bool, replays: bool = False
+        self, spaces: Spaces, steps: int | None, *, compiled: bool, addons: Sequence[Any] = ()
     ) -> Choice:
         """The same inputs give the same choice on every machine.
 
-        `steps` is `None` for a budget of minutes, and an add-on may need an agent that `replays`.
+        `steps` is `None` for a budget of minutes.
         """
         layout = self.given.get("image_layout", "auto")
         has_images = any(layout_of(leaf, layout) for leaf in spaces.observation.leaves)
+        replays = any(isinstance(addon, Hindsight) for addon in addons)
         kind = "compiled" if compiled else "Python"
         if not replays and (steps > _MOST_REPLAY_STEPS[kind] if steps else compiled):
             budget = f"{steps:,} steps" if steps else "the many steps"
             reason = f"replaying {budget} of a {kind} environment would take far longer"
             return self.applied_to(Choice(_ppo(has_images=has_images), reason))
         needs_actor = bool(self.given.get("critic_only"))
-        return self.applied_to(_choice(spaces, steps, has_images, needs_actor))
+        return self.applied_to(_choice(spaces, steps, has_images, needs_actor, replays))
 
     def applied_to(self, choice: Choice) -> Choice:
         """A choice with the user's settings."""
@@ -78,13 +80,15 @@ class Auto(AgentConfig):
     build = resolved
 
 
-def _choice(spaces: Spaces, steps: int | None, has_images: bool, needs_actor: bool) -> Choice:
+def _choice(
+    spaces: Spaces, steps: int | None, has_images: bool, needs_actor: bool, replays: bool
+) -> Choice:
     budget, steps = f"{steps:,} steps" if steps else "each step", steps or DEFAULT_STEPS
     try:
         box, choices = action_parts(actions_of(spaces.action))
     except UpslopeError:
         box = choices = None
-    if not (box or choices) or (choices and _is_too_large(choices, spaces)):
+    if not (box or choices) or (choices and not replays and _is_too_large(choices, spaces)):
         reason = "the actions are unbounded, or have too many combinations for Q-learning"
         return Choice(_ppo(has_images=has_images), reason)
     agent = SAC() if box or needs_actor else DQN()

@@ -1,6 +1,5 @@
 """Each seed's policy with the best evaluation."""
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,8 +13,11 @@ from upslope.logging.metrics import Row
 class BestPolicies(dict[int, Policy]):
     """By seed. Only a policy whose evaluation is within the cost `limits` counts."""
 
-    def __init__(self, limits: Mapping[str, float], folder: RunFolder | None) -> None:
+    def __init__(
+        self, limits: Mapping[str, float], folder: RunFolder | None, *, is_stale: bool
+    ) -> None:
         super().__init__()
+        self._is_stale, self._rescored = is_stale, set[int]()
         self._limits, self._folder = limits, folder
 
     def offer(self, trained: PolicyData, result: Row) -> None:
@@ -30,17 +32,25 @@ class BestPolicies(dict[int, Policy]):
 
     def rescore(self, now: PolicyMetadata, score: Callable[[PolicyData], Row]) -> int:
         """Evaluate the best policy again if the environment has changed. Returns the steps used."""
+        is_stale = self._is_stale and now.seed not in self._rescored
+        self._rescored.add(now.seed)
         if now.seed not in self:
             return 0
         best = parts_of(self[now.seed])
         arguments = [serialization.record(x.env_kwargs) for x in (best.metadata, now)]
-        if arguments[0] == arguments[1] and serialization.is_same_env(best.metadata.env, now.env):
+        is_same = serialization.is_same_env(best.metadata.env, now.env)
+        if is_same and arguments[0] == arguments[1] and not is_stale:
             return 0
-        if "eval/return" in (result := score(best)):
-            points = (
-                result["eval/return"] if self._is_within_limits(result) else -sys.float_info.max
+        if "eval/return" not in (result := score(best)):
+            self._rescored.remove(now.seed)
+        elif self._is_within_limits(result):
+            self._keep(
+                best, env=now.env, env_kwargs=now.env_kwargs, eval_return=result["eval/return"]
             )
-            self._keep(best, env=now.env, env_kwargs=now.env_kwargs, eval_return=points)
+        else:
+            del self[now.seed]
+            if self._folder:
+                self._folder.file(now.seed, BEST).unlink()
         return int(result["eval/steps"])
 
     def _is_within_limits(self, result: Row) -> bool:

@@ -1,6 +1,6 @@
 """What a `Run` keeps so that it can be resumed without a folder."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from upslope.core.errors import UpslopeError
 from upslope.core.spaces import Spaces
+from upslope.inference.policy import Policy
 from upslope.io.checkpoint import SeedState
 from upslope.io.safetensors import Outgoing
 from upslope.training.run_config import RunConfig
@@ -19,6 +20,7 @@ class InMemory(NamedTuple):
     positions: Sequence[SeedState]
     """Empty if the run has a folder, whose checkpoints serve."""
     resumes: int
+    best: Mapping[int, Policy]
 
     def restored(self, index: int, start: SeedState) -> SeedState:
         """A seed's state, with a replay buffer of its own so that the `Run` stays whole."""

@@ -149,7 +149,7 @@ class _Session:
         if earlier:
             kept = kept_by(earlier)
             trainer.history += earlier.history
-            trainer.best |= {parts_of(x).metadata.seed: x for x in earlier.best_policies}
+            trainer.best |= kept.best
             self._resumes = kept.resumes + 1
         elif self._folder and resuming:
             self._resumes = self._folder.count_resume()
@@ -166,7 +166,9 @@ class _Session:
         is_evaluated = len(trainer.best) == len(policies)
         best = tuple(trainer.best[x.seed] for x in trainer.positions if is_evaluated)
         positions = [] if self._folder else list(map(compact, trainer.positions))
-        kept = InMemory(trainer.config, self._agent.spaces, positions, self._resumes)
+        kept = InMemory(
+            trainer.config, self._agent.spaces, positions, self._resumes, dict(trainer.best)
+        )
         return Run(policies, trainer.history, trainer.steps, path, is_compiled, teams, best, kept)
 
     def attach_run(self, error: BaseException) -> None:

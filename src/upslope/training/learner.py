@@ -132,11 +132,12 @@ class Learner:
         self._options = RunOptions(**numbers)
         if self._options.steps is None:
             raise UpslopeError("steps must be a number: the transitions that schedules span.")
-        size = spaces.observation.stored_bytes
+        size, self._addons = spaces.observation.stored_bytes, checked_addons(addons)
         if isinstance(settings, Auto):
-            settings = settings.choose(spaces, self._options.steps, compiled=False).agent
+            settings = settings.choose(
+                spaces, self._options.steps, compiled=False, addons=self._addons
+            ).agent
         self._settings = settings.resolved(settings.values().get("size", 1), observation_bytes=size)
-        self._addons = checked_addons(addons)
         self._schedules = all_schedules(self._settings, self._addons)
         self._build(spaces)
         check_memory(self._agent, self._schedules)

@@ -292,4 +292,5 @@ def preset(name: str, env_id: str, **overrides: Any) -> AgentConfig:
     if not is_known and (near := get_close_matches(env_id, [x for _, x in PRESETS], 1, 0.8)):
         message = f"There is no preset for {env_id!r}. Did you mean {near[0]!r}?"
         warnings.warn(message, UpslopeWarning, stacklevel=2)
-    return agent.changed(**{**(tuned.settings if tuned else {}), **overrides})
+    agent = agent.changed(**{**(tuned.settings if tuned else {}), **overrides})
+    return agent.without_unused().changed(**overrides)  # Only the user's own can be refused.

@@ -76,7 +76,12 @@ def continued(before: RunConfig, given: Mapping[str, Any], agent: Any = None) ->
         recorded = serialization.recall(record_addons(before.addons))
         config = dataclasses.replace(config, addons=recall_addons(recorded, given["addons"]))
     _warn_of_another_environment(before, config)
-    return config
+    old, new = (
+        [serialization.record(dict(y or {})) for y in x.eval_setting[1:]] for x in (before, config)
+    )
+    envs = (serialization.record_env(x.eval_setting[0]) for x in (before, config))
+    is_new = old != new or not serialization.is_same_env(*envs)
+    return dataclasses.replace(config, has_new_evaluation=is_new)
 
 
 def _placement(given: Mapping[str, Any]) -> tuple[str, ...]:

@@ -37,9 +37,11 @@ class Run:
     @property
     def best(self) -> Policy:
         """The first seed's policy with the best evaluation, among those within any cost limits."""
+        if self._kept and (best := self._kept.best.get(self._kept.config.options.seed)):
+            return best
         if not self.best_policies and any("eval/cost/" in name for x in self.history for name in x):
             raise UpslopeError(
-                "Some seed had no evaluation within the cost limits, so there is no best policy. "
+                "The seed had no evaluation within the cost limits, so it has no best policy. "
                 "run.policy is the last, and run.history has the costs."
             )
         if not self.best_policies:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from upslope.addons.hindsight import Hindsight
 from upslope.addons.listing import NAMED, checked_addons, named_addons
 from upslope.config.agent_config import AgentConfig
 from upslope.config.aliases import OTHER_LIBRARIES, unknown_setting
@@ -61,6 +60,8 @@ class RunConfig:
     """Whether it comes from the command line, where no script can have set anything up."""
     has_preset: bool = False
     """Whether the agent's settings start from a preset."""
+    has_new_evaluation: bool = False
+    """Whether it resumes a run whose evaluations played other episodes."""
     reason: str | None = None
     """Why "auto" chose the agent, if it did."""
 
@@ -164,7 +165,6 @@ class RunConfig:
         if not isinstance(self.agent, Auto):
             return self
         steps = self.options.steps or (None if self.options.minutes else DEFAULT_STEPS)
-        replays = any(isinstance(addon, Hindsight) for addon in self.addons)
         if init:
             sizes = dict.fromkeys(init.values().keys() & _AUTOMATIC_SIZES)
             choice = self.agent.applied_to(
@@ -172,7 +172,7 @@ class RunConfig:
             )
         else:
             choice = self.agent.choose(
-                env_spec.spaces, steps, compiled=bool(env_spec.compiled), replays=replays
+                env_spec.spaces, steps, compiled=bool(env_spec.compiled), addons=self.addons
             )
         options = dataclasses.replace(self.options, steps=steps)
         return dataclasses.replace(self, agent=choice.agent, reason=choice.reason, options=options)

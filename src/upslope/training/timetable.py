@@ -33,7 +33,10 @@ class Timetable:
     def schedules(self) -> Schedules:
         intervals, size = self.intervals, self.intervals.steps_per_iteration
         spans = {
-            name: (first / size, intervals.iterations_in(until or intervals.expected_steps))
+            name: (
+                first / size,
+                intervals.iterations_in(min(until or ENDLESS, intervals.expected_steps)),
+            )
             for name, (first, until) in self._changed.items()
         }
         total = intervals.iterations_in(intervals.expected_steps)
@@ -44,9 +47,10 @@ class Timetable:
         """The most seconds that may pass before the clock is read again."""
         return self._budget / REPORTS
 
-    def begin(self, iteration: int, earlier: float, seconds: float) -> None:
-        """Training starts after `seconds`, of which earlier starts of the run took `earlier`."""
-        self._start = self._last = seconds, min(1, earlier / self._budget)
+    def begin(self, iteration: int, earlier: float, idle: float, seconds: float) -> None:
+        """Training starts after `seconds`. Earlier starts took `earlier`, `idle` compiling."""
+        share = max(earlier - idle, 0) / max(self._budget - idle, 1e-9)
+        self._start = self._last = seconds, 1 if earlier >= self._budget else share
         if iteration:
             self._set(iteration, self._start[1], ())
 

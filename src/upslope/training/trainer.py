@@ -66,7 +66,7 @@ class Trainer:
         self._extractor = PolicyExtractor(config.agent, agent)
         self._chosen: dict[int, int] = {}
         """For each seed's team, the member that was last found best."""
-        self.best = BestPolicies(limits, folder)
+        self.best = BestPolicies(limits, folder, is_stale=config.has_new_evaluation)
         self._saved: dict[int, tuple[tuple[int, int], float]] = {}
         self._clock = time.monotonic()
         self._compile_seconds = 0.0
@@ -77,7 +77,11 @@ class Trainer:
         config, intervals = self._config, self.intervals
         if config.options.minutes and self.positions and self._iteration >= intervals.last:
             span = intervals.span * intervals.steps_per_iteration
-            return dataclasses.replace(config, options=config.options.changed(schedule_steps=span))
+            options = config.options.changed(schedule_steps=span)
+            changes = (
+                x._replace(until=min(x.until or self.steps, self.steps)) for x in config.changes
+            )
+            return dataclasses.replace(config, options=options, changes=tuple(changes))
         return config
 
     @property
@@ -111,7 +115,8 @@ class Trainer:
         self._chosen = {x["seed"]: x["eval/member"] for x in self.history if "eval/member" in x}
         self._config = self._config.dated(self.steps)
         self._timetable = Timetable(self._config, self.intervals.steps_per_iteration)
-        self._timetable.begin(self._iteration, self._seconds, self._seconds)
+        idle = self.history[0].get("time/compile_seconds", 0) if self.history else 0
+        self._timetable.begin(self._iteration, self._seconds, idle, self._seconds)
         self._runner.reschedule(self._timetable.schedules)
         self.save()
         if self._iteration < self.intervals.last:
@@ -121,7 +126,9 @@ class Trainer:
                     thread.submit(self._evaluator.compile, parts_of(self.policy(self.positions[0])))
                 self._runner.prepare(seeds, [x.state for x in self.positions], resumes)
         self._compile_seconds = time.monotonic() - self._clock
-        self._timetable.begin(self._iteration, self._seconds, self._seconds + self._compile_seconds)
+        self._timetable.begin(
+            self._iteration, self._seconds, idle, self._seconds + self._compile_seconds
+        )
 
     def chunks(self, stopping: Callable[[], bool]) -> Iterator[list[Row]]:
         """Train to the end, giving the new rows, if any, after each chunk."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import special
 
 Scores = Sequence[NDArray[np.float64]]
 
@@ -43,10 +44,17 @@ def bootstrap(statistic: Callable[..., Any], *agents: Scores) -> Estimate:
 
 
 def paired_difference(gaps: NDArray[np.float64]) -> Estimate:
-    """The mean of differences [seeds, episodes], with seeds and episodes both drawn again."""
-    noise = np.random.default_rng(0)
-    seeds, episodes = (noise.multinomial(n, np.full(n, 1 / n), _RESAMPLES) / n for n in gaps.shape)
-    return Estimate(gaps.mean(), *np.percentile((seeds @ gaps * episodes).sum(1), (2.5, 97.5)))
+    """The mean of differences [seeds, episodes], with Welch's t interval over both.
+
+    A bootstrap would not do: over two or three seeds, it cannot reach beyond their range.
+    """
+    means = [x for x in (gaps.mean(axis=1), gaps.mean(axis=0)) if len(x) > 1]
+    variances = np.array([x.var(ddof=1) / len(x) for x in means])
+    if not (variance := variances.sum()):
+        return Estimate(gaps.mean(), gaps.mean(), gaps.mean())
+    freedom = 1 / np.sum((variances / variance) ** 2 / [len(x) - 1 for x in means])
+    half_width = special.stdtrit(freedom, 0.975) * np.sqrt(variance)
+    return Estimate(gaps.mean(), gaps.mean() - half_width, gaps.mean() + half_width)
 
 
 def mean_curve(curves: NDArray[np.float64]) -> Estimate:
