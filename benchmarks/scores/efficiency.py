@@ -24,6 +24,7 @@ CONTENDERS = {
     "sbx-crossq": ("sbx", "SBX CrossQ, width 256"),
 }
 LARGER = {"Ant": 50_000, "Humanoid": 50_000, "HalfCheetah": 300_000}
+"""The steps that "auto" gets."""
 
 
 def mujoco(name: str) -> bool:
@@ -39,7 +40,7 @@ def mujoco(name: str) -> bool:
 
 
 def larger() -> bool:
-    runs = [(f"sac for {steps} on {task}", "upslope", 0) for task, steps in LARGER.items()]
+    runs = [(f"auto for {steps} on {task}", "upslope", 0) for task, steps in LARGER.items()]
     for (task, steps), x in zip(LARGER.items(), peers.on_a_core_each(runs), strict=True):
         cells = (f"{x[name]:,.0f}" for name in ("halfway", "training", "value", "seconds"))
         record("mujoco-larger", task, f"{steps:,}", *cells, cores=1)

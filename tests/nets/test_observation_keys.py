@@ -94,7 +94,9 @@ def test_a_refused_key_names_the_ignore_that_works(tmp_path, capsys):
     assert (
         'ignore=["sim/Coin", "mission"] (or --ignore sim/Coin mission)' in capsys.readouterr().err
     )
-    assert main(["check", env, *flags, "--ignore", "mission", "--steps", "20"]) == 0
+    assert (
+        main(["check", env, *flags, "--ignore", "mission", "--ignore", "sim", "--steps", "20"]) == 0
+    )
     agent = drive.small(ignore=["sim/Coin", "mission"])
     run = drive.train(agent, Coin, env_kwargs={"text": True}, eval_env=Coin, out=tmp_path)
     assert "eval/return" in run.history[-1]

@@ -91,6 +91,8 @@ def test_schedules_span_whichever_budget_ends_the_run(steps, made, ticking, tmp_
     np.testing.assert_allclose(rates, np.linspace(1e-3, 1e-4, made + 1)[:-1], rtol=1e-4)
     assert sum("eval/return" in row for row in run.history) == (10 if made == 30 else 7)
     assert drive.resume(run).steps == run.steps
+    with pytest.raises(up.UpslopeError, match="minutes is the new total"):
+        drive.resume(run, minutes=0.1)
     longer = drive.resume(run, minutes=(made + 15) / 60)
     assert longer.steps == 64 * (made + 15)
     assert longer.history[-1]["schedule/learning_rate"] == pytest.approx(1e-4)
@@ -132,5 +134,7 @@ def test_a_new_learning_rate_starts_where_the_run_resumes_and_is_recorded(tmp_pa
     np.testing.assert_allclose(rates, [4e-3, 3.5e-3, 3e-3, 2.5e-3], rtol=1e-5)
     changes = read_config(tmp_path / "config.yaml")["changes"]
     assert [(x["before"], x["step"]) for x in changes] == [(1e-3, 256), (0, 320)]
+    back = drive.resume(first, steps=640, agent=up.PPO(learning_rate=up.PPO().learning_rate))
+    assert back.policy.agent.learning_rate == up.PPO().learning_rate
     with pytest.raises(up.UpslopeError, match="epochs=2, not 3, and only real-valued"):
         up.resume(first, agent=up.PPO(epochs=3))

@@ -116,8 +116,8 @@ class CostLimit(NamedAddon):
         if cost > limit:
             yield (
                 f"the limit on {self.key} is not met: an episode costs {cost:.4g} {where}, and "
-                f"the limit is {limit:g}. Train for longer or with a lower limit, or set "
-                "eval_every and take run.best. No policy may be able to meet it."
+                f"the limit is {limit:g}. Train for longer, or aim below the limit to leave a "
+                "margin. If an evaluation was within it, run.best has that policy."
             )
 
     @property

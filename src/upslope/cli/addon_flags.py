@@ -16,7 +16,7 @@ def add(parser: Parser) -> None:
         settings = ", ".join(field.name for field in dataclasses.fields(kind))
         flag = name.replace("_", "-")
         doc = f"Add up.{kind.__name__}, as in --{flag} {kind.example}. Settings: {settings}."
-        parser.flag(name, doc, "NAME=VALUE", nargs="+", action="extend")
+        parser.flag(name, doc, "NAME=VALUE", nargs="*", action="extend")
 
 
 def read(given: Mapping[str, Any], configured: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,6 +36,8 @@ def read(given: Mapping[str, Any], configured: Mapping[str, Any]) -> dict[str, A
 
 
 def _parsed(name: str, text: str) -> Any:
+    if text == "true":  # The flag alone.
+        return {}
     if text.startswith("{"):
         return parse_yaml(name, text)
     flag = name.replace("_", "-")

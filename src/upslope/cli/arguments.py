@@ -9,6 +9,7 @@ from typing import Any
 
 from upslope.cli.parser import Parser, parse_yaml
 from upslope.config.fields import Config
+from upslope.core.errors import UpslopeError
 from upslope.envs import grid_task
 from upslope.envs.registry import load_object
 from upslope.inference.evaluate import arguments_for
@@ -52,6 +53,8 @@ def with_objects(given: dict[str, Any]) -> dict[str, Any]:
         given[name] = parse_yaml(name, given[name])
     if given.get("sets", "").lstrip().startswith(("{", "[")):
         given["sets"] = parse_yaml("sets", given["sets"])
+    elif "=" in given.get("sets", ""):
+        raise UpslopeError("--sets takes keys, or YAML such as '{key: jobs, action: true}'.")
     for name in given.keys() & set(serialization.CODE_SETTINGS):
         given[name] = None if given[name].lower() == "none" else load_object(given[name])
     if "agent" in given:

@@ -11,6 +11,7 @@ from upslope.config.agent_config import AgentConfig
 from upslope.config.aliases import OTHER_LIBRARIES
 from upslope.config.fields import Config
 from upslope.core.errors import UpslopeError, unknown_name
+from upslope.core.observation_keys import Key, Set
 from upslope.io import config_file
 from upslope.registry import AGENTS, given_agent, names_agent
 
@@ -52,6 +53,8 @@ class Parser(argparse.ArgumentParser):
                     self.flag(field.name, doc, "BOOL", group, nargs="?", const="true")
                 elif field.type == bool | tuple[str, ...]:
                     self.flag(field.name, doc, "NAME", group, nargs="*")
+                elif field.type in (tuple[Key, ...], tuple[Set, ...]):
+                    self.flag(field.name, doc, "KEY", group, nargs="+", action="extend")
                 else:
                     many = {"nargs": "+"} if isinstance(field.default, tuple) else {}
                     self.flag(field.name, doc, group=group, **many)

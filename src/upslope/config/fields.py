@@ -72,7 +72,9 @@ class Config:
         for name in given:
             if name not in known:
                 raise unknown_setting(f"{cls.__name__} setting", name, known)
-        return super().__new__(cls)
+        config = super().__new__(cls)
+        vars(config)["_named"] = frozenset(given)
+        return config
 
     def __post_init__(self) -> None:
         for field in _fields(type(self)):
@@ -92,7 +94,14 @@ class Config:
 
     def changed(self, **changes: Any) -> Self:
         """A copy with other values for some settings."""
-        return dataclasses.replace(self, **changes)
+        config = dataclasses.replace(self, **changes)
+        vars(config)["_named"] = self.named | changes.keys()
+        return config
+
+    @property
+    def named(self) -> frozenset[str]:
+        """The settings that were given by name, even if with their default values."""
+        return frozenset(vars(self)["_named"])
 
     def unused(self) -> list[dataclasses.Field[Any]]:
         """The settings that differ from their defaults, although what they need is off."""

@@ -180,7 +180,10 @@ def _padded(rows: Set, space: gym.spaces.Sequence) -> PaddedRows:
             f"{space.feature_space}."
         )
     if not rows.most:
-        raise UpslopeError(f"{_named(rows.key)} is a Sequence. Give its Set most=, the most rows.")
+        raise UpslopeError(
+            f"{_named(rows.key)} is a Sequence. Give its Set most=, the most rows; or on the "
+            f"command line, --sets '{{key: \"{rows.key}\", most: 20}}'."
+        )
     assert isinstance(space.feature_space, gym.spaces.Box)
     return PaddedRows.of(space.feature_space, rows.most)
 

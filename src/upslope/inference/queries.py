@@ -39,6 +39,9 @@ def probabilities(trained: PolicyData, carry: Any, timestep: TimeStep) -> Any:
 def log_prob(trained: PolicyData, carry: Any, timestep: TimeStep, action: Any) -> float:
     space = trained.spaces.action
     internal = space.map(lambda leaf, x: leaf.from_env(x, ())[None], action)
+    for leaf in (x for x in space.leaves if x.kind == "box"):
+        if ((abs(leaf.pick(internal)) > 1 + 1e-6) & leaf.bounded).any():
+            raise UpslopeError(f"{leaf.name} is outside its space, {leaf.low} to {leaf.high}.")
     widths = [x for leaf in space.leaves if leaf.kind == "box" for x in leaf.unit[1].flat if x > 0]
     found = float(_answer(_log_prob, trained, carry, timestep, internal))
     return -np.inf if found < -1e8 else found - float(np.log(widths).sum())
@@ -86,12 +89,18 @@ def _program(question: Callable[..., Any], actor: Any) -> Any:
     return jit(answer)
 
 
+def _policy(net: Net, step: Step) -> Any:
+    if "actor" not in net.networks.groups:
+        raise UpslopeError(f"{net.agent.name} has no probabilities. Use policy.q_values(obs).")
+    return net.policy(step)
+
+
 def _marginals(net: Net, step: Step) -> Any:
-    return net.policy(step).marginals()
+    return _policy(net, step).marginals()
 
 
 def _log_prob(net: Net, step: Step, action: Any) -> Any:
-    return net.policy(step).log_prob(action)
+    return _policy(net, step).log_prob(action)
 
 
 def _value(net: Net, step: Step) -> Any:

@@ -173,7 +173,7 @@ def policy_files(path: Path, name: str = POLICY) -> list[Path]:
     found = [x / name for x in (path, *_seed_folders(path)) if (x / name).is_file()]
     if not found:
         advice = (
-            "Only a run that evaluates has one."
+            "Only a run that evaluates, and meets any cost limits, has one."
             if name == BEST
             else "Give a policy file or a run folder."
         )

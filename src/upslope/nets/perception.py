@@ -42,6 +42,8 @@ class Perception:
         """That of the leaves which every head reads, and that of the critics' own."""
         known = [key_of(path) for path, _ in nodes(inputs.space.gym)]
         for key in (x for x in config.critic_only if x not in known):
+            if key in config.ignore:
+                raise UpslopeError(f"{key!r} is in both ignore and critic_only. Keep it in one.")
             raise unknown_key(key, known)
         hidden = [x for x in inputs.space.leaves if is_under(x.path, config.critic_only)]
         common = [x for x in inputs.space.leaves if x not in hidden]

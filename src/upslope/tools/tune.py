@@ -347,8 +347,8 @@ def _opened(
         digest = hashlib.sha256(identity.encode()).hexdigest()  # env_kwargs may hold a password.
         if study.user_attrs.get("identity", digest) not in (digest, identity):  # Format 1 has that.
             raise UpslopeError(
-                f"{folder and folder.path} holds a study of another agent, environment, space or "
-                "budget. Repeat its command, or choose another folder."
+                f"{folder and folder.path} holds a study of another agent, environment, space, "
+                "metric or budget. Repeat its command, or choose another folder."
             )
         study.set_user_attr("identity", digest)
         for trial in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):

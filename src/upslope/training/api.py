@@ -156,6 +156,7 @@ def resume(
     callback: Callback | Sequence[Callback] | None = None,
     progress: bool | None = None,
     env_restarts: int | None = None,
+    **_others: Never,
 ) -> Run:
     """Continue a `Run`, or the run in a folder, to its own total or to new `steps` or `minutes`.
 
@@ -164,6 +165,10 @@ def resume(
     compiled run continues bit for bit. A Python environment starts new episodes. The run is on Ray
     only if `runner` says so, whatever it was on before.
     """
+    for name in _others:
+        if any(name in x.schedules() for x in AGENTS.values()):
+            raise UpslopeError(f"Set {name} on the agent, as in agent=up.PPO({name}=...).")
+        raise unknown_setting("argument", name, [*inspect.signature(resume).parameters][:-1])
     given: dict[str, Any] = {"steps": steps, "minutes": minutes, "env_workers": env_workers}
     given |= {"addons": addons, "env_restarts": env_restarts, "tensorboard": tensorboard}
     given |= {"env": env, "env_kwargs": env_kwargs, "reset_options": reset_options}
@@ -178,8 +183,7 @@ def resume(
     if path.path:  # The folder may have gone further since.
         folder, code = RunFolder.at(path.path), before.agent.values()
         own = {name: getattr(before, name) for name in (*ENVIRONMENT, "addons")}
-        kind = before.agent.changed(**{x.name: x.default for x in before.agent.fields()})
-        config = recorded_config(folder, own | given, agent or kind, code)
+        config = recorded_config(folder, own | given, agent, code, kind=before.agent)
         return launch(config, folder, resuming=True, callback=callback, progress=progress)
     config = continued(before, given, agent)
     return launch(config, None, resuming=path, callback=callback, progress=progress)

@@ -155,7 +155,16 @@ class _Session:
             self._resumes = self._folder.count_resume()
         trainer.begin(parts_of(init).snapshot if init else None, self._resumes, kept)
         if resuming:
-            _finish_resuming(trainer, self._folder, self._display)
+            folder = self._folder
+            before = (
+                kept.config.options.values()
+                if kept
+                else read_config(folder.path / CONFIG)
+                if folder
+                else {}
+            )
+            is_new = self._config.options.minutes not in (None, before.get("minutes"))
+            _finish_resuming(trainer, folder, self._display, has_new_minutes=is_new)
 
     def result(self) -> Run:
         trainer = self._trainer
@@ -302,13 +311,20 @@ def _introduction(setup: Setup, total: int, *, resuming: bool) -> str:
     return text + origin * (not resuming)
 
 
-def _finish_resuming(trainer: Trainer, folder: RunFolder | None, display: Progress) -> None:
+def _finish_resuming(
+    trainer: Trainer, folder: RunFolder | None, display: Progress, *, has_new_minutes: bool
+) -> None:
     """Once the checkpoints are known to fit, write the new total to the config."""
     config, left_ray = trainer.config, False
     if trainer.steps > trainer.intervals.last * trainer.intervals.steps_per_iteration:
         raise UpslopeError(
             f"steps is the new total, and the run has already made {trainer.steps:,}, more than "
             f"{config.options.steps:,}. Give a larger number."
+        )
+    if has_new_minutes and trainer.steps >= trainer.intervals.steps_in_time:
+        raise UpslopeError(
+            f"minutes is the new total, and the run has already taken {trainer.seconds / 60:.3g}. "
+            "Give a larger number."
         )
     if folder:
         left_ray = bool(read_config(folder.path / CONFIG).get("ray_workers")) and not config.layout

@@ -28,8 +28,12 @@ def recorded_config(
     given: Mapping[str, Any],
     agent: Any = None,
     code: Mapping[str, Any] | None = None,
+    kind: AgentConfig | None = None,
 ) -> RunConfig:
-    """A run's saved config, with the values that the user has passed again or changed."""
+    """A run's saved config, with the values that the user has passed again or changed.
+
+    `code` holds settings that a file cannot, and `kind` is an agent of the run's class.
+    """
     folder.require_run()
     values = read_config(folder.path / CONFIG)
     for name in (x for x in ENVIRONMENT if x not in given):
@@ -40,7 +44,7 @@ def recorded_config(
     recorded = {name: values.pop(name, None) for name in ("addons", *NAMED)}
     with container.header_errors(folder.path / CONFIG):
         if "agent" in values:
-            kind = serialization.recall_class(values, agent, "up.resume(path, agent={})")
+            kind = serialization.recall_class(values, kind or agent, "up.resume(path, agent={})")
             values["agent"] = kind if "agent_class" in values else values["agent"]
         addons = recall_addons(recorded, given.get("addons", ()))
         before = RunConfig.from_values(values)

@@ -387,7 +387,12 @@ def check_no_recorded_code(value: Any, name: str, how: str) -> None:
 
 
 def changed_settings(recorded: AgentConfig, given: Any) -> dict[str, Any]:
-    """The given agent's values that differ from the recorded ones. A default is no change."""
+    """The given agent's values that differ from the recorded ones.
+
+    A default is no change, unless it is a real value that was given by name.
+    """
+    if isinstance(given, Auto):
+        return dict(given.given)
     if getattr(given, "name", None) != recorded.name or not isinstance(given, AgentConfig):
         raise UpslopeError(f"agent must be up.{type(recorded).__name__}(...), not {brief(given)}.")
     defaults, before = {x.name: x.default for x in given.fields()}, recorded.values()
@@ -395,7 +400,8 @@ def changed_settings(recorded: AgentConfig, given: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in given.values().items()
-        if value not in (defaults[name], before[name]) and name not in unused
+        if value != before[name] and name not in unused
+        if value != defaults[name] or (name in given.member.named and name in given.schedules())
     }
 
 

@@ -116,7 +116,7 @@ class Trainer:
         self._config = self._config.dated(self.steps)
         self._timetable = Timetable(self._config, self.intervals.steps_per_iteration)
         idle = self.history[0].get("time/compile_seconds", 0) if self.history else 0
-        self._timetable.begin(self._iteration, self._seconds, idle, self._seconds)
+        self._timetable.begin(self._iteration, self.seconds, idle, self.seconds)
         self._runner.reschedule(self._timetable.schedules)
         self.save()
         if self._iteration < self.intervals.last:
@@ -127,7 +127,7 @@ class Trainer:
                 self._runner.prepare(seeds, [x.state for x in self.positions], resumes)
         self._compile_seconds = time.monotonic() - self._clock
         self._timetable.begin(
-            self._iteration, self._seconds, idle, self._seconds + self._compile_seconds
+            self._iteration, self.seconds, idle, self.seconds + self._compile_seconds
         )
 
     def chunks(self, stopping: Callable[[], bool]) -> Iterator[list[Row]]:
@@ -148,7 +148,7 @@ class Trainer:
                 seconds = min(self._runner.chunk_seconds, self._timetable.longest_wait)
                 length = int(np.clip(pace * seconds, 1, self._runner.longest_chunk))
                 if self._config.options.minutes:
-                    self._timetable.read_clock(self._iteration, self._seconds)
+                    self._timetable.read_clock(self._iteration, self.seconds)
                     self._runner.reschedule(self._timetable.schedules)
                 yield self._settle(stopping)
 
@@ -207,7 +207,8 @@ class Trainer:
         return min(seed_state.iteration for seed_state in self.positions)
 
     @property
-    def _seconds(self) -> float:
+    def seconds(self) -> float:
+        """The wall time so far, over every start of the run."""
         return max(seed_state.seconds for seed_state in self.positions)
 
     def _advance_to(self, goal: int, stopping: Callable[[], bool]) -> None:
