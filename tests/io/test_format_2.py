@@ -3,6 +3,7 @@
 import pytest
 
 import upslope as up
+from examples.simulators.scheduling import Jobs
 from tests.io.test_format_1 import fixture, on_meters
 from tests.support import drive, probes
 
@@ -32,3 +33,10 @@ def test_a_learner_goes_on(tmp_path):
         learner.observe(obs, *result)
     assert learner.update()
     assert learner.steps == 20
+
+
+def test_a_run_with_a_set_a_critic_and_a_changed_setting_opens(tmp_path):
+    folder, expected = fixture("format-2-sets", tmp_path)
+    policy, obs = up.load(folder), Jobs().reset(seed=0)[0]
+    assert [policy.value(obs), *policy.probabilities(obs)] == pytest.approx(expected, abs=1e-4)
+    assert drive.resume(folder, env=Jobs, steps=192).policy.agent.learning_rate == 0.02

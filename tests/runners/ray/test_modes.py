@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import upslope as up
+from examples.simulators.reach import BitFlipping
+from tests.addons.test_cost_limit import Gears
 from tests.contracts.test_agents import CONTRACTS
 from tests.contracts.test_custom_agents import EXAMPLES, TINY
 from tests.runners.ray import envs
@@ -190,3 +192,25 @@ def test_the_users_encoder_loss_and_pruning_reach_gradient_workers():
     assert run.history[-1]["loss/own"] > 0
     assert run.policy.sparsity == pytest.approx(0.5, abs=0.05)
     assert parts_of(run.policy).metadata.steps == run.steps
+
+
+@pytest.mark.parametrize(
+    ("kind", "seeds"),
+    [(up.DQN, 1), pytest.param(up.SAC, 2, marks=pytest.mark.slow)],
+)
+def test_hindsight_and_a_budget_of_minutes_reach_the_workers(kind, seeds):
+    agent = drive.small(kind, prioritized=False, learning_rate=up.Linear(1e-3, 1e-4))
+    options = {"steps": None, "minutes": 0.5, "seeds": seeds, "runner": up.Ray(2)}
+    run = drive.train(agent, partial(BitFlipping, 4), addons=[up.Hindsight()], **options)
+    assert run.history[-1]["hindsight/reward_mismatch"] == 0
+    assert run.history[-1]["time/total_seconds"] >= 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [up.PPO, up.IMPALA, up.A3C, up.DQN])
+def test_a_cost_limit_counts_episodes_in_every_mode(kind):
+    addons = [up.CostLimit("cost", 0.1)]
+    run = drive.train(drive.small(kind), Gears(), steps=1_280, addons=addons, runner=up.Ray(2))
+    costs = [row["cost/cost"] for row in run.history if "cost/cost" in row]
+    assert 0.1 < np.mean(costs) < 3.5
+    assert run.history[-1]["multiplier/cost"] > 10 * run.history[0]["multiplier/cost"]

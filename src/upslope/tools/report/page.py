@@ -131,10 +131,8 @@ def page(comparison: Comparison, alone: Setting | None) -> bytes:
         return ""
 
     paired = matches(results, comparison.baselines)
-    players = {
-        x.name: x.baseline for x in paired if is_same_setting(x.baseline, paired[0].baseline)
-    }
-    players |= {x.result.name: x.seeds[0] for x in paired if x.name == paired[0].name}
+    alike = [x for x in paired if is_same_setting(x.baseline, paired[0].baseline)]
+    players = {x.result.name: x.seeds[0] for x in alike} | {x.name: x.baseline for x in alike}
     players |= {x.name: played(x, alone)[0] for x in results} if alone else {}
     text = environment.from_string(template).render(
         title=comparison.title,
