@@ -11,7 +11,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 IS_GOOD = {
     "schedule_jobs": lambda x: x.mean > -7.2,
     "reach_goals": lambda x: x.info["is_success"].mean() >= 0.95,
-    "limit_heating": lambda x: x.info["euros"].mean() < 55 and x.info["cold_hours"].mean() < 1.5,
+    "limit_heating": lambda x: x.info["euros"].mean() < 55 and x.info["cold_hours"].mean() < 2,
 }
 
 

@@ -109,7 +109,7 @@ def test_an_ending_near_the_goal_is_inferred_from_dense_rewards():
 
     hindsight = up.Hindsight("episode", compute_reward=distance)
     batch = sampled([([0, 3, 6, 9], "terminated")], hindsight, size=200, goal=10)
-    np.testing.assert_array_equal(batch.terminated, batch.reward >= -1)
+    np.testing.assert_array_equal(batch.terminated, batch.reward > -4)  # The best that went on.
     assert (batch.truncated & ~batch.terminated).any()
 
 

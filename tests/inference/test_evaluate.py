@@ -47,7 +47,7 @@ def test_exactly_the_episodes_asked_for_are_played(policy, kind):
 
 
 def test_episodes_that_show_no_sign_of_ending_are_cut_with_a_warning(policy, monkeypatch):
-    monkeypatch.setattr("upslope.inference.evaluate.ENDLESS_STEPS", 100)
+    monkeypatch.setattr("upslope.inference.evaluator.ENDLESS_STEPS", 100)
     env = probes.Constant(**ENDLESS)
     with pytest.warns(up.UpslopeWarning, match="not ended after 1,000 steps.*cut after 100 steps"):
         assert up.evaluate(policy, env, episodes=3).returns.tolist() == [100] * 3

@@ -11,7 +11,7 @@ import upslope as up
 from tests.support import drive, probes
 from upslope.inference.policy import parts_of
 from upslope.io.run_folder import RunFolder
-from upslope.training import api
+from upslope.training import resuming
 
 BOXES = "ddpg", "td3", "sac", "dice-sac"
 CHOICES = "dqn", "pqn", "dice-pruned", "option-critic", "eigenoption-critic"
@@ -104,4 +104,4 @@ def test_a_recurrent_critic_of_format_1_reads_the_whole_rnn(tmp_path):
 
 
 def recorded_config(folder):
-    return api.recorded_config(RunFolder.at(folder), {"env": probes.JaxTrack})
+    return resuming.recorded_config(RunFolder.at(folder), {"env": probes.JaxTrack})

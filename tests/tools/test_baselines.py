@@ -78,7 +78,7 @@ def test_the_paired_interval_holds_the_truth_95_times_in_100(seeds, spread):
     for _ in range(1_000):
         found = paired_difference(random.normal(0, spread, (seeds, 1)) + random.normal(size=30))
         held += found.low < 0 < found.high
-    assert 915 < held < 975
+    assert 935 < held < 985
 
 
 def test_policies_are_paired_with_baselines(tmp_path):

@@ -73,7 +73,7 @@ def test_only_an_endless_episode_is_cut_and_that_is_said(
             return self.screen
 
     monkeypatch.setattr("upslope.tools.record._ENDLESS_FRAMES", 10)
-    monkeypatch.setattr("upslope.inference.evaluate.ENDLESS_STEPS", 20)
+    monkeypatch.setattr("upslope.inference.evaluator.ENDLESS_STEPS", 20)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert up.record(policy, Long, tmp_path / "film.gif").lengths.tolist() == [filmed]

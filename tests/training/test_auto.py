@@ -90,8 +90,8 @@ def test_a_learner_takes_it():
     assert parts_of(learner.policy).settings.name == "ppo"
 
 
-def test_it_has_no_preset_and_no_settings_in_train():
-    with pytest.raises(up.UpslopeError, match="auto has no settings of its own"):
-        up.preset("auto", "CartPole-v1")
+def test_its_settings_come_through_preset_and_not_through_train():
+    spaces = drive.spaces_of("CartPole-v1")
+    assert up.preset("auto", "", gamma=0.5).choose(spaces, 100, compiled=True).agent.gamma == 0.5
     with pytest.raises(up.UpslopeError, match=r"Set it on the agent: up.PPO\(gamma="):
         up.train("auto", "CartPole-v1", gamma=0.9)

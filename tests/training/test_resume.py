@@ -188,7 +188,7 @@ def test_arguments_are_recorded_if_they_are_data(tmp_path):
     ("options", "words"),
     [
         ({"env": "Acrobot-v1"}, "The checkpoint was made for the observation space"),
-        ({"agent": up.PPO(gamma=0.5)}, "gamma=0.99, not 0.5"),
+        ({"agent": up.PPO(epochs=5)}, "epochs=2, not 5"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:The run was trained on")

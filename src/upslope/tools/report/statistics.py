@@ -44,16 +44,13 @@ def bootstrap(statistic: Callable[..., Any], *agents: Scores) -> Estimate:
 
 
 def paired_difference(gaps: NDArray[np.float64]) -> Estimate:
-    """The mean of differences [seeds, episodes], with Welch's t interval over both.
+    """The mean of differences [seeds, episodes], with a t interval over both.
 
     A bootstrap would not do: over two or three seeds, it cannot reach beyond their range.
     """
     means = [x for x in (gaps.mean(axis=1), gaps.mean(axis=0)) if len(x) > 1]
-    variances = np.array([x.var(ddof=1) / len(x) for x in means])
-    if not (variance := variances.sum()):
-        return Estimate(gaps.mean(), gaps.mean(), gaps.mean())
-    freedom = 1 / np.sum((variances / variance) ** 2 / [len(x) - 1 for x in means])
-    half_width = special.stdtrit(freedom, 0.975) * np.sqrt(variance)
+    parts = [special.stdtrit(len(x) - 1, 0.975) * x.std(ddof=1) / np.sqrt(len(x)) for x in means]
+    half_width = np.linalg.norm(parts)
     return Estimate(gaps.mean(), gaps.mean() - half_width, gaps.mean() + half_width)
 
 
