@@ -14,7 +14,7 @@ RAY_PYTEST := $(SEALED) .venv/bin/pytest --quiet -rfEs
 export UV_COMPILE_BYTECODE := 1
 
 .PHONY: demo install test test-agents test-docs test-slow test-breadth test-learning test-minatar
-.PHONY: test-ray test-ray-slow bench-ray bench-scores bench-defaults
+.PHONY: test-ray test-ray-slow bench-ray bench-scores bench-efficiency bench-defaults
 .PHONY: test-gymnax test-install test-versions support-table reference docs lint format bench
 
 demo: $(UV)  ## Install, train CartPole on the compiled path and check the score.
@@ -84,6 +84,9 @@ bench-scores: $(UV)  ## The presets beside published scores. It takes hours.
 	$(RUN) --group bench python -m benchmarks.scores.presets classic box2d mujoco
 	$(WITH_GYMNAX) python -m benchmarks.scores.presets minatar
 	$(RUN) --group bench python -m benchmarks.scores.hour
+
+bench-efficiency: $(UV)  ## Scores from few steps, beside SBX. It takes about two hours.
+	$(RUN) --group bench python -m benchmarks.scores.efficiency
 
 bench-defaults: $(UV)  ## The defaults beside Stable-Baselines3's, on tasks that did not shape them.
 	$(RUN) --group bench python -m benchmarks.scores.defaults

@@ -1,7 +1,7 @@
 """The defaults beside Stable-Baselines3's.
 
-It records a row for each agent and task whose names hold every word. The exit code is 1 if an agent
-is behind on two tasks, or slower on any.
+It records a row for each agent and task whose names hold every word. The exit code is 1 if PPO or
+"auto" is behind on two tasks, or slower on any.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from benchmarks.scores import unseen
 LIBRARIES = "upslope", "sb3-1"
 SEEDS = {"ppo": 10, "dqn": 3, "sac": 3}
 """The two PPOs are close on many tasks, where three seeds cannot rank them."""
+TITLES = {"ppo": "PPO", "dqn": "auto, DQN", "sac": "auto, SAC"}
 MARGIN = 0.05
 """Two scores are level within this share of the way from random play to the better one, and where
 neither is better than random play."""
@@ -41,7 +42,7 @@ def compare(agent: str, task: str) -> tuple[bool, bool]:
     is_level = gain <= 0 or abs(ours - theirs) <= MARGIN * gain
     verdict = "level" if is_level else "ahead" if ours > theirs else "behind"
     scores = (f"{figure(x.mean())} ({figure(x.min())} to {figure(x.max())})" for x in returns)
-    cells = task, agent, figure(floor), *scores, verdict, "{:.0f}, {:.0f}".format(*times)
+    cells = task, TITLES[agent], figure(floor), *scores, verdict
     record("defaults", *cells, cores=1)
     return verdict == "behind", times[0] >= times[1]
 
@@ -61,7 +62,7 @@ def main() -> int:
         parser.error(f"no row holds {' and '.join(words)}; the words are from {names}")
     peers.python_for("sb3-1")
     faults = {pair: compare(*pair) for pair in chosen}
-    behind = Counter(agent for (agent, _), (is_behind, _) in faults.items() if is_behind)
+    behind = Counter(agent == "ppo" for (agent, _), (is_behind, _) in faults.items() if is_behind)
     return int(max(behind.values(), default=0) > 1 or any(x for _, x in faults.values()))
 
 

@@ -147,7 +147,9 @@ def test_a_replacement_plays_other_episodes():
     agent, state = drive.fresh(drive.small(), source.spaces)
     config = WorkerConfig(lambda: agent, source, Schedules.of({}, 1), Layout("sync", 1), 0, 0)
     seen = [
-        RolloutWorker(config, 0, x).answer(agent.snapshot(state), Request(0, 0, 0, config.schedules)).rollout.obs
+        RolloutWorker(config, 0, x)
+        .answer(agent.snapshot(state), Request(0, 0, 0, config.schedules))
+        .rollout.obs
         for x in (0, 1)
     ]
     assert not np.intersect1d(*seen).size

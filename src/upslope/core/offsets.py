@@ -1,11 +1,12 @@
 """Offsets for readings, such as a Unix time, whose changes float32 is too coarse to hold."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from upslope.core.observation_keys import GOALS, key_of
+from upslope.core.observation_keys import GOALS
 from upslope.core.spaces import Leaf, Space, Tree, has_goals
 
 _MIN_RATIO = 1e3
@@ -26,21 +27,13 @@ def with_offsets(space: Space, batches: Sequence[Tree]) -> Space:
     """The space with the offsets that batches of precise observations call for."""
     samples = space.map(lambda _, *parts: np.concatenate(parts), *batches)
     values = {leaf.path: leaf.pick(samples) for leaf in space.leaves}
-    by_key = {key_of(path): x for path, x in values.items()}
-    for leaf in (x for x in space.leaves if x.is_set and len(x.shape) == 2):
-        values[leaf.path] = _real_rows(values[leaf.path], by_key.get(leaf.valid or ""))
+    for leaf in space.sets:  # In each of its samples, one real row stands for all the rows.
+        real = space.real_rows(dataclasses.replace(leaf, offset=None), samples)
+        rows = values[leaf.path][real][:_MOST_ROWS] if real.any() else np.zeros(leaf.shape)
+        values[leaf.path] = np.broadcast_to(rows[:, None], (len(rows), *leaf.shape))
     if has_goals(space):
         values |= dict.fromkeys(GOALS, np.concatenate([values[path] for path in GOALS]))
     return space.changed(lambda leaf: {"offset": _offset(leaf, values[leaf.path])})
-
-
-def _real_rows(values: Any, flags: Any) -> Any:
-    """Samples of a set, in each of which one real row stands for all the rows."""
-    real = values.any(axis=-1)
-    if flags is not None and flags.shape != values.shape and flags.size >= real.size:
-        real = flags.reshape(len(values), -1)[:, : values.shape[1]] != 0
-    rows = values[real][:_MOST_ROWS] if real.any() else np.zeros_like(values[0])
-    return np.broadcast_to(rows[:, None], (len(rows), *values.shape[1:]))
 
 
 def is_wide(leaf: Leaf, values: Any) -> bool:

@@ -26,6 +26,7 @@ from upslope.core.observation_keys import (
     MAX_DEPTH,
     ObservationKeys,
     PaddedRows,
+    Set,
     children,
     is_under,
     key_of,
@@ -57,10 +58,8 @@ class Leaf:
     """Whether it is read as a vector, whatever its axes suggest."""
     is_precise: bool = False
     """Whether it is stored in float64, as it is while offsets are being chosen."""
-    is_set: bool = False
-    """Whether its rows have no order, and so must have the same offset."""
-    valid: str | None = None
-    """For a set, any key that flags its real rows."""
+    rows: Set | None = None
+    """If it is a set: which rows are real, and what picks one. They all have the same offset."""
     is_sequence: bool = False
     """Whether it is a `PaddedRows`, whose values may come as a sequence of rows."""
 
@@ -247,6 +246,19 @@ class Space:
         kept = [leaf for leaf in self.declared_leaves if not is_under(leaf.path, keys)]
         return Space(without(self.gym, keys), self.name, kept) if keys else self
 
+    def real_rows(self, leaf: Leaf, obs: Tree) -> Any:
+        """Which rows of a set are not padding, [batch, rows], in a batch of NumPy observations."""
+        values, valid = leaf.pick(obs), leaf.rows and leaf.rows.valid
+        for flags in (
+            x for x in self.leaves if key_of(x.path) == valid and x.size >= leaf.shape[0]
+        ):
+            return flags.pick(obs).reshape(len(values), -1)[:, : leaf.shape[0]] != 0
+        return (values != leaf.shifted(np.zeros(leaf.shape), -1).astype(values.dtype)).any(axis=-1)
+
+    @property
+    def sets(self) -> list[Leaf]:
+        return [leaf for leaf in self.leaves if leaf.rows and len(leaf.shape) == 2]
+
     @property
     def stored_bytes(self) -> int:
         """The size of one stored observation."""
@@ -300,7 +312,7 @@ class Spaces(NamedTuple):
         """
         keys = keys or ObservationKeys.readable(observation_space)
         observation = Space(keys.applied(observation_space), "observation")
-        if sets := {x.key: {"is_set": True, "valid": x.valid} for x in keys.sets}:
+        if sets := {x.key: {"rows": x} for x in keys.sets}:
             observation = observation.changed(lambda x: sets.get(key_of(x.path), {}))
         return cls(observation, Space(action_space, "action"))
 

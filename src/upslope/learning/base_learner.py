@@ -136,6 +136,10 @@ class BaseLearner:
                 f"{type(self.agent).__name__} makes its own targets, so it takes no advantage "
                 "or value_target. Leave them out."
             )
+        metrics: MetricMeans = {}
+        for addon in self.addons:
+            groups, measured = addon.track(net, self.rollout_batch(rollout), rollout)
+            net, metrics = net.with_params(net.params | groups), metrics | measured
         reward = rollout.reward
         if any(addon.changes_rewards for addon in self.addons):
             reward = self.shaped_reward(net, self.rollout_batch(rollout))
@@ -146,10 +150,6 @@ class BaseLearner:
         normalizer = self.actor.with_acting_values(normalizer, net.hyperparameters)
         net = net.with_model(Model(net.params, normalizer))
         bonus: Any = 0
-        metrics: MetricMeans = {}
-        for addon in self.addons:
-            groups, measured = addon.track(net, self.rollout_batch(rollout), rollout)
-            net, metrics = net.with_params(net.params | groups), metrics | measured
         for addon in self._bonuses:
             batch, clipped = self.rollout_batch(rollout), clipped_reward(net.agent, inputs, reward)
             key = jax.random.fold_in(key, _BONUS_STREAM)
