@@ -20,9 +20,18 @@ TASKS = {
     ),
     "door-key": (
         "MiniGrid DoorKey-8x8",
-        up.DQN(image_layout="flat", updates_per_step=0.125, gamma=0.95),
-        up.Curiosity(kind="episodic", weight=0.01),
-        {"env": partial(minigrid, "DoorKey-8x8"), "steps": 150_000},
+        up.PPO(
+            hidden=(128, 128),
+            activation="relu",
+            layer_norm=True,
+            image_layout="flat",
+            epochs=4,
+            learning_rate=5e-4,
+            entropy_weight=0.01,
+            gamma=0.95,
+        ),
+        up.Curiosity(kind="both", weight=up.Linear(0.01, 0)),
+        {"env": partial(minigrid, "DoorKey-8x8"), "steps": 250_000},
     ),
 }
 
