@@ -114,7 +114,7 @@ SMALL = {"hidden": (32,), "batch_size": 64, "updates_per_step": 0.5}
     [
         (up.PPO(rollout_steps=32), Throttle, 60_000),
         (up.TRPO(rollout_steps=32), Throttle, 60_000),
-        (up.IMPALA(), Gears, 100_000),
+        (up.IMPALA(entropy_weight=0.1), Gears, 100_000),  # Or it settles early on a low gear.
         (up.SAC(**SMALL), Throttle, 20_000),
         (up.TD3(**SMALL), Throttle, 20_000),
         (up.DQN(**SMALL), Gears, 20_000),
