@@ -43,7 +43,7 @@ def larger() -> bool:
     runs = [(f"auto for {steps} on {task}", "upslope", 0) for task, steps in LARGER.items()]
     for (task, steps), x in zip(LARGER.items(), peers.on_a_core_each(runs), strict=True):
         cells = (f"{x[name]:,.0f}" for name in ("halfway", "training", "value", "seconds"))
-        record("mujoco-larger", task, f"{steps:,}", *cells, cores=1)
+        print(f"{task}, {steps:,} steps. Halfway, at the end, greedy, seconds:", *cells)
     return True
 
 
