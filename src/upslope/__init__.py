@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from upslope.addons.prune import Prune
     from upslope.agents.a2c import A2C
     from upslope.agents.a3c import A3C
+    from upslope.agents.bc import BC
     from upslope.agents.crossq import CrossQ
     from upslope.agents.dice.team import DiCE
     from upslope.agents.dqn import DQN
     from upslope.agents.impala import IMPALA
+    from upslope.agents.iql import IQL
     from upslope.agents.options.eigenoption_critic import EigenoptionCritic
     from upslope.agents.options.option_critic import OptionCritic
     from upslope.agents.ppo import PPO
@@ -32,7 +34,11 @@ if TYPE_CHECKING:
     from upslope.config.schedules import Linear
     from upslope.core.errors import UpslopeError, UpslopeWarning
     from upslope.core.observation_keys import Set
+    from upslope.data.dataset import Dataset
+    from upslope.data.trajectory import Trajectory
     from upslope.envs.jax_env import JaxEnv
+    from upslope.inference.collect import collect
+    from upslope.inference.estimate import Estimate
     from upslope.inference.evaluate import evaluate
     from upslope.inference.evaluation import Evaluation
     from upslope.inference.policy import Policy, load
@@ -47,16 +53,17 @@ if TYPE_CHECKING:
     from upslope.training.learner import Learner
     from upslope.training.presets import preset
     from upslope.training.run import Run
-    from upslope.training.trajectory import Trajectory
 
 __version__ = "0.1.0"
 
 __all__ = [
     "A2C",
     "A3C",
+    "BC",
     "DDPG",
     "DQN",
     "IMPALA",
+    "IQL",
     "PPO",
     "PQN",
     "SAC",
@@ -68,9 +75,11 @@ __all__ = [
     "CostLimit",
     "CrossQ",
     "Curiosity",
+    "Dataset",
     "Devices",
     "DiCE",
     "EigenoptionCritic",
+    "Estimate",
     "Evaluation",
     "Export",
     "Hindsight",
@@ -92,6 +101,7 @@ __all__ = [
     "UpslopeWarning",
     "UseRule",
     "check",
+    "collect",
     "evaluate",
     "export",
     "load",
@@ -107,6 +117,11 @@ _HOMES = {
     "A2C": "agents.a2c",
     "A3C": "agents.a3c",
     "Auxiliary": "addons.auxiliary",
+    "BC": "agents.bc",
+    "IQL": "agents.iql",
+    "Dataset": "data.dataset",
+    "Estimate": "inference.estimate",
+    "collect": "inference.collect",
     "Checkup": "tools.check",
     "CostLimit": "addons.cost_limit",
     "DDPG": "agents.td3",
@@ -138,7 +153,7 @@ _HOMES = {
     "Curiosity": "addons.curiosity",
     "TD3": "agents.td3",
     "TRPO": "agents.trpo",
-    "Trajectory": "training.trajectory",
+    "Trajectory": "data.trajectory",
     "Tuning": "tools.tune",
     "UpslopeError": "core.errors",
     "UpslopeWarning": "core.errors",

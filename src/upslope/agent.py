@@ -21,16 +21,27 @@ from upslope.learning.members import (
 )
 from upslope.learning.net import Net
 from upslope.learning.normalizers import ReturnNormalizer, RewardNormalizer
-from upslope.learning.off_policy import Body, OffPolicy, OffPolicyLearner
+from upslope.learning.off_policy import OffPolicy
+from upslope.learning.off_policy_learner import OffPolicyLearner
+from upslope.learning.offline import Offline
 from upslope.learning.on_policy import OnPolicy, OnPolicyLearner
 from upslope.learning.phase import Epochs, LossOutput, Phase, Replay
 from upslope.learning.policy_lag import PolicyLagLearner
 from upslope.learning.popart import evaluate_rollout, value_targets
+from upslope.learning.replay_agent import Body
 from upslope.learning.replay_batches import replay_capacity
 from upslope.learning.team import Team
 from upslope.maths.returns import gae, standardize, td_errors, vtrace
 from upslope.maths.surrogates import clipped_surrogate, two_side_surrogate, value_error
-from upslope.maths.td import greedy, project, q_lambda, select, td_loss
+from upslope.maths.td import (
+    expectile_loss,
+    greedy,
+    large_margin_loss,
+    project,
+    q_lambda,
+    select,
+    td_loss,
+)
 from upslope.maths.value_distributions import CategoricalValue, QuantileValue, ScalarValue
 from upslope.nets.action_spaces import (
     BoxActions,
@@ -40,7 +51,7 @@ from upslope.nets.action_spaces import (
     actions_of,
 )
 from upslope.nets.batch_norm import BatchNormLayers, with_batch_statistics
-from upslope.nets.critics import BoxCritic, QHead, ValueHead, q_critic
+from upslope.nets.critics import BoxCritic, QHead, ValueHead, action_critic, q_critic
 from upslope.nets.encoder import Encoder, NetworkFactory, network_setting
 from upslope.nets.layers import MLP, Head, Layers, dense, init_dense
 from upslope.nets.module import Module
@@ -82,6 +93,7 @@ __all__ = [
     "Networks",
     "OffPolicy",
     "OffPolicyLearner",
+    "Offline",
     "OnPolicy",
     "OnPolicyLearner",
     "Phase",
@@ -106,6 +118,7 @@ __all__ = [
     "UpslopeError",
     "ValueHead",
     "WeightedActions",
+    "action_critic",
     "action_parts",
     "actions_of",
     "all_columns",
@@ -114,11 +127,13 @@ __all__ = [
     "dense",
     "entropy_range",
     "evaluate_rollout",
+    "expectile_loss",
     "flat_features",
     "flat_size",
     "gae",
     "greedy",
     "init_dense",
+    "large_margin_loss",
     "member_index",
     "member_key",
     "network_setting",

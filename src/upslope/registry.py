@@ -10,10 +10,12 @@ import numpy as np
 
 from upslope.agents.a2c import A2C
 from upslope.agents.a3c import A3C
+from upslope.agents.bc import BC
 from upslope.agents.crossq import CrossQ
 from upslope.agents.dice.team import DiCE
 from upslope.agents.dqn import DQN
 from upslope.agents.impala import IMPALA
+from upslope.agents.iql import IQL
 from upslope.agents.options.eigenoption_critic import EigenoptionCritic
 from upslope.agents.options.option_critic import OptionCritic
 from upslope.agents.ppo import PPO
@@ -36,7 +38,10 @@ from upslope.learning.addon import Addon
 _ALONE = PPO(), TRPO(), A2C(), IMPALA(), A3C(), DQN(), PQN(), DDPG(), TD3(), SAC()
 _ON_SAC = CrossQ(), TQC(), SimbaV2()
 _TEAMS, _WITH_OPTIONS = (DiCE(PPO()), DiCE(SAC())), (OptionCritic(), EigenoptionCritic())
-AGENTS: dict[str, AgentConfig] = {x.name: x for x in (*_ALONE, *_ON_SAC, *_TEAMS, *_WITH_OPTIONS)}
+ONLINE_AGENTS: dict[str, AgentConfig] = {
+    x.name: x for x in (*_ALONE, *_ON_SAC, *_TEAMS, *_WITH_OPTIONS)
+}
+AGENTS = ONLINE_AGENTS | {x.name: x for x in (BC(), IQL())}
 """The built-in agents, with their default settings."""
 
 
@@ -75,8 +80,8 @@ def given_agent(reference: Any) -> Any:
         return found()
     if not isinstance(found, AgentConfig):
         raise UpslopeError(
-            f"{reference} is no agent: it does not derive from OnPolicy or OffPolicy. Name the "
-            "agent first, and then the environment."
+            f"{reference} is no agent: it does not derive from OnPolicy, OffPolicy or Offline. "
+            "Name the agent first, and then the environment."
         )
     return found
 

@@ -36,6 +36,9 @@ class Hindsight(NamedAddon):
     example: ClassVar[str] = "strategy=future"
     stage: ClassVar[int] = 5
     refuses_teams: ClassVar[str | None] = "its members draw their batches in a way of their own"
+    refuses_offline: ClassVar[str | None] = (
+        "it must see how the environment ends episodes at a goal"
+    )
     _functions: ClassVar[GoalFunctions | None] = None
 
     strategy: Literal["future", "final", "episode"] = setting(

@@ -26,6 +26,7 @@ from upslope.agent import (
     Spaces,
     Step,
     greedy,
+    large_margin_loss,
     network_setting,
     register,
     select,
@@ -41,6 +42,7 @@ class DQN(OffPolicy):
     """Deep Q-learning from a replay buffer, for discrete actions."""
 
     exploration_setting: ClassVar[str | None] = "epsilon"
+    data_settings: ClassVar[tuple[str, ...]] = ("data_share", "margin_weight")
     default_rollout_size: ClassVar[int] = 64
     default_capacity: ClassVar[int] = 100_000
 
@@ -74,6 +76,15 @@ class DQN(OffPolicy):
         "Size of the end atoms; none is 1 / (1 - gamma), or 5 with scale_by_returns.",
         above=0,
         needs=Requires("atoms above 1", lambda values: values["atoms"] > 1),
+    )
+    margin_weight: float | None = setting(
+        None, "With data, the weight of DQfD's large-margin loss; none turns it off.", least=0
+    )
+    margin: float = setting(
+        0.8,
+        "By how much a demonstrated action should lead, in typical rewards.",
+        least=0,
+        needs=Requires("margin_weight", lambda values: values["margin_weight"] is not None),
     )
     critic_network: NetworkFactory | None = network_setting("Q")
 
@@ -117,9 +128,12 @@ class DQN(OffPolicy):
     def loss(self, net: Net, batch: Batch) -> LossOutput:
         taken, distribution = net.q.taken(net.features(batch), batch.action), self.distribution()
         loss = distribution.loss(taken, batch.value_target, self.huber_limit(net))
-        return LossOutput(
-            {"q": batch.importance * loss}, distribution.metrics(taken, batch.value_target)
-        )
+        losses = {"q": batch.importance * loss}
+        if self.margin_weight is not None and "is_logged" in batch:
+            action, legal = net.q.actions.flat(batch.action), net.q.actions.legal(batch.mask)
+            shortfall = large_margin_loss(net.q_values(batch), action, legal, self.margin)
+            losses["margin"] = self.margin_weight * batch.is_logged * shortfall
+        return LossOutput(losses, distribution.metrics(taken, batch.value_target))
 
     def phases(self) -> list[Phase]:
         def copy_when_due(net: Net, metrics: dict[str, Array]) -> Net:

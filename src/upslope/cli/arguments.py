@@ -15,7 +15,7 @@ from upslope.envs.registry import load_object
 from upslope.inference.evaluate import arguments_for
 from upslope.inference.policy import Policy, load_with_code, parts_of
 from upslope.io import serialization
-from upslope.io.config_file import ARGUMENTS
+from upslope.io.config_file import ARGUMENTS, read_config
 from upslope.io.run_folder import BEST, POLICY, policy_files
 from upslope.registry import AGENTS, given_agent
 from upslope.runners.devices import Devices
@@ -24,6 +24,7 @@ from upslope.training.run_config import RunConfig, check_no_recorded_code
 AGENT = f"auto, which chooses one; one of {', '.join(AGENTS)}; or your own, as file.py:Name."
 ENV = "A Gymnasium id, module:Id-v0, file.py:Name, gymnax/Name or a map in a .txt file."
 _ENV_KWARGS = "Arguments for the environment, as in '{size: 5}'."
+DATA = "A .csv or .parquet table, a folder in Minari's format, or minari:ID."
 QUIET = "Show no progress."
 
 
@@ -39,6 +40,23 @@ def add_evaluation_flags(parser: Parser) -> None:
     parser.flag("eval_reset_options", "The options of every reset in evaluations.", "YAML")
 
 
+def add_columns_flag(parser: Parser) -> None:
+    parser.flag("columns", "What a table holds, as in '{obs: [x, y], action: push}'.", "YAML")
+
+
+def add_table_flags(parser: Parser) -> None:
+    """Add the flags that describe a table, for a command that takes no other config."""
+    add_columns_flag(parser)
+    parser.flag("config", "A YAML file that has the columns.", "FILE")
+
+
+def columns_of(given: dict[str, Any]) -> Any:
+    """Remove the flags of `add_table_flags`, and return the columns."""
+    path = given.pop("config", None)
+    configured = read_config(Path(path).expanduser()).get("columns") if path else None
+    return given.pop("columns", configured)
+
+
 def create_devices(arguments: Sequence[str]) -> None:
     """Call this before a user's file is imported, since that may compute something with JAX."""
     words = [part for word in arguments for part in word.split("=", 1)]
@@ -49,7 +67,7 @@ def create_devices(arguments: Sequence[str]) -> None:
 
 def with_objects(given: dict[str, Any]) -> dict[str, Any]:
     """Flags with the values that text cannot be. Only the command line may name code to import."""
-    for name in given.keys() & {*ARGUMENTS, "space"}:
+    for name in given.keys() & {*ARGUMENTS, "space", "columns"}:
         given[name] = parse_yaml(name, given[name])
     if given.get("sets", "").lstrip().startswith(("{", "[")):
         given["sets"] = parse_yaml("sets", given["sets"])
@@ -68,6 +86,8 @@ def environment_of(policy: Policy, given: Mapping[str, Any]) -> tuple[Any, Any]:
     """The environment to evaluate on. The recorded arguments belong to the recorded one."""
     metadata = parts_of(policy).metadata
     recorded = serialization.recall(metadata.env)
+    if "env" not in given and recorded is None:
+        raise UpslopeError("This policy has no environment on record. Name one with --env.")
     if "env" not in given:
         check_no_recorded_code(recorded, "env", "--env FILE.py:NAME")
     env = grid_task.pinned(given.get("env", recorded))[0]
@@ -77,6 +97,7 @@ def environment_of(policy: Policy, given: Mapping[str, Any]) -> tuple[Any, Any]:
 def new_folder(config: RunConfig, prefix: str = "") -> Path:
     """A short name that is legal on every system. The config keeps the real id."""
     name = "map" if grid_task.is_map(config.env) else serialization.short_name(config.env)
+    name = "data" if config.is_offline else name
     env = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40]
     stem = f"{prefix}{config.agent.name}-{env}".rstrip("-")
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
@@ -94,9 +115,11 @@ def load_policy(path: Path, given: Mapping[str, Any]) -> Policy:
     return load_with_code(path, given.get("agent"), given)
 
 
-def add_policy_flags(parser: Parser, *, plays: bool) -> None:
+def add_policy_flags(
+    parser: Parser, *, plays: bool, what: str = "A run folder or a policy file."
+) -> None:
     """Add the saved policy, and if it is to be played, the environment."""
-    parser.add_argument("path", metavar="DIR_OR_FILE", help="A run folder or a policy file.")
+    parser.add_argument("path", metavar="DIR_OR_FILE", help=what)
     if plays:
         parser.flag("env", f"{ENV} Default: the one trained on.", "ENV")
         add_environment_flags(parser)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,16 @@ import numpy as np
 from upslope.cli import addon_flags
 from upslope.cli.arguments import (
     AGENT,
+    DATA,
     ENV,
     QUIET,
     add_code_flags,
+    add_columns_flag,
     add_environment_flags,
     add_evaluation_flags,
     add_policy_flags,
+    add_table_flags,
+    columns_of,
     create_devices,
     environment_of,
     new_folder,
@@ -25,6 +30,8 @@ from upslope.cli.arguments import (
     with_objects,
 )
 from upslope.cli.parser import Parser
+from upslope.core.errors import UpslopeError, UpslopeWarning
+from upslope.data.dataset import names_data
 from upslope.envs import bsuite, grid_task
 from upslope.envs.classic_control import JAX_PORTS
 from upslope.inference.evaluate import evaluate
@@ -34,6 +41,7 @@ from upslope.io import config_file, serialization
 from upslope.io.run_folder import RunFolder
 from upslope.registry import AGENTS, names_agent
 from upslope.training.auto import Auto
+from upslope.training.data_source import described_data
 from upslope.training.launch import launch
 from upslope.training.presets import PRESETS
 from upslope.training.resuming import recorded_config
@@ -61,10 +69,12 @@ def run_train(arguments: Sequence[str]) -> None:
         "train", "[AGENT] ENV [--steps N] [--out DIR] [--config FILE] [--SETTING VALUE]"
     )
     parser.add_argument("agent", nargs="?", metavar="AGENT", help=f"{AGENT} Default: auto.")
-    parser.add_argument("env", nargs="?", metavar="ENV", help=ENV)
+    parser.add_argument("env", nargs="?", metavar="ENV", help=f"{ENV} Or data, as for --data.")
     parser.flag("env", "The same as ENV.", "ENV", dest="env_flag")
     parser.flag("out", "The run folder. Default: a new one under runs/.", "DIR")
     parser.flag("config", "A YAML file of the values below, such as a run's config.yaml.", "FILE")
+    parser.flag("data", f"Logs to use beside ENV. {DATA}", "DATA")
+    add_columns_flag(parser)
     parser.flag("init", "A policy to start from.", "FILE")
     add_environment_flags(parser)
     add_evaluation_flags(parser)
@@ -142,9 +152,19 @@ def run_eval(arguments: Sequence[str]) -> None:
     parser = Parser("eval", "DIR_OR_FILE [--env ENV] [--episodes N] [--json]")
     add_policy_flags(parser, plays=True)
     parser.flag("json", "Print one JSON object.", action="store_true")
+    parser.flag("data", f"Estimate the value from logs, and play nothing. {DATA}", "DATA")
+    add_table_flags(parser)
+    parser.flag("gamma", "With --data, the discount factor. Default: the policy's.")
     parser.fields(EvalOptions(), "evaluation options")
     given = with_objects(parser.read(arguments))
     options = EvalOptions(**taken(given, EvalOptions)).values()
+    if "data" in given:
+        _print_estimates(given, options)
+        return
+    for name in given.keys() & {"columns", "config", "gamma"}:
+        raise UpslopeError(f"--{name} goes with --data. Add that, or leave it out.")
+    if names_data(given.get("env")):
+        raise UpslopeError(f"{given['env']} is no environment. Give it as --data.")
     results = {}
     for file, policy in saved_policies(given):
         env, _ = environment_of(policy, given)
@@ -175,6 +195,24 @@ def run_eval(arguments: Sequence[str]) -> None:
         print(f"  {name}: {mean:.6g}")
 
 
+def _print_estimates(given: dict[str, Any], options: dict[str, Any]) -> None:
+    for name in given.keys() & {"env", "env_kwargs", "reset_options"}:
+        raise UpslopeError(f"--{name.replace('_', '-')} has no effect with --data. Leave it out.")
+    policies = dict(saved_policies(given))
+    first = next(iter(policies.values()))
+    spaces = {"observation_space": first.observation_space, "action_space": first.action_space}
+    data = described_data(given["data"], columns_of(given), **spaces)
+    with warnings.catch_warnings(action="ignore", category=UpslopeWarning):  # They are printed.
+        found = {
+            x: evaluate(y, data, gamma=given.get("gamma"), **options) for x, y in policies.items()
+        }
+    if "json" in given:
+        rows = [{"path": str(x), **vars(y), "caveats": y.caveats} for x, y in found.items()]
+        print(json.dumps({"policies": rows}))
+    else:
+        print(*(f"{file}: {result}" for file, result in found.items()), sep="\n")
+
+
 def run_list(arguments: Sequence[str]) -> None:
     """What can be named on the command line."""
     Parser("list", "").read(arguments)
@@ -199,9 +237,12 @@ def _summarise(run: Run) -> None:
             if (values := [row[name] for row in rows if name in row])
         ]
         scores += [f"sparsity {policy.sparsity:.3g}"] * bool(policy.sparsity)
+        losses = [row["validation/loss"] for row in rows if "validation/loss" in row]
+        scores += [f"least validation loss {min(losses):.4g}"] if losses else []
         steps = f"{run.steps:,} steps"
         if evaluated := sum(row.get("eval/steps", 0) for row in rows):
-            steps += f" and {evaluated:,} in evaluations ({run.steps + evaluated:,} in all)"
+            steps += f" and {evaluated:,} in evaluations"
+            steps += "" if policy.agent.is_offline else f" ({run.steps + evaluated:,} in all)"
         if not any("eval/return" in row for row in rows):
             scores.append("not evaluated (use upslope eval)")
         print(f"Seed {seed}: {', '.join([steps, *scores])}")

@@ -14,11 +14,12 @@ import upslope
 from upslope.core.errors import UpslopeError, UpslopeWarning, unknown_name
 
 COMMANDS = {
-    "check": "Look for what would spoil a run in an environment.",
+    "check": "Look for what would spoil a run in an environment or a data set.",
+    "collect": "Play a policy or a function, and save its episodes as a data set.",
     "tune": "Search for good hyperparameters and write them as a config.",
     "train": "Train an agent and write a run folder.",
     "resume": "Continue the run in a folder.",
-    "eval": "Play a saved policy and print its return.",
+    "eval": "Play a saved policy and print its return, or estimate its value from data.",
     "report": "Compare runs in one HTML page, picture or table.",
     "record": "Record a saved policy as a GIF or an MP4.",
     "export": "Write a saved policy as an ONNX model.",
@@ -28,7 +29,7 @@ COMMANDS = {
 
 _MODULES = {
     "options": "options",
-    **dict.fromkeys(("check", "tune", "report", "record", "export"), "tools"),
+    **dict.fromkeys(("check", "collect", "tune", "report", "record", "export"), "tools"),
 }
 """Where a command is, if it is not in `commands`."""
 

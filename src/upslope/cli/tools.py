@@ -1,17 +1,23 @@
 """The commands around training."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from upslope.cli.arguments import (
     AGENT,
+    DATA,
     ENV,
     QUIET,
     add_code_flags,
     add_environment_flags,
     add_evaluation_flags,
     add_policy_flags,
+    add_table_flags,
+    columns_of,
     environment_of,
     new_folder,
     saved_policies,
@@ -20,7 +26,11 @@ from upslope.cli.arguments import (
 )
 from upslope.cli.parser import Parser
 from upslope.core.errors import UpslopeError
+from upslope.data import minari_format
+from upslope.data.dataset import names_data
 from upslope.envs.registry import load_object
+from upslope.inference.collect import collect
+from upslope.inference.evaluation import EvalOptions
 from upslope.nets.encoder import EncoderConfig
 from upslope.tools.check import CheckOptions, check
 from upslope.tools.export.api import export
@@ -28,21 +38,58 @@ from upslope.tools.record import RecordOptions, record
 from upslope.tools.report.api import write_report
 from upslope.tools.report.page import ReportOptions
 from upslope.tools.tune import TuneOptions, search
+from upslope.training.data_source import described_data
 from upslope.training.run_config import RunConfig
 from upslope.training.run_options import RunOptions
 
 
 def run_check(arguments: Sequence[str]) -> None:
     """The exit code is 1 if an error is found."""
-    parser = Parser("check", "ENV [--steps N]")
-    parser.add_argument("env", metavar="ENV", help=ENV)
+    parser = Parser("check", "ENV_OR_DATA [--steps N]")
+    parser.add_argument("source", metavar="ENV_OR_DATA", help=f"{ENV} {DATA}")
+    parser.flag("env", "For a table, an environment that has its spaces.", "ENV")
     add_environment_flags(parser)
+    add_table_flags(parser)
     parser.fields(CheckOptions(), "options")
     parser.fields(EncoderConfig(), "as an agent would have them", only=["ignore", "sets"])
-    checkup = check(**with_objects(parser.read(arguments)))
+    given = with_objects(parser.read(arguments))
+    if names_data(source := given.pop("source")):
+        env = {name: given.pop(name, None) for name in ("env", "env_kwargs")}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* are terminated at step")  # It is a finding.
+            source = described_data(source, columns_of(given), **env)
+    for name in given.keys() & {"env", "columns", "config"}:
+        raise UpslopeError(f"--{name} describes a table, and {source} is none. Leave it out.")
+    checkup = check(source, **given)
     print(checkup)
     if not checkup.ok:
         raise UpslopeError("The environment has an error, which is named above.")
+
+
+def run_collect(arguments: Sequence[str]) -> None:
+    """Of a run, the first seed's policy is played."""
+    parser = Parser("collect", "POLICY --out DIR [--env ENV] [--episodes N]")
+    add_policy_flags(parser, plays=True, what="A run folder, a policy file, or FILE.py:FUNCTION.")
+    parser.flag("out", "A new folder, for the data in Minari's format.", "DIR", required=True)
+    doc = "Keys of each step's info to keep."
+    parser.flag("info", doc, "KEY", nargs="+", action="extend")
+    parser.fields(
+        EvalOptions(), "options", only=["episodes", "seed", "sample", "max_episode_steps"]
+    )
+    given = with_objects(parser.read(arguments))
+    minari_format.require_free(out := Path(given["out"]).expanduser())
+    if not given["path"].rpartition(":")[0].endswith(".py"):
+        _, player = next(saved_policies(given))
+        env, env_kwargs = environment_of(player, given)
+    elif "env" in given:
+        player, env, env_kwargs = load_object(given["path"]), given["env"], given.get("env_kwargs")
+    else:
+        raise UpslopeError("A function needs an environment to play. Name one with --env.")
+    own = {"env_kwargs": env_kwargs, "reset_options": given.get("reset_options")}
+    data = collect(player, env, info=given.get("info", ()), **own, **taken(given, EvalOptions))
+    data.save(out)
+    mean = np.mean(data.returns)  # type: ignore[arg-type]
+    print(f"Wrote {out}: {len(data):,} transitions, mean return {mean:.6g}")
 
 
 def run_tune(arguments: Sequence[str]) -> None:

@@ -26,6 +26,10 @@ class AgentConfig(Config, ABC):
     name: ClassVar[str]
     worker_mode: ClassVar[Mode] = "sync"
     """How far Ray's workers may lag behind the learner. Any agent can also run in step."""
+    is_offline: ClassVar[bool] = False
+    """Whether it learns from data alone."""
+    data_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings that have no effect without data."""
 
     @property
     def member(self) -> "AgentConfig":

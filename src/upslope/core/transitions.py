@@ -71,6 +71,23 @@ class Rollout(NamedTuple):
         )
 
 
+class LoggedSteps(NamedTuple):
+    """Episodes end to end, [S, ...]. Each has a row for each transition, and one for its end."""
+
+    obs: Tree
+    mask: Any
+    first: Any
+    acted: Any
+    """Whether a transition starts here, which is so in all of an episode's rows but the last."""
+    action: Tree
+    """On the internal scale."""
+    reward: Any
+    terminated: Any
+    truncated: Any
+    info: dict[str, Any]
+    extras: dict[str, Any]
+
+
 def first_timestep(obs: Tree, mask: Any, xp: ModuleType) -> TimeStep:
     """The timestep of environments that have all just been reset."""
     return TimeStep(obs, mask, xp.ones(len(mask), bool), xp.zeros(len(mask), "float32"))

@@ -4,15 +4,17 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 from upslope.backend.cache import configure_jax
 from upslope.core.errors import UpslopeError, UpslopeWarning
 from upslope.core.observation_keys import ObservationKeys
 from upslope.core.prng import Stream, env_seed
+from upslope.data.dataset import Dataset, as_dataset, names_data
 from upslope.envs import atari
 from upslope.envs.observed import Watch
 from upslope.envs.spec import EnvSpec, resolve, takes_arguments
+from upslope.inference.estimate import Estimate, estimate
 from upslope.inference.evaluation import EvalOptions, Evaluation, Setting
 from upslope.inference.evaluator import Evaluator
 from upslope.inference.players import Controller
@@ -22,7 +24,11 @@ from upslope.io import serialization
 from upslope.nets.encoder import observation_keys
 
 
-def evaluate(
+@overload
+def evaluate(policy: Policy | Controller, env: Dataset, **options: Any) -> Estimate: ...
+@overload
+def evaluate(policy: Policy | Controller, env: Any, **options: Any) -> Evaluation: ...
+def evaluate(  # type: ignore[misc]
     policy: Policy | Controller,
     env: Any,
     *,
@@ -34,19 +40,29 @@ def evaluate(
     reset_options: Mapping[str, Any] | None = None,
     compiled: bool = False,
     costs: Sequence[str] = (),
-) -> Evaluation:
+    gamma: float | None = None,
+) -> Evaluation | Estimate:
     """Play `episodes` episodes on the real environment, leaving the policy unchanged.
 
     `policy` may be a plain `function(obs)` that returns an action. It meets the same episodes.
     The environment of training gets the `env_kwargs` of training, unless others are given. An
     episode is played whole, unless it reaches `max_episode_steps` or shows no sign of ending.
     `costs` are keys of each step's `info` to sum over each episode.
+
+    With a `Dataset` as `env`, nothing is played. The result is an `Estimate` by fitted Q
+    evaluation, at the discount factor `gamma`, which by default is the policy's.
     """
     playing: dict[str, Any] = {"episodes": episodes, "seed": seed, "sample": sample, "costs": costs}
     options = EvalOptions(**playing, max_episode_steps=max_episode_steps, compiled=compiled)
+    if callable(policy) and options.sample:
+        raise UpslopeError("sample is for a Policy. A function acts as it is written.")
+    if names_data(env):
+        return _estimate(
+            policy, as_dataset(env), Setting(None, env_kwargs, reset_options, options), gamma
+        )
+    if gamma is not None:
+        raise UpslopeError("gamma is for an estimate from data. Episodes are not discounted.")
     if callable(policy):
-        if options.sample:
-            raise UpslopeError("sample is for a Policy. A function acts as it is written.")
         return evaluate_in(Setting(env, env_kwargs, reset_options, options), policy)
     metadata = parts_of(policy, "policy, unless it is a function,").metadata
     arguments = arguments_for(metadata, env, env_kwargs)
@@ -55,6 +71,24 @@ def evaluate(
     if is_as_trained and not (options.sample or options.max_episode_steps):
         for message in greedy_shortfall(result.mean, metadata.training_returns, "sample"):
             warnings.warn(message, UpslopeWarning, stacklevel=2)
+    return result
+
+
+def _estimate(policy: Any, data: Dataset, setting: Setting, gamma: float | None) -> Estimate:
+    _, env_kwargs, reset_options, options = setting
+    plain = EvalOptions(seed=options.seed, sample=options.sample).values()
+    unused = [name for name, value in options.values().items() if value != plain[name]]
+    for name in (
+        unused + ["env_kwargs"] * bool(env_kwargs) + ["reset_options"] * bool(reset_options)
+    ):
+        raise UpslopeError(
+            f"{name} is for playing episodes, and data are not played. Leave it out."
+        )
+    configure_jax()
+    player = policy if callable(policy) else parts_of(policy, "policy, unless it is a function,")
+    result = estimate(player, data, gamma=gamma, sample=options.sample, seed=options.seed)
+    for message in result.caveats:
+        warnings.warn(message, UpslopeWarning, stacklevel=3)
     return result
 
 

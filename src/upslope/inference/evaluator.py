@@ -111,7 +111,7 @@ class Evaluator:
                 raise Abandoned
             if self.steps + playing.sum() > last_step:
                 return []
-            _check_playing(self._validator.in_timestep(timestep), playing, sums[0])
+            check_playing(self._validator.in_timestep(timestep), playing, sums[0])
             action, obs = player(timestep, playing), timestep.obs
             step_result, timestep, ended, *_ = self._episodes.batch.step(action, keys)
             if trace and playing[0] and made <= cap:
@@ -119,7 +119,7 @@ class Evaluator:
             self.steps += int(playing.sum())
             terms = [playing, step_result.reward, *(step_result.info[key] for key in keys)]
             sums = sums + np.where(playing, terms, 0)
-            _check_playing(self._validator.in_step_result(step_result), playing, sums[0])
+            check_playing(self._validator.in_step_result(step_result), playing, sums[0])
             infos |= {i: numbers for i, numbers in ended.items() if playing[i]}
             playing = playing & ~(step_result.terminated | step_result.truncated)
             if made == cap:
@@ -152,6 +152,6 @@ class Evaluator:
         self.has_cut, self._is_patient = True, False
 
 
-def _check_playing(flaws: InvalidFlags, playing: Any, steps: Any) -> None:
+def check_playing(flaws: InvalidFlags, playing: Any, steps: Any) -> None:
     found = {name: (flags.T & playing).T for name, flags in flaws.items() if flags.any()}
     check_values(found, steps)

@@ -32,7 +32,9 @@ def player_for(
         masks, actions = episodes.batch.masks, {}
         for i in np.flatnonzero(playing).tolist():
             try:
-                actions[i] = space.map(_checked, policy(episodes.raw_observation(timestep, i)))
+                actions[i] = space.map(
+                    checked_action, policy(episodes.raw_observation(timestep, i))
+                )
                 internal = space.map(lambda leaf, x: leaf.from_env(x, ()), actions[i])
             except Exception as error:
                 raise UpslopeError(str(wrap_user_error("The function", error))) from error
@@ -45,7 +47,7 @@ def player_for(
     return play
 
 
-def _checked(leaf: Leaf, action: Any) -> NDArray[Any]:
+def checked_action(leaf: Leaf, action: Any) -> NDArray[Any]:
     if np.asarray(action).dtype.kind not in "biuf":
         raise UpslopeError(f"it must return numbers for {leaf.name}, not {brief(action)}.")
     leaf.from_env(action, ())

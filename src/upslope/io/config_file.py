@@ -159,6 +159,8 @@ def read_config(path: Path) -> dict[str, Any]:
         values = _without_unused(values) if str(version) == "1" else values
     if isinstance(values.get("init"), str):
         values["init"] = str(path.parent / Path(values["init"]).expanduser())
+    if isinstance(data := values.get("data"), str) and not data.startswith("minari:"):
+        values["data"] = str(path.parent / Path(data).expanduser())
     return values
 
 

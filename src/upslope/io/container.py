@@ -16,9 +16,9 @@ from upslope.core.errors import UpslopeError, brief
 from upslope.io import migration, safetensors, sparse_arrays
 from upslope.io.saved_names import named_arrays
 
-Kind = Literal["policy", "checkpoint", "learner"]
+Kind = Literal["policy", "checkpoint", "learner", "dataset"]
 
-VERSIONS: dict[Kind, int] = {"policy": 2, "checkpoint": 2, "learner": 2}
+VERSIONS: dict[Kind, int] = {"policy": 2, "checkpoint": 2, "learner": 2, "dataset": 1}
 MAX_HEADER_BYTES = 16 * 2**20
 PARTIAL_SUFFIX = ".partial"
 _REPLAY = "replay/"
@@ -186,7 +186,8 @@ def read(path: Path, kind: Kind, *, checked: bool = True) -> Saved:
         raise UpslopeError(f"{path} is damaged: it fails its checksum. Use another copy.")
     with header_errors(path):
         header, version = dict(json.loads(metadata["header"])), int(metadata["version"])
-        header = migration.upgraded_header(header) if version == 1 else header
+        is_old = version < VERSIONS[kind]
+        header = migration.upgraded_header(header) if is_old else header
         return Saved(path, header, arrays, version)
 
 

@@ -23,7 +23,7 @@ from upslope.io.serialization import code_in
 from upslope.logging.metrics import Row
 from upslope.runners.ray.config import LOCAL
 
-CONFIG, INIT = "config.yaml", "init.safetensors"
+CONFIG, INIT, DATA = "config.yaml", "init.safetensors", "data.safetensors"
 POLICY, BEST, CHECKPOINT = "policy.safetensors", "best.safetensors", "checkpoint.safetensors"
 METRICS, _LOCK, _RESUMES = "metrics.jsonl", ".lock", ".resumes"
 
@@ -102,14 +102,14 @@ class RunFolder:
     @contextlib.contextmanager
     def kept_only_if(self, worth_keeping: Callable[[], bool]) -> Iterator[None]:
         """Remove a new run that fails before it learns, so the folder can be used again."""
-        had_init = (self.path / INIT).exists()
+        own = [name for name in (INIT, DATA) if not (self.path / name).exists()]
         try:
             yield
         except UpslopeError:
             if not worth_keeping():
                 for folder in _seed_folders(self.path):
                     shutil.rmtree(folder)
-                for name in (CONFIG,) if had_init else (CONFIG, INIT):
+                for name in (CONFIG, *own):
                     (self.path / name).unlink(missing_ok=True)
             raise
 

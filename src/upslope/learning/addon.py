@@ -41,6 +41,8 @@ class Addon(ABC):
     changes_rewards: ClassVar[bool] = False
     refuses_teams: ClassVar[str | None] = None
     """Why it cannot serve a team, if it cannot."""
+    refuses_offline: ClassVar[str | None] = None
+    """Why it cannot serve an agent that learns from data alone, if it cannot."""
 
     @property
     @abstractmethod
@@ -107,6 +109,7 @@ class BonusAddon(Addon):
         "its members share their rewards, and each would find a bonus of its own. DiCE explores "
         "by its diversity reward"
     )
+    refuses_offline: ClassVar[str | None] = "there is nothing to explore"
 
     @property
     @abstractmethod

@@ -20,14 +20,14 @@ from upslope.learning.net import Net
 from upslope.learning.phase import Phase
 from upslope.maths.td import select
 from upslope.nets.action_spaces import DiscreteActions
-from upslope.nets.critics import BoxCritic, QHead, ValueHead
+from upslope.nets.critics import ActionCritic, BoxCritic, QHead, ValueHead
 from upslope.nets.encoder import NEEDS_MEMORY, EncoderConfig
 from upslope.nets.networks import Networks
 
 
 @dataclass(frozen=True, kw_only=True)
 class Agent(EncoderConfig, AgentConfig):
-    """The base of `OnPolicy` and `OffPolicy`. Its methods are pure, and run under `jax.jit`."""
+    """The base of every agent. Its methods are pure, and run under `jax.jit`."""
 
     normalizer: ClassVar[Any]
     """`ReturnNormalizer` or `RewardNormalizer`."""
@@ -105,7 +105,7 @@ class Agent(EncoderConfig, AgentConfig):
 
     def q_value(self, net: Net, rows: Rows, action: Tree) -> Array:
         """By default, the first `BoxCritic`, or else the action's entry in `q_values`."""
-        if critic := _first(net, BoxCritic):
+        if critic := _first(net, BoxCritic | ActionCritic):
             return jnp.asarray(critic(_critic_features(net, rows), action))
         return select(self.q_values(net, rows), DiscreteActions(net.spaces.action).flat(action))
 
@@ -140,7 +140,7 @@ class Agent(EncoderConfig, AgentConfig):
         return self.memory_steps if self.memory else 1
 
 
-def _first(net: Net, kind: type) -> Any:
+def _first(net: Net, kind: Any) -> Any:
     """The network of a kind that is called "critic", or else the first."""
     names = [name for name, x in net.networks.groups.items() if isinstance(x, kind)]
     return net["critic" if "critic" in names else names[0]] if names else None

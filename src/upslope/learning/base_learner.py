@@ -143,7 +143,9 @@ class BaseLearner:
         reward = rollout.reward
         if any(addon.changes_rewards for addon in self.addons):
             reward = self.shaped_reward(net, self.rollout_batch(rollout))
-        inputs = self.actor.encoder.update_statistics(normalizer.inputs, rollout, reward)
+        inputs = self.actor.encoder.update_statistics(
+            normalizer.inputs, rollout.obs, rollout.reward, reward
+        )
         before, now = normalizer.inputs.reward_range, inputs.reward_range
         shrinkage = now.shrinkage(before)
         normalizer = normalizer.updated(net.agent, inputs, reward)

@@ -16,7 +16,7 @@ from upslope.nets.encoder import Encoder, EncoderInput, InputNormalizer
 
 BUILT_IN_FIELDS = {"obs", "action", "reward", "terminated", "truncated", "next_obs", "mask"}
 BUILT_IN_FIELDS |= {"next_mask", "info", "inputs", "next_input_obs", "weight", "scaled_reward"}
-BUILT_IN_FIELDS |= {"discount", "n_step_return", "importance"}
+BUILT_IN_FIELDS |= {"discount", "n_step_return", "importance", "is_logged"}
 
 
 class MissingFieldError(UpslopeError, AttributeError):

@@ -25,7 +25,7 @@ from upslope.nets.encoder import EncoderInput
 from upslope.nets.frame_stack import frames_along
 from upslope.replay.buffer import ReplayBuffer, ReplayState
 from upslope.replay.packing import Packing
-from upslope.replay.ring import Ring, Window
+from upslope.replay.ring import Ring, Slots, Window
 
 _MOST_SLOTS = 2**30
 _DEFAULT_BYTES = 10**9
@@ -140,9 +140,9 @@ class ReplayBatches:
 
     def batch(self, net: Net, window: Window, importance: Any = 1.0) -> Batch:
         """Windows [time, B] with their frames stacked and their n-step returns, before burn-in."""
-        slots, is_transition = self._stack_frames(window)
+        slots, is_transition = self.stack_frames(window)
         start, stop = self.burn_in, self.burn_in + self.learner.agent.window_steps
-        rewarded = self._transitions(slots, start, len(is_transition) - 1)
+        rewarded = self.transitions(slots, start, len(is_transition) - 1)
         bonus = self.learner.replayed_bonus(net, rewarded) if self.keeps_extras else 0
         reward = self.learner.shaped_reward(net, rewarded)
         reward = net.normalizer.scale_reward(net.agent, reward, bonus)
@@ -151,7 +151,7 @@ class ReplayBatches:
         )
         times = jnp.arange(start, stop)[:, None] + taken
         inputs = slots.inputs if slots.memory.shape[-1] else at_times(slots.inputs, times)
-        batch = self._transitions(slots, start, stop).add(
+        batch = self.transitions(slots, start, stop).add(
             scaled_reward=reward[: stop - start],
             n_step_return=returns,
             discount=discount,
@@ -161,14 +161,16 @@ class ReplayBatches:
         bootstrap = Bootstrap(inputs, at_times(slots.mask, times), slots.memory[0], times)
         return batch.replace(bootstrap=bootstrap)
 
-    def batches(
-        self, net: Net, replay: ReplayState, indices: Array, importance: Array, key: Array
-    ) -> Batch:
-        """A `batch` for each row of some sampled indices, once the add-ons have relabelled it."""
+    def windows(self, net: Net, slots: Slots, indices: Array, key: Array) -> Window:
+        """The windows at some sampled indices, once the add-ons have relabelled them."""
         ring, key = self.buffer.ring, jax.random.fold_in(key, _RELABEL_STREAM)
-        windows = ring.windows(replay.slots, indices)
+        windows = ring.windows(slots, indices)
         for addon in self.learner.addons:
-            windows = addon.relabel(net, ring, replay.slots, indices, windows, key)
+            windows = addon.relabel(net, ring, slots, indices, windows, key)
+        return windows
+
+    def batches(self, net: Net, windows: Window, importance: Array) -> Batch:
+        """A `batch` for each entry of a first axis."""
         return jax.vmap(functools.partial(self.batch, net))(windows, importance)
 
     def burned_in(self, net: Net, batch: Batch) -> Batch:
@@ -193,7 +195,7 @@ class ReplayBatches:
     def steps(self, replay: ReplayState, indices: Array) -> tuple[Step, Array]:
         """The observations at some indices [B], and whether a transition starts at each."""
         window = replicate(self.buffer.ring.windows(replay.slots, indices, after=0))
-        slots, is_transition = _rows(self._stack_frames(window), 0)
+        slots, is_transition = _rows(self.stack_frames(window), 0)
         space = self.learner.spaces.observation
         return Step(space, slots.inputs, slots.mask, slots.memory), is_transition
 
@@ -201,14 +203,14 @@ class ReplayBatches:
     def _frames(self) -> int:
         return self.learner.actor.encoder.frame_stack - 1
 
-    def _transitions(self, slots: Slot, start: int, stop: int) -> Batch:
+    def transitions(self, slots: Slot, start: int, stop: int) -> Batch:
         now, after = _rows(slots, slice(start, stop)), _rows(slots, slice(start + 1, stop + 1))
         flags = now.terminated, now.truncated
         result = StepResult(now.reward, *flags, after.inputs.obs, after.mask, now.info)
         fields = transition_fields(now.inputs, now.mask, now.action, result)
         return Batch(self.learner.spaces.observation, fields, now.memory[0]).add(**now.extras)
 
-    def _stack_frames(self, window: Window) -> Window:
+    def stack_frames(self, window: Window) -> Window:
         """A window with each slot's frames stacked, less the slots that were there for those."""
         inputs: EncoderInput = window.slots.inputs
         unknown = (_rows(inputs.obs, 0),) * self._frames  # They reach only rows that are dropped.

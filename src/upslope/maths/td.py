@@ -81,3 +81,18 @@ def select(table: Array, indices: Array) -> Array:
     actions = jax.lax.broadcasted_iota(jnp.int32, table.shape, indices.ndim)
     wanted = indices.reshape(indices.shape + (1,) * (table.ndim - indices.ndim))
     return jnp.where(actions == wanted, table, 0).sum(axis=indices.ndim)
+
+
+def expectile_loss(errors: Array, expectile: ArrayLike) -> Array:
+    """The asymmetric squared error of target - estimate (Newey and Powell 1987)."""
+    return jnp.where(errors < 0, 1 - jnp.asarray(expectile), expectile) * errors**2
+
+
+def large_margin_loss(values: Array, index: Array, legal: Array, margin: ArrayLike) -> Array:
+    """How far the best legal rival, plus a margin, is above the action taken (Hester et al. 2018).
+
+    `values` and `legal` are [..., actions], and `index` is [...].
+    """
+    is_rival = 1 - jax.nn.one_hot(index, values.shape[-1], dtype=values.dtype)
+    raised = values + jnp.multiply(margin, is_rival)
+    return select(raised, greedy(raised, legal)) - select(values, index)

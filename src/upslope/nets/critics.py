@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Params
-from upslope.core.spaces import Tree
+from upslope.core.spaces import Space, Tree
 from upslope.maths.td import select
 from upslope.maths.value_distributions import ScalarValue
 from upslope.nets.action_spaces import (
@@ -18,8 +19,10 @@ from upslope.nets.action_spaces import (
     DiscreteActions,
     MixedActions,
     action_parts,
+    actions_of,
 )
 from upslope.nets.layers import MLP, Head, Layers, dense
+from upslope.nets.preprocessing import flat_features, flat_size
 from upslope.nets.soft_actor import WeightedActions
 
 _SCALAR = ScalarValue()
@@ -153,3 +156,33 @@ def q_critic(actions: Actions, layers: Layers, distribution: ScalarValue = _SCAL
     if isinstance(actions, DiscreteActions):
         return QHead(actions, layers, distribution)
     return BoxCritic(actions, layers, distribution)
+
+
+class ActionCritic(MLP):
+    """Q(s, a) with the whole action at the input, so for any action space."""
+
+    def __init__(self, space: Space, layers: Layers) -> None:
+        self._space, self._reader = space, layers.for_critic()
+        if layers.layout and layers.layout.picks:
+            raise UpslopeError(
+                "A critic can value an action that picks a row of a set only if Box actions are "
+                "bounded and the choices have few combinations. Use BC."
+            )
+        inputs = self._reader.inputs + sum(map(flat_size, space.leaves))
+        super().__init__(dataclasses.replace(layers, inputs=inputs), 1)
+        self.hidden_paths = ()
+
+    def __call__(self, features: Array, action: Tree) -> Array:
+        """The value [...] of an action."""
+        parts = [flat_features(leaf, leaf.pick(action)) for leaf in self._space.leaves]
+        inputs = jnp.concatenate([self._reader.own_inputs(features), *parts], axis=-1)
+        return self.forward_from(inputs, features)[..., 0]
+
+
+def action_critic(space: Space, layers: Layers) -> QCritic | ActionCritic:
+    """A head that gives Q(s, a) at a given action, in any space: `q_critic` wherever that can."""
+    try:
+        actions = actions_of(space)
+    except UpslopeError:
+        return ActionCritic(space, layers)
+    return q_critic(actions, layers)

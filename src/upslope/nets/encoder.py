@@ -219,15 +219,15 @@ class Encoder(Module):
         return InputNormalizer(self.inputs.init(), last_reward, *rewards)
 
     def update_statistics(
-        self, statistics: InputNormalizer, rollout: Rollout, reward: Array
+        self, statistics: InputNormalizer, obs: Tree, raw_reward: Array, reward: Array
     ) -> InputNormalizer:
-        """The statistics with a rollout added, whose rewards add-ons have made into `reward`."""
+        """The statistics with rows [T, B] added, whose rewards add-ons have made into `reward`."""
         observations, last_reward, rewards, earlier = statistics
         before, reward_range = rewards.samples.as_float(), earlier.including(reward)
         rewards = rewards.times(reward_range.shrinkage(earlier))
         return InputNormalizer(
-            self.inputs.observe(observations, rollout.obs, before),
-            last_reward and last_reward.including(rollout.reward, before),
+            self.inputs.observe(observations, obs, before),
+            last_reward and last_reward.including(raw_reward, before),
             rewards.including(reward_range.clipped(reward)),
             reward_range,
         )

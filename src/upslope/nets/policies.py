@@ -1,5 +1,6 @@
 """Actor heads, which turn features into a distribution over the legal actions."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,15 +26,21 @@ class PolicyHead(MLP):
     """For any action space: a softmax for each choice, and a Gaussian for each Box entry.
 
     The standard deviation is learned, and does not depend on the state. With a `count` above 1,
-    several policies share the hidden layers.
+    several policies share the hidden layers. Updates keep the standard deviation at `least_std`
+    or above.
     """
 
     def __init__(
-        self, space: Space, layers: Layers, initial_std: ArrayLike = 0.65, count: int = 1
+        self,
+        space: Space,
+        layers: Layers,
+        initial_std: ArrayLike = 0.65,
+        count: int = 1,
+        least_std: float = 0.0,
     ) -> None:
         self._space, self._masks = space, MaskLayout(space)
         self._box_size = sum(leaf.size for leaf in space.leaves if leaf.kind == "box")
-        self._initial_std, self._count = initial_std, count
+        self._initial_std, self._count, self._least_std = initial_std, count, least_std
         super().__init__(layers, count * (self._masks.size + self._box_size))
         self.scorer = RowScorer.of(layers, layers.inputs, self._positions)
 
@@ -44,6 +51,12 @@ class PolicyHead(MLP):
     def init_params(self, key: Array) -> Params:
         log_std = jnp.full(self._count * self._box_size, jnp.log(self._initial_std), jnp.float32)
         return {**super().init_params(key), "log_std": log_std}
+
+    def project(self, params: Params) -> Params:
+        params = super().project(params)
+        if not self._least_std:
+            return params
+        return {**params, "log_std": jnp.maximum(params["log_std"], math.log(self._least_std))}
 
     def __call__(self, features: Array, mask: Array, index: Array | None = None) -> Joint:
         """The distribution over legal actions; of several policies, the one at each `index`."""

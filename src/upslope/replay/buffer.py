@@ -19,6 +19,8 @@ class ReplayState(NamedTuple):
 
     slots: Slots
     priorities: SumTree | None
+    data: Any = None
+    """Logged transitions, which are sampled beside these and never overwritten."""
 
 
 @dataclass(frozen=True)
@@ -47,15 +49,16 @@ class ReplayBuffer:
         if priorities:
             changed = jnp.concatenate([written.idle, written.acted.ravel()])
             priorities = priorities.set(changed, jnp.where(slots.acted[changed], priorities.top, 0))
-        return ReplayState(slots, priorities), written.acted
+        return replay._replace(slots=slots, priorities=priorities), written.acted
 
     def without_newest(self, replay: ReplayState, transitions: int) -> ReplayState:
         """Drop the last transitions, and make all priorities equal, since those shaped them."""
         slots = self.ring.without_newest(replay.slots, transitions // self.ring.streams)
         if not replay.priorities:
-            return ReplayState(slots, None)
+            return replay._replace(slots=slots)
         masses, size = slots.acted.astype(jnp.float32), self.ring.size
-        return ReplayState(slots, SumTree.empty(size).set(jnp.arange(size), masses))
+        priorities = SumTree.empty(size).set(jnp.arange(size), masses)
+        return replay._replace(slots=slots, priorities=priorities)
 
     def draw(
         self,

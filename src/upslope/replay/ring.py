@@ -94,7 +94,7 @@ class Ring:
     ) -> tuple[Slots, Written]:
         """Store transitions [T, B] from the slots `now` to the slots `following`.
 
-        The columns go to all the streams in attempt, or to these distinct `streams` [B].
+        The columns go to all the streams in order, or to these distinct `streams` [B].
         """
         steps, own = len(first), slice(None) if streams is None else streams
         if 2 * steps > self.depth:
@@ -108,18 +108,19 @@ class Ring:
         gap = heads[None] + 1 + jnp.arange(self._gap)[:, None]
         stream = jnp.arange(self.streams)[own][None]
         starts, ends, gap = (x % self.rows * self.streams + stream for x in (rows, rows + 1, gap))
-        packed = slots.packed
-        for indices, tree in ((ends, following), (starts, now)):
-            pairs = zip(packed, self.packing.pack(tree, first.size), strict=True)
-            packed = Packed(
-                *(old.at[indices.ravel()].set(new, unique_indices=True) for old, new in pairs)
-            )
+        packed = self.overwritten(self.overwritten(slots, ends, following), starts, now).packed
         idle = jnp.concatenate([ends, gap]).ravel()
         acted = slots.acted.at[idle].set(False).at[starts.ravel()].set(True)
         used_rows = jnp.clip(heads.max(), slots.used_rows, self.rows)
         heads = slots.heads.at[own].set(heads % self.rows)
         is_open = slots.is_open.at[own].set(~ended[-1])
         return Slots(packed, acted, heads, is_open, used_rows), Written(starts, idle)
+
+    def overwritten(self, slots: Slots, indices: Array, contents: Any) -> Slots:
+        """The inverse of `at`, for distinct indices."""
+        pairs = zip(slots.packed, self.packing.pack(contents, indices.size), strict=True)
+        parts = (old.at[indices.ravel()].set(new, unique_indices=True) for old, new in pairs)
+        return slots._replace(packed=Packed(*parts))
 
     def without_newest(self, slots: Slots, steps: int) -> Slots:
         """As if each stream's last `steps` transitions had been a gap."""

@@ -192,19 +192,20 @@ def start_state(
 def learn(
     agent: BuiltAgent,
     state: RunState,
-    rollout: Rollout,
+    rollout: Rollout | None,
     schedules: Schedules,
     *,
     by_item: bool = False,
 ) -> LearnResult:
-    """Learn from a rollout, and count the iteration."""
+    """Learn from a rollout, or with none from stored data, and count the iteration."""
     hyperparameters = schedules.at(state.iteration.as_float())
     key = Keys.of(state.root_key, state.iteration).learn
+    sharded: Any = rollout and shard_rollout(rollout)
     learned, replay, metrics = agent.learn(
-        state.agent, state.replay, shard_rollout(rollout), hyperparameters, key, by_item=by_item
+        state.agent, state.replay, sharded, hyperparameters, key, by_item=by_item
     )
     measures, items, finite = measured(metrics, agent.policies(learned))
-    saw_masks = state.saw_masks | ~rollout.mask.all()
+    saw_masks = state.saw_masks | ~rollout.mask.all() if rollout else state.saw_masks
     state = state._replace(
         agent=replicate(learned),
         iteration=state.iteration.plus(1),

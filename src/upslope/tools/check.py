@@ -4,26 +4,30 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from upslope.backend.cache import configure_jax
+from upslope.config.agent_config import AgentConfig
 from upslope.config.fields import Config, setting
 from upslope.core.errors import UpslopeError
 from upslope.core.masks import MaskLayout
-from upslope.core.observation_keys import Set
+from upslope.core.observation_keys import ObservationKeys, Set
 from upslope.core.spaces import Leaf, Space, Spaces, Tree
+from upslope.data.dataset import Dataset, as_dataset, contents_of, names_data, spaces_for
 from upslope.envs.observed import ObservedEnv, Watch
 from upslope.envs.probing import Probe, has_one_start, probe
 from upslope.envs.random_play import random_steps
 from upslope.envs.spec import EnvSpec, made, resolve
 from upslope.envs.sync_vector import SyncVectorEnv
 from upslope.envs.vector_env import Episode, EpisodeStatistics, VectorEnv
+from upslope.learning.offline import Offline
 from upslope.nets.encoder import observation_keys
-from upslope.registry import AGENTS, build
+from upslope.registry import AGENTS, ONLINE_AGENTS, build
+from upslope.tools.check_data import action_coverage, data_warnings, summary_of
 
 _MOST_SECONDS, _REPEATED_STEPS = 20, 200
 _HUGE, _TINY = 1e6, 1e-6
@@ -54,6 +58,10 @@ class Checkup:
     """The mean over the episodes that ended, with uniformly random legal actions."""
     masked: bool | None = None
     """Whether a mask ever ruled an action out. `None` for an action space with no choices."""
+    coverage: Mapping[str, float] = field(default_factory=dict)
+    """Of a data set: by key, the share of the actions' choices or range that it holds."""
+    summary: tuple[str, ...] = ()
+    """Of a data set: lines about its episodes, their returns and that coverage."""
 
     @property
     def ok(self) -> bool:
@@ -62,7 +70,7 @@ class Checkup:
 
     def __str__(self) -> str:
         lines = [f"{x.severity} [{x.kind}]: {x.message}" for x in self.findings]
-        lines = lines or ["No problem found."]
+        lines = [*(lines or ["No problem found."]), *self.summary]
         if self.steps_per_second is not None:
             lines.append(f"Speed: {self.steps_per_second:,.0f} steps per second")
         if self.random_return is not None:
@@ -92,12 +100,14 @@ def check(
 ) -> Checkup:
     """Play `steps` random legal actions, or for 20 seconds, and list what looks wrong.
 
-    `ignore` and `sets` are as an agent would have them.
+    `ignore` and `sets` are as an agent would have them. `env` may be a `Dataset` instead.
     """
     keys = observation_keys({"ignore": ignore, "sets": sets})
     options = CheckOptions(steps=steps, seed=seed)
     configure_jax()
     try:
+        if names_data(env):
+            return _data_checkup(as_dataset(env), keys)
         env_spec = resolve(env, env_kwargs, False, keys, reset_options)
     except UpslopeError as error:
         return Checkup((Finding("error", "refused", str(error)),))
@@ -105,11 +115,31 @@ def check(
         return _checkup(env_spec, options)
 
 
+def _data_checkup(data: Dataset, keys: ObservationKeys) -> Checkup:
+    coverage, (_, steps, has_rewards) = action_coverage(data), contents_of(data)
+    spaces = spaces_for(data, keys)
+    offline = {
+        name: agent
+        for name, agent in AGENTS.items()
+        if isinstance(agent, Offline) and (has_rewards or not agent.needs_rewards)
+    }
+    return Checkup(
+        tuple(Finding("warning", *x) for x in data_warnings(data, coverage)),
+        _fitting(spaces, offline),
+        masked=not steps.mask.all() if steps.mask.size else None,
+        coverage=coverage,
+        summary=tuple(summary_of(data, coverage)),
+    )
+
+
 def _checkup(env_spec: EnvSpec, options: CheckOptions) -> Checkup:
     found = probe(env_spec)
     env_spec = found.source
     reuse, summary = _Reuse(), _Summary(env_spec.spaces.observation)
-    findings, agents = list(_of_bounds(env_spec.spaces.action)), _fitting(env_spec.spaces)
+    findings, agents = (
+        list(_of_bounds(env_spec.spaces.action)),
+        _fitting(env_spec.spaces, ONLINE_AGENTS),
+    )
     try:
         with _watched_env(env_spec, reuse.watch) as batch:
             summary.play(env_spec.spaces, batch, options)
@@ -334,9 +364,9 @@ def _of_endings(summary: _Summary, time_limit: int | None) -> Iterator[Finding]:
         yield Finding("warning", "time-limit", message)
 
 
-def _fitting(spaces: Spaces) -> tuple[str, ...]:
+def _fitting(spaces: Spaces, agents: Mapping[str, AgentConfig]) -> tuple[str, ...]:
     names = []
-    for name, defaults in AGENTS.items():
+    for name, defaults in agents.items():
         with contextlib.suppress(UpslopeError):
             size = spaces.observation.stored_bytes
             build(defaults.resolved(None, observation_bytes=size), spaces)

@@ -151,6 +151,11 @@ def search(
     progress: bool | None,
 ) -> tuple[Tuning, SearchSpace]:
     """The study, and then the winner beside the start on seeds that no trial has seen."""
+    if config.data is not None:
+        raise UpslopeError(
+            "tune scores trials in an environment, and takes no data. Train each setting, and "
+            "compare the policies with up.evaluate."
+        )
     optuna = import_extra("optuna", "tune", "Tuning")
     with contextlib.ExitStack() as stack:
         objective = _Objective(config, options, stack)

@@ -9,6 +9,7 @@ from upslope.addons.listing import checked_addons
 from upslope.config.agent_config import AgentConfig
 from upslope.config.aliases import OTHER_LIBRARIES, unknown_setting
 from upslope.core.errors import UpslopeError, brief
+from upslope.data.dataset import Dataset
 from upslope.inference.policy import Policy
 from upslope.io.run_folder import RunFolder
 from upslope.registry import AGENTS, given_agent
@@ -55,6 +56,7 @@ def train(
     env_restarts: int = 0,
     eval_sample: bool = False,
     max_episode_steps: int | None = None,
+    data: Dataset | str | os.PathLike[str] | None = None,
     **_others: Never,
 ) -> Run:
     """Train an agent. Every count and interval is in transitions per seed.
@@ -63,7 +65,8 @@ def train(
         agent: "auto", which chooses one; an agent such as `PPO()`; "file.py:Name"; or a name,
             which means the environment's preset if it has one and the defaults otherwise.
         env: A Gymnasium id, "file.py:Name", a class or factory, an instance, a vector
-            environment, a `JaxEnv` or a gymnax environment.
+            environment, a `JaxEnv` or a gymnax environment. Or a `Dataset`, to learn from that
+            alone; steps are then gradient steps, and 20,000 by default.
         steps: Rounded up to a whole iteration. `None` is the preset's budget, or for "auto" 50,000.
         minutes: A budget of wall time for all seeds, in place of `steps` or beside it. Schedules
             span whichever ends the run.
@@ -80,7 +83,7 @@ def train(
             installed package's id whose steps are slow.
         runner: `Devices(n)` shards each seed over n devices, and `Ray(n, address)` runs on n
             Ray actors. `None` is this process and one device.
-        init: A policy to start from, or its file.
+        init: A policy to start from, or its file. One with other networks is distilled.
         eval_env: The environment for evaluations, if it is not `env`.
         eval_env_kwargs: Arguments for `eval_env`; or without one, changes to `env_kwargs`.
         eval_reset_options: The `options` of every `reset` in evaluations.
@@ -97,6 +100,8 @@ def train(
         env_restarts: How many times a seed's environments may be restarted after a crash.
         eval_sample: Sample actions in evaluations, instead of acting greedily.
         max_episode_steps: Truncate evaluation episodes at this length. `None` plays them whole.
+        data: Logs to use beside `env`. Agents with replay sample from them, and others start from
+            a clone.
 
     An error or a `KeyboardInterrupt` that ends a run has the run so far as its `run`.
     """
@@ -129,6 +134,7 @@ def train(
         eval_env_kwargs=eval_env_kwargs,
         eval_reset_options=eval_reset_options,
         init=init,
+        data=data,  # type: ignore[arg-type]
         addons=checked_addons(addons),
     )
     folder = None if out is None else RunFolder.at(out)

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 from upslope.addons.hindsight import Hindsight
+from upslope.agents.bc import BC
 from upslope.agents.dqn import DQN
+from upslope.agents.iql import IQL
 from upslope.agents.ppo import PPO
 from upslope.agents.sac import SAC
 from upslope.config.agent_config import AgentConfig
@@ -16,7 +18,7 @@ from upslope.core.spaces import Spaces
 from upslope.nets.action_spaces import DiscreteActions, action_parts, actions_of
 from upslope.nets.preprocessing import layout_of
 
-DEFAULT_STEPS = 50_000
+DEFAULT_STEPS, OFFLINE_STEPS = 50_000, 20_000
 _MOST_REPLAY_STEPS = {"compiled": 200_000, "Python": 1_000_000}
 """Beyond these budgets, PPO learns as much in a small part of the time."""
 _MOST_UPDATES = 250_000
@@ -48,11 +50,18 @@ class Auto(AgentConfig):
         return {"num_envs": None, **self.given}
 
     def choose(
-        self, spaces: Spaces, steps: int | None, *, compiled: bool, addons: Sequence[Any] = ()
+        self,
+        spaces: Spaces,
+        steps: int | None,
+        *,
+        compiled: bool,
+        addons: Sequence[Any] = (),
+        has_rewards: bool | None = None,
+        needs_actor: bool = False,
     ) -> Choice:
         """The same inputs give the same choice on every machine.
 
-        `steps` is `None` for a budget of minutes.
+        `steps` is `None` for a budget of minutes, and `has_rewards` if there are no data.
         """
         layout = self.given.get("image_layout", "auto")
         has_images = any(layout_of(leaf, layout) for leaf in spaces.observation.leaves)
@@ -62,8 +71,17 @@ class Auto(AgentConfig):
             budget = f"{steps:,} steps" if steps else "the many steps"
             reason = f"replaying {budget} of a {kind} environment would take far longer"
             return self.applied_to(Choice(_ppo(has_images=has_images), reason))
-        needs_actor = bool(self.given.get("critic_only"))
-        return self.applied_to(_choice(spaces, steps, has_images, needs_actor, replays))
+        needs_actor |= bool(self.given.get("critic_only")) or has_rewards is False
+        agent, reason = _choice(spaces, steps, has_images, needs_actor, replays)
+        if has_rewards and "return_steps" in agent.values():  # Longer returns follow the log.
+            agent = agent.changed(return_steps=1)
+        return self.applied_to(Choice(agent, reason))
+
+    def choose_offline(self, *, has_rewards: bool) -> Choice:
+        """The choice for data alone."""
+        if has_rewards:
+            return self.applied_to(Choice(IQL(), "there are data with rewards, and no environment"))
+        return self.applied_to(Choice(BC(), "the data have no rewards"))
 
     def applied_to(self, choice: Choice) -> Choice:
         """A choice with the user's settings."""

@@ -40,8 +40,8 @@ class Diagnostics:
 
     def __init__(self, config: RunConfig, env_spec: EnvSpec, kinds: Collection[str]) -> None:
         # Rematerialisation changes no value, and would hide layers inside loops.
-        self._agent = build(config.agent.changed(remat=None), env_spec.spaces, config.addons)
-        self._env_spec, self._acts = env_spec, set(kinds) != {"weights"}
+        self._agent = build(config.agent.changed(remat=None), env_spec.spaces, config.all_addons)
+        self._env_spec, self._acts = env_spec, set(kinds) != {"weights"} and not config.is_offline
         self._act = collect_loop.jit_act(self._agent.actor)
         self._examine = jit(functools.partial(_examine, self._agent, frozenset(kinds)))
         self._collectors: dict[int, collect_loop.Collector] = {}

@@ -10,11 +10,14 @@ from typing import Any
 from upslope.backend.cache import configure_jax
 from upslope.core.errors import CrashError, UpslopeError, UpslopeWarning
 from upslope.core.interfaces import BuiltAgent
+from upslope.data import run_copy
+from upslope.data.dataset import contents_of
 from upslope.envs.probing import Probe, has_one_start
 from upslope.inference.evaluate import greedy_shortfall
-from upslope.inference.policy import Policy, parts_of
+from upslope.inference.policy import Policy
 from upslope.io.config_file import read_config, write_config
-from upslope.io.run_folder import CONFIG, INIT, RunFolder
+from upslope.io.run_folder import CONFIG, DATA, INIT, RunFolder
+from upslope.learning.offline import STOPPED
 from upslope.logging.metrics import Row
 from upslope.logging.progress import Progress
 from upslope.registry import all_schedules, build
@@ -27,7 +30,7 @@ from upslope.training.memory_check import check_memory, out_of_memory_errors
 from upslope.training.run import Run, kept_by
 from upslope.training.run_config import RunConfig
 from upslope.training.scoreboard import Scoreboard
-from upslope.training.setup import Setup, probed, require_same_network, set_up
+from upslope.training.setup import Setup, probed, set_up
 from upslope.training.signals import HeldSignals
 from upslope.training.tensorboard import TensorBoardLogger
 from upslope.training.trainer import Trainer
@@ -57,11 +60,9 @@ def launch(
         config = setup.config
         if not resuming:
             config.refuse_unused(has_folder=folder is not None)
-        agent = build(config.agent, setup.env_spec.spaces, config.addons)
-        hyperparameters = all_schedules(config.agent, config.addons)
+        agent = build(config.agent, setup.env_spec.spaces, config.all_addons)
+        hyperparameters = all_schedules(config.agent, config.all_addons)
         check_memory(agent, hyperparameters, config.options.seeds, config.options.devices)
-        if setup.init:
-            require_same_network(config, agent, setup.init)
         session = _Session(setup, agent, folder, callbacks, shown=progress is not False)
         try:
             session.run(earlier, resuming=bool(resuming))
@@ -118,6 +119,8 @@ class _Session:
                     stack.enter_context(folder.kept_only_if(lambda: trainer.has_learned))
                     if init:
                         init.save(folder.path / INIT)
+                    if config.data is not None:
+                        run_copy.write_episodes(contents_of(config.data), folder.path / DATA)
                     write_config(folder.path / CONFIG, config.to_values(INIT))
             stack.enter_context(out_of_memory_errors())
             opening = _introduction(self._setup, self._total, resuming=resuming)
@@ -145,7 +148,7 @@ class _Session:
                     display.note(f"Saved at step {trainer.steps:,}. Go on with: {hint}")
 
     def _begin(self, earlier: Run | None, *, resuming: bool) -> None:
-        trainer, init, kept = self._trainer, self._setup.init, None
+        trainer, kept = self._trainer, None
         if earlier:
             kept = kept_by(earlier)
             trainer.history += earlier.history
@@ -153,7 +156,7 @@ class _Session:
             self._resumes = kept.resumes + 1
         elif self._folder and resuming:
             self._resumes = self._folder.count_resume()
-        trainer.begin(parts_of(init).snapshot if init else None, self._resumes, kept)
+        trainer.begin(self._setup.warm_start, self._resumes, kept)
         if resuming:
             folder = self._folder
             before = (
@@ -163,8 +166,7 @@ class _Session:
                 if folder
                 else {}
             )
-            is_new = self._config.options.minutes not in (None, before.get("minutes"))
-            _finish_resuming(trainer, folder, self._display, has_new_minutes=is_new)
+            _finish_resuming(trainer, folder, self._display, before)
 
     def result(self) -> Run:
         trainer = self._trainer
@@ -214,13 +216,20 @@ class _Session:
         for seed_state in trainer.positions:
             if not (rows := trainer.rows_of(seed_state.seed)):
                 continue
-            found = [
-                final_checks.lack_of_progress(rows, num_envs, was_trained=config.init is not None)
-            ] * (not config.cost_limits)  # A limit may well lower the return.
+            was_trained = config.init is not None or self._setup.warm_start.clones
+            found = [final_checks.lack_of_progress(rows, num_envs, was_trained=was_trained)] * (
+                not (config.cost_limits or config.is_offline)  # A limit may well lower the return.
+            )
             found += [text for addon in config.addons for text in addon.final_warnings(rows)]
             if is_greedy and (score := rows[-1].get("eval/return")) is not None:
                 found += greedy_shortfall(score, final_checks.recent_returns(rows), "eval_sample")
             messages += [f"Seed {seed_state.seed}: {text}" for text in found if text]
+        is_unmasked = config.data is not None and contents_of(config.data).steps.mask.all()
+        if is_unmasked and not config.init and any(x.state.saw_masks for x in trainer.positions):
+            messages.append(
+                "The environment has action masks and the data have none, so every action counted "
+                "as legal there. Read the data with mask=."
+            )
         if config.addons and any(trainer.policy(x).sparsity == 1 for x in trainer.positions):
             messages.append("Pruning has masked every weight of the policy. Lower its threshold.")
         return messages
@@ -241,6 +250,12 @@ class _Session:
             if any([callback(row) for row in given for callback in self._callbacks]):  # noqa: C419
                 display.note(
                     f"The callback returned true, so the run stops at step {trainer.steps:,}."
+                )
+                return
+            if len(rows) == len(trainer.positions) and all(x.get(STOPPED) == 1 for x in rows):
+                display.note(
+                    f"The validation loss has stopped falling, so the run ends at step "
+                    f"{trainer.steps:,}, with the weights that had the least."
                 )
                 return
 
@@ -290,11 +305,15 @@ def _introduction(setup: Setup, total: int, *, resuming: bool) -> str:
         if config.options.seeds > 1
         else f"seed {config.options.seed}"
     )
-    if env_spec.is_jax_port:
+    if config.is_offline:
+        where = f"{len(config.data or ()):,} logged transitions"
+    elif env_spec.is_jax_port:
         where = f"the built-in JAX port of {config.env} (compiled=False steps Gymnasium's own)"
     else:
         where = "a compiled JAX environment" if env_spec.compiled else "a Python environment"
     where += f" in {setup.workers} worker processes" * bool(setup.workers)
+    if config.data is not None and not config.is_offline:
+        where += f" and {len(config.data):,} logged transitions"
     placement = f", over {config.options.devices} devices" if config.options.devices > 1 else ""
     if layout := config.layout:
         placement = f", over Ray in the mode {layout.mode}"
@@ -303,7 +322,7 @@ def _introduction(setup: Setup, total: int, *, resuming: bool) -> str:
         origin = f" Its settings start from the preset for {config.env}."
     if config.reason:
         origin = f" auto chose {config.agent.name}, as {config.reason}."
-    budgets = [f"{total:,} steps"] * bool(config.options.steps)
+    budgets = [f"{total:,} {'gradient ' * config.is_offline}steps"] * bool(config.options.steps)
     budgets += [f"{config.options.minutes or 0:g} minutes"] * bool(config.options.minutes)
     text = (
         f"Training {config.agent.name} for {' or '.join(budgets)}, {seeds}{placement}, on {where}."
@@ -312,10 +331,11 @@ def _introduction(setup: Setup, total: int, *, resuming: bool) -> str:
 
 
 def _finish_resuming(
-    trainer: Trainer, folder: RunFolder | None, display: Progress, *, has_new_minutes: bool
+    trainer: Trainer, folder: RunFolder | None, display: Progress, before: dict[str, Any]
 ) -> None:
     """Once the checkpoints are known to fit, write the new total to the config."""
-    config, left_ray = trainer.config, False
+    config = trainer.config
+    has_new_minutes = config.options.minutes not in (None, before.get("minutes"))
     if trainer.steps > trainer.intervals.last * trainer.intervals.steps_per_iteration:
         raise UpslopeError(
             f"steps is the new total, and the run has already made {trainer.steps:,}, more than "
@@ -327,10 +347,9 @@ def _finish_resuming(
             "Give a larger number."
         )
     if folder:
-        left_ray = bool(read_config(folder.path / CONFIG).get("ray_workers")) and not config.layout
         write_config(folder.path / CONFIG, config.to_values(INIT))
     is_whole = all(seed_state.state.env_state is not None for seed_state in trainer.positions)
-    restart = "" if is_whole else " Open episodes start again."
-    if left_ray:
+    restart = "" if is_whole or config.is_offline else " Open episodes start again."
+    if folder and before.get("ray_workers") and not config.layout:
         restart = " It was on Ray, and goes on without it, as no Ray workers were asked for."
     display.note(f"Resuming from step {trainer.steps:,}.{restart}")

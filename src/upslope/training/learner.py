@@ -23,6 +23,7 @@ from upslope.core.interfaces import BuiltAgent
 from upslope.core.prng import Stream, as_key, key_data
 from upslope.core.spaces import Spaces, Tree
 from upslope.core.transitions import Rollout, StepResult, TimeStep, next_timestep
+from upslope.data.trajectory import Reader, Trajectory, as_rollout, lead_of
 from upslope.inference.policy import Policy, required_mask
 from upslope.inference.policy_data import PolicyMetadata
 from upslope.io import container, serialization
@@ -35,9 +36,9 @@ from upslope.training.auto import Auto
 from upslope.training.extract_policies import PolicyExtractor
 from upslope.training.goals import with_goal_functions
 from upslope.training.memory_check import check_memory
-from upslope.training.run_config import check_same_settings, settings_for
+from upslope.training.resuming import check_same_settings
+from upslope.training.run_config import settings_for
 from upslope.training.run_options import RunOptions
-from upslope.training.trajectory import Reader, Trajectory, as_rollout, lead_of
 
 _OFFSET_STEPS = 8
 
@@ -118,6 +119,11 @@ class Learner:
         addons: Sequence[Any] = (),
     ) -> None:
         settings = settings_for(agent, None)
+        if settings.is_offline:
+            raise UpslopeError(
+                f"{settings.name} learns from a whole data set, and a Learner from experience as "
+                "it comes. Use up.train(agent, up.Dataset.read(trajectory, env=...))."
+            )
         spaces = Spaces.of(observation_space, action_space, observation_keys(settings.values()))
         self._start(settings, spaces, steps, seed, addons)
         for checked in (self._settings, *self._addons):

@@ -1,4 +1,4 @@
-"""Choosing a run's runner: compiled, host or Ray."""
+"""Choosing a run's runner: compiled, host, offline or Ray."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ from upslope.runners.base import Runner, Schedules
 from upslope.runners.compiled import CompiledRunner
 from upslope.runners.devices import Placement
 from upslope.runners.host import HostRunner
+from upslope.runners.offline import OfflineRunner
 from upslope.runners.ray.session import import_ray
 from upslope.training.run_config import RunConfig
 
@@ -29,6 +30,8 @@ def make_runner(
 ) -> Runner:
     """The runner, which has opened no environment and started no worker yet."""
     options = config.options
+    if config.is_offline:
+        return OfflineRunner(agent, schedules, placement)
     if not (ray := options.ray):
         return _local(lambda: agent, env_spec, schedules, placement, options.env_restarts, workers)
     import_ray()
@@ -37,7 +40,9 @@ def make_runner(
     from upslope.runners.ray.seed_runner import SeedsRunner
 
     layout = ray.layout(config.agent, options.seeds).fitted(options.seeds, agent.rollout_shape[1])
-    make_agent = functools.partial(_built_on_a_worker, config.agent, env_spec.spaces, config.addons)
+    make_agent = functools.partial(
+        _built_on_a_worker, config.agent, env_spec.spaces, config.all_addons
+    )
     if layout.mode != "seeds":
         return RayRunner(
             make_agent,

@@ -7,15 +7,15 @@ from typing import Any
 
 from upslope.addons.listing import NAMED
 from upslope.config.agent_config import AgentConfig
-from upslope.core.errors import UpslopeError, UpslopeWarning
+from upslope.core.errors import UpslopeError, UpslopeWarning, brief
 from upslope.io import container, serialization
 from upslope.io.addon_serialization import recall_addons, record_addons
 from upslope.io.config_file import ARGUMENTS, read_config
 from upslope.io.run_folder import CONFIG, RunFolder
+from upslope.training.auto import Auto
 from upslope.training.run_config import (
     Change,
     RunConfig,
-    changed_settings,
     check_no_recorded_code,
 )
 from upslope.training.run_options import RAY_OPTIONS, RunOptions
@@ -79,6 +79,11 @@ def continued(before: RunConfig, given: Mapping[str, Any], agent: Any = None) ->
     if "addons" in given:
         recorded = serialization.recall(record_addons(before.addons))
         config = dataclasses.replace(config, addons=recall_addons(recorded, given["addons"]))
+    if before.is_offline and "env" in given and given["env"] is not None:
+        raise UpslopeError(
+            "This run learns from its own copy of its data, and takes no env. Pass eval_env, or "
+            "start a new run from its policy with init."
+        )
     _warn_of_another_environment(before, config)
     old, new = (
         [serialization.record(dict(y or {})) for y in x.eval_setting[1:]] for x in (before, config)
@@ -124,3 +129,37 @@ def _warn_of_another_environment(*configs: RunConfig) -> None:
             UpslopeWarning,
             stacklevel=5,
         )
+
+
+def changed_settings(recorded: AgentConfig, given: Any) -> dict[str, Any]:
+    """The given agent's values that differ from the recorded ones.
+
+    A default is no change, unless it is a real value that was given by name.
+    """
+    if isinstance(given, Auto):
+        return dict(given.given)
+    if getattr(given, "name", None) != recorded.name or not isinstance(given, AgentConfig):
+        raise UpslopeError(f"agent must be up.{type(recorded).__name__}(...), not {brief(given)}.")
+    defaults, before = {x.name: x.default for x in given.fields()}, recorded.values()
+    unused = {x.name for x in recorded.changed(**_switched(recorded, given)).unused()}
+    return {
+        name: value
+        for name, value in given.values().items()
+        if value != before[name] and name not in unused
+        if value != defaults[name] or (name in given.member.named and name in given.schedules())
+    }
+
+
+def check_same_settings(recorded: AgentConfig, given: Any) -> None:
+    """A setting left at its default takes the recorded value. Any other must equal it."""
+    for name, value in changed_settings(recorded, given).items():
+        raise UpslopeError(
+            f"This was saved with {name}={recorded.values()[name]}, not {value}, and keeps its "
+            "settings. To change them, start a new run from its policy with init=."
+        )
+
+
+def _switched(recorded: AgentConfig, given: AgentConfig) -> dict[str, Any]:
+    """The given values of the settings that need a switch. A config drops those that lack it."""
+    needy = {x.name for x in recorded.fields() if x.metadata.get("needs")}
+    return {name: value for name, value in given.values().items() if name in needy}

@@ -12,16 +12,20 @@ from upslope.config.agent_config import AgentConfig
 from upslope.config.aliases import OTHER_LIBRARIES, unknown_setting
 from upslope.config.fields import Config
 from upslope.core.errors import UpslopeError, brief
+from upslope.data.dataset import Dataset, as_dataset, contents_of, names_data
 from upslope.envs.grid_task import pinned
 from upslope.envs.registry import names_code
 from upslope.envs.spec import EnvSpec, check_names
 from upslope.io import serialization
 from upslope.io.addon_serialization import record_addons
 from upslope.io.config_file import ARGUMENTS
-from upslope.learning.addon import Addon, BonusAddon
+from upslope.io.run_folder import DATA
+from upslope.learning.addon import Addon
 from upslope.registry import AGENTS, given_agent
 from upslope.runners.ray.config import Layout
-from upslope.training.auto import DEFAULT_STEPS, Auto, Choice
+from upslope.training.auto import DEFAULT_STEPS, OFFLINE_STEPS, Auto, Choice
+from upslope.training.conflicts import check_conflicts
+from upslope.training.data_source import described_data
 from upslope.training.presets import preset, tuned_for
 from upslope.training.run_options import EVAL_OPTIONS, RunOptions
 
@@ -53,7 +57,11 @@ class RunConfig:
     eval_reset_options: Mapping[str, Any] | None = None
     changes: tuple[Change, ...] = ()
     init: Any = None
+    data: Dataset | None = None
+    """Beside `env`, or in its place, which is then `None`."""
     addons: tuple[Addon, ...] = ()
+    start_addons: tuple[Addon, ...] = ()
+    """Those that follow from `data` and `init`, and so are not recorded."""
     evaluates: bool = False
     """Whether to evaluate every tenth of the run even with no `eval_every` or `eval_env`."""
     is_command: bool = False
@@ -67,6 +75,13 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "addons", checked_addons(self.addons or ()))
+        if names_data(self.env):
+            if self.data is not None:
+                raise UpslopeError("Data are given twice. Beside data, name an environment.")
+            object.__setattr__(self, "data", self.env)
+            object.__setattr__(self, "env", None)
+        if self.data is not None:
+            object.__setattr__(self, "data", as_dataset(self.data))
         for name in ARGUMENTS:
             check_names(getattr(self, name), name)
         values = *pinned(self.env, self.env_kwargs), pinned(self.eval_env)[0]
@@ -76,7 +91,8 @@ class RunConfig:
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> "RunConfig":
         """From flat values, as a config or the command line gives them, on top of the preset."""
-        if values.get("env") is None:
+        values = _with_data(values)
+        if values.get("env") is None and values.get("data") is None:
             raise UpslopeError(
                 "No env is given. Name it after the agent, or alone, as in: train CartPole-v1"
             )
@@ -88,7 +104,7 @@ class RunConfig:
         agent_fields = {name for kind in kinds for name in kind.values()}
         option_fields, own_fields = (
             _field_names(RunOptions),
-            {"env", "eval_env", "init", "addons", "changes", *ARGUMENTS},
+            {"env", "eval_env", "init", "data", "addons", "changes", *ARGUMENTS},
         )
         known = {"agent", "agent_class", *agent_fields, *option_fields, *own_fields, *NAMED}
         for name in sorted(values.keys() - known):
@@ -128,11 +144,21 @@ class RunConfig:
                 if (arguments := getattr(self, name)) is not None
             },
             "init": None if self.init is None else init_file,
+            **({} if self.data is None else {"data": DATA}),
             **record_addons(self.addons),
             **self.options.values(),
             **serialization.record_settings(self.agent),
             **({"changes": [x._asdict() for x in self.changes]} if self.changes else {}),
         }
+
+    @property
+    def all_addons(self) -> tuple[Addon, ...]:
+        return checked_addons([*self.addons, *self.start_addons])
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether it learns from data alone."""
+        return self.env is None and self.data is not None
 
     @property
     def has_own_evaluation(self) -> bool:
@@ -165,27 +191,36 @@ class RunConfig:
         if not isinstance(self.agent, Auto):
             return self
         steps = self.options.steps or (None if self.options.minutes else DEFAULT_STEPS)
-        if init:
+        has_rewards = None if self.data is None else contents_of(self.data).has_rewards
+        if self.is_offline:
+            steps = self.options.steps or (None if self.options.minutes else OFFLINE_STEPS)
+            choice = self.agent.choose_offline(has_rewards=bool(has_rewards))
+        elif init and not init.is_offline:
             sizes = dict.fromkeys(init.values().keys() & _AUTOMATIC_SIZES)
             choice = self.agent.applied_to(
                 Choice(init.changed(**sizes), "it trained the init policy")
             )
         else:
             choice = self.agent.choose(
-                env_spec.spaces, steps, compiled=bool(env_spec.compiled), addons=self.addons
+                env_spec.spaces,
+                steps,
+                compiled=bool(env_spec.compiled),
+                addons=self.addons,
+                has_rewards=has_rewards,
+                needs_actor=init is not None,
             )
         options = dataclasses.replace(self.options, steps=steps)
         return dataclasses.replace(self, agent=choice.agent, reason=choice.reason, options=options)
 
     def settled(self, env_spec: EnvSpec, *, is_new: bool = True) -> "RunConfig":
         """With every automatic value filled in. Raises on a conflict with the environment."""
-        self._check_conflicts(env_spec)
+        check_conflicts(self, env_spec)
         agent = (self._for_workers(env_spec) if is_new else self.agent).resolved(
-            max(1, self._processes) if env_spec.only_one else env_spec.count,
+            max(1, self.processes) if env_spec.only_one else env_spec.count,
             frame_stack=env_spec.frame_stack,
             observation_bytes=env_spec.spaces.observation.stored_bytes,
         )
-        if (self.options.env_workers or 0) > (num_envs := agent.values()["num_envs"]):
+        if (self.options.env_workers or 0) > (num_envs := agent.values().get("num_envs", 0)):
             raise UpslopeError(
                 f"env_workers={self.options.env_workers} is more than num_envs={num_envs}, "
                 "and each worker needs an environment. Lower one or raise the other."
@@ -214,6 +249,14 @@ class RunConfig:
         for settings in (self.agent, *self.addons):
             if isinstance(settings, Config):
                 settings.refuse_unused()
+        defaults = {field.name: field.default for field in self.agent.fields()}
+        has_rewards = self.data is not None and contents_of(self.data).has_rewards
+        for name in () if has_rewards else self.agent.member.data_settings:
+            if self.agent.values()[name] != defaults[name]:
+                raise UpslopeError(
+                    f"{name} has no effect without data that have rewards. Give data, or leave "
+                    f"{name} out."
+                )
         if self.options.checkpoint_every and not has_folder:
             raise UpslopeError(
                 "checkpoint_every has no effect without a folder. Name one with out=."
@@ -231,11 +274,11 @@ class RunConfig:
         """Whether more than one instance of the environment would be open at once."""
         options = self.options
         evaluates = options.evaluates or self.evaluates or options.tensorboard_details
-        has_more = self.agent.values()["num_envs"] != 1 or options.seeds > 1
+        has_more = self.agent.values().get("num_envs") != 1 or options.seeds > 1
         return bool(has_more or evaluates or self.has_own_evaluation)
 
     @property
-    def _processes(self) -> int:
+    def processes(self) -> int:
         """The other processes that have been asked for, to step one seed's environments."""
         layout = self.layout
         return (
@@ -243,7 +286,8 @@ class RunConfig:
         )
 
     def _has_spare_env(self, env_spec: EnvSpec) -> bool:
-        return not env_spec.is_borrowed and bool(self._processes or not env_spec.only_one)
+        is_clonable = not (env_spec.is_borrowed or self.is_offline)
+        return is_clonable and bool(self.processes or not env_spec.only_one)
 
     def _for_workers(self, env_spec: EnvSpec) -> AgentConfig:
         """An automatic `num_envs` is multiplied until each worker has an environment."""
@@ -258,92 +302,14 @@ class RunConfig:
     def _steps(self) -> int | None:
         if self.options.steps or self.options.minutes:
             return self.options.steps
+        if self.is_offline:
+            return OFFLINE_STEPS
         if not (tuned := tuned_for(self.agent.name, self.env, self.env_kwargs)):
             raise UpslopeError(
                 f"There is no {self.agent.name} preset for this environment, so say how long to "
                 "train: steps=200_000, or --steps 2e5; or minutes=10."
             )
         return tuned.steps
-
-    def _check_conflicts(self, env_spec: EnvSpec) -> None:
-        options, num_envs = self.options, self.agent.values()["num_envs"]
-        advice = "or pass the environment's class or a factory."
-        if env_spec.count and num_envs not in (None, env_spec.count):
-            raise UpslopeError(
-                f"num_envs={num_envs} conflicts with the environment given, which has "
-                f"num_envs={env_spec.count} and is never cloned. Leave num_envs out, {advice}"
-            )
-        if env_spec.compiled and options.compiled is False:
-            raise UpslopeError("compiled=False cannot apply to a JAX environment. Leave it out.")
-        if options.env_workers and not env_spec.factory:
-            raise UpslopeError(
-                "env_workers step Python environments, and this one runs compiled. Leave "
-                "env_workers out, or set compiled=False to step a Gymnasium id in Python."
-                if env_spec.compiled
-                else f"env_workers cannot clone the environment given. Leave it out, {advice}"
-            )
-        if options.env_restarts and not env_spec.make:
-            raise UpslopeError(
-                "env_restarts builds Python environments again, and this one is compiled or an "
-                f"instance. Leave it out, {advice}"
-            )
-        if env_spec.only_one:
-            self._require_one_env(env_spec.only_one)
-        if (layout := self.layout) and env_spec.count:
-            _require_room_for(layout, env_spec)
-        episodic = [x.label for x in self.addons if isinstance(x, BonusAddon) and x.stored_fields]
-        if episodic and layout and layout.lags:
-            raise UpslopeError(
-                f"{episodic[0]} follows each episode in the learner, which workers that lag do "
-                "not wait for. Use Ray's mode sync, or kind='lifelong'."
-            )
-        if env_spec.is_borrowed and options.seeds > 1:
-            raise UpslopeError(
-                f"seeds={options.seeds} needs an environment for each seed, and an instance is "
-                f"never cloned. Run one seed, {advice}"
-            )
-        evaluates = options.evaluates or self.has_own_evaluation
-        if (
-            env_spec.is_borrowed
-            and evaluates
-            and (self.eval_env is None or self.eval_env is self.env)
-        ):
-            raise UpslopeError(
-                "Evaluating would disturb the training episodes, as an instance is never cloned. "
-                f"Give a separate eval_env, {advice}"
-            )
-
-    def _require_one_env(self, reason: str) -> None:
-        """Each worker is a process of its own, and so can hold one environment."""
-        options, most = self.options, max(1, self._processes)
-        num_envs, is_here = self.agent.values()["num_envs"], not self._processes
-        needs = {
-            f"num_envs={num_envs}": num_envs not in (None, most),
-            f"seeds={options.seeds}": is_here and options.seeds > 1,
-            "eval_every": is_here
-            and (options.evaluates or self.has_own_evaluation)
-            and self.eval_env is None,
-            "tensorboard": is_here and set(options.tensorboard_details) - {"weights"},
-        }
-        for name in (name for name, is_needed in needs.items() if is_needed):
-            raise UpslopeError(
-                f"A process can hold only one instance of this environment: {reason}. But {name} "
-                f"needs more. Leave it out to train with num_envs={most}, or if separate "
-                "processes are independent, set env_workers and num_envs to the same number."
-            )
-
-
-def _require_room_for(layout: Layout, env_spec: EnvSpec) -> None:
-    if env_spec.is_borrowed:
-        raise UpslopeError(
-            "An instance is never cloned, so it cannot go to Ray's workers. Pass the environment's "
-            "class or a factory."
-        )
-    if layout.mode != "seeds" and layout.workers > 1:
-        raise UpslopeError(
-            f"A vector environment cannot be divided among {layout.workers} Ray workers. Pass the "
-            "class or a factory of a single environment."
-        )
 
 
 def eval_setting_of(values: Mapping[str, Any]) -> tuple[Any, Any, Any]:
@@ -386,32 +352,17 @@ def check_no_recorded_code(value: Any, name: str, how: str) -> None:
         )
 
 
-def changed_settings(recorded: AgentConfig, given: Any) -> dict[str, Any]:
-    """The given agent's values that differ from the recorded ones.
-
-    A default is no change, unless it is a real value that was given by name.
-    """
-    if isinstance(given, Auto):
-        return dict(given.given)
-    if getattr(given, "name", None) != recorded.name or not isinstance(given, AgentConfig):
-        raise UpslopeError(f"agent must be up.{type(recorded).__name__}(...), not {brief(given)}.")
-    defaults, before = {x.name: x.default for x in given.fields()}, recorded.values()
-    unused = {x.name for x in recorded.changed(**_switched(recorded, given)).unused()}
-    return {
-        name: value
-        for name, value in given.values().items()
-        if value != before[name] and name not in unused
-        if value != defaults[name] or (name in given.member.named and name in given.schedules())
-    }
-
-
-def check_same_settings(recorded: AgentConfig, given: Any) -> None:
-    """A setting left at its default takes the recorded value. Any other must equal it."""
-    for name, value in changed_settings(recorded, given).items():
-        raise UpslopeError(
-            f"This was saved with {name}={recorded.values()[name]}, not {value}, and keeps its "
-            "settings. To change them, start a new run from its policy with init=."
-        )
+def _with_data(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Values whose data, in either place, have been read with their `columns`."""
+    values = {"env": None, **values}
+    name, columns = "env" if names_data(values["env"]) else "data", values.pop("columns", None)
+    if values.get(name) is None:
+        if columns is not None:
+            raise UpslopeError("columns describe a table. Name one as the env, or as data.")
+        return values
+    owner = "env" if name == "data" and values["env"] is not None else "eval_env"
+    env = {"env": values.get(owner), "env_kwargs": values.get(f"{owner}_kwargs")}
+    return values | {name: described_data(values[name], columns, **env)}
 
 
 def _changes(entries: Any) -> tuple[Change, ...]:
@@ -420,12 +371,6 @@ def _changes(entries: Any) -> tuple[Change, ...]:
         return tuple(x._replace(step=int(x.step), until=x.until and int(x.until)) for x in changes)
     except (TypeError, ValueError):
         raise UpslopeError(f"changes is what resume records, not {brief(entries)}.") from None
-
-
-def _switched(recorded: AgentConfig, given: AgentConfig) -> dict[str, Any]:
-    """The given values of the settings that need a switch. A config drops those that lack it."""
-    needy = {x.name for x in recorded.fields() if x.metadata.get("needs")}
-    return {name: value for name, value in given.values().items() if name in needy}
 
 
 def _field_names(kind: Any) -> set[str]:

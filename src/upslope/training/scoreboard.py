@@ -10,6 +10,7 @@ from upslope.logging.metrics import Row
 
 _SHOWN = {
     "return": (["episode/return"], ".5g"),
+    "validation loss": (["validation/loss"], ".4g"),
     "eval": (["eval/return"], ".5g"),
     "success": ([f"{x}info/{key}" for x in ("eval/", "") for key in SUCCESS_KEYS], ".0%"),
 }
@@ -34,8 +35,8 @@ class Scoreboard:
             self._latest["episode/return"][position.seed] = position.metrics.mean_return or 0.0
 
     def scores(self) -> dict[str, str]:
-        scores = {"return": "-"}
+        scores = {}
         for label, (names, form) in _SHOWN.items():
             if name := next((x for x in names if x in self._latest), None):
                 scores[label] = format(fmean(self._latest[name].values()), form)
-        return scores
+        return scores or {"return": "-"}

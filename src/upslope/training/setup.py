@@ -5,23 +5,22 @@ import dataclasses
 import os
 from typing import NamedTuple
 
-import jax
-
 from upslope.core.errors import UpslopeError
-from upslope.core.interfaces import BuiltAgent
 from upslope.core.machine import usable_cores
 from upslope.core.spaces import Spaces
+from upslope.data.dataset import spaces_for
 from upslope.envs.probing import Probe, interfere, probe
 from upslope.envs.spec import EnvSpec, resolve
 from upslope.envs.wrappers import innermost, overlap
-from upslope.inference.policy import Policy, load_with_code, parts_of, snapshot_template
+from upslope.inference.policy import Policy, load_with_code, parts_of
+from upslope.inference.policy_data import PolicyData
 from upslope.io import container
 from upslope.io.checkpoint import saved_spaces
 from upslope.io.run_folder import CHECKPOINT, RunFolder, policy_files
 from upslope.nets.encoder import observation_keys
-from upslope.registry import build
 from upslope.training.goals import with_goal_functions
 from upslope.training.run_config import RunConfig
+from upslope.training.warm_start import WarmStart
 
 # Workers take about a second to start, and each exchange with them costs a fraction of this step.
 _LEAST_STEP_SAVING_SECONDS = 5e-4
@@ -36,6 +35,7 @@ class Setup(NamedTuple):
     env_spec: EnvSpec
     eval_spec: EnvSpec
     init: Policy | None
+    warm_start: WarmStart
     workers: int
     notes: list[str]
     has_one_start: bool
@@ -44,6 +44,8 @@ class Setup(NamedTuple):
 def probed(config: RunConfig, stack: contextlib.ExitStack) -> Probe:
     """Probe a config's environment. Its spare instances are closed with the stack."""
     keys, compiled = observation_keys(config.agent.values()), config.options.compiled
+    if config.data is not None and config.is_offline:
+        return Probe(EnvSpec(spaces_for(config.data, keys), keys=keys))
     env_spec = resolve(config.env, config.env_kwargs, compiled, keys, config.reset_options)
     stack.callback(env_spec.close)
     apart = bool(config.options.env_workers or config.options.ray)
@@ -64,14 +66,18 @@ def set_up(
     elif checkpoint and checkpoint.exists():
         env_spec = _read_like(env_spec, saved_spaces(checkpoint), "The checkpoint")
     elif init:
-        env_spec = _read_like(env_spec, parts_of(init).agent.spaces, "The init policy")
+        env_spec = _read_like(env_spec, _shared(parts_of(init), env_spec), "The init policy")
     elif not config.agent.values()["normalize_observations"]:  # The network is to see raw values.
         raw = env_spec.spaces.observation.changed(lambda _: {"offset": None})
         env_spec = env_spec.with_spaces(env_spec.spaces._replace(observation=raw))
     config = config.settled(env_spec, is_new=not resumed)
-    addons = with_goal_functions(config.addons, env_spec.spaces, env_spec)
-    config = dataclasses.replace(config, addons=addons)
+    warm_start = WarmStart(config, env_spec, parts_of(init) if init else None)
+    warm_start.check()
+    addons = config.addons
+    addons = addons if config.is_offline else with_goal_functions(addons, env_spec.spaces, env_spec)
+    config = dataclasses.replace(config, addons=addons, start_addons=warm_start.addons)
     workers, notes = _workers(config, env_spec, found.seconds_per_step)
+    notes += [] if resumed else warm_start.notes
     if env_spec.only_one and not (workers or config.layout):
         notes.append(f"Only one environment is used, since {env_spec.only_one}.")
     if found.crash:
@@ -79,26 +85,14 @@ def set_up(
     if config.eval_env is not None and config.env_kwargs and config.eval_env_kwargs is None:
         notes.append("env_kwargs apply to env, and not to eval_env, which takes eval_env_kwargs.")
     eval_spec = evaluation_spec(config, env_spec, stack)
-    return Setup(config, env_spec, eval_spec, init, workers, notes, found.has_one_start)
+    return Setup(config, env_spec, eval_spec, init, warm_start, workers, notes, found.has_one_start)
 
 
-def require_same_network(config: RunConfig, agent: BuiltAgent, init: Policy) -> None:
-    """Raise if the init policy's weights do not fit."""
-    settings, trained = config.agent.member, parts_of(init)
-
-    def shapes(snapshot: object) -> object:
-        return [(path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(snapshot)]
-
-    ours, theirs = settings.network_settings(), trained.settings.network_settings()
-    changed = [f"{name}={theirs.get(name)!r}" for name in ours if ours[name] != theirs.get(name)]
-    template = snapshot_template(settings, build(settings, agent.spaces))
-    if changed or shapes(trained.snapshot) != shapes(template):
-        if trained.settings.name != settings.name:
-            changed.insert(0, f"from {trained.settings.name}, not {settings.name}")
-        raise UpslopeError(
-            f"The init policy has another network ({', '.join(changed) or 'another encoder'}). "
-            "Train with the agent and the network that it was trained with."
-        )
+def _shared(init: PolicyData, env_spec: EnvSpec) -> Spaces:
+    """The init policy's spaces, unless it reads only a part of the run's and must be distilled."""
+    ours, theirs = ({x.path for x in y.observation.leaves} for y in (env_spec.spaces, init.spaces))
+    whole = {x.path for x in init.agent.spaces.observation.leaves}
+    return env_spec.spaces if whole != ours and theirs <= ours else init.agent.spaces
 
 
 def _read_like(env_spec: EnvSpec, spaces: Spaces, owner: str) -> EnvSpec:
@@ -118,7 +112,7 @@ def _workers(
     config: RunConfig, env_spec: EnvSpec, seconds_per_step: float
 ) -> tuple[int, list[str]]:
     """Workers import the environment afresh, so they start unasked only if that loses nothing."""
-    options, count = config.options, config.agent.values()["num_envs"]
+    options, count = config.options, config.agent.values().get("num_envs", 1)
     if options.env_workers is not None or config.layout or not env_spec.factory:
         return options.env_workers or 0, []
     most = min(count, usable_cores())
@@ -146,7 +140,8 @@ def evaluation_spec(config: RunConfig, env_spec: EnvSpec, stack: contextlib.Exit
     seen = env_spec.spaces.observation.without(keys.optional)
     ours = env_spec.spaces._replace(observation=seen)
     ours.require_match(other.spaces, "eval_env does not fit. The policy")
-    if not (env_spec.compiled or other.compiled or config.options.env_workers or config.layout):
+    is_apart = config.options.env_workers or config.layout or config.is_offline
+    if not (env_spec.compiled or other.compiled or is_apart):
         _require_independence(env_spec, other)
     return other.with_spaces(other.spaces.read_like(env_spec.spaces))
 

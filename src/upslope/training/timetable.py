@@ -14,7 +14,7 @@ class Timetable:
 
     def __init__(self, config: RunConfig, steps_per_iteration: int) -> None:
         self._options = options = config.options
-        self.lines = all_schedules(config.agent, config.addons)
+        self.lines = all_schedules(config.agent, config.all_addons)
         steps = options.steps or ENDLESS
         self.intervals = self._by_steps = Intervals(
             steps_per_iteration,

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
 import numpy as np
 
 from upslope.core.errors import UpslopeError, UpslopeWarning
@@ -33,6 +32,7 @@ from upslope.training.make_runner import make_runner
 from upslope.training.periodic_evaluation import PeriodicEvaluator
 from upslope.training.run_config import RunConfig
 from upslope.training.timetable import Timetable
+from upslope.training.warm_start import WarmStart
 
 _MOST_SECONDS_UNSAVED = 300.0
 
@@ -98,14 +98,19 @@ class Trainer:
         """Whether any seed has made an iteration."""
         return any(seed_state.iteration for seed_state in self.positions)
 
-    def begin(self, snapshot: Any | None, resumes: int = 0, kept: InMemory | None = None) -> None:
+    def begin(
+        self, warm_start: WarmStart | None, resumes: int = 0, kept: InMemory | None = None
+    ) -> None:
         """Start each seed, or restore it from its checkpoint or from what was `kept`."""
-        options = self._config.options
-        snapshot = jax.device_get(snapshot)  # Its device would otherwise become the run's.
+        options, folder = self._config.options, self._folder
         for seed in range(options.seed, options.seed + options.seeds):
-            start = SeedState(
-                seed, self._runner.start(seed, snapshot), 0, MetricsAccumulator.empty(), 0.0
+            is_new = not (kept or (folder and folder.file(seed, CHECKPOINT).exists()))
+            state = (
+                warm_start.state(self._runner, self._agent, seed, self._timetable.schedules)
+                if warm_start and is_new
+                else self._runner.start(seed, None)
             )
+            start = SeedState(seed, state, 0, MetricsAccumulator.empty(), 0.0)
             start = kept.restored(seed - options.seed, start) if kept else start
             self.positions.append(self._restored(self._folder, start) if self._folder else start)
         if self._folder:
@@ -164,9 +169,13 @@ class Trainer:
     def members(self, seed_state: SeedState) -> list[PolicyData]:
         """The policy of each member of a seed's team, or the only one."""
         rows = self.rows_of(seed_state.seed)
+        config = self._config
+        env, kwargs = (
+            config.eval_setting[:2] if config.is_offline else (config.env, config.env_kwargs)
+        )
         metadata = PolicyMetadata(
-            serialization.record_env(self._config.env),
-            dict(self._config.env_kwargs or {}),
+            serialization.record_env(env),
+            dict(kwargs or {}),
             seed_state.seed,
             seed_state.iteration * self.intervals.steps_per_iteration,
             bool(seed_state.state.saw_masks),

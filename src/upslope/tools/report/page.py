@@ -27,7 +27,7 @@ _MOST_PANELS = 24
 _DIAGNOSTICS = {
     "The last info of episodes": r"(eval/)?info/.*",
     "Costs and their multipliers": r"(eval/)?cost/.*|multiplier/.*",
-    "Losses": r"loss/.*",
+    "Losses": r"loss/.*|validation/loss",
     "Gradient norms and clipping": r".*/(grad_norm|clipped_share)",
     "Movement of the policy": r"(?!loss/).*/(kl|entropy|lag)",
     "Fusion and pruning": r".*/(cosine|sparsity)",
@@ -54,6 +54,10 @@ class Comparison:
         self.title, metric = options.title, options.metric
         is_evaluated = all("eval/return" in result.metrics for result in results)
         self.metric = metric or ("eval/return" if is_evaluated else "episode/return")
+        if not (metric or is_evaluated) and all(x.config.get("env") is None for x in results):
+            is_validated = all("validation/loss" in x.metrics for x in results)
+            self.metric = "validation/loss" if is_validated else "loss/policy"
+            options = options.changed(minimize=True)
         for result in (x for x in results if self.metric not in x.metrics):
             if metric:
                 raise unknown_name(f"metric of {result.name}:", metric, result.metrics)
@@ -87,12 +91,11 @@ class Comparison:
 
     def diagnostics(self, results: list[Result]) -> dict[str, bytes]:
         names = sorted(set().union(*(result.metrics for result in results)))
-        groups = {
-            title: [self._panel(x, x, results) for x in names if re.fullmatch(pattern, x)][
-                :_MOST_PANELS
-            ]
-            for title, pattern in _DIAGNOSTICS.items()
-        }
+        groups = {}
+        for title, pattern in _DIAGNOSTICS.items():
+            found = [x for x in names if re.fullmatch(pattern, x)]
+            cut = f" (the first {_MOST_PANELS} of {len(found)})" * (len(found) > _MOST_PANELS)
+            groups[title + cut] = [self._panel(x, x, results) for x in found[:_MOST_PANELS]]
         return {x: self.figures.drawn(y, "svg", large=False) for x, y in groups.items() if y}
 
     def on_every_env(self) -> dict[str, Scores]:

@@ -180,6 +180,7 @@ def _envs_of(configs: Sequence[dict[str, Any]]) -> list[str]:
     for config in configs:
         name, module = serialization.short_name(config.get("env")), _module_of(config.get("env"))
         name = f"{module}:{name}" if module and len(modules[name] - {""}) > 1 else name
+        name = "Logged data" if config.get("env") is None else name
         arguments = {**(config.get("env_kwargs") or {}), **(config.get("reset_options") or {})}
         notes = [f"{x}={y}" for x, y in sorted(arguments.items())]
         if config.get("eval_env") not in (None, config.get("env")):

@@ -9,17 +9,19 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from upslope.core import offsets
 from upslope.core.errors import UpslopeError, brief
 from upslope.core.interfaces import BuiltAgent
 from upslope.core.masks import MaskLayout, mask_in
-from upslope.core.spaces import Space, Spaces, Tree
+from upslope.core.spaces import Leaf, Space, Spaces, Tree
 from upslope.core.transitions import Rollout, StepResult, TimeStep
 from upslope.core.validation import InvalidFlags, Validator
+from upslope.data.rows import PROBABILITY, Episodes, Rows, episodes_of, with_breaks
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trajectory:
-    """Consecutive transitions in the environment's own units, for `Learner.update`.
+    """Consecutive transitions in the environment's own units, for `Learner.update` or a `Dataset`.
 
     Every field starts with time, [T, ...], or with time and environment, [T, B, ...].
     Observations and actions are nested like their spaces. An RNN's hidden state is reset at row 0
@@ -103,7 +105,7 @@ class Reader:
                 f"The agent or an add-on reads {', '.join(map(repr, keys))} from each step's info. "
                 f"Pass that dict as info=, not {brief(info)}."
             )
-        flat, values = dict(_flattened(info)), {}
+        flat, values = dict(flattened(info)), {}
         for key in keys:
             if key not in flat:
                 raise UpslopeError(
@@ -147,10 +149,10 @@ class Reader:
         return values.reshape(self._shape + values.shape[len(self._lead) :])
 
 
-def _flattened(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in info.items():
         if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}/")
+            yield from flattened(value, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value
 
@@ -222,6 +224,38 @@ def as_rollout(batch: Any, agent: BuiltAgent, for_replay: bool) -> tuple[Rollout
     return Rollout.of(
         (timestep, action, extras, step_result), agent.actor.init_carry(num_envs)
     ), lead
+
+
+def read_episodes(batch: Trajectory, spaces: Spaces) -> Episodes:
+    """A trajectory's streams, one after the other."""
+    lead = lead_of(batch)
+    steps, streams = (*lead, 1)[:2]
+    precise = spaces._replace(observation=offsets.precise(spaces.observation))
+    read = Reader(precise, lead, (steps, streams))
+    for name in (x for x in ("advantage", "value_target") if getattr(batch, x) is not None):
+        raise UpslopeError(f"A Dataset holds no {name}. Leave it out.")
+    result = read.step_result(
+        batch.reward, batch.terminated, batch.truncated, batch.next_obs, batch.next_mask
+    )
+    is_last = result.terminated | result.truncated
+    is_last[-1] = True
+    info = read.info(batch.info, list(dict(flattened(batch.info or {})))) or {}
+    if batch.log_prob is not None:
+        info[PROBABILITY] = np.exp(read.numbers("log_prob", batch.log_prob))
+    read.action(batch.action)
+    action = spaces.action.map(lambda x, y: np.reshape(y, (steps, streams, *x.shape)), batch.action)
+    obs, mask = read.observation("obs", batch.obs), read.mask(batch.mask, batch.obs)
+    mask[1:] &= result.next_mask[:-1] | (is_last[:-1] | _gaps(obs, result.next_obs))[..., None]
+    rows = Rows(obs, action, result.reward, result.terminated, is_last, mask, info=info)
+    by_stream = jax.tree.map(
+        lambda x: x.swapaxes(0, 1).reshape(steps * streams, *x.shape[2:]),
+        (rows, result.next_obs, result.next_mask),
+    )
+
+    def where(field: str, leaf: Leaf | None, _: int, row: int) -> str:
+        return f"{leaf.name if leaf else field} at {[row % steps, row // steps][: len(lead)]}"
+
+    return episodes_of(spaces, with_breaks(*by_stream), where)
 
 
 def with_later_masks(step_result: StepResult, timestep: TimeStep) -> StepResult:

@@ -1,0 +1,1 @@
+"""Logged episodes: reading, checking and saving them."""

@@ -1,0 +1,91 @@
+"""Fitted Q evaluation (Le et al. 2019), as an offline agent that holds the policy fixed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from upslope.config.fields import setting, with_default
+from upslope.config.schedules import Linear, Scheduled
+from upslope.core.spaces import Spaces, Tree
+from upslope.learning.batch import Batch, Rows, Step
+from upslope.learning.net import Net
+from upslope.learning.offline import Offline
+from upslope.learning.phase import LossOutput, Phase
+from upslope.nets.critics import action_critic
+from upslope.nets.encoder import Encoder
+from upslope.nets.layers import MLP
+from upslope.nets.networks import Networks
+from upslope.nets.policies import PolicyHead
+
+MEMBERS = 5
+_CRITICS = [f"critic_{i}" for i in range(MEMBERS)]
+_LEAST_STD = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class FittedQ(Offline):
+    """Learns Q of the policy on bootstrap samples, V of the log, and the log's own policy.
+
+    The data's extras are the policy's action at each step and at the next, and each member's
+    bootstrap weight.
+    """
+
+    hidden: tuple[int, ...] = with_default(Offline, "hidden", (64, 64))
+    layer_norm: bool = with_default(Offline, "layer_norm", True)
+    learning_rate: Scheduled = with_default(Offline, "learning_rate", Linear(2e-3, 1e-5))
+    scale_rewards: bool = with_default(Offline, "scale_rewards", False)
+    tau: float = setting(0.2, "Polyak coefficient of the target networks.")
+    least_reward: float = setting(0.0, "Values are at least this over 1 - gamma.")
+    most_reward: float = setting(0.0, "Values are at most this over 1 - gamma.")
+
+    def networks(self, spaces: Spaces, key: Array) -> Networks:
+        encoder_key, value_key, actor_key, *keys = jax.random.split(key, 3 + MEMBERS)
+        encoder = Encoder(self, spaces).init(encoder_key)
+        layers = self.layers(encoder.size)
+        critic = action_critic(spaces.action, layers)
+        critics: Any = {name: critic.init(x) for name, x in zip(_CRITICS, keys, strict=True)}
+        return Networks(
+            encoder=encoder,
+            actor=PolicyHead(spaces.action, layers, least_std=_LEAST_STD).init(actor_key),
+            logged_value=MLP(layers.for_critic(), 1).init(value_key),
+            **critics,
+            acting=["actor"],
+            target=["encoder", "logged_value", *_CRITICS],
+        )
+
+    def act(self, net: Net, step: Step, key: Array | None) -> tuple[Any, ...]:
+        return net.policy(step).mode(), {}
+
+    def estimates(self, net: Net, rows: Rows, action: Tree) -> Array:
+        """Each member's Q and then the log's V, [..., MEMBERS + 1]."""
+        features = net.features(rows)
+        outputs = [net[name](features, action) for name in _CRITICS]
+        outputs.append(net.logged_value.forward(features)[..., 0])
+        return jnp.stack(outputs, axis=-1) / jnp.sqrt(1 - self.gamma)  # So outputs stay small.
+
+    def prepare(self, net: Net, batch: Batch, key: Array) -> Batch:
+        following = self.estimates(net.target, batch.next, batch.next_policy_action)
+        limits = jnp.array([self.least_reward, self.most_reward]) / (1 - self.gamma)
+        following = following.clip(*limits)
+        target = batch.n_step_return[..., None] + batch.discount[..., None] * following
+        return batch.add(value_target=target)
+
+    def loss(self, net: Net, batch: Batch) -> LossOutput:
+        errors = self.estimates(net, batch, batch.action) - batch.value_target
+        return LossOutput(
+            {
+                "q": (batch.bootstrap_weights * errors[..., :-1] ** 2).sum(axis=-1),
+                "value": errors[..., -1] ** 2,
+                "policy": -net.policy(batch).log_prob(batch.action),
+            }
+        )
+
+    def phases(self) -> list[Phase]:
+        def polyak(net: Net, _: Any) -> Net:
+            return net.update_target(self.tau)
+
+        groups = ["encoder", "actor", "logged_value", *_CRITICS]
+        return [Phase("main", groups, self.loss, self.adam(), after=polyak)]
