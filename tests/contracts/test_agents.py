@@ -16,7 +16,7 @@ import upslope as up
 from tests.support import drive, probes
 from upslope.envs.spec import resolve
 from upslope.learning.minibatches import cut_windows
-from upslope.registry import AGENTS, build
+from upslope.registry import AGENTS, ONLINE_AGENTS, build
 from upslope.testing import check_agent
 
 
@@ -126,6 +126,8 @@ CONTRACTS = {
         up.EigenoptionCritic, windowed_features, "choices", OFTEN, steady=AT_RANDOM
     ),
 }
+OFFLINE = {"bc": 5, "iql": 6}
+"""How many of the public contracts each has. BC has no values."""
 PROBE_STEPS = 20_000
 
 
@@ -141,14 +143,22 @@ def contract(request):
 
 
 def test_every_agent_has_joined():
-    assert {contract.settings().name for contract in CONTRACTS.values()} == set(AGENTS)
+    assert {contract.settings().name for contract in CONTRACTS.values()} == set(ONLINE_AGENTS)
+    assert AGENTS.keys() - ONLINE_AGENTS.keys() == OFFLINE.keys()
 
 
 @pytest.mark.agents
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", ONLINE_AGENTS)
 def test_every_agent_meets_the_public_contracts(name):
     agent = CONTRACTS[name].settings(learning_rate=up.Linear(5e-3, 5e-4))
     assert len(check_agent(agent, steps=8_000)) == 6
+
+
+@pytest.mark.agents
+@pytest.mark.parametrize("name", OFFLINE)
+def test_every_offline_agent_meets_the_public_contracts(name):
+    agent = AGENTS[name].changed(hidden=(16,), batch_size=32, learning_rate=up.Linear(5e-3, 5e-4))
+    assert len(check_agent(agent)) == OFFLINE[name]
 
 
 def vector(mode, env):

@@ -6,7 +6,7 @@ import pytest
 import upslope as up
 from tests.support import drive
 from tests.support.awkward_envs import CASES
-from upslope.registry import AGENTS
+from upslope.registry import ONLINE_AGENTS
 
 LONG = [pytest.mark.slow, pytest.mark.learning]
 QUICK = {"asymmetric_float64_box-ppo", "mask_in_info-dqn"}
@@ -21,7 +21,7 @@ RUNS = [
     for case in CASES
     for agent in case.agents
     for seed in range(1 if case.error_words else 2)
-    if agent in AGENTS
+    if agent in ONLINE_AGENTS
 ]
 
 

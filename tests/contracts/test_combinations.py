@@ -7,7 +7,7 @@ import pytest
 
 import upslope as up
 from tests.support import drive, matrix
-from upslope.registry import AGENTS
+from upslope.registry import ONLINE_AGENTS
 
 covering = functools.cache(matrix.covering)
 MEASURES = {"Loss": "loss/own", "Auxiliary": "loss/inverse", "Prune": "/splices"}
@@ -15,7 +15,7 @@ MEASURES |= {"Curiosity": "curiosity/bonus"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", ONLINE_AGENTS)
 def test_the_whole_matrix_traces_as_the_table_says(name):
     assert matrix.row(name, matrix.traced(name)) in matrix.PAGE.read_text().splitlines()
 
@@ -33,7 +33,7 @@ def test_a_corner_of_the_matrix_traces(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", ONLINE_AGENTS)
 def test_a_covering_set_of_pairs_runs(name, tmp_path):
     cases = [case for case in covering() if case.agent == name]
     assert {case.runner for case in cases} == {*matrix.RUNNERS}

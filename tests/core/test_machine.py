@@ -5,7 +5,7 @@ import pytest
 import upslope as up
 from tests.support import drive, probes, processes
 from upslope.core import machine
-from upslope.registry import AGENTS
+from upslope.registry import ONLINE_AGENTS
 
 LAYOUTS = {
     "0::/slurm/job_7/step_0": {
@@ -47,17 +47,17 @@ def test_a_network_too_large_for_memory_is_refused_before_anything_is_written(
 X64 = """
 import sys
 from tests.support import drive, probes
-from upslope.registry import AGENTS
+from upslope.registry import ONLINE_AGENTS
 for name in sys.argv[1:]:
-    small = {x: y for x, y in drive.SMALL.items() if x in AGENTS[name].values()}
+    small = {x: y for x, y in drive.SMALL.items() if x in ONLINE_AGENTS[name].values()}
     small |= {"num_envs": 10, "prioritized": True} if name == "dqn" else {"num_envs": None}
     kind = "boxes" if name in ("ddpg", "td3", "sac", "dice-sac") else "choices"
     for env in (probes.JaxTrack, probes.Track)[: len(sys.argv) // 2]:
-        drive.train(AGENTS[name].changed(**small).without_unused(), probes.fitted(env, kind))
+        drive.train(ONLINE_AGENTS[name].changed(**small).without_unused(), probes.fitted(env, kind))
 """
 
 
-@pytest.mark.parametrize("names", drive.quick_only(["dqn", " ".join(AGENTS)], "dqn"))
+@pytest.mark.parametrize("names", drive.quick_only(["dqn", " ".join(ONLINE_AGENTS)], "dqn"))
 def test_agents_train_in_64_bit_mode(names, monkeypatch):
     monkeypatch.setenv("JAX_ENABLE_X64", "1")
     assert processes.finish(processes.python("-c", X64, *names.split())) == ""

@@ -22,7 +22,7 @@ from tests.support import drive
 from upslope.core.sharding import AXIS
 from upslope.core.transitions import Rollout, StepResult
 from upslope.envs.spec import resolve
-from upslope.registry import AGENTS, all_schedules, build
+from upslope.registry import ONLINE_AGENTS, all_schedules, build
 from upslope.runners.base import Schedules
 from upslope.runners.compiled import _Programs as CompiledPrograms
 from upslope.runners.host import _Programs as HostPrograms
@@ -66,12 +66,19 @@ class Case(NamedTuple):
     mask: bool
 
     def settings(self):
-        defaults = AGENTS[self.agent]
+        defaults = ONLINE_AGENTS[self.agent]
         base = drive.small(type(defaults.member), memory=self.memory, memory_size=4, memory_steps=8)
         return (base if defaults.member is defaults else up.DiCE(base, 2)).resolved(None)
 
     def addons(self):
-        has_main = AGENTS[self.agent].member.name in ("ppo", "a2c", "impala", "a3c", "dqn", "pqn")
+        has_main = ONLINE_AGENTS[self.agent].member.name in (
+            "ppo",
+            "a2c",
+            "impala",
+            "a3c",
+            "dqn",
+            "pqn",
+        )
         return ADDONS[self.addon]("main" if has_main else "actor")
 
     def env(self):
@@ -81,7 +88,9 @@ class Case(NamedTuple):
 
 CASES = [
     case
-    for values in itertools.product(AGENTS, ADDONS, SPACES, (None, "gru"), RUNNERS, (False, True))
+    for values in itertools.product(
+        ONLINE_AGENTS, ADDONS, SPACES, (None, "gru"), RUNNERS, (False, True)
+    )
     if (case := Case(*values)).space in MASKS or not case.mask
 ]
 
@@ -226,5 +235,5 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)
     lines = PAGE.read_text().splitlines()
     rule = next(i for i, line in enumerate(lines) if line.startswith("|---"))
-    rows = [row(name, traced(name)) for name in AGENTS]
+    rows = [row(name, traced(name)) for name in ONLINE_AGENTS]
     PAGE.write_text("\n".join([*lines[: rule + 1], *rows, *lines[lines.index("", rule) :], ""]))

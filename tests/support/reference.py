@@ -24,13 +24,24 @@ from upslope.registry import AGENTS
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 MODULES = "", ".rules", ".testing", ".remat", ".options", ".envs.gridworld", ".envs.bsuite"
-MADE_BY_US = "Checkup", "Evaluation", "Export", "LearnedFeatures", "Policy", "Run", "Tuning"
+MADE_BY_US = (
+    "Checkup",
+    "Dataset",
+    "Estimate",
+    "Evaluation",
+    "Export",
+    "LearnedFeatures",
+    "Policy",
+    "Run",
+    "Tuning",
+)
 """Users receive these, so their constructors are not public."""
 AUTHORS_MEMBERS = {
     "Agent": "networks act prepare phases initial_state explore clip_reward policy value q_value "
     "q_values layers info_keys exploration_setting default_num_envs default_rollout_size",
     "OffPolicy": "adam huber_limit td_error random_action is_warming_up actor_exploration "
     "default_capacity",
+    "Offline": "adam needs_rewards",
     "Net": "params target features policy value policy_and_value q_value q_values largest_reward "
     "unscale_value replace update_target scan",
     "Batch": "add with_metrics shape obs next_obs ended weight valid next next_step key",

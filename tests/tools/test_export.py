@@ -14,7 +14,7 @@ import upslope as up
 from tests.support.drive import quick_only, same_weights, small, train
 from upslope.cli.main import main
 from upslope.inference.policy import Policy, parts_of
-from upslope.registry import AGENTS
+from upslope.registry import ONLINE_AGENTS
 from upslope.tools.export import api, onnx
 
 FAR = Box(np.float32(990), np.float32(1010), (3,))
@@ -57,7 +57,7 @@ def shaken(agent, env, **options):
 
 
 def tiny(name, **changes):
-    agent = AGENTS[name]
+    agent = ONLINE_AGENTS[name]
     sizes = {"num_envs": agent.values().get("size", 2), "rollout_steps": 4, "hidden": (8,)}
     sizes |= {"warmup_steps": 0, "batch_size": 5, "replay_capacity": 100, "gradient_workers": 1}
     sizes |= {"critic_hidden": None}
@@ -115,7 +115,7 @@ def test_the_last_reward_counts_without_any_other_memory(tmp_path):
     play_both(policy, Noise(*arguments), tmp_path / "p.onnx")
 
 
-@pytest.mark.parametrize("name", quick_only(AGENTS, "dqn"))
+@pytest.mark.parametrize("name", quick_only(ONLINE_AGENTS, "dqn"))
 def test_every_agent(name, tmp_path):
     is_box = name in ("ddpg", "td3", "sac", "dice-sac")
     arguments = (FAR, LOPSIDED) if is_box else (FAR, Discrete(3, start=-1), 3)

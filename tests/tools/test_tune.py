@@ -9,7 +9,7 @@ from tests.support import drive, probes, processes
 from upslope.cli.main import main
 from upslope.core.prng import training_seed
 from upslope.io.config_file import read_config
-from upslope.registry import AGENTS
+from upslope.registry import ONLINE_AGENTS
 from upslope.tools.search_space import SearchSpace
 from upslope.training.run_config import RunConfig
 
@@ -80,13 +80,16 @@ def test_trials_in_the_usual_space_compile_nothing_more():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", ONLINE_AGENTS)
 def test_each_agents_usual_space_holds_only_traced_hyperparameters_and_only_valid_values(name):
-    space = SearchSpace.of(AGENTS[name], None, set())
+    space = SearchSpace.of(ONLINE_AGENTS[name], None, set())
     assert len(space.ranges) >= 3
     for setting, entry in space.ranges.items():
         for value in entry if isinstance(entry, list) else (entry["low"], entry["high"]):
-            assert AGENTS[name].changed(**{setting: value}).structure() == AGENTS[name].structure()
+            assert (
+                ONLINE_AGENTS[name].changed(**{setting: value}).structure()
+                == ONLINE_AGENTS[name].structure()
+            )
 
 
 @pytest.mark.slow

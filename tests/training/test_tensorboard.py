@@ -18,7 +18,7 @@ from tests.tools.test_export import tiny
 from upslope.agent import MLP, Batch, Encoder, Layers, Net, Networks, Phase
 from upslope.cli.main import main
 from upslope.inference.policy import parts_of
-from upslope.registry import AGENTS
+from upslope.registry import ONLINE_AGENTS
 from upslope.training import diagnostics
 
 ALL = "weights", "gradients", "activations"
@@ -85,7 +85,7 @@ def test_gradients_and_activations_are_those_of_the_phase():
     np.testing.assert_allclose(gradient[:, 0], layers(hidden, x[0]).mean(axis=0), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", quick_only(AGENTS))
+@pytest.mark.parametrize("name", quick_only(ONLINE_AGENTS))
 def test_every_agent_shows_every_layer_that_it_trains(name, tmp_path):
     env = "Pendulum-v1" if name in ("ddpg", "td3", "sac", "dice-sac") else "CartPole-v1"
     memory = {} if "dice" in name else {"memory": "gru", "memory_size": 4, "remat": "segments"}

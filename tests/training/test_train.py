@@ -88,8 +88,8 @@ def test_training_can_start_from_a_policy(tmp_path):
     for init in (first, tmp_path / "first.safetensors", None):
         row = drive.train(drive.small(), probes.Lottery, steps=64, init=init).history[0]
         assert (row["episode/return"] > 4) == (init is not None)
-    with pytest.raises(up.UpslopeError, match=r"another network \(activation='tanh'\)"):
-        drive.train(drive.small(activation="relu"), probes.Lottery, init=first)
+    other = drive.train(drive.small(activation="relu"), probes.Lottery, steps=64, init=first)
+    assert other.history[0]["episode/return"] > 4
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ class IQL(Offline):
         0.7, "Expectile of Q that V learns; 0.5 is the log's own value.", above=0, most=0.999
     )
     inverse_temperature: Scheduled = setting(
-        3.0, "Beta of the weights exp(beta * advantage); 0 is behaviour cloning.", least=0
+        1.0, "Beta of the weights exp(beta * advantage); 0 is behaviour cloning.", least=0
     )
     normalize_advantages: bool = setting(True, "Divide advantages by their standard deviation.")
     max_weight: float = setting(100.0, "Cap on those weights.", least=1)

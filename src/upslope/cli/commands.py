@@ -102,6 +102,8 @@ def run_train(arguments: Sequence[str]) -> None:
             values.pop(derived, None)  # It was worked out for the value that is being replaced.
     if given.get("ray_workers") == "0":
         values = {name: x for name, x in values.items() if name not in RAY_OPTIONS}
+    if names_data(given.get("env")) and "data" not in given:
+        values.pop("data", None)
     values |= given
     config = dataclasses.replace(
         RunConfig.from_values(values),

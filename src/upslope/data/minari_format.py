@@ -127,7 +127,9 @@ def write_episodes(episodes: Episodes, path: Path) -> None:
     name = path.name if re.fullmatch(_ID, path.name) else "data-v0"
     with container.writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(container.PARTIAL_SUFFIX, ".", path.parent) as partial:
+        with tempfile.TemporaryDirectory(
+            container.PARTIAL_SUFFIX, ".", path.absolute().parent
+        ) as partial:
             stored = _imported(".dataset.minari_storage").MinariStorage.new(
                 Path(partial, "data"), *(x.gym for x in spaces), jpeg_encoding=False
             )

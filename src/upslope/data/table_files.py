@@ -164,4 +164,7 @@ def _header(path: Path, names: Sequence[str]) -> tuple[int, str, list[str]]:
     ]
     if not readings:
         raise UpslopeError(f"{path} is empty.")
-    return max(readings, key=lambda x: (len(wanted & set(map(_plain, x[2]))), len(x[2]) > 1))
+    best = max(readings, key=lambda x: (len(wanted & set(map(_plain, x[2]))), len(x[2]) > 1))
+    if best[0] == len(opening) < _MOST_TITLE_LINES:
+        raise UpslopeError(f"{path} has no rows under its header.")
+    return best

@@ -64,7 +64,9 @@ def collect(
     with contextlib.closing(resolve(env, env_kwargs, False, keys, reset_options)) as spec:
         precise = spec.spaces._replace(observation=offsets.precise(spec.spaces.observation))
         played = spec if spec.compiled else spec.with_spaces(precise)
-        return collect_in(played, player, options, most_envs=1 if callable(player) else None)
+        return collect_in(
+            played, player, options, most_envs=1 if callable(player) and not spec.compiled else None
+        )
 
 
 def collect_in(

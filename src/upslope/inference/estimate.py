@@ -32,6 +32,7 @@ _RARE = 0.02
 """An action is rare in a log if it is this much less likely than the most likely one there."""
 _UPDATES_PER_HORIZON, _UPDATE_RANGE = 100, (3_000, 100_000)
 _LEAST_BLOCKS, _ROWS, _ROWS_AT_ONCE = 20, 4_096, 256
+_SEQUENCES = 32
 _NOT_INHERITED = {"hidden", "activation", "layer_norm", "critic_only"}
 
 
@@ -115,6 +116,7 @@ def estimate(
         names = {x.name for x in dataclasses.fields(EncoderConfig)} - _NOT_INHERITED
         own = {name: x for name, x in policy.settings.values().items() if name in names}
         own["sets"] = tuple(x for x in own["sets"] if x.key not in policy.critic_only)
+        own |= {"batch_size": _SEQUENCES} if own["memory"] else {}
         agent, spaces = agent.changed(**own), policy.spaces
         line = policy.settings.schedules().get("gamma")
         gamma = line.end if gamma is None and line else gamma

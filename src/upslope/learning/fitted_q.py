@@ -16,13 +16,13 @@ from upslope.learning.offline import Offline
 from upslope.learning.phase import LossOutput, Phase
 from upslope.nets.critics import action_critic
 from upslope.nets.encoder import Encoder
-from upslope.nets.layers import MLP
+from upslope.nets.layers import MLP, Head
 from upslope.nets.networks import Networks
 from upslope.nets.policies import PolicyHead
 
 MEMBERS = 5
 _CRITICS = [f"critic_{i}" for i in range(MEMBERS)]
-_LEAST_STD = 0.05
+_LEAST_STD, _BIAS_STD = 0.05, 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,7 @@ class FittedQ(Offline):
     hidden: tuple[int, ...] = with_default(Offline, "hidden", (64, 64))
     layer_norm: bool = with_default(Offline, "layer_norm", True)
     learning_rate: Scheduled = with_default(Offline, "learning_rate", Linear(2e-3, 1e-5))
+    batch_size: int = with_default(Offline, "batch_size", 128)
     scale_rewards: bool = with_default(Offline, "scale_rewards", False)
     tau: float = setting(0.2, "Polyak coefficient of the target networks.")
     least_reward: float = setting(0.0, "Values are at least this over 1 - gamma.")
@@ -46,11 +47,11 @@ class FittedQ(Offline):
         encoder = Encoder(self, spaces).init(encoder_key)
         layers = self.layers(encoder.size)
         critic = action_critic(spaces.action, layers)
-        critics: Any = {name: critic.init(x) for name, x in zip(_CRITICS, keys, strict=True)}
+        critics: Any = {name: _init(critic, x) for name, x in zip(_CRITICS, keys, strict=True)}
         return Networks(
             encoder=encoder,
-            actor=PolicyHead(spaces.action, layers, least_std=_LEAST_STD).init(actor_key),
-            logged_value=MLP(layers.for_critic(), 1).init(value_key),
+            actor=_init(PolicyHead(spaces.action, layers, least_std=_LEAST_STD), actor_key),
+            logged_value=_init(MLP(layers.for_critic(), 1), value_key),
             **critics,
             acting=["actor"],
             target=["encoder", "logged_value", *_CRITICS],
@@ -89,3 +90,13 @@ class FittedQ(Offline):
 
         groups = ["encoder", "actor", "logged_value", *_CRITICS]
         return [Phase("main", groups, self.loss, self.adam(), after=polyak)]
+
+
+def _init(head: Head, key: Array) -> Head:
+    """With random biases. At zero, a constant observation would leave every hidden unit dead."""
+
+    def drawn(path: tuple[Any, ...], x: Array) -> Array:
+        is_bias = getattr(path[-1], "key", None) == "bias"
+        return _BIAS_STD * jax.random.normal(key, x.shape, x.dtype) if is_bias else x
+
+    return head.with_params(jax.tree.map_with_path(drawn, head.init(key).params))

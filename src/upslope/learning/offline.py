@@ -32,7 +32,8 @@ STOPPED = "validation/stopped"
 class Offline(ReplayAgent):
     """The base of an agent that learns from a `Dataset` alone. Its steps are gradient steps.
 
-    `prepare` is given each sampled batch, with `n_step_return` and `discount`.
+    `prepare` is given each sampled batch, with `n_step_return`, `discount` and `next_action`. At
+    an episode's end, where the log may have no next action, that repeats the last.
     """
 
     is_offline: ClassVar[bool] = True

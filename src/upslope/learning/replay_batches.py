@@ -158,6 +158,8 @@ class ReplayBatches:
             importance=jnp.broadcast_to(importance, returns.shape),
             weight=is_transition[start:stop] if stop - start > 1 else None,
         )
+        if net.agent.is_offline:
+            batch = batch.add(next_action=at_times(slots.action, times))
         bootstrap = Bootstrap(inputs, at_times(slots.mask, times), slots.memory[0], times)
         return batch.replace(bootstrap=bootstrap)
 

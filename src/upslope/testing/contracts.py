@@ -45,7 +45,8 @@ def check_agent(agent: AgentConfig | str, *, steps: int = 20_000) -> list[str]:
 
     Args:
         agent: An agent such as `MyAgent()`, or "file.py:Name".
-        steps: The transitions in which it must learn a one-step task.
+        steps: The transitions in which it must learn a one-step task. An `Offline` agent gets
+            the log of a noisy expert, and a tenth as many gradient steps.
     """
     if not isinstance(config := given_agent(agent), AgentConfig):
         raise UpslopeError(f"check_agent takes an agent, such as MyAgent(), not {brief(agent)}.")
@@ -54,7 +55,8 @@ def check_agent(agent: AgentConfig | str, *, steps: int = 20_000) -> list[str]:
     passed: list[str] = []
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Seed [0-9]+:", UpslopeWarning)
-        _check_learning(config.changed(gamma=_GAMMA), steps, Path(folder, "cue"), passed)
+        discounting = {"gamma": _GAMMA} if "gamma" in config.values() else {}
+        _check_learning(config.changed(**discounting), steps, Path(folder, "cue"), passed)
         _check_spaces(config, Path(folder, "corridor"), passed)
     return passed
 
@@ -62,8 +64,11 @@ def check_agent(agent: AgentConfig | str, *, steps: int = 20_000) -> list[str]:
 def _check_learning(agent: AgentConfig, steps: int, out: Path, passed: list[str]) -> None:
     env = _fitting_env(agent, Cue, CUE_ACTIONS)()
     given: Any = {"addons": [_ValueMetrics()], "progress": False}
-    with _contract("trains on a JAX environment", passed):
-        run = train(agent, env, steps=steps, **given)
+    source, steps = (env.log(), max(1, steps // 10)) if agent.is_offline else (env, steps)
+    with _contract(
+        f"trains on {'logged data' if agent.is_offline else 'a JAX environment'}", passed
+    ):
+        run = train(agent, source, steps=steps, **given)
     with _contract("learns to act on its observation", passed):
         score = evaluate(run.policy, env, episodes=100).mean
         _require(
@@ -80,9 +85,14 @@ def _check_learning(agent: AgentConfig, steps: int, out: Path, passed: list[str]
             )
     with _contract("repeats and resumes exactly", passed):
         train(
-            agent, env, steps=steps, out=out, callback=lambda row: row["steps"] > steps / 2, **given
+            agent,
+            source,
+            steps=steps,
+            out=out,
+            callback=lambda row: row["steps"] > steps / 2,
+            **given,
         )
-        resumed = resume(out, env=env, agent=agent, **given)
+        resumed = resume(out, env=None if agent.is_offline else env, agent=agent, **given)
         _require(
             _same(parts_of(run.policy).snapshot, parts_of(resumed.policy).snapshot),
             "the weights differ. Take all randomness from the keys given, and keep no state "
@@ -95,10 +105,13 @@ def _check_spaces(agent: AgentConfig, out: Path, passed: list[str]) -> None:
     with contextlib.suppress(UpslopeError):
         agent = agent if agent.values()["memory"] else agent.changed(**history)
     env = _fitting_env(agent, Corridor, CORRIDOR_ACTIONS)
-    values = agent.resolved(None).values()
-    steps = 3 * values["num_envs"] * values["rollout_steps"] + values.get("warmup_steps", 0)
-    with _contract("trains on a Python environment, with nested spaces, masks and memory", passed):
-        run = train(agent, env, steps=steps, out=out, env_workers=0, progress=False)
+    values, source, where = agent.resolved(None).values(), env, "a Python environment"
+    steps = 3 * values.get("num_envs", 1) * values.get("rollout_steps", 1)
+    steps += values.get("warmup_steps", 0)
+    if agent.is_offline:
+        source, where = env().log(), "logged data"
+    with _contract(f"trains on {where}, with nested spaces, masks and memory", passed):
+        run = train(agent, source, steps=steps, out=out, env_workers=0, progress=False)
     with _contract("acts the same after saving and loading", passed):
         loaded = load(out, agent=agent)
         for sample in (False, True):

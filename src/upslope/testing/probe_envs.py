@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 
+from upslope.data.dataset import Dataset
 from upslope.envs.jax_env import JaxEnv
+from upslope.inference.collect import collect
 
 CUE_ACTIONS = Discrete(2), Box(-1, 1, (1,))
 CORRIDOR_ACTIONS = (
@@ -44,6 +46,17 @@ class Cue(JaxEnv):
         obs = state.at[0].set(self.reset(key)[0][0])
         return obs, obs, reward, state[1] == 0, state[1] == 1, self._info
 
+    def log(self) -> Dataset:
+        """The episodes of an expert who errs in one choice of five, or by some noise."""
+        generator = np.random.default_rng(0)
+
+        def act(obs: Any) -> Any:
+            if isinstance(self.action_space, Box):
+                return np.clip(0.75 * obs[:1] + generator.normal(0, 0.1), -1, 1)
+            return int((obs[0] > 0) ^ (generator.random() < 0.2))
+
+        return collect(act, self, episodes=1_024, info=list(self._info))
+
 
 class Corridor(gym.Env[Any, Any]):
     """A nested observation, a mask at the wall, and both kinds of episode end."""
@@ -71,6 +84,16 @@ class Corridor(gym.Env[Any, Any]):
         self._place, self._time = max(0, self._place + move), self._time + 1
         obs, info = self._observe()
         return obs, self._place - 1.0, self._place == 3, self._time == 7, info
+
+    def log(self) -> Dataset:
+        """The episodes of a random walk."""
+        self.action_space.seed(0)
+
+        def act(obs: Any) -> Any:
+            action = self.action_space.sample()
+            return action | {"move": abs(action["move"])} if obs["place"][0] == 0 else action
+
+        return collect(act, self, episodes=20, info=list(self._info))
 
     def _observe(self) -> Any:
         obs = {"place": np.array([self._place], np.float32), "time": self._time + 1}

@@ -12,7 +12,7 @@ from tests.support import drive, probes
 from upslope.cli import commands
 from upslope.cli.main import main
 from upslope.envs.spec import resolve
-from upslope.registry import AGENTS
+from upslope.registry import ONLINE_AGENTS
 from upslope.runners.ray.serialization import SerializedCode
 from upslope.training.run_config import RunConfig
 from upslope.training.run_options import RunOptions
@@ -29,11 +29,11 @@ def settled(agent, is_new=True, **options):
 
 
 def test_each_agent_has_its_mode():
-    modes = {name: up.Ray(4).layout(x, 1).mode for name, x in AGENTS.items()}
+    modes = {name: up.Ray(4).layout(x, 1).mode for name, x in ONLINE_AGENTS.items()}
     lagging = dict.fromkeys(("impala", "dqn", "ddpg", "td3", "sac"), "async")
     lagging |= dict.fromkeys(("crossq", "tqc", "simba-v2"), "async")
     lagging |= dict.fromkeys(("a3c", "option-critic", "eigenoption-critic"), "gradients")
-    assert modes == dict.fromkeys(AGENTS, "sync") | lagging
+    assert modes == dict.fromkeys(ONLINE_AGENTS, "sync") | lagging
 
 
 @pytest.mark.parametrize(
