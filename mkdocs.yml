@@ -12,7 +12,7 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - Start: [getting-started.md, tutorial.md, from-sb3.md]
+  - Start: [getting-started.md, tutorial.md, logs.md, from-sb3.md]
   - Guides:
       - environments.md
       - networks.md
@@ -22,13 +22,14 @@ nav:
       - goals.md
       - constraints.md
       - baselines.md
+      - data.md
       - curiosity.md
       - tune.md
       - logging.md
       - export.md
       - learner.md
       - scaling.md
-  - Agents: [agents.md, ppo.md, trpo.md, a2c.md, dqn.md, td3.md, sac.md, crossq.md, dice.md, options.md]
+  - Agents: [agents.md, ppo.md, trpo.md, a2c.md, dqn.md, td3.md, sac.md, crossq.md, offline.md, dice.md, options.md]
   - Extending: [custom-agents.md, rules.md, auxiliary.md, pruning.md]
   - Reference:
       - command-line.md

@@ -38,7 +38,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     namespace = {"__name__": "manual"}
     for language, code in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text()):
         assert language in ("python", "console", "yaml", "sh", "text")
-        if file := re.match(r"# (\w+\.py)\n", code):
+        if file := re.match(r"# (\w+\.(?:py|yaml))\n", code):
             Path(file[1]).write_text(code)
         elif language == "python":
             with jax.numpy_rank_promotion("allow"):
