@@ -51,7 +51,7 @@ class DiscreteCQL(Offline):
     def choose(self, values, probabilities):
         """An illegal action has probability 0."""
         least = self.threshold * probabilities.max(axis=-1, keepdims=True)
-        return greedy(values, probabilities > least)
+        return greedy(values, (probabilities >= least) & (probabilities > 0))
 
     def best(self, net, rows):
         return self.choose(net.q_values(rows), net.clone(net.features(rows), rows.mask).summary())

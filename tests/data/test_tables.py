@@ -63,7 +63,7 @@ SAVED = {
     "semicolons and decimal commas": GERMAN,
     "thousands": GERMAN.replace("1200,", "1.200,")
     .replace("1000", "1.000")
-    .replace("1100", "1 100"),
+    .replace("1100", "1\u00a0100"),
     "quoted thousands": CLEAN.replace("1200.25", '"1,200.25"').replace("1000", '"1,000"'),
     "tabs": CLEAN.replace(",", "\t"),
     "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
@@ -76,6 +76,7 @@ SAVED = {
     "day first": dated("30.01.2025", "31.01.2025", "01.02.2025", "09.02.2025", "10.02.2025"),
     "month first": dated("1/30/2025", "1/31/2025", "2/1/2025", "2/9/2025", "2/10/2025"),
     "either, in one order": dated("1/8/2025", "1/9/2025", "1/10/2025", "2/9/2025", "2/10/2025"),
+    "compact": dated(20250130, 20250131, 20250201, 20250202, 20250203),
     "clock": dated("8:00", "9:00", "10:00", "9:00", "10:00"),
     "offsets": dated(
         *(f"2025-10-26T0{x}:00" for x in ("1:00+02", "2:00+02", "2:00+01", "3:00+01", "4:00+01"))
@@ -111,6 +112,13 @@ REFUSED = {
     ),
     "'1,200' could have a decimal mark": f'{HEADER}\n1,0,1,"1,200",0,1\n1,1,1,980,0,1',
     "day or the month first": dated("1/2/2025", "2/1/2025", "3/1/2025", "1/1/2025", "2/2/2025"),
+    "00:00 is written after greater": frame()
+    .assign(time=["22:00", "23:00", "00:00", "1:00", "2:00"])
+    .to_csv(),
+    "2022025 is written after greater": frame()
+    .assign(day=1, time=[29012025, 30012025, 31012025, 1022025, 2022025])
+    .to_csv(),
+    "the year, the day": dated("25-01-30", "25-01-31", "25-02-01", "25-02-02", "25-02-03"),
     "'soon' is no number, and no date": dated("2025-01-09", "soon", *["2025-02-01"] * 3),
     "line 7, column 'time' repeats the time": CLEAN + LINES[-1],
     "Did you mean 'rooms'": CLEAN.replace("room", "rooms"),
@@ -136,6 +144,7 @@ def test_a_flaw_is_named_with_its_place(read, message):
             {"action_space": Box(0, 1, (1,))},
             "line 4, column 'valve': 2 is outside the bounds 0 to 1",
         ),
+        ({"observation_space": Box(0, 99, (2,))}, "line 2, column 'load': 1200.25 is outside"),
         ({"observation_space": Box(0, 1, (3,))}, "has 3 entries"),
         ({"observation_space": Dict(a=Box(0, 1, (2,)))}, "must be a dict of column names"),
         ({"terminated": "valve"}, "line 4, column 'valve': '2' is neither true nor false"),
@@ -163,9 +172,21 @@ def test_flags_end_episodes_and_rows_after_the_last_are_truncated():
     assert contents_of(data).steps.terminated.tolist() == [0, 1, 0, 0, 0, 0]
 
 
+def test_a_flag_on_every_row_of_an_episode_is_pointed_out():
+    with pytest.warns(up.UpslopeWarning, match="cut 2 single rows off the 2 episodes"):
+        up.Dataset.read(frame().assign(done=[1, 1, 1, 0, 0]), **COLUMNS, terminated="done")
+
+
+def test_saving_keeps_the_reward_of_a_last_row(read, tmp_path):
+    read().save(tmp_path / "saved")
+    assert up.Dataset.read(tmp_path / "saved").returns.tolist() == [1, 1]
+
+
 def test_next_observations_keep_the_last_row_and_show_breaks():
     table = frame().assign(room2=[20.25, 7, 8, 19, 9], load2=[980, 1500.5, 1, 1000, 2])
-    data = up.Dataset.read(table, **COLUMNS, next_obs=["room2", "load2"])
+    table.loc[0, "room2"] += 1e-6
+    with pytest.warns(up.UpslopeWarning, match="row 1, .* at 1 such rows"):
+        data = up.Dataset.read(table, **COLUMNS, next_obs=["room2", "load2"])
     assert data.lengths.tolist() == [2, 1, 2]
     assert contents_of(data).steps.obs[:, 0].tolist() == [19.5, 20.25, 7, 21, 8, 18.5, 19, 9]
 

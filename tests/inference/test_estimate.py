@@ -1,13 +1,14 @@
 import itertools
 
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium.spaces import Discrete
 
 import upslope as up
 from tests.support import drive, logs
 from upslope.inference.along_data import actions_along
-from upslope.inference.estimate import ImportanceSampling
+from upslope.inference.estimate import ImportanceSampling, _importance_sampling
 from upslope.inference.policy import parts_of
 
 pytestmark = pytest.mark.filterwarnings("error::upslope.UpslopeWarning")
@@ -70,3 +71,35 @@ def test_a_policys_memory_follows_the_log():
 def test_what_does_not_apply_is_refused(options, message):
     with pytest.raises(up.UpslopeError, match=message):
         up.evaluate(lambda _: 0, logs.one_step([0, 1]), **options)
+
+
+@pytest.mark.slow
+def test_the_gap_between_two_logged_values_is_not_covered():
+    data = logs.one_step([[0.9], [-0.9]] * 50, 0.81, logs.UNIT)
+    assert up.evaluate(lambda _: [0.88], data).is_covered
+    with pytest.warns(up.UpslopeWarning, match="leaves what the log covers"):
+        up.evaluate(lambda _: [0.0], data)
+
+
+@pytest.mark.slow
+def test_the_critics_read_what_the_policy_ignores_and_weights_use_its_probabilities():
+    generator = np.random.default_rng(0)
+    hint = generator.integers(2, size=2_000)
+    agrees = generator.random(2_000) < 0.8
+    table = pd.DataFrame({"x": 0, "hint": hint, "a": hint ^ ~agrees, "paid": agrees, "done": 1})
+    table["chance"] = np.where(agrees, 0.8, 0.2)
+    columns = {"obs": {"x": "x", "hint": "hint"}, "action": "a", "reward": "paid"}
+    data = up.Dataset.read(
+        table, action_space=logs.TWO, terminated="done", probability="chance", **columns
+    )
+    policy = drive.train(up.BC(**logs.SMALL, ignore=["hint"]), data).policy
+    found = up.evaluate(policy, data, sample=True)
+    assert (found.mean, found.importance_sampling.weighted) == pytest.approx((0.5, 0.5), abs=0.04)
+    assert found.importance_sampling.effective_size == pytest.approx(2_000 / 1.5625, rel=0.06)
+
+
+def test_importance_sampling_counts_a_last_row_that_is_no_transition():
+    table = pd.DataFrame({"e": [0, 0, 1, 1], "a": [1, 1, 1, 0], "r": [0, 1, 0, 5], "p": 0.5})
+    columns = {"obs": "e", "action": "a", "reward": "r", "episode": "e", "probability": "p"}
+    data = up.Dataset.read(table, action_space=logs.TWO, ends="truncated", **columns)
+    assert _importance_sampling(data, np.ones(4), None) == (2, 1, 1)

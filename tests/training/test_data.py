@@ -55,7 +55,7 @@ def test_an_agent_with_replay_draws_its_share_from_the_data(name):
 
     def shares(net, batch):
         is_marked = batch.is_logged == (batch.reward == 7)
-        return batch.is_logged * is_marked + 100.0 * ~is_marked
+        return batch.is_logged * batch.importance / batch.importance.mean() + 100.0 * ~is_marked
 
     agent = drive.small(type(ONLINE_AGENTS[name]), data_share=0.25, prioritized=name == "dqn")
     run = drive.train(agent, env, data=data, addons=[up.Loss("share", shares)])
@@ -81,6 +81,30 @@ def test_ppo_starts_as_a_clone_and_its_actor_waits_for_the_critic():
     assert [np.array_equal(x, actors[0]) for x in actors[:3]] == [True, True, False]
     assert ["loss/warmup_value" in row for row in run.history[:3]] == [True, True, False]
     assert run.history[1]["loss/warmup_value"] < run.history[0]["loss/warmup_value"]
+
+
+@pytest.mark.slow
+def test_with_replay_the_critics_learn_the_clones_values_while_its_encoder_waits():
+    data, policies = NUMBER.log(), []
+    teacher = drive.train(BC, data, steps=300).policy
+    agent = drive.small(up.TD3, gamma=0.5, memory="gru", memory_size=4, memory_steps=2)
+
+    def keep(row):
+        policies.append(row.policy)
+        return row["steps"] >= 960
+
+    agent = agent.changed(updates_per_step=1, learning_rate=1e-2)
+    drive.train(agent, NUMBER, init=teacher, steps=10_000, callback=keep)
+    first, last = (parts_of(x).snapshot.params for x in (policies[0], policies[-2]))
+    drive.assert_trees_close(first, last, 0)
+    assert [policies[-2].value([1, x]) for x in (0, 1)] == pytest.approx([1, 2], abs=0.25)
+
+
+@pytest.mark.slow
+def test_the_scale_of_returns_knows_the_data():
+    data = logs.log(0.0, [0] * 8, 100, True, 0.0, obs_space=CHOICE.observation_space)
+    run = drive.train(drive.small(up.DQN, scale_by_returns=True), CHOICE, data=data, steps=64)
+    assert parts_of(run.policy).snapshot.normalizer.reward_size > 15
 
 
 @pytest.mark.parametrize("name", drive.quick_only(ONLINE_AGENTS, "sac"))

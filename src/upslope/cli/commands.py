@@ -238,6 +238,8 @@ def _summarise(run: Run) -> None:
             for label, name in _SCORES.items()
             if (values := [row[name] for row in rows if name in row])
         ]
+        counts = [row.get("eval/episodes") for row in rows if "eval/return" in row]
+        scores += [f"evaluated on only {x} episodes" for x in counts[-1:] if x]
         scores += [f"sparsity {policy.sparsity:.3g}"] * bool(policy.sparsity)
         losses = [row["validation/loss"] for row in rows if "validation/loss" in row]
         scores += [f"least validation loss {min(losses):.4g}"] if losses else []

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import re
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +15,10 @@ from upslope.core.extras import import_extra
 from upslope.data.table_files import Table
 
 _WORDS = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
+_WORDS |= {"t": "1", "y": "1", "f": "0", "n": "0"}
+_COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 _OTHER = {".": ",", ",": "."}
-_SPACES = " '’  "  # noqa: RUF001
+_SPACES = " '\u2019\u00a0\u202f"
 
 
 def _grouped(marks: str) -> str:
@@ -42,7 +45,7 @@ class Cells:
                     "length."
                 ) from None
         values = self._parsed(name)
-        self._refuse(name, np.isnan(values), "is not a number")
+        self._refuse(name, np.isnan(values), "is not a number. Write one, and choices by number")
         return values
 
     def flags(self, name: str) -> NDArray[np.bool_]:
@@ -68,11 +71,11 @@ class Cells:
         column = self._filled(name)
         if column.dtype.kind in "mM":
             return [np.asarray(column.astype("int64"))]
-        if column.dtype.kind in "iu":
-            return [column.to_numpy(np.int64)]
-        if not self._is_text(name):
+        if column.dtype.kind == "f":
             return [self.numbers(name)]
-        text = column.astype(str).str.strip()
+        text = column.astype("string[pyarrow]").str.strip()
+        if text.str.fullmatch(_COMPACT_DATE).all() and (readings := self._readings(text)):
+            return readings
         with contextlib.suppress(ValueError, OverflowError):
             return [text.astype("int64[pyarrow]").to_numpy(np.int64)]
         is_dotted_date = text.str.fullmatch(r"\d\d?\.\d\d?\.\d\d(\d\d)?").iloc[0]
@@ -87,6 +90,12 @@ class Cells:
         self._refuse(name, is_odd if is_odd.any() else ~is_odd, advice)
         raise AssertionError
 
+    def time_kind(self, name: str) -> Literal["number", "clock", "date"]:
+        first = str(self.table.frame[name].iloc[0]).strip()
+        if re.fullmatch(r"\d\d?:[\d:.]+( [AaPp][Mm])?", first):
+            return "clock"
+        return "number" if re.fullmatch(r"[-+]?\d*[.,]?\d+", first) else "date"
+
     def _readings(self, text: Any) -> list[NDArray[np.int64]]:
         """Dates as ISO 8601, or else with the day first and with the month first."""
         pandas, (codes, dates) = self._pandas, self._pandas.factorize(text)
@@ -94,7 +103,8 @@ class Cells:
         with warnings.catch_warnings(action="ignore"):
             forms = [guess(dates[0], dayfirst=x) for x in (True, False)]
         forms += [f"%d{x}%m{x}%y{time}" for x in "./-" for time in ("", " %H:%M", " %H:%M:%S")]
-        forms += [f"%m/%d/%y{time}" for time in ("", " %H:%M", " %H:%M:%S")]
+        days = "%m/%d/%y", "%m-%d-%y", "%y/%m/%d", "%y-%m-%d"
+        forms += [f"{day}{time}" for day in days for time in ("", " %H:%M", " %H:%M:%S")]
         forms += ["%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p"]
         forms += [f"{day} %I:%M{x} %p" for day in ("%m/%d/%Y", "%d/%m/%Y") for x in ("", ":%S")]
         for form in ("ISO8601", *filter(None, dict.fromkeys(forms))):
@@ -112,7 +122,7 @@ class Cells:
         column = self.table.frame[name]
         if (is_empty := column.isna().to_numpy()).any():
             place = self.table.place(is_empty.argmax(), name)
-            raise UpslopeError(f"{place} is empty or NaN. Fill it in, or remove that episode.")
+            raise UpslopeError(f"{place} is empty or NaN. Fill it in, or remove its episode.")
         return column
 
     def _text(self, name: str) -> Any:
@@ -129,7 +139,7 @@ class Cells:
         if mark == ".":
             with contextlib.suppress(ValueError):
                 return np.asarray(text.astype("float64[pyarrow]"), np.float64)
-        text = text.str.strip().str.lower().replace(_WORDS).str.replace("−", "-")  # noqa: RUF001
+        text = text.str.strip().str.lower().replace(_WORDS).str.replace("\N{MINUS SIGN}", "-")
         marks = _OTHER[mark] + _SPACES
         is_grouped = text.str.fullmatch(rf"{_grouped(marks)}(?:[{mark}][0-9]*)?")
         text = text.mask(is_grouped, text.str.replace(f"[{marks}]", "", regex=True))

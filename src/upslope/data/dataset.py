@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from upslope.core import offsets
-from upslope.core.errors import UpslopeError, UpslopeWarning, brief
+from upslope.core.errors import MisfitError, UpslopeError, UpslopeWarning, brief
 from upslope.core.observation_keys import ObservationKeys, key_of, nodes
 from upslope.core.spaces import Spaces
 from upslope.core.transitions import LoggedSteps
@@ -57,8 +57,8 @@ class Dataset:
             observation_space: In place of `env`. A table's default is a real number per column.
             action_space: In place of `env`.
             **columns: For a table, what its columns hold: `obs`, `action`, and any of `reward`,
-                `episode`, `order`, `ends`, `terminated`, `truncated`, `next_obs`, `mask`, `info`,
-                `probability` and `decimal`.
+                `episode`, `order`, `ends`, `terminated`, `truncated`, `next_obs`, `mask`,
+                `next_mask`, `info`, `probability` and `decimal`.
         """
         spaces = _spaces_from(env, env_kwargs, observation_space, action_space)
         if not is_table(source):
@@ -187,7 +187,9 @@ def _read_whole(source: Any, spaces: tuple[Any, Any], columns: Mapping[str, Any]
     if str(source).lower().endswith(_SPREADSHEETS):
         raise UpslopeError(f"{source} is a spreadsheet. Save it as CSV UTF-8.")
     for name in columns:
-        raise UpslopeError(f"{name} is for a table, and this is none. Leave it out.")
+        raise UpslopeError(
+            f"Columns such as {name} describe a table, and this is none. Leave them out."
+        )
     wanted = None if any(space is None for space in spaces) else Spaces.of(*spaces, None)
     if isinstance(source, trajectory.Trajectory):
         if wanted is None:
@@ -208,7 +210,12 @@ def _require_fit(data: Dataset, spaces: Spaces) -> None:
     spare = tuple(key_of(x.path) for x in own.observation.leaves if x.path not in read)
     if len(spare) < len(own.observation.leaves):
         own = own._replace(observation=own.observation.without(spare))
-    own.require_match(spaces, "The data set")
+    try:
+        own.require_match(spaces, "The data set")
+    except MisfitError as error:
+        raise MisfitError(
+            f"{error} Or read the data with env=, which gives them its spaces."
+        ) from None
 
 
 def _spaces_from(env: Any, kwargs: Any, observation: Any, action: Any) -> tuple[Any, Any]:

@@ -18,7 +18,8 @@ from upslope.data.trajectory import flattened
 from upslope.io import container
 
 PREFIX, _METADATA = "minari:", "metadata.json"
-_HAS_REWARDS = "has_rewards"
+_HAS_REWARDS, _LAST_REWARDS = "has_rewards", "last_rewards"
+"""Our keys in the metadata. A table's last row may have a reward and start no transition."""
 _ID = r"(\w[-\w]*/)*[-\w]+-v\d+"
 
 
@@ -73,7 +74,10 @@ def read_episodes(folder: Path, title: str) -> Episodes:
         return f"{title}, episode {episode}, step {step}, {leaf.name if leaf else field}"
 
     rows = rows if metadata.get(_HAS_REWARDS, True) else rows._replace(reward=None)
-    return episodes_of(spaces, rows, where)
+    found = episodes_of(spaces, rows, where)
+    if np.shape(last := metadata.get(_LAST_REWARDS)) == (len(parts),):
+        found.steps.reward[~found.steps.acted] = last
+    return found
 
 
 def _rows(spaces: Spaces, episode: dict[str, Any]) -> Rows:
@@ -140,6 +144,8 @@ def write_episodes(episodes: Episodes, path: Path) -> None:
                     _HAS_REWARDS: has_rewards,
                 }
             )
+            if (last := steps.reward[~steps.acted & ~steps.first]).any():
+                stored.update_metadata({_LAST_REWARDS: last.tolist()})
             stored.update_episodes(buffer(*x) for x in bounds if x[1] - x[0] > 1)
             path.mkdir(exist_ok=True)
             Path(partial, "data").rename(path / "data")

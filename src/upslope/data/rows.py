@@ -17,10 +17,10 @@ PROBABILITY = "probability"
 """The key in `info` of the probability with which each logged action was chosen."""
 _COPIES = 6
 """Values as parsed, in order, as episodes, as a run reads them, and packed for sampling."""
-_SLIGHT = 0.01
-"""The share of a Box's range by which a logged action may pass its bound, and is clipped."""
+SLIGHT = 0.01
+"""The share of a Box's range by which a logged value may pass its bound."""
 _LARGEST = float(np.finfo(np.float32).max)
-_PRECISE_LEVEL = 2**16
+_PRECISE_LEVEL, _ROUNDING = 2**16, 1e-6
 
 Where = Callable[[str, Leaf | None, int, int], str]
 """Names a place in the source, from a field of `Rows`, its leaf, an entry of that, and a row."""
@@ -64,7 +64,9 @@ def with_breaks(rows: Rows, next_obs: Tree, next_mask: Any = None) -> Rows:
     """Rows with their successors. An episode is cut where the next row starts somewhere else."""
     is_last = rows.is_last.copy()
     for now, after in zip(*map(jax.tree.leaves, (rows.obs, next_obs)), strict=True):
-        is_last[:-1] |= (now[1:] != after[:-1]).any(axis=tuple(range(1, now.ndim)))
+        is_float = "f" in (now.dtype.kind, after.dtype.kind)
+        joins = np.isclose(now[1:], after[:-1], _ROUNDING, 0) if is_float else now[1:] == after[:-1]
+        is_last[:-1] |= ~joins.all(axis=tuple(range(1, now.ndim)))
     final_obs, final_mask = jax.tree.map(lambda x: x[is_last], (next_obs, next_mask))
     return rows._replace(is_last=is_last, final_obs=final_obs, final_mask=final_mask)
 
@@ -100,6 +102,7 @@ def episodes_of(spaces: Spaces, rows: Rows, where: Where) -> Episodes:
             "next observation. If each row is a whole episode, say that it ends as terminated."
         )
     obs, mask, action, info = jax.tree.map(lambda x: x[source], (obs, mask, action, info))
+    info = {key: np.where(is_added, 0, x) for key, x in info.items()}
     if rows.final_obs is not None:
         final = observations("next_obs", rows.final_obs, ends)
         obs = jax.tree.map(lambda x, y: _replaced(x, is_added, y), obs, final)
@@ -135,12 +138,14 @@ class _Check(NamedTuple):
         elif leaf.dtype == np.uint8 != values.dtype:
             is_odd = (values < 0) | (values > 255) | (values % 1 != 0)
             self._refuse(leaf, values, is_odd, "is not a whole number from 0 to 255")
+        elif leaf.dtype.kind in "iu" and values.dtype.kind == "f":
+            self._refuse(leaf, values, values % 1 != 0, "is not a whole number, as its Box needs")
         return values
 
     def action(self, leaf: Leaf, values: Any) -> Any:
         values = self.values(leaf, values)
         if leaf.kind == "box":
-            margin = 2 * _SLIGHT * leaf.unit[1] + 1e-6 * abs(leaf.unit[0])
+            margin = 2 * SLIGHT * leaf.unit[1] + 1e-6 * abs(leaf.unit[0])
             is_odd = (values < leaf.low - margin) | (values > leaf.high + margin)
             self._refuse(leaf, values, is_odd, "is outside the bounds {low:g} to {high:g}")
             values = values.clip(leaf.low, leaf.high)

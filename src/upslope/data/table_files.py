@@ -91,6 +91,8 @@ def _of_frame(title: str, frame: Any, names: Sequence[str]) -> Table:
 
 
 def _of_parquet(path: Path, names: Sequence[str]) -> Table:
+    if path.is_dir():
+        raise UpslopeError(f"{path} is a folder. Read it with pandas, and pass the DataFrame.")
     with path.open("rb") as content:
         file = _imported("pyarrow.parquet").ParquetFile(content)
         header = file.schema_arrow.names

@@ -14,10 +14,10 @@ from upslope.core.masks import MaskLayout
 from upslope.core.observation_keys import key_of, unknown_key
 from upslope.core.spaces import Leaf, Space, Spaces
 from upslope.data.cells import Cells
-from upslope.data.rows import PROBABILITY, Episodes, Rows, episodes_of, with_breaks
+from upslope.data.rows import PROBABILITY, SLIGHT, Episodes, Rows, episodes_of, with_breaks
 from upslope.data.table_files import read_table
 
-_REGULAR_SHARE, _GAP = 0.9, 1.5
+_REGULAR_SHARE, _GAP, _WRAP = 0.9, 1.5, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,7 @@ class Columns(Config):
     truncated: Any = setting(None, "A flag for the rows at which one is cut short.")
     next_obs: Any = setting(None, "What followed, in the form of obs.")
     mask: Any = setting(None, "A flag for each choice: a list of names, or a dict by action key.")
+    next_mask: Any = setting(None, "The same at next_obs.")
     info: Any = setting(None, "Further numbers, such as a cost: a list, or a dict by key.")
     probability: Any = setting(None, "The probability with which the action was chosen.")
     decimal: Literal[".", ","] | None = setting(None, "The decimal mark, if that is ambiguous.")
@@ -47,7 +48,12 @@ class Columns(Config):
             )
         for name in ("reward", "order", "terminated", "truncated", "probability"):
             if not isinstance(value := getattr(self, name), str | int | None):
-                raise UpslopeError(f"{name} must be the name of one column, not {brief(value)}.")
+                raise UpslopeError(
+                    f"{name} must be the name of one column, not {brief(value)}. Join several "
+                    "into one first."
+                )
+        if (self.mask is not None and self.next_obs is not None) != (self.next_mask is not None):
+            raise UpslopeError("next_mask goes with mask and next_obs. Give all three, or one.")
         if self.reward and not (self.ends or self.terminated or self.truncated):
             raise UpslopeError(
                 'Say how episodes end: ends="truncated" if the process went on, as at the end of '
@@ -64,8 +70,10 @@ def read_episodes(source: Any, columns: Columns, observation: Any, action: Any) 
     terminated, truncated = table.flags(columns.terminated), table.flags(columns.truncated)
     terminated |= table.is_last & ~truncated & (columns.ends == "terminated")
     numbers = {field: table.joined([x], 1, field)[:, 0] for field, x in table.singles.items()}
+    if columns.episode is not None:
+        table.warn_of_stray_flags(terminated | truncated, columns.terminated or columns.truncated)
     rows = Rows(
-        table.tree("obs", spaces.observation),
+        table.observations(spaces.observation),
         table.tree("action", spaces.action),
         numbers.pop("reward", None),
         terminated,
@@ -78,7 +86,18 @@ def read_episodes(source: Any, columns: Columns, observation: Any, action: Any) 
             place = table.where(f"info/{PROBABILITY}", None, 0, int(row))
             raise UpslopeError(f"{place}: a probability must be above 0 and at most 1.")
     if columns.next_obs is not None:
-        rows = with_breaks(rows, table.tree("next_obs", spaces.observation))
+        next_mask = columns.next_mask and table.mask(columns.next_mask, MaskLayout(spaces.action))
+        ends, rows = (
+            rows.is_last,
+            with_breaks(rows, table.tree("next_obs", spaces.observation), next_mask),
+        )
+        if (cuts := np.flatnonzero(rows.is_last & ~ends)).size:
+            warnings.warn(
+                f"{table.where('next_obs', spaces.observation.leaves[0], 0, cuts[0])}: next_obs is "
+                f"not the next row's obs. Episodes are truncated at {cuts.size:,} such rows.",
+                UpslopeWarning,
+                stacklevel=3,
+            )
     return episodes_of(spaces, rows, table.where)
 
 
@@ -115,6 +134,35 @@ class _OrderedTable:
         names, count = self._names[field], len(self._order)
         return space.map(lambda x: self.joined(names[x], x.size, x.name).reshape(count, *x.shape))
 
+    def observations(self, space: Space) -> Any:
+        """Values far outside a Box are swapped columns, other units or a code for no reading."""
+        obs = self.tree("obs", space)
+        for leaf in (x for x in space.leaves if x.kind == "box"):
+            values = leaf.pick(obs).reshape(len(self._order), -1)
+            low, high = (x.astype(np.float64).ravel() for x in (leaf.low, leaf.high))
+            with np.errstate(invalid="ignore"):
+                margin = SLIGHT * np.where(leaf.bounded.ravel(), high - low, np.ptp(values, axis=0))
+                is_far = (values < low - margin) | (values > high + margin)
+            for row, entry in np.argwhere(is_far)[:1]:
+                raise UpslopeError(
+                    f"{self.where('obs', leaf, entry, row)}: {values[row, entry]:g} is outside the "
+                    f"bounds {low[entry]:g} to {high[entry]:g} of {leaf.name}. Correct the value, "
+                    "the order of the columns, or the space."
+                )
+        return obs
+
+    def warn_of_stray_flags(self, ends: Any, name: Any) -> None:
+        """A flag on an episode's first row, or on two rows running, is seldom meant."""
+        is_stray = ends & ~self.is_last & np.roll(ends | self.is_last, 1)
+        if is_stray.any():
+            warnings.warn(
+                f"{self._cells.table.place(self._order[is_stray.argmax()], str(name))}: flags cut "
+                f"{is_stray.sum():,} single rows off the {self.is_last.sum():,} episodes. A flag "
+                "belongs on an episode's last row. Is it inverted or repeated, or order missing?",
+                UpslopeWarning,
+                stacklevel=4,
+            )
+
     def flags(self, name: Any) -> Any:
         if name is None:
             return np.zeros(len(self._order), bool)
@@ -128,7 +176,7 @@ class _OrderedTable:
             return layout.read(flat, (len(flat),))
         mask = np.ones((len(self._order), layout.size), bool)
         spans = {key_of(leaf.path): span for leaf, span in layout.slices.items()}
-        for key, names in _flattened(given):
+        for key, names in (x for x in _flattened(given) if x[1] is not None):
             if (span := spans.get(key)) is None:
                 raise unknown_key(key, spans, "action")
             size = span.stop - span.start
@@ -150,7 +198,7 @@ def _ordered(cells: Cells, columns: Columns) -> tuple[Any, Any, Any]:
         row = order[(other != order).argmax()]
         raise UpslopeError(
             f"{cells.table.place(row, name)}: {cells.table.frame[name].iloc[row]} could have the "
-            "day or the month first, and the order depends on it. Write dates as 2025-01-31."
+            "year, the day or the month first, which decides the order. Write it as 2025-01-31."
         )
     goes_on = np.ones(count - 1, bool)
     for key in keys:
@@ -161,6 +209,9 @@ def _ordered(cells: Cells, columns: Columns) -> tuple[Any, Any, Any]:
             f"{cells.table.place(order[row + 1], name)} repeats the time of another row of its "
             "episode. Remove one, or name the columns that tell them apart in episode."
         )
+    if columns.order is None:
+        return order, np.append(~goes_on, True), np.zeros(count, bool)
+    _refuse_wrapping(cells, name, order, goes_on, intervals[0])
     is_gap = min((_gaps(x, goes_on) for x in intervals), key=np.count_nonzero)
     if is_gap.any():
         warnings.warn(
@@ -170,6 +221,22 @@ def _ordered(cells: Cells, columns: Columns) -> tuple[Any, Any, Any]:
             stacklevel=4,
         )
     return order, np.append(~goes_on, True), np.append(is_gap, False)
+
+
+def _refuse_wrapping(cells: Cells, name: str, order: Any, goes_on: Any, intervals: Any) -> None:
+    """Raise if sorting would only swap an episode's two halves, as a clock does at midnight."""
+    if (kind := cells.time_kind(name)) == "date" or not goes_on.any():
+        return
+    episode, is_swap = np.cumsum(~goes_on), goes_on & (np.diff(order) < 0)
+    swaps, steps = (np.bincount(episode, x)[episode] for x in (is_swap, goes_on))
+    is_odd = is_swap & (swaps == 1) & (steps > 1)
+    is_odd &= (kind == "clock") | (intervals > _WRAP * np.median(intervals[goes_on]))
+    for row in order[np.flatnonzero(is_odd)[:1]]:
+        raise UpslopeError(
+            f"{cells.table.place(row, name)}: {cells.table.frame[name].iloc[row]} is written after "
+            "greater values of its episode, as if the time had started again. Write whole dates, "
+            "as in 2025-01-31 14:00, or leave order out if the rows are in order."
+        )
 
 
 def _gaps(intervals: Any, goes_on: Any) -> Any:

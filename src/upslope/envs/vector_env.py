@@ -180,8 +180,9 @@ def info_value(info: Any, key: str, is_valid: Callable[[Any], bool]) -> Any:
     found = "is missing" if value is _MISSING else f"is {brief(value)}"
     present = ", ".join(name for name, _ in info_entries(info)) or "none"
     raise UpslopeError(
-        f'info["{key}"] {found}, but the agent or an add-on reads it. Return one finite number or '
-        f"flag under that key at every step. The keys of this step's info: {present}."
+        f'info["{key}"] {found}, but the agent, an add-on or the call reads it. Return one '
+        f"finite number or flag under that key at every step. "
+        f"The keys of this step's info: {present}."
     )
 
 

@@ -26,14 +26,22 @@ def actions_along(
     """Internal actions within their bounds. A policy's memory follows what the log did."""
     space = contents_of(data).spaces.action
     actions = (
-        _of_policy(policy, data, sample, seed)
+        _followed(_program(policy.agent.actor, sample), policy, data, seed)
         if isinstance(policy, PolicyData)
         else _of_function(policy, data)
     )
     return space.map(lambda leaf, x: leaf.from_env(leaf.to_env(x, np), (len(x),)), actions)
 
 
-def _of_policy(policy: PolicyData, data: Dataset, sample: bool, seed: int) -> Tree:
+def probabilities_along(policy: PolicyData, data: Dataset) -> Any:
+    """The probability of each logged action, or `None` for a policy that has no actor."""
+    actor: Any = policy.agent.actor
+    if "actor" not in actor.networks.groups:
+        return None
+    return np.exp(_followed(_program(actor, None), policy, data, 0), dtype=np.float64)
+
+
+def _followed(program: Any, policy: PolicyData, data: Dataset, seed: int) -> Tree:
     steps = steps_for(data, policy.spaces)
     if policy.metadata.saw_masks and steps.mask.all():
         raise UpslopeError(
@@ -48,18 +56,23 @@ def _of_policy(policy: PolicyData, data: Dataset, sample: bool, seed: int) -> Tr
         places = np.arange(start, start + _ROWS_AT_ONCE)[:, None] % count
         part = jax.tree.map(lambda x, places=places: x[places], rows)
         key = key_data(seed, Stream.SAMPLING)
-        carry, actions = _program(actor, sample)(policy.snapshot, carry, part, key)
+        carry, actions = program(policy.snapshot, carry, part, key)
         parts.append(actions)
     return jax.tree.map(lambda *x: np.concatenate(x)[:count, 0], *parts)
 
 
 @functools.lru_cache(maxsize=16)
-def _program(actor: Any, sample: bool) -> Any:
+def _program(actor: Any, sample: bool | None) -> Any:
+    """It gives greedy or sampled actions, or with `None` the logged ones' log-probabilities."""
+
     def follow(snapshot: Any, carry: Any, rows: Any, root: Any) -> Any:
         def step(carry: Any, row: Any) -> tuple[Any, Tree]:
             timestep, logged, number = row
             key = jax.random.fold_in(as_key(root), number[0])
-            action, after, _ = actor.act(snapshot, carry, timestep, key, explore=sample)
+            action, after, _ = actor.act(snapshot, carry, timestep, key, explore=bool(sample))
+            if sample is None:
+                net = actor.acting_net(snapshot)
+                action = net.policy(actor.encode(net, carry, timestep)[0]).log_prob(logged)
             inputs = actor.encoder.acting_inputs(timestep, carry)
             last_action = actor.encoder.next_carry(inputs, after.memory, logged).last_action
             return after._replace(last_action=last_action), action

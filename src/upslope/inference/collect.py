@@ -14,7 +14,7 @@ from upslope.core import offsets
 from upslope.core.errors import UpslopeError, UpslopeWarning
 from upslope.core.observation_keys import ObservationKeys, Set, key_of
 from upslope.core.prng import Stream, env_seed
-from upslope.core.spaces import Space, Tree
+from upslope.core.spaces import Leaf, Space, Tree
 from upslope.core.transitions import StepResult, TimeStep
 from upslope.core.validation import Validator
 from upslope.data.dataset import Dataset
@@ -99,9 +99,7 @@ def collect_in(
             )
     raw = space.changed(lambda _: {"offset": None, "is_precise": False})
     rows = jax.tree.map(lambda *x: np.concatenate(x), *parts)
-    return Dataset(
-        episodes_of(spec.spaces._replace(observation=raw), rows, lambda *x: f"Step {x[3]}")
-    )
+    return Dataset(episodes_of(spec.spaces._replace(observation=raw), rows, _where))
 
 
 def _round(
@@ -138,6 +136,10 @@ def _round(
             UpslopeWarning,
             stacklevel=4,
         )
+
+
+def _where(field: str, leaf: Leaf | None, _: int, row: int) -> str:
+    return f"{leaf.name if leaf else field} at step {row:,}"
 
 
 def _raw(space: Space, obs: Tree) -> Tree:

@@ -11,13 +11,13 @@ import numpy as np
 
 from upslope.backend.jit import jit
 from upslope.core.errors import UpslopeError
-from upslope.core.observation_keys import ALL_KEYS
+from upslope.core.observation_keys import ObservationKeys
 from upslope.core.spaces import Tree
 from upslope.core.transitions import LoggedSteps
 from upslope.data.dataset import Dataset, contents_of, spaces_for, steps_for
 from upslope.data.fitting import fit
 from upslope.data.rows import PROBABILITY
-from upslope.inference.along_data import actions_along
+from upslope.inference.along_data import actions_along, probabilities_along
 from upslope.inference.players import Controller
 from upslope.inference.policy_data import PolicyData
 from upslope.learning.fitted_q import MEMBERS, FittedQ
@@ -33,7 +33,7 @@ _RARE = 0.02
 _UPDATES_PER_HORIZON, _UPDATE_RANGE = 100, (3_000, 100_000)
 _LEAST_BLOCKS, _ROWS, _ROWS_AT_ONCE = 20, 4_096, 256
 _SEQUENCES = 32
-_NOT_INHERITED = {"hidden", "activation", "layer_norm", "critic_only"}
+_NOT_INHERITED = {"hidden", "activation", "layer_norm", "critic_only", "ignore", "encoder"}
 
 
 class ImportanceSampling(NamedTuple):
@@ -111,18 +111,21 @@ def estimate(
         raise UpslopeError(
             "The data have no rewards to estimate a value from. Read them with reward=."
         )
-    agent, spaces = FittedQ(), spaces_for(data, ALL_KEYS)
+    agent = FittedQ()
     if isinstance(policy, PolicyData):
         names = {x.name for x in dataclasses.fields(EncoderConfig)} - _NOT_INHERITED
         own = {name: x for name, x in policy.settings.values().items() if name in names}
         own["sets"] = tuple(x for x in own["sets"] if x.key not in policy.critic_only)
         own |= {"batch_size": _SEQUENCES} if own["memory"] else {}
-        agent, spaces = agent.changed(**own), policy.spaces
+        agent = agent.changed(**own)
         line = policy.settings.schedules().get("gamma")
         gamma = line.end if gamma is None and line else gamma
     agent = (agent if gamma is None else agent.changed(gamma=gamma)).resolved(None)
     if not (isinstance(gamma := agent.gamma, float) and gamma < 1):
         raise UpslopeError(f"An estimate from data needs a gamma below 1, not {gamma}. Give one.")
+    spaces = spaces_for(
+        data, ObservationKeys((), agent.sets)
+    )  # All that the log may have acted on.
     steps, action = steps_for(data, spaces), actions_along(policy, data, sample=sample, seed=seed)
     rewards = steps.reward[steps.acted].astype(np.float64)
     unit = float(np.sqrt(np.square(rewards[rewards != 0]).mean())) if rewards.any() else 1.0
@@ -151,7 +154,7 @@ def estimate(
         float(logged),
         gamma,
         float(is_rare.mean()),
-        _importance_sampling(data, action),
+        _importance_sampling(data, action, policy if sample else None),
     )
 
 
@@ -163,9 +166,9 @@ class _Reader:
             fitted, batches = net.with_model(model), learner.replay
             batch = batches.batch(fitted, batches.buffer.ring.windows(slots, indices))
             batch = batches.burned_in(fitted, batch)
-            logging = fitted.policy(batch)
-            top = logging.log_prob(logging.mode())
-            rarity = [top - logging.log_prob(x) for x in (batch.action, batch.policy_action)]
+            rarity = [
+                net.agent.rarity(fitted, batch, x) for x in (batch.action, batch.policy_action)
+            ]
             return [
                 x[0] for x in (net.agent.estimates(fitted, batch, batch.policy_action), *rarity)
             ]
@@ -193,14 +196,17 @@ def _bootstrap_weights(steps: LoggedSteps, seed: int) -> Any:
     return weights.astype(np.float32)[starts.cumsum() - 1]
 
 
-def _importance_sampling(data: Dataset, action: Tree) -> ImportanceSampling | None:
-    """A weight counts where the policy's own action, greedy or sampled, is the logged one."""
+def _importance_sampling(data: Dataset, action: Tree, sampled: Any) -> ImportanceSampling | None:
+    """With the probabilities of a `sampled` policy, or else with 1 wherever the actions agree."""
     spaces, steps, _ = contents_of(data)
     if PROBABILITY not in steps.info or any(x.kind == "box" for x in spaces.action.leaves):
         return None
-    pairs = zip(*map(jax.tree.leaves, (action, steps.action)), strict=True)
-    agrees = np.all([(x == y).reshape(len(x), -1).all(axis=1) for x, y in pairs], axis=0)
-    ratios = np.divide(agrees, steps.info[PROBABILITY], np.ones(len(agrees)), where=steps.acted)
-    starts = np.flatnonzero(steps.first)
-    returns = np.add.reduceat(steps.reward.astype(np.float64) * steps.acted, starts)
-    return ImportanceSampling.of(np.multiply.reduceat(ratios, starts), returns)
+    ours, theirs = probabilities_along(sampled, data) if sampled else None, steps.info[PROBABILITY]
+    if ours is None:
+        pairs = zip(*map(jax.tree.leaves, (action, steps.action)), strict=True)
+        ours = np.all([(x == y).reshape(len(x), -1).all(axis=1) for x, y in pairs], axis=0)
+    ratios = np.divide(ours, theirs, np.ones(len(ours)), where=theirs > 0)  # 0 is no decision.
+    starts, rewards = np.flatnonzero(steps.first), steps.reward.astype(np.float64) * (theirs > 0)
+    return ImportanceSampling.of(
+        np.multiply.reduceat(ratios, starts), np.add.reduceat(rewards, starts)
+    )

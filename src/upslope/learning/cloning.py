@@ -39,7 +39,7 @@ def acting_head(networks: Networks) -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Cloning(Offline):
-    """Fits a student's policy to noisy copies of the actions, so that the clone still explores."""
+    """Fits a student's policy to the extra `label`, with noise so that the clone still explores."""
 
     learning_rate: Scheduled = with_default(Offline, "learning_rate", Linear(2e-3, 1e-5))
     student: Any = None
@@ -68,7 +68,7 @@ class Cloning(Offline):
         features, head = net.features(batch), net[self.head]
         if isinstance(head, QHead):
             actions = DiscreteActions(net.spaces.action)
-            taken, legal = actions.flat(batch.action), actions.legal(batch.mask)
+            taken, legal = actions.flat(batch.label), actions.legal(batch.mask)
             return LossOutput(
                 {"margin": large_margin_loss(head.values(features), taken, legal, _MARGIN)}
             )
@@ -78,7 +78,7 @@ class Cloning(Offline):
                 head, lambda actor: actor(features, batch.mask), batch.valid
             )
         if isinstance(policy, Deterministic):
-            error = policy.vector - policy.actions.flat(batch.action)
+            error = policy.vector - policy.actions.flat(batch.label)
             return LossOutput({"policy": jnp.square(error).sum(axis=-1)}, {}, state)
         action = _noisy(net, batch, is_squashed=not isinstance(head, PolicyHead))
         return LossOutput({"policy": -policy.log_prob(action)}, {}, state)
@@ -103,4 +103,4 @@ def _noisy(net: Net, batch: Batch, *, is_squashed: bool) -> Tree:
             return action + noise
         return jnp.tanh(jnp.arctanh(action.clip(-_SQUASHED_BOUND, _SQUASHED_BOUND)) + noise)
 
-    return space.map(noisy, batch.action, uniform_action(space, batch.mask, next(keys)))
+    return space.map(noisy, batch.label, uniform_action(space, batch.mask, next(keys)))

@@ -22,7 +22,7 @@ from upslope.nets.policies import PolicyHead
 
 MEMBERS = 5
 _CRITICS = [f"critic_{i}" for i in range(MEMBERS)]
-_LEAST_STD, _BIAS_STD = 0.05, 0.1
+_BINS, _SMOOTHING, _BIAS_STD = 21, 0.05, 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,14 +43,16 @@ class FittedQ(Offline):
     most_reward: float = setting(0.0, "Values are at most this over 1 - gamma.")
 
     def networks(self, spaces: Spaces, key: Array) -> Networks:
-        encoder_key, value_key, actor_key, *keys = jax.random.split(key, 3 + MEMBERS)
+        encoder_key, value_key, actor_key, bins_key, *keys = jax.random.split(key, 4 + MEMBERS)
+        entries = sum(leaf.size for leaf in spaces.action.leaves if leaf.kind == "box")
         encoder = Encoder(self, spaces).init(encoder_key)
         layers = self.layers(encoder.size)
         critic = action_critic(spaces.action, layers)
         critics: Any = {name: _init(critic, x) for name, x in zip(_CRITICS, keys, strict=True)}
         return Networks(
             encoder=encoder,
-            actor=_init(PolicyHead(spaces.action, layers, least_std=_LEAST_STD), actor_key),
+            actor=_init(PolicyHead(spaces.action, layers), actor_key),
+            histograms=_init(MLP(layers.for_critic(), max(1, _BINS * entries)), bins_key),
             logged_value=_init(MLP(layers.for_critic(), 1), value_key),
             **critics,
             acting=["actor"],
@@ -80,15 +82,46 @@ class FittedQ(Offline):
             {
                 "q": (batch.bootstrap_weights * errors[..., :-1] ** 2).sum(axis=-1),
                 "value": errors[..., -1] ** 2,
-                "policy": -net.policy(batch).log_prob(batch.action),
+                "policy": -jnp.asarray(sum(self._cloned(net, batch, batch.action)[0])),
             }
         )
+
+    def rarity(self, net: Net, batch: Batch, action: Tree) -> Array:
+        """By how many nats an action is less likely in the log than the most likely one."""
+        own, best = self._cloned(net, batch, action, smoothing=_SMOOTHING / 10)
+        return jnp.asarray(sum(best) - sum(own))
+
+    def _cloned(
+        self, net: Net, batch: Batch, action: Tree, smoothing: float = _SMOOTHING
+    ) -> tuple[list[Array], list[Array]]:
+        """By leaf, the log-likelihoods of an action and of the most likely one.
+
+        A Box entry has a histogram, since a Gaussian would cover the gap between two logged values.
+        """
+        own, best, start = [], [], 0
+        logits = net.histograms.forward(net.features(batch))
+        for leaf, part in zip(net.spaces.action.leaves, net.policy(batch).parts, strict=True):
+            values = leaf.pick(action).reshape(*batch.shape, leaf.size)
+            if leaf.kind != "box":
+                own.append(part.log_prob(values))
+                best.append(part.log_prob(part.mode()))
+                continue
+            span = logits[..., start : (start := start + _BINS * leaf.size)]
+            log_probs = jax.nn.log_softmax(span.reshape(*values.shape, _BINS))
+            values = jnp.where(leaf.bounded.reshape(1, 1, -1), values, jnp.tanh(values / 4))
+            gaps = (
+                values[..., None] - jnp.linspace(-1, 1, _BINS, dtype=jnp.float32)[None, None, None]
+            )
+            shares = jax.nn.softmax(-0.5 * (gaps / smoothing) ** 2)
+            own.append((shares * log_probs).sum(axis=(-2, -1)))
+            best.append(log_probs.max(axis=-1).sum(axis=-1))
+        return own, best
 
     def phases(self) -> list[Phase]:
         def polyak(net: Net, _: Any) -> Net:
             return net.update_target(self.tau)
 
-        groups = ["encoder", "actor", "logged_value", *_CRITICS]
+        groups = ["encoder", "actor", "histograms", "logged_value", *_CRITICS]
         return [Phase("main", groups, self.loss, self.adam(), after=polyak)]
 
 

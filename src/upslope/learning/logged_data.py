@@ -16,8 +16,9 @@ from upslope.core.transitions import LoggedSteps
 from upslope.learning.addon import Addon
 from upslope.learning.base_learner import BaseLearner
 from upslope.learning.net import Net
-from upslope.learning.normalizers import Model
+from upslope.learning.normalizers import Model, clipped_reward
 from upslope.learning.replay_batches import ReplayBatches, Slot
+from upslope.maths.return_scale import discounted_step
 from upslope.nets.encoder import EncoderInput
 from upslope.replay.ring import Slots, Window
 
@@ -159,7 +160,15 @@ class DataBuffer:
             )
             return normalizer.updated(net.agent, statistics, reward), None
 
-        return Model(net.params, jax.lax.scan(observe, net.normalizer, indices)[0]), slots
+        normalizer = jax.lax.scan(observe, net.normalizer, indices)[0]
+        if normalizer.returns:
+            reward = clipped_reward(net.agent, normalizer.inputs, rows.reward)
+            in_order = indices.ravel().sort()
+            ordered = reward[in_order], rows.terminated[in_order]
+            step = functools.partial(discounted_step, net.agent.gamma)
+            sums = jax.lax.scan(step, jnp.float32(0), ordered)[1]
+            normalizer = normalizer._replace(returns=normalizer.returns.including(sums))
+        return Model(net.params, normalizer), slots
 
 
 def split_by_episode(steps: LoggedSteps, share: float) -> tuple[Any, Any]:

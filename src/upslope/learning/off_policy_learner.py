@@ -118,6 +118,7 @@ class OffPolicyLearner(ReplayLearner):
         key = jax.random.fold_in(key, _DATA_STREAM)
         theirs = self.data.sample(net, replay.data, key, (shape[0], logged))
         windows = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=2), windows, theirs)
+        importance /= importance.mean(axis=1, keepdims=True)  # Or the data would outweigh them.
         importance = jnp.pad(importance, ((0, 0), (0, logged)), constant_values=1)
         batches = self.replay.batches(net, windows, importance)
         is_logged = jnp.broadcast_to(jnp.arange(size) >= size - logged, batches.shape)

@@ -9,7 +9,7 @@ from upslope.core.observation_keys import key_of
 from upslope.core.spaces import Leaf
 from upslope.data.dataset import Dataset, contents_of, time_limit_warning
 
-_BINS = 20
+_BINS, _MOST_SHOWN = 20, 12
 _LEAST_COVERAGE, _FEW_TRANSITIONS = 0.5, 1_000
 
 
@@ -85,4 +85,9 @@ def summary_of(data: Dataset, coverage: dict[str, float]) -> Iterator[str]:
         else f"Returns: {returns.mean():.5g} on average, "
         f"from {returns.min():.5g} to {returns.max():.5g}"
     )
+    spaces, steps, _ = contents_of(data)
+    for leaf in (x for x in spaces.observation.declared_leaves if 0 < x.size <= _MOST_SHOWN):
+        values = leaf.pick(steps.obs).reshape(-1, leaf.size).T
+        ranges = (f"{x.min():.5g} to {x.max():.5g}" for x in values)
+        yield f"Range of {leaf.name}: {', '.join(ranges)}"
     yield from (f"Coverage of {key}: {share:.0%}" for key, share in coverage.items())

@@ -144,7 +144,8 @@ class WarmStart:
             playing = EvalOptions(episodes=self._teacher_steps, seed=seed + 1, sample=True)
             data = collect_in(self.env_spec, self.init, playing, self._teacher_steps, most_envs=1)
         steps = steps_for(data, spaces)
-        steps = steps._replace(action=actions_along(self.init, data)) if self.init else steps
+        labels = actions_along(self.init, data) if self.init else steps.action
+        steps = steps._replace(extras={"label": labels})
         cloning = Cloning.of(student, self._head)  # type: ignore[arg-type]
         net = fit(cloning, spaces, steps, _CLONING_UPDATES, seed)[1]
         normalizer = cloning.student.normalizer.start(student, net.normalizer.inputs, None)

@@ -38,7 +38,7 @@ _DIAGNOSTICS = {
 class ReportOptions(Config):
     metric: str | None = setting(None, "What to compare; none is eval/return, or episode/return.")
     minimize: bool = setting(False, "Lower is better, as for a cost.")
-    title: str | None = setting(None, "The heading.")
+    title: Any = setting(None, "The heading.")  # As `str | None`, "auto" would mean none.
     one_panel: bool = setting(False, "Compare all runs in one panel, whatever their env_kwargs.")
     episodes: int = setting(100, "Episodes that a baseline plays.", least=1, most=100_000)
 
