@@ -164,3 +164,12 @@ def test_what_cannot_work_is_refused():
     ]:
         with pytest.raises(up.UpslopeError, match=words):
             drive.train(agent, Throttle(), addons=addons)
+
+
+def test_a_resumed_episode_does_not_inherit_the_cost_of_one_left_open():
+    class Costly(probes.Constant):
+        def step(self, action):
+            return *super().step(action)[:4], {"cost": 1.0}
+
+    run = drive.train(drive.small(), Costly, steps=64, addons=[up.CostLimit("cost", 1)])
+    assert [row["cost/cost"] for row in drive.resume(run, steps=128).history] == [5, 5]

@@ -40,3 +40,11 @@ def test_a_run_with_a_set_a_critic_and_a_changed_setting_opens(tmp_path):
     policy, obs = up.load(folder), Jobs().reset(seed=0)[0]
     assert [policy.value(obs), *policy.probabilities(obs)] == pytest.approx(expected, abs=1e-4)
     assert drive.resume(folder, env=Jobs, steps=192).policy.agent.learning_rate == 0.02
+
+
+def test_a_run_on_data_opens_with_its_data_and_resumes(tmp_path):
+    folder, expected = fixture("format-2-data", tmp_path)
+    data, obs = up.Dataset.read(folder / "data.safetensors"), {"place": [1.0], "time": 2}
+    assert data.returns.tolist() == expected["returns"]
+    assert up.load(folder).act(obs, mask=True)["push"] == pytest.approx(expected["push"], abs=1e-5)
+    assert drive.resume(folder, steps=150).steps == 150

@@ -10,6 +10,7 @@ from jax import Array
 
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Params
+from upslope.learning.agent import critic_features
 from upslope.learning.batch import Batch, Step
 from upslope.learning.net import Net
 from upslope.learning.normalizers import ReturnNormalizer
@@ -69,10 +70,6 @@ class _Critic(Penalty):
         """Of the critic's outputs: between a step's cost and the sum over the horizon."""
         return jnp.asarray(self.price(net).typical_cost / jnp.sqrt(1.001 - net.agent.gamma))
 
-    def _features(self, net: Net, rows: Any) -> Array:
-        has_own = "critic_encoder" in net.networks.encoders
-        return net.features(rows, encoder="critic_encoder" if has_own else "encoder")
-
     def _layers(self, net: Net) -> Layers:
         return EncoderConfig.layers(net.agent, net.networks.groups["encoder"].size)
 
@@ -106,7 +103,7 @@ class StateCritic(_Critic):
 
     def _output(self, net: Net, rows: Any) -> Array:
         head = ValueHead(self._layers(net)).with_params(net.params[self.name])
-        return head(self._features(net, rows))
+        return head(critic_features(net, rows))
 
 
 class ActionCritic(_Critic):
@@ -136,16 +133,16 @@ class ActionCritic(_Critic):
         following = self._expected(net, self._target, batch.next_step, batch.key)
         target = batch.info[self.key] / self._unit(net) + discount * following
         head = self._head(net).with_params(net.params[self.name])
-        error = head(self._features(net, batch), batch.action) - jax.lax.stop_gradient(target)
+        error = head(critic_features(net, batch), batch.action) - jax.lax.stop_gradient(target)
         return LossOutput({self.name: batch.importance * jnp.square(error)})
 
     def _expected(self, net: Net, group: str, rows: Any, key: Array) -> Array:
         """The value of the policy's actions."""
         head, policy = self._head(net).with_params(net.params[group]), net.policy(rows)
         if isinstance(net.actor, DeterministicActor):
-            return head(self._features(net, rows), policy.mode())
+            return head(critic_features(net, rows), policy.mode())
         actions = policy.weighted_actions(key)
-        return jnp.asarray(actions.expectation(head.values(self._features(net, rows), actions)))
+        return jnp.asarray(actions.expectation(head.values(critic_features(net, rows), actions)))
 
     def _polyak(self, net: Net, _: Any) -> Net:
         moved = optax.incremental_update(net.params[self.name], net.params[self._target], _TAU)

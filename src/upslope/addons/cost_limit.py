@@ -77,7 +77,8 @@ class CostLimit(NamedAddon):
         state, cost = dict(net.params[self._group]), batch.info[self.key]
         state["rewards"] = _including(state["rewards"], batch.reward)
         state["costs"] = _including(state["costs"], cost)
-        state["open"], totals = scan_streams(_summed, state["open"], (cost, batch.ended), rollout)
+        rows = cost, rollout.first, batch.ended
+        state["open"], totals = scan_streams(_summed, state["open"], rows, rollout)
         # Once the schedules have run out, time goes on at their mean pace.
         (before, rollouts), now = state["clock"], net.hyperparameters[PROGRESS]
         state["clock"] = jnp.stack([jnp.maximum(now, before), rollouts + (before < 1)])
@@ -140,7 +141,11 @@ def _including(sizes: tuple[RewardRange, RunningMeanStd], values: Array) -> Any:
     return extent, including_rewards(sizes[1], extent.clipped(values), extent.shrinkage(sizes[0]))
 
 
-def _summed(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-    """The cost of each open episode, and that of each one which has just ended."""
-    total, ended = total + row[0], row[1]
+def _summed(total: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+    """The cost of each open episode, and that of each one which has just ended.
+
+    A resumed run starts new episodes, which must not inherit the cost of those left open.
+    """
+    cost, first, ended = row
+    total = jnp.where(first, 0, total) + cost
     return jnp.where(ended, 0, total), jnp.where(ended, total, 0)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from upslope.core import offsets
 from upslope.core.errors import CrashError, UpslopeError
+from upslope.core.observation_keys import nodes
 from upslope.core.spaces import Spaces, Tree
 from upslope.envs.gymnasium_vector import GymnasiumVectorEnv
 from upslope.envs.random_play import random_steps
@@ -51,7 +52,7 @@ class _Play:
     """
 
     def __init__(self, batch: VectorEnv, spaces: Spaces, seed: int) -> None:
-        self._spaces = [node for space in spaces for node in _nodes(space.gym)]
+        self._spaces = [node for space in spaces for _, node in nodes(space.gym)]
         self._generators = [
             random.Random(seed).getstate(),
             np.random.RandomState(seed).get_state(),
@@ -102,12 +103,6 @@ class _Play:
         for space, generator in zip(self._spaces, generators[2:], strict=True):
             space._np_random = generator  # noqa: SLF001
         return before
-
-
-def _nodes(space: Any) -> list[Any]:
-    parts = getattr(space, "spaces", ())
-    parts = parts.values() if isinstance(parts, dict) else parts
-    return [space, *(node for part in parts for node in _nodes(part))]
 
 
 def probe(source: EnvSpec, *, needs_several: bool = True, apart: bool = False) -> Probe:

@@ -54,7 +54,7 @@ class PolicyData(NamedTuple):
 
     @property
     def critic_only(self) -> tuple[str, ...]:
-        return tuple(self.settings.values().get("critic_only", ()))
+        return tuple(getattr(self.settings.member, "critic_only", ()))
 
     @property
     def spaces(self) -> Spaces:

@@ -67,9 +67,9 @@ class RunFolder:
                 f"{self.path} already holds a run. Choose another folder, or continue it with: "
                 f"{self.resume_hint()}"
             )
-        if (self.path / CONFIG).exists():
+        for name in (x for x in (CONFIG, DATA) if (self.path / x).exists()):
             raise UpslopeError(
-                f"{self.path} holds a {CONFIG} that a run would replace. Choose another folder."
+                f"{self.path} holds a {name} that a run would replace. Choose another folder."
             )
 
     def require_run(self) -> None:
@@ -102,14 +102,14 @@ class RunFolder:
     @contextlib.contextmanager
     def kept_only_if(self, worth_keeping: Callable[[], bool]) -> Iterator[None]:
         """Remove a new run that fails before it learns, so the folder can be used again."""
-        own = [name for name in (INIT, DATA) if not (self.path / name).exists()]
+        had_init = (self.path / INIT).exists()
         try:
             yield
         except UpslopeError:
             if not worth_keeping():
                 for folder in _seed_folders(self.path):
                     shutil.rmtree(folder)
-                for name in (CONFIG, *own):
+                for name in (CONFIG, DATA) if had_init else (CONFIG, DATA, INIT):
                     (self.path / name).unlink(missing_ok=True)
             raise
 

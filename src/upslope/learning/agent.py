@@ -20,7 +20,7 @@ from upslope.learning.net import Net
 from upslope.learning.phase import Phase
 from upslope.maths.td import select
 from upslope.nets.action_spaces import DiscreteActions
-from upslope.nets.critics import ActionCritic, BoxCritic, QHead, ValueHead
+from upslope.nets.critics import ActionInputCritic, BoxCritic, QHead, ValueHead
 from upslope.nets.encoder import NEEDS_MEMORY, EncoderConfig
 from upslope.nets.networks import Networks
 
@@ -98,21 +98,21 @@ class Agent(EncoderConfig, AgentConfig):
     def value(self, net: Net, rows: Rows) -> Array:
         """By default, the first `ValueHead`, or else `q_value` at the batch's action."""
         if critic := _first(net, ValueHead):
-            return jnp.asarray(critic(_critic_features(net, rows)))
+            return jnp.asarray(critic(critic_features(net, rows)))
         if (action := getattr(rows, "action", None)) is None:
             raise UpslopeError(f"{self.name} values actions, so use net.q_value(action, ...).")
         return self.q_value(net, rows, action)
 
     def q_value(self, net: Net, rows: Rows, action: Tree) -> Array:
         """By default, the first `BoxCritic`, or else the action's entry in `q_values`."""
-        if critic := _first(net, BoxCritic | ActionCritic):
-            return jnp.asarray(critic(_critic_features(net, rows), action))
+        if critic := _first(net, BoxCritic | ActionInputCritic):
+            return jnp.asarray(critic(critic_features(net, rows), action))
         return select(self.q_values(net, rows), DiscreteActions(net.spaces.action).flat(action))
 
     def q_values(self, net: Net, rows: Rows) -> Array:
         """By default, the first `QHead`."""
         if critic := _first(net, QHead):
-            return jnp.asarray(critic.values(_critic_features(net, rows)))
+            return jnp.asarray(critic.values(critic_features(net, rows)))
         raise UpslopeError(f"{self.name} has no q_values. Use net.value() or net.policy().")
 
     def resolved(
@@ -146,6 +146,6 @@ def _first(net: Net, kind: Any) -> Any:
     return net["critic" if "critic" in names else names[0]] if names else None
 
 
-def _critic_features(net: Net, rows: Rows) -> Array:
+def critic_features(net: Net, rows: Rows) -> Array:
     has_own = "critic_encoder" in net.networks.encoders
     return net.features(rows, encoder="critic_encoder" if has_own else "encoder")

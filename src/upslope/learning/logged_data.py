@@ -180,7 +180,9 @@ def split_by_episode(steps: LoggedSteps, share: float) -> tuple[Any, Any]:
     if not share:
         return rows, rows[:0]
     if steps.acted.sum() < 4:
-        raise UpslopeError("The data have too few transitions to hold any out. Log more of them.")
+        raise UpslopeError(
+            "Too few transitions are logged to hold any out. Set validation_share=0."
+        )
     episode = steps.first.cumsum() - 1
     sizes = np.bincount(episode, steps.acted)
     shuffled = np.random.default_rng(0).permutation(np.flatnonzero(sizes))

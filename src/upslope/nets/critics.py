@@ -158,7 +158,7 @@ def q_critic(actions: Actions, layers: Layers, distribution: ScalarValue = _SCAL
     return BoxCritic(actions, layers, distribution)
 
 
-class ActionCritic(MLP):
+class ActionInputCritic(MLP):
     """Q(s, a) with the whole action at the input, so for any action space."""
 
     def __init__(self, space: Space, layers: Layers) -> None:
@@ -179,10 +179,10 @@ class ActionCritic(MLP):
         return self.forward_from(inputs, features)[..., 0]
 
 
-def action_critic(space: Space, layers: Layers) -> QCritic | ActionCritic:
+def action_critic(space: Space, layers: Layers) -> QCritic | ActionInputCritic:
     """A head that gives Q(s, a) at a given action, in any space: `q_critic` wherever that can."""
     try:
         actions = actions_of(space)
     except UpslopeError:
-        return ActionCritic(space, layers)
+        return ActionInputCritic(space, layers)
     return q_critic(actions, layers)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from upslope.core.errors import UpslopeError, one_of
 from upslope.core.interfaces import Params
-from upslope.nets.critics import ActionCritic, QCritic, ValueHead
+from upslope.nets.critics import ActionInputCritic, QCritic, ValueHead
 from upslope.nets.encoder import Encoder
 from upslope.nets.layers import Head
 from upslope.nets.module import Module, PytreeWeights
@@ -88,7 +88,7 @@ class Networks:
     @property
     def critics(self) -> list[str]:
         """The groups beside the acting ones that values are computed with."""
-        kinds = ValueHead, QCritic, ActionCritic, Encoder
+        kinds = ValueHead, QCritic, ActionInputCritic, Encoder
         return [x for x, y in self.groups.items() if isinstance(y, kinds) and x not in self.acting]
 
     def check_feature_use(self, agent: str) -> None:
@@ -98,7 +98,7 @@ class Networks:
             if isinstance(group, Encoder) or _is_plain(group):
                 continue
             is_head = isinstance(group, Head) and group.layers.layout
-            is_actor = is_head and not isinstance(group, ValueHead | QCritic | ActionCritic)
+            is_actor = is_head and not isinstance(group, ValueHead | QCritic | ActionInputCritic)
             if layout.critic_only and name in self.acting and not (is_actor and self._acting):
                 raise UpslopeError(
                     f"{agent} cannot take critic_only, since it acts with its critic. Use an "
