@@ -1,6 +1,7 @@
 """Sample efficiency: MuJoCo in 50,000 steps, and "auto" on tasks in a business's units.
 
-The exit code is 1 if SAC's mean score is under 0.5, or "auto" trails PPO on two tasks.
+The exit code is 1 if SAC's mean score is under 0.5, if a larger run ends below its halfway
+return, or if "auto" trails PPO on two tasks.
 """
 
 import sys
@@ -41,10 +42,11 @@ def mujoco(name: str) -> bool:
 
 def larger() -> bool:
     runs = [(f"auto for {steps} on {task}", "upslope", 0) for task, steps in LARGER.items()]
-    for (task, steps), x in zip(LARGER.items(), peers.on_a_core_each(runs), strict=True):
+    results = list(peers.on_a_core_each(runs))
+    for (task, steps), x in zip(LARGER.items(), results, strict=True):
         cells = (f"{x[name]:,.0f}" for name in ("halfway", "training", "value", "seconds"))
-        print(f"{task}, {steps:,} steps. Halfway, at the end, greedy, seconds:", *cells)
-    return True
+        record("no-collapse", task, f"{steps:,}", *cells, cores=1)
+    return all(x["training"] >= x["halfway"] for x in results)
 
 
 def business() -> bool:

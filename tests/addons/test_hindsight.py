@@ -42,8 +42,7 @@ def sampled(episodes, hindsight, size=6_000, goal=-1, **settings):
     @jax.jit
     def sample(state):
         net = built.actor.net(state.agent.model, drive.hyperparameters(agent))
-        indices, weights = built.sample(net, state.replay, drive.key(), (1, size))
-        return built.replay.batches(net, state.replay, indices, weights, drive.key())
+        return built.sample_batches(net, state.replay, drive.key(), (1, size))[1]
 
     return jax.tree.map(lambda x: np.asarray(x)[0], sample(state))
 

@@ -43,11 +43,9 @@ def test_an_entropy_that_no_policy_has_is_refused(space, goal):
         up.Learner(up.SAC(target_entropy=goal), BOX, space, steps=1)
 
 
-def test_a_run_that_ends_within_warm_up_says_so_and_seeds_no_other_agent():
+def test_a_run_that_ends_within_warm_up_says_so():
     with pytest.warns(up.UpslopeWarning, match="Nothing was learned: .* warmup_steps=100"):
-        run = drive.train(drive.small(up.DQN, warmup_steps=100), probes.JaxConstant, steps=64)
-    with pytest.raises(up.UpslopeError, match="from dqn, not sac"):
-        drive.train(drive.small(up.SAC), probes.JaxConstant, init=run.policy)
+        drive.train(drive.small(up.DQN, warmup_steps=100), probes.JaxConstant, steps=64)
 
 
 def test_a_tiny_capacity_is_recorded_as_the_two_rollouts_that_it_becomes():

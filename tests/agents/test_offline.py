@@ -72,7 +72,7 @@ def test_iql_stitches_and_bc_does_not():
     a, b, c = np.eye(3)
     rows = [a, b, c, b], [0, 0, 0, 1], [0, 0, 0, 1], [0, 1, 0, 1], [b] * 4
     data = log(*rows, obs_space=Box(0, 1, (3,)))
-    iql = trained(up.IQL(**SMALL, gamma=0.9), data).policy
+    iql = trained(up.IQL(**SMALL, gamma=0.9, inverse_temperature=3), data).policy
     bc = trained(up.BC(**SMALL, **WHOLE), data).policy
     assert [iql.q_values(x)[0] for x in (a, c)] == approx([0.63, 0.63], abs=0.01)
     assert iql.probabilities(b)[1] > 0.95

@@ -214,3 +214,12 @@ def test_a_cost_limit_counts_episodes_in_every_mode(kind):
     costs = [row["cost/cost"] for row in run.history if "cost/cost" in row]
     assert 0.1 < np.mean(costs) < 3.5
     assert run.history[-1]["multiplier/cost"] > 10 * run.history[0]["multiplier/cost"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["sync", "async", "seeds"])
+def test_data_beside_an_environment_reach_the_learner(mode):
+    data = up.collect(lambda _: 0, "CartPole-v1", episodes=3)
+    options = {"data": data, "runner": up.Ray(1, mode=mode), "compiled": False}
+    run = drive.train(drive.small(up.DQN, margin_weight=1), "CartPole-v1", **options)
+    assert run.history[-1]["loss/margin"] > 0
