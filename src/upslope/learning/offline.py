@@ -11,8 +11,6 @@ from jax import Array
 from upslope.config.fields import Requires, setting
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import BuiltAgent, Hyperparameters, Inspect, MetricMeans, Params
-from upslope.core.prng import standard_keys
-from upslope.core.sharding import replicate
 from upslope.core.spaces import Spaces
 from upslope.core.transitions import LoggedSteps
 from upslope.learning.acting import tracing_errors
@@ -187,19 +185,12 @@ class OfflineLearner(ReplayLearner):
     ) -> Any:
         net = self.actor.net(state.model, hyperparameters)
         indices = self.replay.buffer.ring.draw(replay.slots, key, (self.batch_size,))
-        net, batch = self._prepared_at(net, replay, indices, key)
+        net, batch = self.replay.prepared_at(net, replay, indices, key)
         return inspect(net, [(phase, batch) for phase in self.phases(hyperparameters)])
-
-    def _prepared_at(
-        self, net: Net, replay: DataState, indices: Array, key: Array
-    ) -> tuple[Net, Batch]:
-        windows = replicate(self.replay.buffer.ring.windows(replay.slots, indices))
-        net, batch = self.replay.prepared(net, self.replay.batch(net, windows), key)
-        return net, batch.replace(key=standard_keys(key, 1)[0])
 
     def _validation_loss(self, net: Net, replay: DataState, key: Array) -> Array:
         """The sum of the agent's own losses on the held-out episodes."""
-        net, batch = self._prepared_at(net, replay, replay.held_out, key)
+        net, batch = self.replay.prepared_at(net, replay, replay.held_out, key)
         losses = (batch.means(x.evaluate(net, batch).losses) for x in net.agent.phases())
         return jnp.asarray(sum(sum(x.values()) for x in losses))
 

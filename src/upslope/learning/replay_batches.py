@@ -186,9 +186,7 @@ class ReplayBatches:
         """A batch after burn-in and the agent's `prepare`."""
         return self.learner.prepare(net, self.burned_in(net, batch), key)
 
-    def prepared_at(
-        self, net: Net, replay: ReplayState, indices: Array, key: Array
-    ) -> tuple[Net, Batch]:
+    def prepared_at(self, net: Net, replay: Any, indices: Array, key: Array) -> tuple[Net, Batch]:
         """`prepared` for the windows at some indices, all of equal importance."""
         batch = self.batch(net, self.buffer.ring.windows(replay.slots, indices.ravel()))
         net, batch = self.prepared(net, batch, key)

@@ -1,6 +1,7 @@
 """Gradient updates on sampled batches, which off-policy and offline learners share."""
 
 import functools
+from abc import ABC, abstractmethod
 from typing import Any
 
 import jax
@@ -22,7 +23,7 @@ _MOST_ROUND_UPDATES = 16
 _MOST_ROUND_NUMBERS = 2**22
 
 
-class ReplayLearner(BaseLearner):
+class ReplayLearner(BaseLearner, ABC):
     """Samples batches a round at a time, and runs each phase on each."""
 
     replay: ReplayBatches
@@ -47,11 +48,11 @@ class ReplayLearner(BaseLearner):
             )
         return {"samples per batch": self.batch_size}
 
+    @abstractmethod
     def sample_batches(
         self, net: Net, replay: Any, key: Array, shape: tuple[int, int]
     ) -> tuple[Any, Batch]:
         """The indices of `shape` samples, and their batches on a first axis."""
-        raise NotImplementedError
 
     def with_priorities(self, net: Net, replay: Any, indices: Any, errors: Array) -> Any:
         """The buffer once the samples at `indices` have shown these TD errors."""
