@@ -1,6 +1,7 @@
 """Runners know nothing about agents: a fake one that only counts goes through each."""
 
 import contextlib
+import functools
 import itertools
 import threading
 from dataclasses import dataclass
@@ -146,13 +147,30 @@ def test_results_do_not_depend_on_where_chunks_are_cut():
     drive.assert_trees_close(*finals)
 
 
-def test_seeds_under_vmap_follow_their_solo_runs():
-    finals = []
+@pytest.mark.parametrize("kind", drive.quick_only([up.DQN, up.PPO], up.DQN))
+def test_seeds_under_vmap_follow_their_solo_runs(kind):
+    finals, settings = [], drive.small(kind).resolved(None)
     for vmap in (True, False):
-        with contextlib.closing(cartpole_runner(drive.small(), vmap=vmap)) as runner:
+        with contextlib.closing(cartpole_runner(settings, vmap=vmap)) as runner:
             states = [runner.start(seed, None) for seed in (0, 1)]
-            finals.append([x.state for x in runner.advance(states, [2, 1], lambda: False)])
+            for counts in ([2, 2], [3, 3], [2, 1], [1, 1]):
+                chunks = list(runner.advance(states, counts, lambda: False))
+                states = [x.state for x in chunks]
+            finals.append([(x.state.detached(), x.measures) for x in chunks])
     drive.assert_trees_close(*finals, 1e-3)
+
+
+def test_stacked_seeds_are_saved_and_resumed(monkeypatch, tmp_path):
+    stacking = functools.partial(CompiledRunner, vmap=True)
+    monkeypatch.setattr("upslope.training.make_runner.CompiledRunner", stacking)
+    agent = drive.small(up.DQN, learning_rate=1e-3, epsilon=0.5)
+    train = functools.partial(drive.train, agent, "CartPole-v1", seeds=2)
+    whole = train(steps=256)
+    train(steps=128, out=tmp_path)
+    for start in (tmp_path, train(steps=128)):
+        resumed = drive.resume(start, steps=256)
+        assert all(map(drive.same_weights, resumed.policies, whole.policies))
+    assert not drive.same_weights(*whole.policies)
 
 
 def test_the_program_does_not_grow_with_loop_counts():

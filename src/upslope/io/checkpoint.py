@@ -35,9 +35,8 @@ def save_checkpoint(path: Path, agent: BuiltAgent, seed_state: SeedState) -> Non
         "tally": seed_state.metrics._asdict(),
         "seconds": seed_state.seconds,
     }
-    container.save(
-        path, "checkpoint", header, seed_state.state._replace(replay=None), seed_state.state.replay
-    )
+    state = seed_state.state.detached()
+    container.save(path, "checkpoint", header, state._replace(replay=None), state.replay)
 
 
 def read_checkpoint(path: Path, agent: BuiltAgent, start: SeedState) -> SeedState:

@@ -48,6 +48,10 @@ class RunState(NamedTuple):
         """Whether the replay buffer has been donated to a later state."""
         return any(x.is_deleted() for x in jax.tree.leaves(self.replay))
 
+    def detached(self) -> "RunState":
+        """With the replay buffer as arrays, where it was a part of several seeds' stack."""
+        return self._replace(replay=jax.tree.map(jnp.asarray, self.replay))
+
 
 class LearnResult(NamedTuple):
     """The result of one iteration."""

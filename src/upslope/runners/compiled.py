@@ -22,6 +22,7 @@ from upslope.runners import base, collect_scan
 from upslope.runners.base import Chunk, Keys, RunState, Schedules
 from upslope.runners.devices import Placement
 from upslope.runners.profiling import Profiler
+from upslope.runners.stacked_seeds import StackedSeeds, fits_stacked
 
 _LONGEST_CHUNK = 256
 
@@ -41,8 +42,9 @@ class _Programs:
         self._agent, self._env = agent, env
         self.iterate = jax.jit(self._iteration)
         self.start = jit(self._start)
-        self.chunk = base.DonatingJit(self._chunk)
-        self.chunks = base.DonatingJit(jax.vmap(self._chunk, in_axes=(0, 0, None)))
+        self.chunk = base.DonatingJit(functools.partial(self._chunk, self.iterate))
+        together = jax.jit(jax.vmap(self.iterate, in_axes=(0, None)))
+        self.chunks = base.DonatingJit(functools.partial(self._chunk, together))
         self.profiler = Profiler(agent, env)
 
     def _start(self, root_key: Array, schedules: Schedules, snapshot: Any) -> RunState:
@@ -66,18 +68,21 @@ class _Programs:
         )
         return _Result(state._replace(env_state=env_state), measures, invalid, finite)
 
-    def _chunk(self, state: RunState, count: Array, schedules: Schedules) -> _Result:
-        """Up to `count` iterations, stopping at a fault. The count is traced, so any will do."""
-        shapes = self.iterate.eval_shape(state, schedules)
+    def _chunk(self, step: Any, state: RunState, count: Array, schedules: Schedules) -> _Result:
+        """Up to `count` iterations, stopping at a fault. The count is traced, so any will do.
+
+        Stacked seeds stop together: under a `vmap`, the loop would copy its state at every turn.
+        """
+        shapes = step.eval_shape(state, schedules)
         rows = int(np.prod(self._agent.rollout_shape))
 
         def going(loop: tuple[Array, _Result]) -> Array:
             made, result = loop
-            return (made < count) & result.finite & jnp.all(result.invalid.values == rows)
+            return (made < count) & result.finite.all() & jnp.all(result.invalid.values == rows)
 
         def iterate(loop: tuple[Array, _Result]) -> tuple[Array, _Result]:
             made, before = loop
-            result = self.iterate(before.state, schedules)
+            result = step(before.state, schedules)
             table = before.measures.values.at[made].set(result.measures.values)
             return made + 1, result._replace(measures=NamedArray(result.measures.labels, table))
 
@@ -87,7 +92,7 @@ class _Programs:
             state,
             NamedArray(shapes.measures.labels, table),
             NamedArray(shapes.invalid.labels, clean),
-            jnp.bool(True),
+            jnp.ones(shapes.finite.shape, bool),
         )
         result: _Result = jax.lax.while_loop(going, iterate, (jnp.int32(0), start))[1]
         return result
@@ -100,7 +105,6 @@ class CompiledRunner:
     """Seeds share one program. On CPU they run in threads, so that each equals its solo run.
 
     On an accelerator they are one `vmap`, which is faster there but lets seeds drift by rounding.
-    Seeds with a replay buffer are not, since stacking their states would copy it.
     """
 
     longest_chunk, chunk_seconds = _LONGEST_CHUNK, base.CHUNK_SECONDS
@@ -119,8 +123,8 @@ class CompiledRunner:
         self._schedules = schedules
         self._placement = placement
         on_accelerator = jax.default_backend() != "cpu" and not placement.is_sharded
-        has_replay = jax.eval_shape(agent.init_replay) is not None
-        self._vmap = on_accelerator and not has_replay if vmap is None else vmap
+        self._vmap = on_accelerator if vmap is None else vmap
+        self._stacked = StackedSeeds()
         # Two sharded programs at once could each wait for a device that the other holds.
         self._threads = ThreadPoolExecutor(1 if placement.is_sharded else usable_cores(), "upslope")
 
@@ -137,7 +141,8 @@ class CompiledRunner:
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
         profiler, light = self._programs.profiler, states[0]._replace(replay=None)
         compiling = self._threads.submit(profiler.compile, light)  # On one device.
-        if self._vmap and len(states) > 1:
+        self._vmap &= len(states) > 1 and fits_stacked(states[0].replay, len(states))
+        if self._vmap:
             self._run(states, [0] * len(states))
         else:
             program, count = self._programs.chunk, np.zeros((), np.int32)
@@ -170,12 +175,23 @@ class CompiledRunner:
     ) -> list[tuple[_Result, float]]:
         if len(states) == 1:
             return [self._timed(self._programs.chunk, states[0], counts[0])]
-        if not self._vmap:
+        if not self._vmap or len(set(counts)) > 1:
             run = functools.partial(self._timed, self._programs.chunk)
-            return list(self._threads.map(run, states, counts))
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
-        results, seconds = self._timed(self._programs.chunks, stacked, counts)
-        return [(jax.tree.map(lambda x, i=i: x[i], results), seconds) for i in range(len(states))]
+            return list(self._threads.map(run, map(RunState.detached, states), counts))
+        whole, seconds = self._timed(self._programs.chunks, self._stacked.stack(states), counts[0])
+        measures, invalid, finite = jax.device_get(whole[1:])
+        results = [
+            _Result(
+                state,
+                NamedArray(measures.labels, measures.values[:, i]),
+                NamedArray(invalid.labels, invalid.values[i]),
+                finite[i],
+            )
+            for i, state in enumerate(self._stacked.unstack(whole.state))
+        ]
+        for result in results:  # One seed's fault has cut the others' chunks short.
+            self._check(result)
+        return [(result, seconds) for result in results]
 
     def _timed(self, program: Callable[..., Any], state: Any, count: Any) -> tuple[_Result, float]:
         started = time.perf_counter()

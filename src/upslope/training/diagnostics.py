@@ -57,7 +57,7 @@ class Diagnostics:
             act = collect_loop.bound(self._act, self._agent.snapshot(state.agent), key)  # type: ignore[arg-type]
             rollout = self._collector(seed).collect(act, stopping).rollout
         diagnostics: DiagnosticArrays = jax.device_get(
-            self._examine(state.agent, state.replay, rollout, hyperparameters, key)
+            self._examine(state.agent, state.detached().replay, rollout, hyperparameters, key)
         )
         return diagnostics
 

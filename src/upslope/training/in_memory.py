@@ -43,7 +43,8 @@ def compact(seed_state: SeedState) -> SeedState:
     state = seed_state.state
     if state.is_spent:
         return seed_state
-    return seed_state._replace(state=state._replace(replay=jax.tree.map(_trimmed, state.replay)))
+    replay = jax.tree.map(_trimmed, state.detached().replay)
+    return seed_state._replace(state=state._replace(replay=replay))
 
 
 def _trimmed(array: Any) -> Any:
