@@ -172,8 +172,8 @@ def test_flags_end_episodes_and_rows_after_the_last_are_truncated():
     assert contents_of(data).steps.terminated.tolist() == [0, 1, 0, 0, 0, 0]
 
 
-def test_a_flag_on_every_row_of_an_episode_is_pointed_out():
-    with pytest.warns(up.UpslopeWarning, match="cut 2 single rows off the 2 episodes"):
+def test_a_flag_on_every_row_of_an_episode_is_refused():
+    with pytest.raises(up.UpslopeError, match="cut 2 single rows off the 2 episodes"):
         up.Dataset.read(frame().assign(done=[1, 1, 1, 0, 0]), **COLUMNS, terminated="done")
 
 

@@ -1,5 +1,6 @@
 import itertools
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,9 +8,12 @@ from gymnasium.spaces import Discrete
 
 import upslope as up
 from tests.support import drive, logs
+from upslope.data.dataset import contents_of
+from upslope.data.fitting import fit
 from upslope.inference.along_data import actions_along
 from upslope.inference.estimate import ImportanceSampling, _importance_sampling
 from upslope.inference.policy import parts_of
+from upslope.learning.fitted_q import MEMBERS, FittedQ
 
 pytestmark = pytest.mark.filterwarnings("error::upslope.UpslopeWarning")
 
@@ -27,6 +31,21 @@ def test_the_value_runs_through_time_limits_under_any_log_with_both_actions():
     assert found.interval[0] < 7.5 < found.interval[1] < found.interval[0] + 2
     assert found.logged_mean == pytest.approx(2, abs=0.1)
     assert "keeps to what the log covers" in str(found)
+
+
+def test_fitted_q_has_the_exact_value_of_each_action():
+    data = endless((np.arange(2_000) % 5 == 0).astype(int))
+    spaces, steps, _ = contents_of(data)
+    policy = np.zeros(len(steps.acted), np.int32)
+    policy[steps.acted] = np.arange(2_000) // 5 % 4 > 0  # 1 in three of four, after either action.
+    weights = np.ones((len(policy), MEMBERS), np.float32)
+    extras = {"policy_action": policy, "next_policy_action": policy, "bootstrap_weights": weights}
+    agent = FittedQ(gamma=0.9, most_reward=1).resolved(None)
+    learner, net, state = fit(agent, spaces, steps._replace(extras=extras), 3_000, 0)
+    ring = learner.replay.buffer.ring
+    batch = learner.replay.batch(net, ring.windows(state.replay.slots, jnp.zeros(2, jnp.int32)))
+    q = net.agent.estimates(net, batch, jnp.array([[0, 1]]))[0, :, :MEMBERS].mean(axis=-1)
+    assert q.tolist() == pytest.approx([6.75, 7.75], abs=0.1)
 
 
 @pytest.mark.slow

@@ -202,6 +202,33 @@ def test_the_commands_take_data(tmp_path, monkeypatch, capsys):
     assert "no environment on record" in capsys.readouterr().err
 
 
+def test_the_flag_puts_a_table_beside_an_environment(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "log.csv").write_text("x,v,a,w,push,pay\n" + "0,0,0,0,0,7\n0,0,0.1,0,1,7\n" * 20)
+    (tmp_path / "c.yaml").write_text(
+        "columns: {obs: [x, v, a, w], action: push, reward: pay, ends: truncated}\n"
+        "hidden: [16]\nbatch_size: 32\nwarmup_steps: 0\nscale_rewards: false\ngamma: 0\n"
+        "learning_rate: 0.02\n"
+    )
+    assert command("train dqn CartPole-v1 --data log.csv --config c.yaml --steps 2e3 --out a") == 0
+    assert "and 39 logged transitions" in "".join(capsys.readouterr())
+    assert up.load("a").q_values(np.zeros(4))[0] > 3  # CartPole itself pays only 1.
+
+
+def test_replayed_data_without_masks_stop_a_run_at_the_first_mask():
+    class Masked(gym.Wrapper):
+        def action_masks(self):
+            return np.array([True, False])
+
+    def env():
+        return Masked(gym.make("CartPole-v1"))
+
+    data = up.collect(lambda _: 0, "CartPole-v1", episodes=2)
+    with pytest.raises(up.UpslopeError, match="the data have none") as caught:
+        drive.train(drive.small(up.DQN), env, data=data, steps=10_000)
+    assert caught.value.run.steps < 100
+
+
 @pytest.mark.slow
 def test_eval_estimates_from_data(data, teacher, tmp_path, capsys):
     data.save(tmp_path / "cue")

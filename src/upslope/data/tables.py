@@ -71,7 +71,7 @@ def read_episodes(source: Any, columns: Columns, observation: Any, action: Any) 
     terminated |= table.is_last & ~truncated & (columns.ends == "terminated")
     numbers = {field: table.joined([x], 1, field)[:, 0] for field, x in table.singles.items()}
     if columns.episode is not None:
-        table.warn_of_stray_flags(terminated | truncated, columns.terminated or columns.truncated)
+        table.refuse_stray_flags(terminated | truncated, columns.terminated or columns.truncated)
     rows = Rows(
         table.observations(spaces.observation),
         table.tree("action", spaces.action),
@@ -151,16 +151,16 @@ class _OrderedTable:
                 )
         return obs
 
-    def warn_of_stray_flags(self, ends: Any, name: Any) -> None:
+    def refuse_stray_flags(self, ends: Any, name: Any) -> None:
         """A flag on an episode's first row, or on two rows running, is seldom meant."""
         is_stray = ends & ~self.is_last & np.roll(ends | self.is_last, 1)
         if is_stray.any():
-            warnings.warn(
+            raise UpslopeError(
                 f"{self._cells.table.place(self._order[is_stray.argmax()], str(name))}: flags cut "
                 f"{is_stray.sum():,} single rows off the {self.is_last.sum():,} episodes. A flag "
-                "belongs on an episode's last row. Is it inverted or repeated, or order missing?",
-                UpslopeWarning,
-                stacklevel=4,
+                "belongs on an episode's last row. Is it inverted or repeated, or order missing? "
+                "If the flags are right, they tell the episodes apart: give each its own number "
+                "in episode, or leave episode out."
             )
 
     def flags(self, name: Any) -> Any:

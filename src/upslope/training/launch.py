@@ -224,12 +224,6 @@ class _Session:
             if is_greedy and (score := rows[-1].get("eval/return")) is not None:
                 found += greedy_shortfall(score, final_checks.recent_returns(rows), "eval_sample")
             messages += [f"Seed {seed_state.seed}: {text}" for text in found if text]
-        is_unmasked = config.data is not None and contents_of(config.data).steps.mask.all()
-        if is_unmasked and not config.init and any(x.state.saw_masks for x in trainer.positions):
-            messages.append(
-                "The environment has action masks and the data have none, so every action counted "
-                "as legal there. Read the data with mask=."
-            )
         if config.addons and any(trainer.policy(x).sparsity == 1 for x in trainer.positions):
             messages.append("Pruning has masked every weight of the policy. Lower its threshold.")
         return messages
@@ -240,6 +234,7 @@ class _Session:
         looks_for_ending = not any(row["episode/count"] for row in trainer.history)
         display.start(trainer.steps)
         for rows in trainer.chunks(stopping):
+            self._setup.warm_start.check_masks(x.state for x in trainer.positions)
             board.add(rows, trainer.positions)
             display.update(trainer.steps, self._total, board.scores())
             if looks_for_ending and not board.has_return:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -112,6 +113,19 @@ class WarmStart:
                 f"{agent.name} has no actor that could start as a clone of the data. Use ppo or "
                 "sac, or dqn if the data have rewards."
             )
+
+    def check_masks(self, states: Iterable[RunState]) -> None:
+        """Raise as soon as the environment rules out an action, if the stored data never do."""
+        if self._lacks_masks and any(state.saw_masks for state in states):
+            raise UpslopeError(
+                "The environment has action masks and the data have none, so their targets would "
+                "count illegal actions. Read the data with mask=. Or train bc on them, and give "
+                "its policy as init."
+            )
+
+    @functools.cached_property
+    def _lacks_masks(self) -> bool:
+        return self.stores_data and not self.config.is_offline and bool(self._steps.mask.all())
 
     def state(self, runner: Runner, agent: Any, seed: int, schedules: Schedules) -> RunState:
         """The first state of a seed."""
