@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from upslope.addons.custom import Loss, Reward, UseRule
     from upslope.addons.hindsight import Hindsight
     from upslope.addons.prune import Prune
+    from upslope.addons.self_play import SelfPlay
     from upslope.agents.a2c import A2C
     from upslope.agents.a3c import A3C
     from upslope.agents.bc import BC
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
     from upslope.core.observation_keys import Set
     from upslope.data.dataset import Dataset
     from upslope.data.trajectory import Trajectory
+    from upslope.envs.games.jax_game import JaxGame
+    from upslope.envs.games.lineup import Fixed
     from upslope.envs.jax_env import JaxEnv
     from upslope.inference.collect import collect
     from upslope.inference.estimate import Estimate
@@ -82,8 +85,10 @@ __all__ = [
     "Estimate",
     "Evaluation",
     "Export",
+    "Fixed",
     "Hindsight",
     "JaxEnv",
+    "JaxGame",
     "Learner",
     "Linear",
     "Loss",
@@ -93,6 +98,7 @@ __all__ = [
     "Ray",
     "Reward",
     "Run",
+    "SelfPlay",
     "Set",
     "SimbaV2",
     "Trajectory",
@@ -134,6 +140,9 @@ _HOMES = {
     "Hindsight": "addons.hindsight",
     "IMPALA": "agents.impala",
     "JaxEnv": "envs.jax_env",
+    "JaxGame": "envs.games.jax_game",
+    "Fixed": "envs.games.lineup",
+    "SelfPlay": "addons.self_play",
     "Learner": "training.learner",
     "Linear": "config.schedules",
     "Loss": "addons.custom",

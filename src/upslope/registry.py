@@ -1,6 +1,7 @@
 """Agents by name, and a cache of built agents by structure."""
 
 import functools
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from upslope.addons.self_play import SelfPlay
 from upslope.agents.a2c import A2C
 from upslope.agents.a3c import A3C
 from upslope.agents.bc import BC
@@ -29,11 +31,14 @@ from upslope.config.agent_config import REGISTERED, AgentConfig, is_built_in
 from upslope.config.convert import plain_name
 from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError, unknown_name
+from upslope.core.game import STATE, Game, TeamView
 from upslope.core.interfaces import BuiltAgent
+from upslope.core.observation_keys import unknown_key
 from upslope.core.prng import as_key
 from upslope.core.spaces import Spaces
 from upslope.envs.registry import load_object
 from upslope.learning.addon import Addon
+from upslope.learning.joint import JointActor, JointAgent
 
 _ALONE = PPO(), TRPO(), A2C(), IMPALA(), A3C(), DQN(), PQN(), DDPG(), TD3(), SAC()
 _ON_SAC = CrossQ(), TQC(), SimbaV2()
@@ -110,6 +115,57 @@ def build(agent: AgentConfig, spaces: Spaces, addons: Sequence[Addon] = ()) -> B
         starts = {name: np.float32(x.start) for name, x in all_schedules(agent, addons).items()}
         jax.eval_shape(built.init, as_key(np.zeros(2, np.uint32)), starts)  # Raises if unsound.
     return built
+
+
+def built(
+    agent: AgentConfig, spaces: Spaces, addons: Sequence[Addon] = (), game: Game | None = None
+) -> Any:
+    """`build`, or for a game `build_joint`."""
+    return build_joint(agent, game, spaces, addons) if game else build(agent, spaces, addons)
+
+
+def build_joint(
+    agent: AgentConfig, game: Game, spaces: Spaces, addons: Sequence[Addon] = ()
+) -> JointAgent:
+    """`build` for each team of a game with these joint spaces."""
+    self_play = next((x for x in addons if isinstance(x, SelfPlay)), None)
+    addons, teams = [x for x in addons if x is not self_play], {}
+    for addon in (x for x in addons if x.refuses_games):
+        raise UpslopeError(f"A game cannot take {type(addon).__name__}: {addon.refuses_games}.")
+    views = [TeamView(game, name, spaces) for name, _ in game.teams]
+    known = {key for view in views for key in view.keys}
+    for key in (x for x in agent.values()["critic_only"] if x not in known):
+        raise unknown_key(key, known | {STATE})
+    for view in views:
+        try:
+            teams[view.name] = build(team_settings(agent, game, view), view.spaces, addons)
+        except UpslopeError as error:
+            raise UpslopeError(f"The team {view.name}: {error}") from error
+        for key in teams[view.name].info_keys:
+            raise UpslopeError(
+                f'The agent or an add-on reads info["{key}"], and in a game one decision may span '
+                "several steps, each with an info of its own. Put it in the observation or reward."
+            )
+    actors, share = tuple(x.actor for x in teams.values()), self_play.share if self_play else 0
+    actor, num_envs = JointActor(game, spaces, actors, share), agent.values()["num_envs"]
+    return JointAgent(actor, teams, num_envs, self_play.pool if self_play else 0)
+
+
+def team_settings(agent: AgentConfig, game: Game, view: TeamView) -> AgentConfig:
+    """A team has a column for each stream. Smaller teams have longer ones, to hold as many rows."""
+    values, sizes = agent.values(), [len(members) for _, members in game.teams]
+    unit, size = math.lcm(*sizes), len(view.members)
+    rows = unit * math.ceil(values["rollout_steps"] * max(sizes) / unit)
+    own = [
+        x if x in view.added else view.own_key(x) for x in values["critic_only"] if x in view.keys
+    ]
+    return agent.changed(
+        num_envs=values["num_envs"] * size,
+        rollout_steps=rows // size,
+        ignore=(),
+        critic_only=own,
+        sets=[view.own_set(x) for x in values["sets"] if x.key in view.keys],
+    ).resolved(None)
 
 
 @functools.lru_cache(maxsize=16)

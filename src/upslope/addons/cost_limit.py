@@ -35,6 +35,7 @@ class CostLimit(NamedAddon):
     changes_rewards: ClassVar[bool] = True
     is_repeatable: ClassVar[bool] = True
     refuses_teams: ClassVar[str | None] = "one multiplier could not hold each member to the limit"
+    refuses_games: ClassVar[str | None] = "it holds the episodes of one agent to a limit"
     refuses_offline: ClassVar[str | None] = "its multiplier follows the costs of new episodes"
 
     key: str = setting("cost", "The key of each step's cost in info.")

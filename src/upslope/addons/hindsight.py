@@ -36,6 +36,7 @@ class Hindsight(NamedAddon):
     example: ClassVar[str] = "strategy=future"
     stage: ClassVar[int] = 5
     refuses_teams: ClassVar[str | None] = "its members draw their batches in a way of their own"
+    refuses_games: ClassVar[str | None] = "the other agents would have acted differently too"
     refuses_offline: ClassVar[str | None] = (
         "it must see how the environment ends episodes at a goal"
     )

@@ -10,12 +10,13 @@ from upslope.addons.custom import Loss, Reward, UseRule
 from upslope.addons.hindsight import Hindsight
 from upslope.addons.named import NamedAddon
 from upslope.addons.prune import Prune
+from upslope.addons.self_play import SelfPlay
 from upslope.config.convert import plain_name
 from upslope.core.errors import UpslopeError, brief
 from upslope.learning.addon import Addon
 from upslope.learning.phase import check_unique
 
-_KINDS = Auxiliary, CostLimit, Curiosity, Hindsight, Prune
+_KINDS = Auxiliary, CostLimit, Curiosity, Hindsight, Prune, SelfPlay
 NAMED: dict[str, type[NamedAddon]] = {kind.name: kind for kind in _KINDS}
 
 

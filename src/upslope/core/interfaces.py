@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from jax import Array
 
+from upslope.core.game import Game, TeamView
 from upslope.core.spaces import Spaces, Tree
 from upslope.core.transitions import Rollout, TimeStep
 
@@ -121,6 +122,29 @@ class BuiltAgent(RolloutSpec, Hashable, Protocol):
 
         With `by_item`, these include `ITEMS` + each loss [T, B].
         """
+
+
+class JointSpec(RolloutSpec, Protocol):
+    """What a runner needs of the teams of a game, which act as one agent on its joint spaces."""
+
+    @property
+    def game(self) -> Game: ...
+
+    @property
+    def views(self) -> Sequence[TeamView]: ...
+
+    @property
+    def teams(self) -> Mapping[str, BuiltAgent]: ...
+
+    def init(self, key: Array, hyperparameters: Hyperparameters, snapshot: Any = None) -> Any: ...
+
+    def init_replay(self) -> Any: ...
+
+    def snapshot(self, state: Any) -> Any:
+        """The teams' snapshots, and any pool of opponents."""
+
+    def with_copy(self, state: Any) -> Any:
+        """The state with its current policies in that pool."""
 
 
 Mode = Literal["sync", "async", "gradients"]

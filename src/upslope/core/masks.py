@@ -4,7 +4,7 @@ The row has one flag per choice: leaves in order, then entries, then choices. Bo
 An environment that gives no mask gets a row of all true, so there is no second, unmasked path.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -20,7 +20,7 @@ class MaskLayout:
     """Where each choice of an action space sits in the flat mask."""
 
     def __init__(self, action: Space) -> None:
-        self._action = action
+        self.action = action
         self.slices: dict[Leaf, slice] = {}
         self.size = 0
         self.was_given = False
@@ -39,20 +39,41 @@ class MaskLayout:
         if mask is None or mask is True or not self.size:
             return xp.ones((*lead, self.size), bool)
         is_batch = bool(lead) and isinstance(mask, list)
-        if self._action.leaves[0].path and _is_nested(mask) and not is_batch:
+        if self.action.leaves[0].path and _is_nested(mask) and not is_batch:
             parts = {leaf: _find(leaf, mask) for leaf in self.slices}
         else:  # A flat mask lists the leaves as declared, like `gymnasium.spaces.flatten`.
-            flat = _flags(mask, self._action.name, self.size, lead, xp)
+            flat = _flags(mask, self.action.name, self.size, lead, xp)
             if len(self.slices) == 1:
                 return flat
             parts, start = {}, 0
-            for leaf in filter(self.slices.__contains__, self._action.declared_leaves):
+            for leaf in filter(self.slices.__contains__, self.action.declared_leaves):
                 parts[leaf] = flat[..., start : (start := start + int(leaf.counts.sum()))]
         rows = [
             _flags(parts[leaf], leaf.name, span.stop - span.start, lead, xp)
             for leaf, span in self.slices.items()
         ]
         return xp.concatenate(rows, axis=-1)
+
+    def nested(self, flat: Any) -> Any:
+        """A flat mask with a part for each leaf, which `read` takes whatever their order."""
+        return self.action.map(lambda x: flat[self.slices[x]] if x in self.slices else None)
+
+    def drawn(
+        self, preference: Any, uniform: Callable[[tuple[int, ...]], Any], xp: ModuleType = np
+    ) -> Any:
+        """Random internal actions [B, ...], among the choices of greatest `preference` [B, size].
+
+        Preferences are whole numbers, and `uniform(shape)` draws from 0 to 1.
+        """
+
+        def draw(leaf: Leaf) -> Any:
+            if leaf.kind == "box":
+                return 2 * uniform((len(preference), *leaf.shape)) - 1
+            scores = preference[:, self.slices[leaf]]
+            entries = xp.split(scores + uniform(scores.shape), leaf.counts.cumsum()[:-1], axis=1)
+            return xp.stack([x.argmax(1) for x in entries], 1).reshape(len(scores), *leaf.shape)
+
+        return self.action.map(draw)
 
     def nothing_legal(self, mask: Any, xp: ModuleType = np) -> Any:
         """For each entry of the action [..., entries], whether the mask rules out every choice."""

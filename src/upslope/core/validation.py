@@ -29,7 +29,10 @@ class Validator:
         invalid = self._in_observation(timestep.obs)
         invalid[_BAD_REWARD] = ~self._xp.isfinite(timestep.last_reward)
         if self._masks.size:
-            invalid[_BAD_MASK] = self._masks.nothing_legal(timestep.mask, self._xp)
+            is_empty, start = self._masks.nothing_legal(timestep.mask, self._xp), 0
+            for leaf in self._masks.slices:
+                problem = _BAD_MASK + f" for the {leaf.name}" * bool(leaf.path)
+                invalid[problem] = is_empty[..., start : (start := start + leaf.size)]
         return invalid
 
     def in_step_result(self, step_result: StepResult) -> InvalidFlags:

@@ -132,7 +132,7 @@ class JaxVectorEnv:
         is_later = ended is not None and hasattr(self.env, "restart")
         try:
             result = self.env.restart(key, ended) if is_later else self.env.reset(key)
-            state, raw_obs, info = _expect(result, "state", "observation", "info")
+            state, raw_obs, info = expect(result, "state", "observation", "info")
             return jax.tree.map(jnp.asarray, state), *self._read(state, raw_obs, info)
         except Exception as error:
             raise wrap_user_error("The JAX environment's reset", error) from error
@@ -141,18 +141,18 @@ class JaxVectorEnv:
         self, key: Array, state: Any, action: Tree, info_keys: tuple[str, ...] = ()
     ) -> tuple[Any, StepResult, dict[str, Array]]:
         try:
-            state, raw_obs, reward, terminated, truncated, info = _expect(
+            state, raw_obs, reward, terminated, truncated, info = expect(
                 self.env.step(key, state, action),
                 *("state", "observation", "reward", "terminated", "truncated", "info"),
             )
             values = {
-                name: _scalar(info_value(info, name, _is_number), jnp.float32, name)
+                name: scalar(info_value(info, name, _is_number), jnp.float32, name)
                 for name in info_keys
             }
             step_result = StepResult(
-                _scalar(reward, jnp.float32, "the reward"),
-                _scalar(terminated, bool, "terminated"),
-                _scalar(truncated, bool, "truncated"),
+                scalar(reward, jnp.float32, "the reward"),
+                scalar(terminated, bool, "terminated"),
+                scalar(truncated, bool, "truncated"),
                 *self._read(state, raw_obs, info),
                 values or None,
             )
@@ -185,7 +185,7 @@ def conform_traced(leaf: Leaf, value: Any, lead: tuple[int, ...] = ()) -> Array:
     return jnp.asarray(value, leaf.stored)
 
 
-def _expect(result: Any, *names: str) -> Any:
+def expect(result: Any, *names: str) -> Any:
     if not isinstance(result, tuple | list) or len(result) != len(names):
         raise UpslopeError(
             f"it must return {len(names)} values ({', '.join(names)}), but returned "
@@ -194,7 +194,7 @@ def _expect(result: Any, *names: str) -> Any:
     return result
 
 
-def _scalar(value: Any, dtype: Any, name: str) -> Array:
+def scalar(value: Any, dtype: Any, name: str) -> Array:
     if not _is_number(value):
         raise UpslopeError(f"{name} must be one number, but is {value}.")
     return jnp.asarray(value).reshape(()).astype(dtype)

@@ -134,7 +134,7 @@ def _once(source: EnvSpec, needs_several: bool, apart: bool) -> Probe:
         return Probe(source)
     source.close()
     spaces, only_one, *rest = in_worker(partial(_probe_in_worker, source, needs_several))
-    return Probe(dataclasses.replace(source, spaces=spaces, only_one=only_one), *rest)
+    return Probe(dataclasses.replace(source.with_spaces(spaces), only_one=only_one), *rest)
 
 
 def _probe_in_worker(source: EnvSpec, needs_several: bool) -> tuple[Any, ...]:

@@ -21,20 +21,18 @@ def random_steps(
     rng, validator = np.random.default_rng(seed), Validator(spaces)
     layout, space = MaskLayout(spaces.action), spaces.action
 
-    def draw(leaf: Leaf, timestep: TimeStep) -> Any:
-        mask = timestep.mask
-        if leaf.kind == "box":
-            return rng.uniform(-1, 1, (len(mask), *leaf.shape))
-        legal = 2.0 * mask[:, layout.slices[leaf]]
-        for rows in (x for x in spaces.observation.sets if _picks(leaf, x)):
-            legal[:, : rows.shape[0]] -= ~spaces.observation.real_rows(rows, timestep.obs)
-        entries = np.split(legal + rng.random(legal.shape), leaf.counts.cumsum()[:-1], axis=1)
-        return np.stack([x.argmax(1) for x in entries], 1).reshape(len(mask), *leaf.shape)
+    def draw(timestep: TimeStep) -> Any:
+        legal = 2.0 * timestep.mask
+        for leaf, span in layout.slices.items():
+            for rows in (x for x in spaces.observation.sets if _picks(leaf, x)):
+                is_padding = ~spaces.observation.real_rows(rows, timestep.obs)
+                legal[:, span.start : span.start + rows.shape[0]] -= is_padding
+        return layout.drawn(legal, rng.random)
 
     steps = np.zeros(batch.size, np.int64)
     while True:
         check_values(validator.in_timestep(timestep), steps)
-        action = space.to_env(space.map(lambda leaf, now=timestep: draw(leaf, now)))
+        action = space.to_env(draw(timestep))
         started = time.perf_counter()
         stepped = batch.step(action)
         seconds = time.perf_counter() - started

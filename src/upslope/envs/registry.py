@@ -20,6 +20,8 @@ from upslope.core.errors import UpslopeError, unknown_name, wrap_user_error
 from upslope.core.extras import import_extra, missing_extra
 from upslope.core.pickling import is_installed
 from upslope.envs import atari, bsuite, gymnax
+from upslope.envs.games import pettingzoo
+from upslope.envs.games.jax_game import PGX, make_pgx
 from upslope.envs.grid_task import GridTask, is_map, pinned
 from upslope.envs.gridworld import GridWorld, GymGridWorld
 
@@ -40,6 +42,8 @@ def factory_for(name: str, *, in_python: bool = False) -> Any:
         return kind
     if name.startswith(gymnax.PREFIX):
         return partial(gymnax.make_gymnax, name)
+    if name.startswith(PGX):
+        return partial(make_pgx, name)
     if name in bsuite.TASKS and name not in gym.registry:
         return bsuite.TASKS[name]
     if name.rpartition(":")[0].endswith(".py") or name.endswith(".py"):
@@ -122,6 +126,8 @@ def _registered(name: str) -> Callable[..., Any]:
     env_id = name.rpartition(":")[2]
     _import_package_of(name)
     if env_id not in gym.registry:
+        if game := pettingzoo.registered(env_id):
+            return game
         for meant in (f"ALE/{env_id}-v5", gymnax.PREFIX + env_id):
             if meant in gym.registry or meant.endswith("-MinAtar"):
                 raise unknown_name("environment", env_id, [], otherwise=f"Did you mean {meant!r}?")

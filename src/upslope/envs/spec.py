@@ -12,10 +12,16 @@ import gymnasium as gym
 import jax
 
 from upslope.core.errors import UpslopeError, brief, wrap_user_error
+from upslope.core.game import Game
 from upslope.core.observation_keys import ALL_KEYS, ObservationKeys
 from upslope.core.spaces import Spaces
 from upslope.envs import atari
 from upslope.envs.classic_control import JAX_PORTS
+from upslope.envs.games.jax_game import JaxGame, Pgx, is_pgx
+from upslope.envs.games.joint_env import JointEnv
+from upslope.envs.games.joint_jax_env import JointJaxEnv
+from upslope.envs.games.lineup import Lineup, seated
+from upslope.envs.games.pettingzoo import agents_of, has_agents
 from upslope.envs.gymnasium_vector import GymnasiumVectorEnv, autoreset_mode
 from upslope.envs.gymnax import Gymnax, is_gymnax
 from upslope.envs.jax_env import JaxEnv
@@ -28,6 +34,9 @@ from upslope.envs.vector_env import VectorEnv
 from upslope.envs.wrappers import check_no_normalizers, close_all, time_limit
 
 _STANDARD = "gymnasium.envs.", "ale_py."
+
+LineupMaker = Callable[[], Lineup]
+"""It is called only if the environment proves to be a game."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,8 @@ class EnvSpec:
     """The module of an installed package's own id, if no script can have set anything in it."""
     keys: ObservationKeys | None = ALL_KEYS
     """How the spaces were read."""
+    game: Game | None = None
+    """If it has several agents. The spaces and the environment are then the joint ones."""
 
     @property
     def factory(self) -> Callable[[], Any] | None:
@@ -81,6 +92,7 @@ class EnvSpec:
 
     def with_spaces(self, spaces: Spaces) -> "EnvSpec":
         """The same environment, with its observations stored as in these spaces."""
+        spaces = self.game.settled(spaces) if self.game else spaces
         compiled = self.compiled and self.compiled.with_spaces(spaces)
         return dataclasses.replace(self, spaces=spaces, compiled=compiled)
 
@@ -121,12 +133,16 @@ def resolve(
     compiled: bool | None,
     keys: ObservationKeys | None = ALL_KEYS,
     reset_options: Mapping[str, Any] | None = None,
+    lineup: LineupMaker | None = None,
 ) -> EnvSpec:
-    """Read the arguments that say what an environment is. `keys` are as for `Spaces.of`."""
+    """Read the arguments that say what an environment is. `keys` are as for `Spaces.of`.
+
+    A multi-agent game is refused unless there is a `lineup` for it.
+    """
     check_names(kwargs, "env_kwargs")
     check_names(reset_options, "reset_options")
     compiled = False if reset_options and isinstance(env, str) and not compiled else compiled
-    source = _resolved(env, kwargs, compiled, keys)
+    source = _resolved(env, kwargs, compiled, keys, lineup)
     return _with_options(source, reset_options) if reset_options else source
 
 
@@ -153,7 +169,11 @@ def _with_options(source: EnvSpec, options: Mapping[str, Any]) -> EnvSpec:
 
 
 def _resolved(
-    env: Any, kwargs: Mapping[str, Any] | None, compiled: bool | None, keys: ObservationKeys | None
+    env: Any,
+    kwargs: Mapping[str, Any] | None,
+    compiled: bool | None,
+    keys: ObservationKeys | None,
+    lineup: LineupMaker | None,
 ) -> EnvSpec:
     if isinstance(env, str) and compiled is not False and not kwargs and has_jax_port(env):
         return _with_keys(_of_jax_port(env), keys)
@@ -164,11 +184,11 @@ def _resolved(
                 "env_kwargs cannot apply to an environment that is already made. Pass its class "
                 "or a factory, or leave env_kwargs out."
             )
-        source = _of_object(named, None, keys)
+        source = _of_object(named, None, keys, lineup)
     elif callable(named):
         _check_arguments(named, kwargs or {})
         factory = functools.partial(named, **(kwargs or {}))
-        source = _of_object(made(factory), factory, keys)
+        source = _of_object(made(factory), factory, keys, lineup)
         if isinstance(env, str):
             source = dataclasses.replace(source, package=package_of(env, kwargs or {}))
     else:
@@ -238,9 +258,18 @@ def made(factory: Callable[[], Any]) -> Any:
 
 
 def _of_object(
-    env: Any, factory: Callable[[], Any] | None, keys: ObservationKeys | None
+    env: Any,
+    factory: Callable[[], Any] | None,
+    keys: ObservationKeys | None,
+    lineup: LineupMaker | None,
 ) -> EnvSpec:
     """The spec of `env`, which is the user's own or else a sample that `factory` made."""
+    if is_pgx(env) or has_agents(env):
+        try:
+            return _of_game(Pgx(env) if is_pgx(env) else env, factory, keys, lineup)
+        except UpslopeError:
+            close_all([env] if factory else ())
+            raise
     if is_gymnax(env):
         return _with_keys(_of_compiled(JaxVectorEnv(Gymnax(env))), keys)
     if isinstance(env, JaxEnv) or "key" in inspect.signature(env.reset).parameters:
@@ -269,6 +298,32 @@ def _of_object(
     )
 
 
+def _of_game(
+    env: Any,
+    factory: Callable[[], Any] | None,
+    keys: ObservationKeys | None,
+    lineup: LineupMaker | None,
+) -> EnvSpec:
+    if lineup is None:
+        raise UpslopeError(
+            "This is a multi-agent game, and data sets hold the experience of one agent. Wrap it "
+            "as a Gymnasium environment for that agent."
+        )
+    is_compiled = "key" in inspect.signature(env.reset).parameters
+    if is_compiled and not isinstance(env, JaxGame):
+        raise UpslopeError("A multi-agent game in JAX must derive from up.JaxGame, or be pgx's.")
+    seating = seated(lineup(), env, agents_of(env), keys)
+    known: dict[str, Any] = {"game": seating.game, "keys": seating.keys}
+    if is_compiled:
+        compiled = JaxVectorEnv(JointJaxEnv(env, seating), spaces=seating.spaces)
+        return EnvSpec(seating.spaces, compiled, **known)
+    joint = JointEnv(env, seating)
+    if not factory:
+        return EnvSpec(seating.spaces, instance=joint, count=1, **known)
+    make = functools.partial(JointEnv.made, factory, seating)
+    return EnvSpec(seating.spaces, make=make, spares=[joint], **known)
+
+
 def _spaces(env: Any, prefix: str, keys: ObservationKeys | None) -> Spaces:
     if hasattr(env, "step_async") and hasattr(env, "env_method"):
         raise UpslopeError(
@@ -284,11 +339,11 @@ def _spaces(env: Any, prefix: str, keys: ObservationKeys | None) -> Spaces:
 
 def _is_environment(env: Any) -> bool:
     has_methods = hasattr(env, "reset") and hasattr(env, "step")
-    return is_gymnax(env) or (has_methods and not isinstance(env, type))
+    return is_gymnax(env) or is_pgx(env) or (has_methods and not isinstance(env, type))
 
 
 def _not_an_environment(value: Any) -> UpslopeError:
     return UpslopeError(
         f"{brief(value)} is not an environment. Give a Gymnasium id, file.py:Name, a class or a "
-        "factory, an instance, a vector environment or a JAX environment."
+        "factory, an instance, a vector environment, a JAX environment or a PettingZoo game."
     )

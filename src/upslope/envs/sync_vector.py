@@ -122,9 +122,9 @@ class SyncVectorEnv:
                     self._write(i, raw_obs, info, next_obs, next_mask)
                     if values:
                         write_info(values, i, info)
-                rewards[i] = reward if isinstance(reward, float) else _as_reward(reward)
+                rewards[i] = reward if isinstance(reward, float) else as_reward(reward)
                 if is_terminal or is_truncated:
-                    terminated[i], truncated[i] = _as_flag(is_terminal), _as_flag(is_truncated)
+                    terminated[i], truncated[i] = as_flag(is_terminal), as_flag(is_truncated)
                     infos[i] = numbers_in(info)
             except Exception as error:
                 self._restarts.spend(
@@ -247,7 +247,7 @@ def _require_seed_argument(env: Any) -> None:
         ) from None
 
 
-def _as_flag(flag: Any) -> bool:
+def as_flag(flag: Any) -> bool:
     if flag and flag != 1:
         raise UpslopeError(
             f"terminated and truncated must be true or false, not {brief(flag)}. The order is "
@@ -256,7 +256,7 @@ def _as_flag(flag: Any) -> bool:
     return bool(flag)
 
 
-def _as_reward(reward: Any) -> float:
+def as_reward(reward: Any) -> float:
     try:
         return float(np.asarray(reward).item())
     except (TypeError, ValueError):

@@ -2,34 +2,42 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
 
+import numpy as np
+
 from upslope.backend.cache import configure_jax
 from upslope.core.errors import UpslopeError, UpslopeWarning
+from upslope.core.game import is_zero_sum
 from upslope.core.observation_keys import ObservationKeys
 from upslope.core.prng import Stream, env_seed
 from upslope.data.dataset import Dataset, as_dataset, names_data
 from upslope.envs import atari
+from upslope.envs.games.lineup import RANDOM
 from upslope.envs.observed import Watch
 from upslope.envs.spec import EnvSpec, resolve, takes_arguments
 from upslope.inference.estimate import Estimate, estimate
 from upslope.inference.evaluation import EvalOptions, Evaluation, Setting
 from upslope.inference.evaluator import Evaluator
+from upslope.inference.game_players import complete_lineup
 from upslope.inference.players import Controller
 from upslope.inference.policy import Policy, parts_of
 from upslope.inference.policy_data import PolicyData, PolicyMetadata
 from upslope.io import serialization
 from upslope.nets.encoder import observation_keys
 
+_LEAST_REPEATS = 10
+
 
 @overload
 def evaluate(policy: Policy | Controller, env: Dataset, **options: Any) -> Estimate: ...
 @overload
-def evaluate(policy: Policy | Controller, env: Any, **options: Any) -> Evaluation: ...
+def evaluate(policy: Any, env: Any, **options: Any) -> Evaluation: ...
 def evaluate(  # type: ignore[misc]
-    policy: Policy | Controller,
+    policy: Policy | Controller | Mapping[str, Any] | str,
     env: Any,
     *,
     episodes: int = 100,
@@ -41,6 +49,7 @@ def evaluate(  # type: ignore[misc]
     compiled: bool = False,
     costs: Sequence[str] = (),
     gamma: float | None = None,
+    opening_moves: int = 0,
 ) -> Evaluation | Estimate:
     """Play `episodes` episodes on the real environment, leaving the policy unchanged.
 
@@ -49,10 +58,14 @@ def evaluate(  # type: ignore[misc]
     episode is played whole, unless it reaches `max_episode_steps` or shows no sign of ending.
     `costs` are keys of each step's `info` to sum over each episode.
 
+    In a multi-agent game, `policy` maps each agent to a policy, a function or "random", or is one
+    of those for all. `opening_moves` are made at random, so that the games differ.
+
     With a `Dataset` as `env`, nothing is played. The result is an `Estimate` by fitted Q
     evaluation, at the discount factor `gamma`, which by default is the policy's.
     """
     playing: dict[str, Any] = {"episodes": episodes, "seed": seed, "sample": sample, "costs": costs}
+    playing["opening_moves"] = opening_moves
     options = EvalOptions(**playing, max_episode_steps=max_episode_steps, compiled=compiled)
     if callable(policy) and options.sample:
         raise UpslopeError("sample is for a Policy. A function acts as it is written.")
@@ -62,16 +75,35 @@ def evaluate(  # type: ignore[misc]
         )
     if gamma is not None:
         raise UpslopeError("gamma is for an estimate from data. Episodes are not discounted.")
-    if callable(policy):
-        return evaluate_in(Setting(env, env_kwargs, reset_options, options), policy)
-    metadata = parts_of(policy, "policy, unless it is a function,").metadata
-    arguments = arguments_for(metadata, env, env_kwargs)
-    result = evaluate_in(Setting(env, arguments, reset_options, options), parts_of(policy))
-    is_as_trained = env_kwargs is None and not reset_options and _is_same(metadata, env)
-    if is_as_trained and not (options.sample or options.max_episode_steps):
-        for message in greedy_shortfall(result.mean, metadata.training_returns, "sample"):
-            warnings.warn(message, UpslopeWarning, stacklevel=2)
+    metadata = metadata_of(policy)
+    arguments = arguments_for(metadata, env, env_kwargs) if metadata else env_kwargs
+    result = evaluate_in(Setting(env, arguments, reset_options, options), policy)
+    messages = list(_repeated_games(result, policy, options))
+    is_as_trained = metadata and _is_same(metadata, env) and env_kwargs is None
+    is_changed = reset_options or options.sample or options.max_episode_steps or result.agents
+    if metadata and is_as_trained and not is_changed:
+        messages += greedy_shortfall(result.mean, metadata.training_returns, "sample")
+    for message in messages:
+        warnings.warn(message, UpslopeWarning, stacklevel=2)
     return result
+
+
+def metadata_of(given: Any) -> PolicyMetadata | None:
+    """That of a policy, or of the first among a game's players."""
+    players = given.values() if isinstance(given, Mapping) else [given]
+    return next((parts_of(x).metadata for x in players if isinstance(x, Policy)), None)
+
+
+def _repeated_games(result: Evaluation, given: Any, options: EvalOptions) -> Iterator[str]:
+    players = given.values() if isinstance(given, Mapping) else [given]
+    is_varied = options.sample or options.opening_moves or RANDOM in players
+    if result.agents and options.episodes >= _LEAST_REPEATS and not is_varied:
+        returns = np.stack([x.returns for x in result.agents.values()], axis=-1)
+        if is_zero_sum(returns) and not (np.ptp(returns, axis=0).any() or np.ptp(result.lengths)):
+            yield (
+                f"All {options.episodes} games had the same length and result, so they may be one "
+                "game repeated. Vary them with opening_moves=2, or with sample=True."
+            )
 
 
 def _estimate(policy: Any, data: Dataset, setting: Setting, gamma: float | None) -> Estimate:
@@ -86,22 +118,46 @@ def _estimate(policy: Any, data: Dataset, setting: Setting, gamma: float | None)
         )
     configure_jax()
     player = policy if callable(policy) else parts_of(policy, "policy, unless it is a function,")
+    if isinstance(player, PolicyData):
+        player.require_one_agent()
     result = estimate(player, data, gamma=gamma, sample=options.sample, seed=options.seed)
     for message in result.caveats:
         warnings.warn(message, UpslopeWarning, stacklevel=3)
     return result
 
 
-def evaluate_in(setting: Setting, player: PolicyData | Controller) -> Evaluation:
-    """Play a setting's episodes."""
+def evaluate_in(setting: Setting, given: Any) -> Evaluation:
+    """Play a setting's episodes with what `evaluate` takes."""
+    with opened(setting, given) as (player, env_spec):
+        result = play_episodes(player, env_spec, setting.options)
+    return dataclasses.replace(result, setting=setting)
+
+
+@contextlib.contextmanager
+def opened(setting: Setting, given: Any) -> Iterator[tuple[Any, EnvSpec]]:
+    """The arguments of `play_episodes`. A game has its players inside it."""
     configure_jax()
     env, kwargs, reset_options, options = setting
-    keys = acting_keys(player) if isinstance(player, PolicyData) else None
-    with contextlib.closing(resolve(env, kwargs, options.compiled, keys, reset_options)) as spec:
-        result = play_episodes(
-            player, fitted(spec, player) if isinstance(player, PolicyData) else spec, options
-        )
-    return dataclasses.replace(result, setting=setting)
+    trained = parts_of(given) if isinstance(given, Policy) else None
+    keys = acting_keys(trained) if trained and not trained.game else None
+    lineup = functools.partial(
+        complete_lineup, given, sample=options.sample, opening_moves=options.opening_moves
+    )
+    spec = resolve(env, kwargs, options.compiled, keys, reset_options, lineup)
+    with contextlib.closing(spec):
+        if spec.game:
+            if options.costs:
+                raise UpslopeError("costs are summed for one agent, and this is a game of several.")
+            yield None, spec
+            return
+        if options.opening_moves:
+            raise UpslopeError("opening_moves is for a multi-agent game, and this is none.")
+        if callable(given):
+            yield given, spec
+            return
+        trained = parts_of(given, "Outside a multi-agent game, policy, unless it is a function,")
+        trained.require_one_agent()
+        yield trained, fitted(spec, trained)
 
 
 def acting_keys(trained: PolicyData) -> ObservationKeys:
@@ -151,7 +207,7 @@ def fitted(env_spec: EnvSpec, trained: PolicyData) -> EnvSpec:
 
 
 def play_episodes(
-    player: PolicyData | Controller,
+    player: PolicyData | Controller | None,
     env_spec: EnvSpec,
     options: EvalOptions,
     watch: Watch | None = None,

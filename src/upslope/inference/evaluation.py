@@ -1,13 +1,15 @@
 """How to evaluate, and what an evaluation found."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from upslope.config.fields import Config, setting
+from upslope.core.errors import UpslopeError
+from upslope.core.game import DECISIONS, INFO, OUTCOMES, RETURN, Game, outcomes
 from upslope.core.observation_keys import Key
 
 SUCCESS_KEYS = "is_success", "success"
@@ -23,6 +25,7 @@ class EvalOptions(Config):
     max_episode_steps: int | None = setting(None, "Truncate episodes at this length.", least=1)
     compiled: bool | None = setting(False, "Play on the environment's JAX port.")
     costs: tuple[Key, ...] = setting((), "Keys of each step's info to sum over each episode.")
+    opening_moves: int = setting(0, "In a game, the first moves that are made at random.", least=0)
 
 
 class Setting(NamedTuple):
@@ -55,6 +58,10 @@ class Evaluation:
     """The first episode's observations, actions and rewards by step, apart from large arrays."""
     setting: Setting | None = None
     """With which `report` plays the same episodes. A pickled copy loses it."""
+    agents: dict[str, "Evaluation"] = field(default_factory=dict)
+    """In a game, each agent's returns, decisions and last `info`. `returns` is then their mean."""
+    outcomes: NDArray[np.float64] | None = None
+    """For an agent of a game: 1, 0 or -1, as its return was above, at or below the agents' mean."""
 
     @classmethod
     def of(
@@ -74,6 +81,38 @@ class Evaluation:
         """The mean return."""
         return float(self.returns.mean())
 
+    @property
+    def wins(self) -> float:
+        """For an agent of a game, the share of episodes that it won."""
+        return self._share("wins")
+
+    @property
+    def draws(self) -> float:
+        """The share that it drew."""
+        return self._share("draws")
+
+    @property
+    def losses(self) -> float:
+        """The share that it lost."""
+        return self._share("losses")
+
+    def by_agent(self, game: Game) -> "Evaluation":
+        """An evaluation of a game's joint environment, with its info shared out to `agents`."""
+        if not len(self.returns):
+            return self
+        returns = np.stack([self.info[f"{RETURN}/{agent}"] for agent in game.agents], axis=-1)
+        agents, results = {}, outcomes(returns)
+        for i, agent in enumerate(game.agents):
+            lengths, own = self.info[f"{DECISIONS}/{agent}"].astype(np.int64), f"{INFO}/{agent}/"
+            info = {x.removeprefix(own): y for x, y in self.info.items() if x.startswith(own)}
+            agents[agent] = Evaluation(returns[:, i], lengths, info, outcomes=results[:, i])
+        return replace(self, info={}, first_episode={}, agents=agents)
+
+    def _share(self, name: str) -> float:
+        if self.outcomes is None:
+            raise UpslopeError(f'Only an agent of a game has {name}, as in agents["player_0"].')
+        return float(np.mean(self.outcomes == OUTCOMES[name]))
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "setting": None}
 
@@ -88,4 +127,5 @@ def by_metric(result: Evaluation) -> dict[str, NDArray[np.float64]]:
         "length": result.lengths.astype(np.float64),
         **{f"info/{name}": values for name, values in result.info.items()},
         **{f"cost/{key}": values for key, values in result.costs.items()},
+        **{f"return/{agent}": own.returns for agent, own in result.agents.items()},
     }

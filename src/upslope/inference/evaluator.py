@@ -45,7 +45,7 @@ class Evaluator:
 
     def play(
         self,
-        policy: PolicyData | Controller,
+        policy: PolicyData | Controller | None,
         seed: int,
         stopping: Callable[[], bool] = lambda: False,
         *,
@@ -79,7 +79,8 @@ class Evaluator:
             else:
                 if not ended:
                     break
-        return Evaluation.of(played, self._options.costs, trace.series())
+        result = Evaluation.of(played, self._options.costs, trace.series())
+        return result.by_agent(self._env_spec.game) if self._env_spec.game else result
 
     def require_masks(self, trained: PolicyData) -> None:
         """Raise if the policy was trained with action masks and the environment gave none."""

@@ -22,8 +22,15 @@ _MOST_TRACED_ENTRIES = 64
 
 
 def player_for(
-    policy: PolicyData | Controller, episodes: Episodes, space: Space, seed: int, sample: bool
+    policy: PolicyData | Controller | None,
+    episodes: Episodes,
+    space: Space,
+    seed: int,
+    sample: bool,
 ) -> Player:
+    """`None` is for a game in which every agent has a player of its own."""
+    if policy is None:
+        return lambda *_: space.to_env(space.blank(episodes.size))
     if isinstance(policy, PolicyData):
         batched = BatchedPolicy(policy, episodes.size, seed)
         return lambda timestep, _: space.to_env(batched.act(timestep, sample=sample))

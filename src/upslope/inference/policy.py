@@ -18,6 +18,7 @@ from jax import Array
 from upslope.config.agent_config import AgentConfig
 from upslope.config.fields import checked_seed
 from upslope.core.errors import UpslopeError
+from upslope.core.game import Game
 from upslope.core.interfaces import BuiltAgent
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.prng import Stream, as_key, key_data
@@ -27,11 +28,19 @@ from upslope.core.validation import Validator
 from upslope.envs import atari
 from upslope.envs.jax_vector import conform_traced
 from upslope.inference import queries
-from upslope.inference.policy_data import BatchedPolicy, PolicyData, PolicyMetadata, critic_names
+from upslope.inference.agents_of_games import by_agent
+from upslope.inference.policy_data import (
+    BatchedPolicy,
+    PolicyData,
+    PolicyMetadata,
+    split_critics,
+    with_groups,
+)
 from upslope.io import container, serialization
 from upslope.io.config_file import read_config
 from upslope.io.run_folder import CONFIG, policy_files
-from upslope.registry import build, given_agent
+from upslope.learning.joint import JointAgent
+from upslope.registry import built, given_agent
 from upslope.rules.pruning import by_name
 from upslope.runners.base import Schedules, start_state
 
@@ -51,10 +60,17 @@ class Policy:
         """The settings it was trained with."""
         return self._trained.settings
 
+    @functools.cached_property
+    def agents(self) -> dict[str, "Policy"]:
+        """Of a multi-agent game's joint policy: a policy for each learning agent's observations."""
+        if not self._trained.game:
+            raise UpslopeError("Only the joint policy of a multi-agent game has agents.")
+        return {name: Policy(own) for name, own in by_agent(self._trained).items()}
+
     @property
     def observation_space(self) -> gym.Space[Any]:
         """The observation space it was trained on, less the keys that it does not read."""
-        return self._spaces.observation.gym
+        return self._trained.raw_spaces.observation.gym
 
     @property
     def action_space(self) -> gym.Space[Any]:
@@ -103,7 +119,8 @@ class Policy:
         `episode_start`. As there, actions are sampled unless `deterministic` is true.
         """
         self._require_no_reward()
-        leaf = min(self._spaces.observation.leaves, key=lambda x: x.is_sequence)
+        self._trained.require_one_agent()
+        leaf = min(self._trained.raw_spaces.observation.leaves, key=lambda x: x.is_sequence)
         shape = () if leaf.is_sequence else np.shape(leaf.pick(observation))
         axes = (
             3
@@ -165,7 +182,7 @@ class Policy:
             )
         if reward is None:
             self._require_no_reward()
-        obs = self._trained.prepared(obs, 1, jnp)
+        obs = self._trained.given(obs, first.shape, jnp)
         self._require_precision(obs)
         timestep = TimeStep(
             self._spaces.observation.map(lambda leaf, x: conform_traced(leaf, x, first.shape), obs),
@@ -188,17 +205,19 @@ class Policy:
         """Write one safetensors file, which `load` reads without running any stored code."""
         if container.path_at(path).suffix.lower() == ".onnx":
             raise UpslopeError("save writes safetensors. For ONNX, call up.export(policy, path).")
-        settings, agent, snapshot, metadata, critics = self._trained
-        critics = None if metadata.pruned or self._trained.critic_only else critics
+        settings, agent, _, metadata, critics = self._trained
+        critics = (
+            None if metadata.pruned or settings.member.values().get("critic_only") else critics
+        )
         metadata = metadata._replace(
             env_kwargs=serialization.record(serialization.public(metadata.env_kwargs))
         )
         header = {
             **serialization.record_agent(settings, agent.spaces),
-            "origin": metadata._asdict(),
+            "origin": metadata.values(),
             "has_critics": critics is not None,
         }
-        snapshot = snapshot._replace(params=snapshot.params | (critics or {}))
+        snapshot = self._trained._replace(critics=critics).with_critics()
         container.save(container.path_at(path), "policy", header, snapshot, sparse=self._pruned())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -224,8 +243,9 @@ class Policy:
         return self._trained, self._play.carry, timestep
 
     def _pruned(self) -> list[Array]:
-        arrays = by_name(self._trained.snapshot.params).items()
-        return [x for name, x in arrays if name in self._trained.metadata.pruned]
+        snapshot, pruned = self._trained.snapshot, self._trained.metadata.pruned
+        teams = snapshot.teams.values() if self._trained.game else [snapshot]
+        return [x for team in teams for name, x in by_name(team.params).items() if name in pruned]
 
     def _mask_of(self, obs: Any, mask: Any) -> Any:
         return required_mask(obs, mask, self._trained.metadata.saw_masks)
@@ -260,7 +280,7 @@ class Policy:
         spaces: Spaces | None = None,
     ) -> TimeStep:
         """A checked batch, from values with no batch axis or with the one in `lead`."""
-        size, obs = math.prod(lead), self._trained.prepared(obs, len(lead), np)
+        size, obs = math.prod(lead), self._trained.given(obs, lead, np)
         timestep = TimeStep(
             (spaces or self._spaces).observation.map(
                 lambda leaf, x: leaf.conform(x, lead).reshape(size, *leaf.shape), obs
@@ -297,7 +317,13 @@ def _rebuilt(
     settings: AgentConfig, spaces: Spaces, arrays: Any, metadata: PolicyMetadata
 ) -> Policy:
     snapshot, critics = jax.device_put(arrays)
-    return Policy(PolicyData(settings, build(settings, spaces), snapshot, metadata, critics))
+    agent = _built(settings, spaces, metadata)
+    return Policy(PolicyData(settings, agent, snapshot, metadata, critics))
+
+
+def _built(settings: AgentConfig, spaces: Spaces, metadata: PolicyMetadata) -> Any:
+    game = Game.of(metadata.game) if metadata.game else None
+    return built(settings, game.settled(spaces) if game else spaces, game=game)
 
 
 def parts_of(policy: Any, role: str = "policy") -> PolicyData:
@@ -315,8 +341,8 @@ def snapshot_template(settings: AgentConfig, agent: BuiltAgent, *, critics: bool
     schedules = Schedules.of(settings.schedules(), 1)
     root = key_data(0, Stream.TRAINING)
     state = jax.eval_shape(lambda: start_state(agent, root, schedules, None).agent)
-    snapshot = agent.snapshot(state)
-    return snapshot._replace(params=snapshot.params | (agent.critics(state)[0] if critics else {}))
+    groups = agent.critics(state)[0] if critics else {}
+    return with_groups(agent.snapshot(state), groups, by_team=isinstance(agent, JointAgent))
 
 
 def load(path: str | os.PathLike[str], *, agent: AgentConfig | str | None = None) -> Policy:
@@ -324,7 +350,8 @@ def load(path: str | os.PathLike[str], *, agent: AgentConfig | str | None = None
 
     Files hold no code. A policy trained with a custom network needs it again, as in
     `agent=up.PPO(encoder=MyEncoder)`. So does one of a custom agent, as `agent=MyAgent()` or
-    `agent="file.py:MyAgent"`, unless its registered class has been imported.
+    `agent="file.py:MyAgent"`, unless its registered class has been imported. That of a
+    multi-agent game is a joint policy, whose `agents` act.
     """
     return load_with_code(path, given_agent(agent), {})
 
@@ -337,13 +364,13 @@ def load_with_code(
     with container.header_errors(saved.path):
         how = "up.load(path, agent={})"
         settings, spaces = serialization.recall_agent(saved.header, agent, how, code)
-        metadata, built = PolicyMetadata(**saved.header["origin"]), build(settings, spaces)
+        metadata = PolicyMetadata(**saved.header["origin"])
+        joined = _built(settings, spaces, metadata)
         metadata = metadata._replace(env_kwargs=_env_kwargs(metadata, saved.path))
     has_critics = bool(saved.header.get("has_critics"))
-    snapshot = saved.fill(snapshot_template(settings, built, critics=has_critics))
-    params = dict(snapshot.params)
-    critics = {name: params.pop(name) for name in critic_names(built)} if has_critics else None
-    return Policy(PolicyData(settings, built, snapshot._replace(params=params), metadata, critics))
+    snapshot = saved.fill(snapshot_template(settings, joined, critics=has_critics))
+    snapshot, critics = split_critics(joined, snapshot) if has_critics else (snapshot, None)
+    return Policy(PolicyData(settings, joined, snapshot, metadata, critics))
 
 
 def _env_kwargs(metadata: PolicyMetadata, path: Path) -> Any:

@@ -1,7 +1,8 @@
 """The contents of a policy, and acting with them in a batch of environments."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -10,12 +11,15 @@ import numpy as np
 
 from upslope.backend.jit import jit
 from upslope.config.agent_config import AgentConfig
+from upslope.core.errors import UpslopeError
+from upslope.core.game import AGENT_ID, OBSERVATION, Game
 from upslope.core.interfaces import Actor, BuiltAgent, Params
 from upslope.core.observation_keys import is_under, key_of
 from upslope.core.prng import Stream, as_key, key_data
-from upslope.core.spaces import Leaf, Spaces, Tree
+from upslope.core.spaces import Leaf, Space, Spaces, Tree
 from upslope.core.transitions import TimeStep
 from upslope.envs import atari
+from upslope.learning.joint import JointAgent
 from upslope.maths.normalizer import Normalizer
 from upslope.nets.encoder import statistics_in
 
@@ -40,6 +44,15 @@ class PolicyMetadata(NamedTuple):
     """About the length of the longest episodes in training."""
     training_returns: Sequence[float] | None = None
     """The mean and the standard deviation of the last training returns."""
+    game: Mapping[str, Any] | None = None
+    """For the joint policy of a game's teams, the values of its `Game`."""
+    role: Mapping[str, Any] | None = None
+    """For one agent of a game: any "index" in its team, and if its observation "is_wrapped"."""
+
+    def values(self) -> dict[str, Any]:
+        """As a file holds them, in which only games have those two."""
+        unused = {name for name in ("game", "role") if getattr(self, name) is None}
+        return {name: x for name, x in self._asdict().items() if name not in unused}
 
 
 class PolicyData(NamedTuple):
@@ -53,14 +66,51 @@ class PolicyData(NamedTuple):
     """The further groups that values are computed with. `None` if its file left them out."""
 
     @property
+    def game(self) -> Game | None:
+        """If it is the joint policy of a game, whose agent is a `JointAgent`."""
+        return None if self.metadata.game is None else Game.of(self.metadata.game)
+
+    @property
     def critic_only(self) -> tuple[str, ...]:
-        return tuple(getattr(self.settings.member, "critic_only", ()))
+        return () if self.metadata.game else tuple(getattr(self.settings.member, "critic_only", ()))
+
+    @property
+    def raw_spaces(self) -> Spaces:
+        """`spaces` as the environment has them, without what a team adds."""
+        spaces, role = self.spaces, self.metadata.role
+        if not role:
+            return spaces
+        space = spaces.observation.without((AGENT_ID,) * (role["index"] is not None))
+        if role["is_wrapped"]:
+            leaves = [replace(x, path=x.path[1:]) for x in space.declared_leaves]
+            space = Space(space.gym[OBSERVATION], space.name, leaves)  # type: ignore[index]
+        return spaces._replace(observation=space)
+
+    def require_one_agent(self) -> None:
+        if game := self.game:
+            raise UpslopeError(
+                "This is the joint policy of a game. Take an agent's own, as in "
+                f'policy.agents["{game.learners[0]}"], or run.agents.'
+            )
+
+    def given(self, obs: Any, lead: tuple[int, ...], xp: ModuleType) -> Any:
+        """A user's observations, with the batch axes `lead`, as the agent reads them."""
+        self.require_one_agent()
+        if not (role := self.metadata.role):
+            return self.prepared(obs, len(lead), xp)
+        parts = obs if isinstance(obs, Mapping) else {OBSERVATION: obs}
+        index = role["index"]
+        return {**parts, **({} if index is None else {AGENT_ID: xp.full(lead, index, np.int32)})}
 
     @property
     def spaces(self) -> Spaces:
         """Those that it acts on, which lack what only critics read."""
         spaces = self.agent.spaces
         return spaces._replace(observation=spaces.observation.without(self.critic_only))
+
+    def with_critics(self) -> Any:
+        """The snapshot, with the critics among its weights."""
+        return with_groups(self.snapshot, self.critics or {}, by_team=bool(self.metadata.game))
 
     def completed(self, timestep: TimeStep) -> TimeStep:
         """With zeros for what only critics read."""
@@ -89,6 +139,25 @@ class PolicyData(NamedTuple):
         return {
             leaf: x for leaf, x in pairs if x.mean.shape == leaf.shape[key_of(leaf.path) in sets :]
         }
+
+
+def with_groups(snapshot: Any, groups: Params, *, by_team: bool) -> Any:
+    """A snapshot with more parameter groups. A game's has them for each team."""
+    if not by_team:
+        return snapshot._replace(params=snapshot.params | groups)
+    teams = {x: with_groups(y, groups.get(x, {}), by_team=False) for x, y in snapshot.teams.items()}
+    return snapshot._replace(teams=teams)
+
+
+def split_critics(agent: Any, snapshot: Any) -> tuple[Any, Params]:
+    """The inverse of `PolicyData.with_critics`."""
+    if not isinstance(agent, JointAgent):
+        params = dict(snapshot.params)
+        critics = {name: params.pop(name) for name in critic_names(agent)}
+        return snapshot._replace(params=params), critics
+    pairs = {name: split_critics(team, snapshot.teams[name]) for name, team in agent.teams.items()}
+    teams, critics = ({name: pair[i] for name, pair in pairs.items()} for i in range(2))
+    return snapshot._replace(teams=teams), critics
 
 
 class BatchedPolicy:

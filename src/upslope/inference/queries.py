@@ -68,8 +68,7 @@ def _with_critics(trained: PolicyData) -> PolicyData:
             "This policy's file holds no critic: it was pruned, trained with critic_only, or "
             "saved by upslope 0.1. Take the policy from up.resume(folder), which has it."
         )
-    params = trained.snapshot.params | (trained.critics or {})
-    return trained._replace(snapshot=trained.snapshot._replace(params=params))
+    return trained._replace(snapshot=trained.with_critics())
 
 
 def _answer(question: Callable[..., Any], trained: PolicyData, *arguments: Any) -> Any:

@@ -41,6 +41,8 @@ class Addon(ABC):
     changes_rewards: ClassVar[bool] = False
     refuses_teams: ClassVar[str | None] = None
     """Why it cannot serve a team, if it cannot."""
+    refuses_games: ClassVar[str | None] = None
+    """Why it cannot serve the agents of a multi-agent game, if it cannot."""
     refuses_offline: ClassVar[str | None] = None
     """Why it cannot serve an agent that learns from data alone, if it cannot."""
 

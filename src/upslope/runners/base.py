@@ -14,7 +14,15 @@ from upslope.backend.jit import jit_loops
 from upslope.config.schedules import Linear
 from upslope.core.counter import Counter
 from upslope.core.errors import DivergedError, UpslopeError
-from upslope.core.interfaces import ITEMS, BuiltAgent, Hyperparameters, Mean, MetricMeans, Metrics
+from upslope.core.interfaces import (
+    ITEMS,
+    BuiltAgent,
+    Hyperparameters,
+    JointSpec,
+    Mean,
+    MetricMeans,
+    Metrics,
+)
 from upslope.core.named_array import NamedArray
 from upslope.core.prng import as_key
 from upslope.core.sharding import replicate, shard
@@ -185,7 +193,7 @@ class DonatingJit:
 
 
 def start_state(
-    agent: BuiltAgent, root_key: Any, schedules: Schedules, snapshot: Any | None
+    agent: BuiltAgent | JointSpec, root_key: Any, schedules: Schedules, snapshot: Any | None
 ) -> RunState:
     """A new seed's state, without `env_state`."""
     zero = Counter.of(0)

@@ -118,7 +118,7 @@ class Collector:
                     self._columns.add(row, True)
             rows.append((self.timestep, action, extras, stepped.step_result, carry))
             if self._columns:
-                self._columns.add(rows[-1], stepped.real)
+                self._columns.add(rows[-1], stepped.real, idle_has_crashed=True)
             self.timestep = stepped.timestep
         if rows:  # Earlier results were checked above, or as the next timestep.
             self._check(rows[-1][3])

@@ -7,14 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from upslope.backend.jit import jit, jit_loops
 from upslope.core.interfaces import RolloutSpec
 from upslope.core.named_array import NamedArray
+from upslope.core.prng import Stream, as_key, key_data
 from upslope.core.sharding import shard
 from upslope.core.spaces import Spaces
 from upslope.core.transitions import Rollout, TimeStep
 from upslope.core.validation import Validator, invalid_value_error
-from upslope.envs.jax_vector import JaxVectorEnv
-from upslope.runners.base import Keys
+from upslope.envs.jax_vector import JaxVectorEnv, no_objects
+from upslope.envs.vector_env import EnvCall
+from upslope.runners.base import Keys, Measures, measures_in
 
 
 class EnvState(NamedTuple):
@@ -114,3 +117,34 @@ def check_values(
     if found:
         row, delay, index, problem = min(found, key=lambda fault: fault[:2])
         raise invalid_value_error(problem, first_index + index, steps_before + row + delay)
+
+
+class ScanCollector:
+    """Checked rollouts, one call each, for a learner that is not in the same program."""
+
+    def __init__(
+        self, spec: RolloutSpec, env: JaxVectorEnv, seed: int, steps: int, first: int
+    ) -> None:
+        def program(snapshot: Any, env_state: EnvState, keys: Keys) -> Any:
+            env_state, rollout, episodes = collect(
+                spec, env, snapshot, env_state, Keys(*map(as_key, keys))
+            )
+            measures = measures_of(episodes, rollout)
+            return env_state, rollout, measures, find_invalid(spec.spaces, rollout)
+
+        self._shape, self._steps, self._first = spec.rollout_shape, steps, first
+        self._collect = jit_loops(program)
+        start = jit(lambda key: init_env_state(spec, env, as_key(key)))
+        self._env_state = start(key_data(seed, Stream.ENVIRONMENTS, first))
+
+    def collect(self, snapshot: Any, keys: Keys) -> tuple[Rollout, Measures]:
+        self._env_state, rollout, measures, invalid = self._collect(snapshot, self._env_state, keys)
+        check_values(invalid, self._shape, self._steps, self._first)
+        self._steps += self._shape[0]
+        return rollout, measures_in(measures)
+
+    def call(self, request: EnvCall) -> list[Any]:
+        raise no_objects(request)
+
+    def close(self) -> None:
+        """There is nothing to release."""

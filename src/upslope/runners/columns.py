@@ -23,6 +23,8 @@ class _Episode:
     """The rows that no column has taken yet."""
     last: Row | None = None
     is_over: bool = False
+    is_cut: bool = False
+    """Whether its next row follows a cut, and so must count as the start of an episode."""
 
 
 class Columns:
@@ -34,26 +36,45 @@ class Columns:
         self._reading = list(self._open)
         self._waiting: list[_Episode] = []
         self._columns: list[list[tuple[Row, int]]] = [[] for _ in range(size)]
+        self._rows = 0
 
     @property
     def are_full(self) -> bool:
         return all(len(column) == self._length for column in self._columns)
 
-    def add(self, row: Row, real: Any) -> None:
-        """Add a step. An environment that made no transition in mid-episode has crashed."""
+    def add(self, row: Row, real: Any, *, idle_has_crashed: bool = False) -> None:
+        """Add a step, in which the environments that are not `real` made no transition."""
         step_result = row[3]
-        ended = step_result.terminated | step_result.truncated
-        for env, is_real in enumerate(np.broadcast_to(real, ended.shape)):
-            episode = self._open[env]
+        ended = (step_result.terminated | step_result.truncated).tolist()
+        for env, is_real in enumerate(np.broadcast_to(real, len(ended)).tolist()):
             if is_real:
-                episode.rows.append(row)
-                episode.last = row
-            elif episode.last:
-                episode.last[3].truncated[env] = True
-            if ended[env] or (episode.last and not is_real):
-                episode.is_over, self._open[env] = True, _Episode(env)
-                self._waiting.append(self._open[env])
+                self._open[env].rows.append(row)
+                self._open[env].last = row
+                self._rows += 1
+                if ended[env]:
+                    self._end(env)
+            elif idle_has_crashed:
+                self.cut(env)
         self._fill()
+
+    def cut(self, env: int) -> None:
+        """Truncate an environment's episode, if one is under way."""
+        if last := self._open[env].last:
+            last[3].truncated[env] = True
+            self._end(env)
+
+    def share_out(self, spare_rows: int) -> None:
+        """Fill the columns by cutting episodes, once each could have so many rows to spare.
+
+        Whole episodes cannot fill them if some streams fall silent while others go on and on.
+        """
+        if self.are_full or self._rows < len(self._columns) * (self._length + spare_rows):
+            return
+        while dry := [i for i, x in enumerate(self._columns) if len(x) < self._length]:
+            if not any(episode.rows for episode in self._waiting):
+                self._release(max(range(len(self._reading)), key=self._backlog))
+            self._release(dry[0])
+            self._fill()
 
     def take(self) -> tuple[Any, Any]:
         """The rollout's rows, and the carry before each column's first."""
@@ -70,6 +91,7 @@ class Columns:
             *(column[0][0][4] for column in self._columns),
         )
         self._columns = [[] for _ in self._columns]
+        self._rows -= steps.size
         self._fill()
         return stacked, carry
 
@@ -79,8 +101,26 @@ class Columns:
                 episode = self._reading[index]
                 if episode.rows:
                     column.append((episode.rows.popleft(), episode.env))
+                    if episode.is_cut:
+                        column[-1][0][0].first[episode.env], episode.is_cut = True, False
                 elif episode.is_over and (ready := [x for x in self._waiting if x.rows]):
                     self._reading[index] = next((x for x in ready if x.env == index), ready[0])
                     self._waiting.remove(self._reading[index])
                 else:
                     break
+
+    def _end(self, env: int) -> None:
+        self._open[env].is_over, self._open[env] = True, _Episode(env)
+        self._waiting.append(self._open[env])
+
+    def _backlog(self, index: int) -> int:
+        return len(self._reading[index].rows)
+
+    def _release(self, index: int) -> None:
+        """Leave the rest of a column's episode for any column to take."""
+        episode, self._reading[index] = self._reading[index], _Episode(-1, is_over=True)
+        if episode.rows or not episode.is_over:
+            episode.is_cut = True
+            self._waiting.append(episode)
+            for row, env in self._columns[index][-1:]:
+                row[3].truncated[env] |= ~row[3].terminated[env]

@@ -31,7 +31,7 @@ class _Programs:
         self.act_key = jit(lambda *count: jax.random.key_data(Keys.of(*count).act))
 
 
-_programs = functools.lru_cache(maxsize=16)(_Programs)
+programs_for = functools.lru_cache(maxsize=16)(_Programs)
 
 
 class HostRunner:
@@ -48,7 +48,7 @@ class HostRunner:
     ) -> None:
         self._placement = placement
         self._agent = agent
-        self._programs = _programs(agent)
+        self._programs = programs_for(agent)
         self._open_envs = open_envs
         self._schedules = schedules
         self._collectors: list[Collector] = []

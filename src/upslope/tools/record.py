@@ -16,12 +16,11 @@ from upslope.config.fields import Config, setting
 from upslope.core.errors import UpslopeError, UpslopeWarning, brief
 from upslope.core.extras import import_extra
 from upslope.core.prng import Stream, env_seed
-from upslope.envs.spec import EnvSpec, resolve
-from upslope.inference.evaluate import acting_keys, arguments_for, fitted, play_episodes
-from upslope.inference.evaluation import EvalOptions, Evaluation
+from upslope.envs.spec import EnvSpec
+from upslope.inference.evaluate import arguments_for, metadata_of, opened, play_episodes
+from upslope.inference.evaluation import EvalOptions, Evaluation, Setting
 from upslope.inference.evaluator import Evaluator
-from upslope.inference.policy import Policy, parts_of
-from upslope.inference.policy_data import PolicyData
+from upslope.inference.policy import Policy
 from upslope.io import container
 
 _ENDLESS_FRAMES = 1_000
@@ -40,7 +39,7 @@ class RecordOptions(Config):
 
 
 def record(
-    policy: Policy,
+    policy: Policy | Mapping[str, Any],
     env: Any,
     out: str | os.PathLike[str],
     *,
@@ -55,9 +54,9 @@ def record(
     """Write a GIF or an MP4, by the extension of `out`, and give the returns of its episodes.
 
     An instance must have been made with `render_mode="rgb_array"`. Episodes are recorded whole,
-    or if they show no sign of ending, for 1,000 steps.
+    or if they show no sign of ending, for 1,000 steps. A game takes its players as in `evaluate`.
     """
-    trained, path = parts_of(policy), container.path_at(out)
+    metadata, path = metadata_of(policy), container.path_at(out)
     playing: dict[str, Any] = {"episodes": episodes, "seed": seed, "sample": sample}
     options = RecordOptions(**playing, max_episode_steps=max_episode_steps, fps=fps)
     if path.suffix.lower() not in (".gif", ".mp4"):
@@ -65,17 +64,19 @@ def record(
     imageio = import_extra("imageio.v2", "report", "Recording")
     _render_headless()
     is_made = not isinstance(env, str | type) and hasattr(env, "step")
-    kwargs = dict(arguments_for(trained.metadata, env, env_kwargs) or {})
+    kwargs = dict((arguments_for(metadata, env, env_kwargs) if metadata else env_kwargs) or {})
     if not (is_made or "render_mode" in (env_kwargs or {})):
         kwargs["render_mode"] = "rgb_array"
-    try:
-        env_spec = resolve(env, kwargs, False, acting_keys(trained), reset_options)
-    except UpslopeError as error:
-        raise UpslopeError(f"{_HOW}. {error}" if "render_mode" in str(error) else error) from None
-    with contextlib.closing(env_spec), tempfile.TemporaryDirectory() as folder:
+    with contextlib.ExitStack() as stack, tempfile.TemporaryDirectory() as folder:
+        setting = Setting(env, kwargs, reset_options, play := EvalOptions(**playing))
+        try:
+            trained, env_spec = stack.enter_context(opened(setting, policy))
+        except UpslopeError as error:
+            if "render_mode" in str(error):
+                raise UpslopeError(f"{_HOW}. {error}") from None
+            raise
         if env_spec.compiled or env_spec.is_vector:
             raise UpslopeError(f"{_HOW}, and this is a vector or a JAX one.")
-        env_spec, play = fitted(env_spec, trained), EvalOptions(**playing)
         cap = options.max_episode_steps or _cap_if_endless(trained, env_spec, play)
         camera = _Camera(imageio, Path(folder, f"video{path.suffix.lower()}"), options.fps)
         with contextlib.closing(camera):
@@ -87,7 +88,7 @@ def record(
     return result
 
 
-def _cap_if_endless(trained: PolicyData, env_spec: EnvSpec, options: EvalOptions) -> int | None:
+def _cap_if_endless(trained: Any, env_spec: EnvSpec, options: EvalOptions) -> int | None:
     """Found by playing without the camera, since a video's frames are kept in memory."""
     if env_spec.time_limit:
         return None

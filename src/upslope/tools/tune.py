@@ -238,6 +238,11 @@ class _Objective:
         self._score, self._stack = options.score, stack
         self._found = probed(dataclasses.replace(config, evaluates=True), stack)
         self._env_spec = self._found.source
+        if self._env_spec.game:
+            raise UpslopeError(
+                "tune ranks settings by one return, and in a multi-agent game that depends on the "
+                "other agents too. Compare runs with report."
+            )
         if self._env_spec.is_borrowed:
             raise UpslopeError(
                 "Tuning needs many environments. Pass the environment's class or a factory."

@@ -10,6 +10,7 @@ from upslope.config.agent_config import AgentConfig
 from upslope.config.aliases import OTHER_LIBRARIES, unknown_setting
 from upslope.core.errors import UpslopeError, brief
 from upslope.data.dataset import Dataset
+from upslope.envs.games.lineup import Fixed
 from upslope.inference.policy import Policy
 from upslope.io.run_folder import RunFolder
 from upslope.registry import AGENTS, given_agent
@@ -57,6 +58,7 @@ def train(
     eval_sample: bool = False,
     max_episode_steps: int | None = None,
     data: Dataset | str | os.PathLike[str] | None = None,
+    teams: Mapping[str, Sequence[str] | Fixed] | None = None,
     **_others: Never,
 ) -> Run:
     """Train an agent. Every count and interval is in transitions per seed.
@@ -65,15 +67,16 @@ def train(
         agent: "auto", which chooses one; an agent such as `PPO()`; "file.py:Name"; or a name,
             which means the environment's preset if it has one and the defaults otherwise.
         env: A Gymnasium id, "file.py:Name", a class or factory, an instance, a vector
-            environment, a `JaxEnv` or a gymnax environment. Or a `Dataset`, to learn from that
-            alone; steps are then gradient steps, and 20,000 by default.
+            environment, a `JaxEnv` or a gymnax environment. Or a multi-agent game: PettingZoo's,
+            pgx's or a `JaxGame`; steps are then decisions of the learning agents. Or a `Dataset`,
+            to learn from that alone; steps are then gradient steps, and 20,000 by default.
         steps: Rounded up to a whole iteration. `None` is the preset's budget, or for "auto" 50,000.
         minutes: A budget of wall time for all seeds, in place of `steps` or beside it. Schedules
             span whichever ends the run.
         seed: The first seed.
         seeds: How many consecutive seeds to run. On CPU each equals its solo run.
         addons: Changes to the agent's losses or rules: `Auxiliary`, `CostLimit`, `Curiosity`,
-            `Hindsight`, `Prune`, `Loss`, `Reward`, `UseRule`.
+            `Hindsight`, `Prune`, `SelfPlay`, `Loss`, `Reward`, `UseRule`.
         out: A new folder for the config, metrics, policies and checkpoints.
         env_kwargs: Arguments for the id, class or factory.
         reset_options: The `options` of every `reset`.
@@ -102,6 +105,8 @@ def train(
         max_episode_steps: Truncate evaluation episodes at this length. `None` plays them whole.
         data: Logs to use beside `env`. Agents with replay sample from them, and others start from
             a clone.
+        teams: In a multi-agent game, the agents that share each policy, and any that are `Fixed`.
+            The others share by equal spaces.
 
     An error or a `KeyboardInterrupt` that ends a run has the run so far as its `run`.
     """
@@ -135,6 +140,7 @@ def train(
         eval_reset_options=eval_reset_options,
         init=init,
         data=data,  # type: ignore[arg-type]
+        teams=teams,  # type: ignore[arg-type]
         addons=checked_addons(addons),
     )
     folder = None if out is None else RunFolder.at(out)
@@ -162,14 +168,15 @@ def resume(
     callback: Callback | Sequence[Callback] | None = None,
     progress: bool | None = None,
     env_restarts: int | None = None,
+    teams: Mapping[str, Sequence[str] | Fixed] | None = None,
     **_others: Never,
 ) -> Run:
     """Continue a `Run`, or the run in a folder, to its own total or to new `steps` or `minutes`.
 
-    A folder holds no code: pass `env`, `eval_env`, their arguments, `agent` or `addons` again if
-    they held yours. `agent` may also change real-valued settings, such as the learning rate. A
-    compiled run continues bit for bit. A Python environment starts new episodes. The run is on Ray
-    only if `runner` says so, whatever it was on before.
+    A folder holds no code: pass `env`, `eval_env`, their arguments, `teams`, `agent` or `addons`
+    again if they held yours. `agent` may also change real-valued settings, such as the learning
+    rate. A compiled run continues bit for bit. A Python environment, and any game, starts new
+    episodes. The run is on Ray only if `runner` says so, whatever it was on before.
     """
     for name in _others:
         if any(name in x.schedules() for x in AGENTS.values()):
@@ -179,7 +186,7 @@ def resume(
     given |= {"addons": addons, "env_restarts": env_restarts, "tensorboard": tensorboard}
     given |= {"env": env, "env_kwargs": env_kwargs, "reset_options": reset_options}
     given |= {"eval_env": eval_env, "eval_env_kwargs": eval_env_kwargs}
-    given |= {"eval_reset_options": eval_reset_options, **_options_of(runner)}
+    given |= {"eval_reset_options": eval_reset_options, "teams": teams, **_options_of(runner)}
     given, agent = {name: x for name, x in given.items() if x is not None}, given_agent(agent)
     if not isinstance(path, Run):
         folder = RunFolder.at(path)

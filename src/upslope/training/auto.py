@@ -18,7 +18,7 @@ from upslope.core.spaces import Spaces
 from upslope.nets.action_spaces import DiscreteActions, action_parts, actions_of
 from upslope.nets.preprocessing import layout_of
 
-DEFAULT_STEPS, OFFLINE_STEPS = 50_000, 20_000
+DEFAULT_STEPS, OFFLINE_STEPS, GAME_STEPS = 50_000, 20_000, 500_000
 _MOST_REPLAY_STEPS = {"compiled": 200_000, "Python": 1_000_000}
 """Beyond these budgets, PPO learns as much in a small part of the time."""
 _MOST_UPDATES = 250_000
@@ -82,6 +82,10 @@ class Auto(AgentConfig):
         if has_rewards:
             return self.applied_to(Choice(IQL(), "there are data with rewards, and no environment"))
         return self.applied_to(Choice(BC(), "the data have no rewards"))
+
+    def choose_for_games(self) -> Choice:
+        reason = "in a game, replayed experience goes stale as the other agents learn"
+        return self.applied_to(Choice(PPO(), reason))
 
     def applied_to(self, choice: Choice) -> Choice:
         """A choice with the user's settings."""

@@ -20,7 +20,7 @@ from upslope.io.run_folder import CONFIG, DATA, INIT, RunFolder
 from upslope.learning.offline import STOPPED
 from upslope.logging.metrics import Row
 from upslope.logging.progress import Progress
-from upslope.registry import all_schedules, build
+from upslope.registry import all_schedules, built
 from upslope.runners.devices import Devices
 from upslope.training import final_checks
 from upslope.training.callback import Callback, CallbackRow, Envs, listed_callbacks
@@ -60,9 +60,12 @@ def launch(
         config = setup.config
         if not resuming:
             config.refuse_unused(has_folder=folder is not None)
-        agent = build(config.agent, setup.env_spec.spaces, config.all_addons)
+        agent = built(config.agent, setup.env_spec.spaces, config.all_addons, config.game)
         hyperparameters = all_schedules(config.agent, config.all_addons)
-        check_memory(agent, hyperparameters, config.options.seeds, config.options.devices)
+        teams = list(agent.teams.values()) if config.game else [agent]
+        for team in teams:
+            copies = config.options.seeds * len(teams)
+            check_memory(team, hyperparameters, copies, config.options.devices)
         session = _Session(setup, agent, folder, callbacks, shown=progress is not False)
         try:
             session.run(earlier, resuming=bool(resuming))
@@ -211,15 +214,20 @@ class _Session:
             ]
         options, num_envs = config.options, self._agent.rollout_shape[1]
         is_greedy = not (
-            options.eval_sample or options.max_episode_steps or config.has_own_evaluation
+            options.eval_sample
+            or options.max_episode_steps
+            or config.has_own_evaluation
+            or config.game
         )
         for seed_state in trainer.positions:
             if not (rows := trainer.rows_of(seed_state.seed)):
                 continue
             was_trained = config.init is not None or self._setup.warm_start.clones
+            # A limit may well lower the return, and so may an opponent that learns.
             found = [final_checks.lack_of_progress(rows, num_envs, was_trained=was_trained)] * (
-                not (config.cost_limits or config.is_offline)  # A limit may well lower the return.
+                not (config.cost_limits or config.is_offline or config.game)
             )
+            found += final_checks.returns_that_cancel(rows) if config.game else []
             found += [text for addon in config.addons for text in addon.final_warnings(rows)]
             if is_greedy and (score := rows[-1].get("eval/return")) is not None:
                 found += greedy_shortfall(score, final_checks.recent_returns(rows), "eval_sample")

@@ -1,7 +1,8 @@
-"""Choosing a run's runner: compiled, host, offline or Ray."""
+"""Choosing a run's runner: compiled, host, offline, game or Ray."""
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from upslope.backend.cache import configure_jax
 from upslope.config.agent_config import AgentConfig
@@ -9,13 +10,16 @@ from upslope.core.interfaces import BuiltAgent
 from upslope.core.spaces import Spaces
 from upslope.envs.spec import EnvSpec
 from upslope.learning.addon import Addon
-from upslope.registry import build
+from upslope.registry import build, built
 from upslope.runners.base import Runner, Schedules
 from upslope.runners.compiled import CompiledRunner
 from upslope.runners.devices import Placement
+from upslope.runners.game import GameRunner
+from upslope.runners.game_sources import Part, local_sources
 from upslope.runners.host import HostRunner
 from upslope.runners.offline import OfflineRunner
 from upslope.runners.ray.session import import_ray
+from upslope.training.games import copy_steps
 from upslope.training.run_config import RunConfig
 
 
@@ -32,6 +36,8 @@ def make_runner(
     options = config.options
     if config.is_offline:
         return OfflineRunner(agent, schedules, placement)
+    if config.game:
+        return _for_game(config, agent, env_spec, schedules, workers)
     if not (ray := options.ray):
         return _local(lambda: agent, env_spec, schedules, placement, options.env_restarts, workers)
     import_ray()
@@ -59,6 +65,30 @@ def make_runner(
     )
     local = _local(lambda: agent, env_spec, schedules, placement)
     return SeedsRunner(make_runner, local, ray.address, layout.workers)
+
+
+def _for_game(
+    config: RunConfig, agent: Any, env_spec: EnvSpec, schedules: Schedules, workers: int
+) -> Runner:
+    options = config.options
+    sources = local_sources(agent, env_spec, workers, options.env_restarts)
+    if options.ray and (layout := config.layout):
+        import_ray()
+        env_spec.close()
+        from upslope.runners.ray.game_source import ray_sources
+        from upslope.runners.ray.rollout_worker import WorkerConfig
+
+        arguments = config.agent, env_spec.spaces, config.all_addons, config.game
+        make: Any = functools.partial(_part_on_a_worker, *arguments)
+        layout = layout.fitted(options.seeds, agent.rollout_shape[1])
+        own = WorkerConfig(make, env_spec, schedules, layout, 0, 0, restarts=options.env_restarts)
+        sources = ray_sources(Part(agent), own, options.ray.address)
+    return GameRunner(agent, sources, schedules, copy_steps(config))
+
+
+def _part_on_a_worker(*arguments: Any) -> Part:
+    configure_jax()
+    return Part(built(*arguments))
 
 
 def _local(

@@ -66,16 +66,22 @@ class PeriodicEvaluator:
 
     def score(self, trained: PolicyData, most_steps: float, stopping: Callable[[], bool]) -> Row:
         """The entries that an evaluation adds to a row. They have no return if it failed."""
+        return self.scored(trained, most_steps, stopping)[0]
+
+    def scored(
+        self, trained: PolicyData, most_steps: float, stopping: Callable[[], bool]
+    ) -> tuple[Row, Evaluation | None]:
+        """Those entries, and the episodes behind them."""
         before = self._evaluator.steps
         result = self._play(trained, _SCORING, stopping, most_steps)
         row: Row = {"eval/steps": self._evaluator.steps - before}
         if result is None:
-            return row | {"eval/failed": 1}
+            return row | {"eval/failed": 1}, None
         if (count := len(result.returns)) < self._options.eval_episodes:
             row["eval/episodes"] = count
         if count:
             row |= _means(result)
-        return row
+        return row, result
 
     def choose(
         self, members: Sequence[PolicyData], most_steps: float, stopping: Callable[[], bool]

@@ -20,7 +20,7 @@ from upslope.training.run_config import (
 )
 from upslope.training.run_options import RAY_OPTIONS, RunOptions
 
-ENVIRONMENT = "env", "eval_env", *ARGUMENTS
+ENVIRONMENT = "env", "eval_env", "teams", *ARGUMENTS
 
 
 def recorded_config(
@@ -41,6 +41,7 @@ def recorded_config(
         how = f"up.resume(path, {name}=...), or --{flag}" + " FILE.py:NAME" * name.endswith("env")
         check_no_recorded_code(values.get(name), name, how)
     values = {name: x for name, x in values.items() if name not in _placement(given)}
+    values |= {"teams": given["teams"]} if "teams" in given else {}
     recorded = {name: values.pop(name, None) for name in ("addons", *NAMED)}
     with container.header_errors(folder.path / CONFIG):
         if "agent" in values:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from upslope.core.errors import UpslopeError
+from upslope.envs.games.lineup import Fixed
 from upslope.inference.policy import Policy
 from upslope.logging.metrics import Row
 from upslope.training.in_memory import InMemory
@@ -33,6 +34,13 @@ class Run:
     def policy(self) -> Policy:
         """The first seed's final policy."""
         return self.policies[0]
+
+    @property
+    def agents(self) -> dict[str, Any]:
+        """In a game: the first seed's final policy for each agent, or the player of a fixed one."""
+        teams = (self._kept and self._kept.config.teams) or {}
+        fixed = {x: y.player for y in teams.values() if isinstance(y, Fixed) for x in y.agents}
+        return self.policy.agents | fixed
 
     @property
     def best(self) -> Policy:

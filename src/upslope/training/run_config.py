@@ -12,7 +12,9 @@ from upslope.config.agent_config import AgentConfig
 from upslope.config.aliases import OTHER_LIBRARIES, unknown_setting
 from upslope.config.fields import Config
 from upslope.core.errors import UpslopeError, brief
+from upslope.core.game import Game
 from upslope.data.dataset import Dataset, as_dataset, contents_of, names_data
+from upslope.envs.games.lineup import Lineup
 from upslope.envs.grid_task import pinned
 from upslope.envs.registry import names_code
 from upslope.envs.spec import EnvSpec, check_names
@@ -23,9 +25,19 @@ from upslope.io.run_folder import DATA
 from upslope.learning.addon import Addon
 from upslope.registry import AGENTS, given_agent
 from upslope.runners.ray.config import Layout
-from upslope.training.auto import DEFAULT_STEPS, OFFLINE_STEPS, Auto, Choice
+from upslope.training.auto import DEFAULT_STEPS, GAME_STEPS, OFFLINE_STEPS, Auto, Choice
 from upslope.training.conflicts import check_conflicts
 from upslope.training.data_source import described_data
+from upslope.training.games import (
+    Teams,
+    check_game,
+    checked_teams,
+    code_in_teams,
+    game_layout,
+    lineup_of,
+    record_teams,
+    self_play_in,
+)
 from upslope.training.presets import preset, tuned_for
 from upslope.training.run_options import EVAL_OPTIONS, RunOptions
 
@@ -59,6 +71,9 @@ class RunConfig:
     init: Any = None
     data: Dataset | None = None
     """Beside `env`, or in its place, which is then `None`."""
+    teams: Teams | None = None
+    game: Game | None = None
+    """Who is in the environment, once that has proved to be a multi-agent game."""
     addons: tuple[Addon, ...] = ()
     start_addons: tuple[Addon, ...] = ()
     """Those that follow from `data` and `init`, and so are not recorded."""
@@ -75,6 +90,7 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "addons", checked_addons(self.addons or ()))
+        object.__setattr__(self, "teams", checked_teams(self.teams))
         if names_data(self.env):
             if self.data is not None:
                 raise UpslopeError("Data are given twice. Beside data, name an environment.")
@@ -104,7 +120,7 @@ class RunConfig:
         agent_fields = {name for kind in kinds for name in kind.values()}
         option_fields, own_fields = (
             _field_names(RunOptions),
-            {"env", "eval_env", "init", "data", "addons", "changes", *ARGUMENTS},
+            {"env", "eval_env", "init", "data", "teams", "addons", "changes", *ARGUMENTS},
         )
         known = {"agent", "agent_class", *agent_fields, *option_fields, *own_fields, *NAMED}
         for name in sorted(values.keys() - known):
@@ -145,6 +161,7 @@ class RunConfig:
             },
             "init": None if self.init is None else init_file,
             **({} if self.data is None else {"data": DATA}),
+            **({} if self.teams is None else {"teams": record_teams(self.teams)}),
             **record_addons(self.addons),
             **self.options.values(),
             **serialization.record_settings(self.agent),
@@ -184,7 +201,12 @@ class RunConfig:
     @property
     def layout(self) -> Layout | None:
         """How the run uses Ray, if it does."""
-        return self.options.ray.layout(self.agent, self.options.seeds) if self.options.ray else None
+        if not (ray := self.options.ray):
+            return None
+        return game_layout(self) if self.game else ray.layout(self.agent, self.options.seeds)
+
+    def lineup(self) -> Lineup:
+        return lineup_of(self.teams, self.agent.values().get("critic_only", ()))
 
     def chosen(self, env_spec: EnvSpec, init: AgentConfig | None = None) -> "RunConfig":
         """With the choice of "auto" in its place. `init` is the agent of the initial policy."""
@@ -195,6 +217,9 @@ class RunConfig:
         if self.is_offline:
             steps = self.options.steps or (None if self.options.minutes else OFFLINE_STEPS)
             choice = self.agent.choose_offline(has_rewards=bool(has_rewards))
+        elif self.game and not init:
+            steps = self.options.steps or (None if self.options.minutes else GAME_STEPS)
+            choice = self.agent.choose_for_games()
         elif init and not init.is_offline:
             sizes = dict.fromkeys(init.values().keys() & _AUTOMATIC_SIZES)
             choice = self.agent.applied_to(
@@ -214,6 +239,7 @@ class RunConfig:
 
     def settled(self, env_spec: EnvSpec, *, is_new: bool = True) -> "RunConfig":
         """With every automatic value filled in. Raises on a conflict with the environment."""
+        check_game(self, env_spec.game)
         check_conflicts(self, env_spec)
         agent = (self._for_workers(env_spec) if is_new else self.agent).resolved(
             max(1, self.processes) if env_spec.only_one else env_spec.count,
@@ -226,9 +252,8 @@ class RunConfig:
                 "and each worker needs an environment. Lower one or raise the other."
             )
         steps = self._steps()
-        by_default = (
-            self.evaluates and not self.has_own_evaluation and self._has_spare_env(env_spec)
-        )
+        by_default = self._wants_evaluations and not self.has_own_evaluation
+        by_default &= self._has_spare_env(env_spec)
         needs_interval = (self.has_own_evaluation or by_default) and not self.options.evaluates
         minutes = self.options.minutes
         share = _EVAL_SHARE if by_default and not env_spec.compiled else None
@@ -273,7 +298,7 @@ class RunConfig:
     def needs_several_envs(self) -> bool:
         """Whether more than one instance of the environment would be open at once."""
         options = self.options
-        evaluates = options.evaluates or self.evaluates or options.tensorboard_details
+        evaluates = options.evaluates or self._wants_evaluations or options.tensorboard_details
         has_more = self.agent.values().get("num_envs") != 1 or options.seeds > 1
         return bool(has_more or evaluates or self.has_own_evaluation)
 
@@ -284,6 +309,11 @@ class RunConfig:
         return (
             layout.workers if layout and layout.mode != "seeds" else self.options.env_workers or 0
         )
+
+    @property
+    def _wants_evaluations(self) -> bool:
+        """The returns of self-play say nothing of skill."""
+        return self.evaluates or bool(self_play_in(self) and not self.options.evaluates)
 
     def _has_spare_env(self, env_spec: EnvSpec) -> bool:
         is_clonable = not (env_spec.is_borrowed or self.is_offline)
@@ -340,6 +370,7 @@ def settings_for(agent: Any, env: Any, env_kwargs: Any = None, /, **overrides: A
 def check_no_recorded_code(value: Any, name: str, how: str) -> None:
     """Raise if a saved value names user code, which is never imported. `how` is the remedy."""
     named = value if isinstance(value, str) and name.endswith("env") and names_code(value) else None
+    named = code_in_teams(value) if name == "teams" else named
     for key, item in value.items() if isinstance(value, dict) else [(None, value)]:
         for code in serialization.code_in(item):
             named = f"{key}: {code.name}" if key else code.name

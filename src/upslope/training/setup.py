@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from upslope.core.errors import UpslopeError
 from upslope.core.machine import usable_cores
 from upslope.core.spaces import Spaces
 from upslope.data.dataset import spaces_for
+from upslope.envs.games.lineup import RANDOM, Player
 from upslope.envs.probing import Probe, interfere, probe
-from upslope.envs.spec import EnvSpec, resolve
+from upslope.envs.spec import EnvSpec, LineupMaker, resolve
 from upslope.envs.wrappers import innermost, overlap
 from upslope.inference.policy import Policy, load_with_code, parts_of
 from upslope.inference.policy_data import PolicyData
@@ -18,6 +20,7 @@ from upslope.io import container
 from upslope.io.checkpoint import saved_spaces
 from upslope.io.run_folder import CHECKPOINT, RunFolder, policy_files
 from upslope.nets.encoder import observation_keys
+from upslope.training.games import check_game_init, description
 from upslope.training.goals import with_goal_functions
 from upslope.training.run_config import RunConfig
 from upslope.training.warm_start import WarmStart
@@ -46,7 +49,9 @@ def probed(config: RunConfig, stack: contextlib.ExitStack) -> Probe:
     keys, compiled = observation_keys(config.agent.values()), config.options.compiled
     if config.data is not None and config.is_offline:
         return Probe(EnvSpec(spaces_for(config.data, keys), keys=keys))
-    env_spec = resolve(config.env, config.env_kwargs, compiled, keys, config.reset_options)
+    env_spec = resolve(
+        config.env, config.env_kwargs, compiled, keys, config.reset_options, config.lineup
+    )
     stack.callback(env_spec.close)
     apart = bool(config.options.env_workers or config.options.ray)
     return probe(env_spec, needs_several=config.needs_several_envs, apart=apart)
@@ -57,6 +62,7 @@ def set_up(
 ) -> Setup:
     """Observations are stored as the checkpoint or the init policy has them, or else as probed."""
     env_spec, init = found.source, _starting_policy(config)
+    config = dataclasses.replace(config, game=env_spec.game)
     config = config.chosen(env_spec, parts_of(init).settings if init else None)
     checkpoint = (
         resumed.file(config.options.seed, CHECKPOINT) if isinstance(resumed, RunFolder) else None
@@ -66,6 +72,7 @@ def set_up(
     elif checkpoint and checkpoint.exists():
         env_spec = _read_like(env_spec, saved_spaces(checkpoint), "The checkpoint")
     elif init:
+        check_game_init(config, parts_of(init))
         env_spec = _read_like(env_spec, _shared(parts_of(init), env_spec), "The init policy")
     elif not config.agent.values()["normalize_observations"]:  # The network is to see raw values.
         raw = env_spec.spaces.observation.changed(lambda _: {"offset": None})
@@ -74,10 +81,14 @@ def set_up(
     warm_start = WarmStart(config, env_spec, parts_of(init) if init else None)
     warm_start.check()
     addons = config.addons
-    addons = addons if config.is_offline else with_goal_functions(addons, env_spec.spaces, env_spec)
+    addons = (
+        addons
+        if config.is_offline or config.game
+        else with_goal_functions(addons, env_spec.spaces, env_spec)
+    )
     config = dataclasses.replace(config, addons=addons, start_addons=warm_start.addons)
     workers, notes = _workers(config, env_spec, found.seconds_per_step)
-    notes += [] if resumed else warm_start.notes
+    notes += [] if resumed else warm_start.notes + [description(x) for x in [config.game] if x]
     if env_spec.only_one and not (workers or config.layout):
         notes.append(f"Only one environment is used, since {env_spec.only_one}.")
     if found.crash:
@@ -133,16 +144,37 @@ def evaluation_spec(config: RunConfig, env_spec: EnvSpec, stack: contextlib.Exit
     """The environment that evaluations play. It need not have what only critics read."""
     if not config.has_own_evaluation:
         return env_spec
-    (env, kwargs, options), values = config.eval_setting, config.agent.values()
-    keys = observation_keys(values, is_acting=True)
-    other = resolve(env, kwargs, None if env_spec.compiled else False, keys, options)
+    other = _for_evaluation(config, env_spec, config.lineup)
     stack.callback(other.close)
-    seen = env_spec.spaces.observation.without(keys.optional)
-    ours = env_spec.spaces._replace(observation=seen)
-    ours.require_match(other.spaces, "eval_env does not fit. The policy")
     is_apart = config.options.env_workers or config.layout or config.is_offline
     if not (env_spec.compiled or other.compiled or is_apart):
         _require_independence(env_spec, other)
+    return other
+
+
+def against_random(config: RunConfig, env_spec: EnvSpec, side: Sequence[str]) -> EnvSpec:
+    """The game of the evaluations, with random play standing in for the other learning agents."""
+    assert config.game
+    others = dict.fromkeys((x for x in config.game.learners if x not in side), Player(RANDOM))
+    lineup = config.lineup()
+    lineup = dataclasses.replace(
+        lineup, teams=dict(config.game.teams), players={**lineup.players, **others}
+    )
+    return _for_evaluation(config, env_spec, lambda: lineup)
+
+
+def _for_evaluation(config: RunConfig, env_spec: EnvSpec, lineup: LineupMaker) -> EnvSpec:
+    env, kwargs, options = config.eval_setting
+    keys = observation_keys(config.agent.values(), is_acting=not config.game)
+    other = resolve(env, kwargs, None if env_spec.compiled else False, keys, options, lineup)
+    with contextlib.ExitStack() as on_error:
+        on_error.callback(other.close)
+        if other.game != env_spec.game:
+            raise UpslopeError("eval_env must have the same agents and teams as env.")
+        seen = env_spec.spaces.observation.without(keys.optional)
+        ours = env_spec.spaces._replace(observation=seen)
+        ours.require_match(other.spaces, "eval_env does not fit. The policy")
+        on_error.pop_all()
     return other.with_spaces(other.spaces.read_like(env_spec.spaces))
 
 

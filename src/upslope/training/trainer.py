@@ -26,10 +26,10 @@ from upslope.runners.devices import Placement
 from upslope.training.best import BestPolicies
 from upslope.training.extract_policies import PolicyExtractor
 from upslope.training.final_checks import recent_returns
+from upslope.training.game_evaluation import evaluator_for
 from upslope.training.in_memory import InMemory
 from upslope.training.intervals import Intervals
 from upslope.training.make_runner import make_runner
-from upslope.training.periodic_evaluation import PeriodicEvaluator
 from upslope.training.run_config import RunConfig
 from upslope.training.timetable import Timetable
 from upslope.training.warm_start import WarmStart
@@ -51,9 +51,7 @@ class Trainer:
     ) -> None:
         options, limits = config.options, config.cost_limits
         self._config, self._agent, self._env_spec, self._folder = config, agent, env_spec, folder
-        self._evaluator = PeriodicEvaluator(
-            options, eval_spec, is_separate=eval_spec is not env_spec, costs=limits
-        )
+        self._evaluator = evaluator_for(config, env_spec, eval_spec)
         self._compiles_evaluation = bool(options.evaluates and eval_spec.compiled)
         self._timetable = Timetable(config, int(np.prod(agent.rollout_shape)))
         schedules = self._timetable.schedules

@@ -52,7 +52,7 @@ class WarmStart:
     @functools.cached_property
     def distills(self) -> bool:
         """Whether the init policy's weights do not fit the agent's networks."""
-        if self.init is None:
+        if self.init is None or self.init.game:
             return False
         ours, theirs = self.config.agent.member, self.init.settings
         template = snapshot_template(ours, build(ours, self.env_spec.spaces))

@@ -15,11 +15,10 @@ from upslope.core.interfaces import Actor, ActorLearnerSplit, ActorOutput, Built
 from upslope.core.prng import Stream, as_key, key_data, training_seed
 from upslope.core.spaces import Spaces, Tree
 from upslope.core.transitions import Rollout, TimeStep
-from upslope.envs.jax_vector import JaxVectorEnv, no_objects
 from upslope.envs.spec import EnvSpec
 from upslope.envs.vector_env import EnvCall
 from upslope.runners import collect_loop, collect_scan
-from upslope.runners.base import Keys, Measures, Schedules, measures_in
+from upslope.runners.base import Keys, Measures, Schedules
 from upslope.runners.ray.config import Layout
 
 
@@ -80,7 +79,7 @@ class RolloutWorker:
         seed = training_seed(config.seed, config.iteration, config.resumes, generation)
         start = seed, config.iteration * steps, first
         self._collector = (
-            _ScanCollector(spec, source.compiled, *start)
+            collect_scan.ScanCollector(spec, source.compiled, *start)
             if source.compiled
             else _LoopCollector(spec, source, config.restarts, *start)
         )
@@ -186,32 +185,3 @@ class _LoopCollector:
         act = collect_loop.bound(self._act, jax.device_put(snapshot), keys.act)
         collected = self._collector.collect(act, lambda: False)
         return collected.rollout, collected.measures
-
-
-class _ScanCollector:
-    def __init__(
-        self, spec: _WorkerSpec, env: JaxVectorEnv, seed: int, steps: int, first: int
-    ) -> None:
-        def collect(snapshot: Any, env_state: collect_scan.EnvState, keys: Keys) -> Any:
-            env_state, rollout, episodes = collect_scan.collect(
-                spec, env, snapshot, env_state, Keys(*map(as_key, keys))
-            )
-            measures = collect_scan.measures_of(episodes, rollout)
-            return env_state, rollout, measures, collect_scan.find_invalid(spec.spaces, rollout)
-
-        self._shape, self._steps, self._first = spec.rollout_shape, steps, first
-        self._collect = jit_loops(collect)
-        start = jit(lambda key: collect_scan.init_env_state(spec, env, as_key(key)))
-        self._env_state = start(key_data(seed, Stream.ENVIRONMENTS, first))
-
-    def collect(self, snapshot: Any, keys: Keys) -> tuple[Rollout, Measures]:
-        self._env_state, rollout, measures, invalid = self._collect(snapshot, self._env_state, keys)
-        collect_scan.check_values(invalid, self._shape, self._steps, self._first)
-        self._steps += self._shape[0]
-        return rollout, measures_in(measures)
-
-    def call(self, request: EnvCall) -> list[Any]:
-        raise no_objects(request)
-
-    def close(self) -> None:
-        """There is nothing to release."""

@@ -158,7 +158,7 @@ class _Learner:
         for output in outputs:
             if output.push is not None:
                 self._programs.push.lower(*self._push_arguments(state, output)).compile()
-        rollout = _joined([output.rollout for output in outputs])
+        rollout = joined_columns([output.rollout for output in outputs])
         self._programs.learn.lower(state, rollout, self.schedules).compile()
 
     def iterate(self, state: RunState, stopping: Callable[[], bool]) -> Chunk:
@@ -214,7 +214,7 @@ class _Learner:
 
     def _batch(self) -> Rollout:
         """Columns that are left over wait for the next iteration."""
-        rollout, width = _joined(self._taken), self._shape[1]
+        rollout, width = joined_columns(self._taken), self._shape[1]
         self._taken = [_columns(rollout, slice(width, None))] * (rollout.reward.shape[1] > width)
         return _columns(rollout, slice(width)) if self._taken else rollout
 
@@ -238,7 +238,7 @@ class _Learner:
         return base.measures_in(measures)
 
 
-def _joined(rollouts: Sequence[Rollout]) -> Rollout:
+def joined_columns(rollouts: Sequence[Rollout]) -> Rollout:
     rows: Rollout = jax.tree.map(
         lambda *x: np.concatenate(x, 1), *(x._replace(carry=None) for x in rollouts)
     )

@@ -58,6 +58,7 @@ def export(policy: Policy, out: str | os.PathLike[str], *, mask: bool | None = N
             observation does not hold.
     """
     trained, path = parts_of(policy), container.path_at(out)
+    trained.require_one_agent()
     if path.suffix.lower() != ".onnx":
         raise UpslopeError(f"The model's name must end in .onnx, unlike {path.name!r}.")
     runtime = import_onnx("onnxruntime")
@@ -91,7 +92,7 @@ def _described(model: Any, trained: PolicyData) -> Any:
         "format": "upslope-onnx",
         "version": str(VERSION),
         "agent": trained.settings.name,
-        **{f"{space.name}_space": str(space.gym) for space in trained.spaces},
+        **{f"{space.name}_space": str(space.gym) for space in trained.raw_spaces},
     }
     import_onnx("onnx").helper.set_model_props(model, facts)
     return model
@@ -99,7 +100,7 @@ def _described(model: Any, trained: PolicyData) -> Any:
 
 def _require_agreement(session: Any, signature: Signature, trained: PolicyData) -> None:
     """Each side keeps its own hidden state. A mismatch ends the episode, as it might persist."""
-    random, spaces = np.random.default_rng(0), trained.spaces
+    random, spaces = np.random.default_rng(0), trained.raw_spaces
     seen: dict[Any, Normalizer] = trained.normalizers
     unmasked = trained._replace(metadata=trained.metadata._replace(saw_masks=False))
     policies, state, wrong = [Policy(unmasked) for _ in range(_STREAMS)], None, 0

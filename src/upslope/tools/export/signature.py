@@ -29,7 +29,7 @@ class Signature:
 
     def __init__(self, policy: Policy, *, mask: bool | None) -> None:
         trained = parts_of(policy)
-        self._metadata, self._spaces = trained.metadata, trained.spaces
+        self._metadata, self._spaces = trained.metadata, trained.raw_spaces
         # The model takes offsets off by itself, in more bits than JAX has.
         space = trained.agent.spaces.observation.changed(lambda _: {"offset": None})
         agent = build(trained.settings, self._spaces._replace(observation=space))

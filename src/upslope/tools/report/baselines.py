@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from upslope.core.errors import MisfitError, UpslopeError, brief
+from upslope.envs.games.lineup import RANDOM
 from upslope.inference.evaluate import evaluate_in
 from upslope.inference.evaluation import Evaluation, Setting, by_metric
-from upslope.inference.policy import Policy, parts_of
+from upslope.inference.policy import Policy
 from upslope.io.serialization import code_in, recall, record
 from upslope.tools.report.runs import Result
 from upslope.tools.report.statistics import Estimate, paired_difference
@@ -54,8 +55,8 @@ def evaluated(baselines: Any, setting: Callable[[], Setting]) -> dict[str, Evalu
         )
     found = {}
     for name, given in (baselines or {}).items():
-        if isinstance(given, Policy) or callable(given):
-            found[str(name)] = evaluate_in(setting(), given if callable(given) else parts_of(given))
+        if isinstance(given, Policy | Mapping) or callable(given) or given == RANDOM:
+            found[str(name)] = evaluate_in(setting(), given)
         elif isinstance(given, Evaluation) and given.setting:
             found[str(name)] = given
         else:
@@ -90,7 +91,7 @@ def matches(results: Sequence[Result], baselines: Mapping[str, Evaluation]) -> l
 def played(result: Result, setting: Setting) -> list[Evaluation]:
     """Each seed's final policy, acting as it did in the run's own evaluations."""
     options = setting.options.changed(sample=result.config.get("eval_sample", False))
-    return [evaluate_in(setting._replace(options=options), parts_of(x)) for x in result.policies()]
+    return [evaluate_in(setting._replace(options=options), x) for x in result.policies()]
 
 
 def is_same_setting(one: Evaluation, other: Evaluation) -> bool:

@@ -1,0 +1,1 @@
+"""Multi-agent games, each as one joint environment."""

@@ -1,0 +1,39 @@
+"""From what the user gives for a game's agents to the players of a `Lineup`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from upslope.core.errors import UpslopeError, brief, unknown_name
+from upslope.envs.games.lineup import RANDOM, Lineup, Player
+from upslope.envs.registry import load_object
+from upslope.inference.policy import Policy, load, parts_of
+
+
+def player_of(given: Any, agent: str | None, *, sample: bool) -> Player:
+    """Of a game's joint policy, the agent's own is taken."""
+    if isinstance(given, str) and ".py:" in given:
+        given = load_object(given)
+    elif isinstance(given, str | os.PathLike) and given != RANDOM:
+        given = load(given)
+    if isinstance(given, Policy):
+        if parts_of(given).game:
+            if agent not in (agents := given.agents):
+                raise unknown_name("agent of that policy:", agent, agents)
+            given = agents[str(agent)]
+    elif not (callable(given) or (isinstance(given, str) and given == RANDOM)):
+        raise UpslopeError(
+            f"{agent or 'An agent'} must be played by a Policy or its file, a function or "
+            f'"random", not by {brief(given)}.'
+        )
+    return Player(given, sample)
+
+
+def complete_lineup(given: Any, *, sample: bool, opening_moves: int = 0) -> Lineup:
+    """For playing: `given` maps agents to their players, is a joint policy, or plays them all."""
+    if isinstance(given, Policy) and parts_of(given).game:
+        given = given.agents
+    if not isinstance(given, Mapping):
+        return Lineup(others=player_of(given, None, sample=sample), opening_moves=opening_moves)
+    players = {str(x): player_of(y, str(x), sample=sample) for x, y in given.items()}
+    return Lineup(players=players, is_complete=True, opening_moves=opening_moves)
