@@ -38,11 +38,10 @@ _BSUITE = {
     "learning_rate": 3e-3,
     "max_grad_norm": 5.0,
     "entropy_weight": 0.01,  # bsuite has none, and then some runs stop exploring too early.
-    "normalize_observations": False,
     "normalize_advantages": False,
     "scale_rewards": False,
 }
-"""bsuite's recurrent actor-critic. The budgets are its 10,000 episodes, at the default sizes."""
+"""bsuite's recurrent actor-critic, with normalized observations. Budgets are 10,000 episodes."""
 
 _CARTPOLE = {"learning_rate": Linear(1e-3, 0), "normalize_advantages": False}
 """Once every episode scores 500, standardised advantages are noise that some seeds follow."""
