@@ -21,6 +21,7 @@ nav:
       - sets.md
       - goals.md
       - constraints.md
+      - multi-agent.md
       - baselines.md
       - data.md
       - curiosity.md

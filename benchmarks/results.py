@@ -31,7 +31,7 @@ def write(tables: dict[str, Any]) -> None:
     FILE.write_text(text + "\n", encoding="utf-8")
 
 
-def record(name: str, *cells: object, cores: int | None = None) -> None:
+def record(name: str, *cells: object, cores: int | None = None, on: str | None = None) -> None:
     """Print a row, and store it in the table `name` in place of the row with the same key."""
     shown = [re.sub(r"(?<![\w.])-(?=\d)", "\N{MINUS SIGN}", str(cell)) for cell in cells]
     print(f"{name}: {' | '.join(shown)}", flush=True)
@@ -40,7 +40,7 @@ def record(name: str, *cells: object, cores: int | None = None) -> None:
     if len(shown) != len(columns):
         raise ValueError(f"The table {name} has the columns {columns}.")
     index = next((i for i, x in enumerate(rows) if x["cells"][:keys] == shown[:keys]), len(rows))
-    rows[index : index + 1] = [{"cells": shown, "on": hardware(cores)}]
+    rows[index : index + 1] = [{"cells": shown, "on": on or hardware(cores)}]
     write(tables)
 
 

@@ -28,7 +28,11 @@ _ENVIRONMENTS = {"ale-py", "Box2D", "gymnasium", "minigrid", "mujoco", "popgym"}
 _REQUIREMENTS = {
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", *_JAX],
     "d3rlpy": ["torch==2.13.0", "d3rlpy==2.8.1"],
-    "rllib": ["torch==2.13.0", *(f"ray[rllib]=={x.version}" for x in distributions(name="ray"))],
+    "rllib": [
+        "torch==2.13.0",
+        *(f"ray[rllib]=={x.version}" for x in distributions(name="ray")),
+        *(f"{x.name}=={x.version}" for x in distributions() if x.name in ("mpe2", "pettingzoo")),
+    ],
     "baselines": [
         "torch==2.13.0",
         "stable-baselines3==2.9.2",

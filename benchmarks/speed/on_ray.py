@@ -31,11 +31,10 @@ def scaling(rounds: int) -> bool:
     return judge("8 actors / 1", ratios, 6)
 
 
-def beside_rllib(agent: str, rounds: int) -> bool:
-    speed, rival, ratios = race(f"ray-{agent}", ["rllib"], rounds)
-    title = f"{agent.upper()}, Python CartPole, 2 actors"
-    record("ray", title, f"{speed:,.0f}", rival, median_and_range(ratios, 1), rounds)
-    return judge("upslope / RLlib", ratios, 2)
+def beside_rllib(job: str, title: str, target: float, rounds: int) -> bool:
+    speed, rival, ratios = race(f"ray-{job}", ["rllib"], rounds)
+    record("ray", f"{title}, 2 actors", f"{speed:,.0f}", rival, median_and_range(ratios, 1), rounds)
+    return judge("upslope / RLlib", ratios, target)
 
 
 def memory(_: int) -> bool:
@@ -60,8 +59,9 @@ def main() -> int:
         "scaling": scaling,
         "memory": memory,
         "cost": cost,
-        "impala": partial(beside_rllib, "impala"),
-        "ppo": partial(beside_rllib, "ppo"),
+        "impala": partial(beside_rllib, "impala", "IMPALA, Python CartPole", 2),
+        "ppo": partial(beside_rllib, "ppo", "PPO, Python CartPole", 2),
+        "spread": partial(beside_rllib, "spread", "PPO, 3 agents of `simple_spread`", 3),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(workloads))

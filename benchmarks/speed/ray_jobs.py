@@ -113,14 +113,14 @@ def memory(library: str, seed: int) -> dict[str, float]:
     return {"early": max(sizes[10:20]), "late": max(sizes[-10:])}
 
 
-def _rllib(config: Any, seed: int, **training: Any) -> dict[str, float]:
+def _rllib(config: Any, seed: int, env: str = CARTPOLE, **training: Any) -> dict[str, float]:
     """The transitions sampled per second, over 15 seconds that follow the first 5."""
     import ray
 
     ray.init("local", num_cpus=WORKERS + 2, include_dashboard=False)
     network = {"fcnet_hiddens": [64, 64], "fcnet_activation": "tanh", "vf_share_layers": False}
     algorithm = (
-        config.environment(CARTPOLE)
+        config.environment(env)
         .env_runners(
             num_env_runners=WORKERS,
             num_envs_per_env_runner=ENVS_EACH,
@@ -166,4 +166,24 @@ def ppo(library: str, seed: int) -> dict[str, float]:
     return timed(agent, CARTPOLE, WORKERS, seed, 300 * BATCH)
 
 
-JOBS = {f"ray-{job.__name__}": job for job in (waiting, cost, memory, impala, ppo)}
+def spread(library: str, seed: int) -> dict[str, float]:
+    """The same PPO for three agents that share a policy. A step is three decisions."""
+    from mpe2.simple_spread_v4 import parallel_env
+
+    if library == "rllib":
+        from ray.rllib.algorithms.ppo import PPOConfig
+        from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
+        from ray.tune import register_env
+
+        register_env("spread", lambda _: ParallelPettingZooEnv(parallel_env()))
+        config = PPOConfig().multi_agent(policies={"all"}, policy_mapping_fn=lambda *_, **__: "all")
+        found = _rllib(config, seed, "spread", num_epochs=4, minibatch_size=256, use_kl_loss=False)
+        return {"value": 3 * found["value"]}
+    import upslope as up
+
+    shape = {"num_envs": WORKERS * ENVS_EACH, "rollout_steps": STEPS}
+    agent = up.PPO(**shape, epochs=4, minibatch_size=256, learning_rate=3e-4)
+    return timed(agent, parallel_env, WORKERS, seed, 3 * 60 * BATCH)
+
+
+JOBS = {f"ray-{job.__name__}": job for job in (waiting, cost, memory, impala, ppo, spread)}

@@ -132,6 +132,8 @@ def build_joint(
     addons, teams = [x for x in addons if x is not self_play], {}
     for addon in (x for x in addons if x.refuses_games):
         raise UpslopeError(f"A game cannot take {type(addon).__name__}: {addon.refuses_games}.")
+    if agent.member is not agent:
+        raise UpslopeError("A game cannot take DiCE: its members divide the environments.")
     views = [TeamView(game, name, spaces) for name, _ in game.teams]
     known = {key for view in views for key in view.keys}
     for key in (x for x in agent.values()["critic_only"] if x not in known):

@@ -6,6 +6,7 @@ api.md and command-line.md are written whole. On other pages, what lies between
 
 import argparse
 import dataclasses
+import functools
 import importlib
 import inspect
 import re
@@ -133,7 +134,7 @@ def all_members(kind):
                     name + signature(getattr(kind, name)),
                     inspect.getdoc(getattr(kind, name)),
                 )
-            elif isinstance(value, property):
+            elif isinstance(value, property | functools.cached_property):
                 found[name] = name, value.__doc__
     return found
 

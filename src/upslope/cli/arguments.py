@@ -13,16 +13,21 @@ from upslope.core.errors import UpslopeError
 from upslope.envs import grid_task
 from upslope.envs.registry import load_object
 from upslope.inference.evaluate import arguments_for
+from upslope.inference.game_players import with_players
 from upslope.inference.policy import Policy, load_with_code, parts_of
 from upslope.io import serialization
 from upslope.io.config_file import ARGUMENTS, read_config
-from upslope.io.run_folder import BEST, POLICY, policy_files
+from upslope.io.run_folder import BEST, CONFIG, POLICY, policy_files
 from upslope.registry import AGENTS, given_agent
 from upslope.runners.devices import Devices
+from upslope.training.games import fixed_players
 from upslope.training.run_config import RunConfig, check_no_recorded_code
 
 AGENT = f"auto, which chooses one; one of {', '.join(AGENTS)}; or your own, as file.py:Name."
-ENV = "A Gymnasium id, module:Id-v0, file.py:Name, gymnax/Name or a map in a .txt file."
+ENV = (
+    "A Gymnasium or PettingZoo id, module:Id-v0, file.py:Name, gymnax/Name, pgx/name or a map in a "
+    ".txt file."
+)
 _ENV_KWARGS = "Arguments for the environment, as in '{size: 5}'."
 DATA = "A .csv or .parquet table, a folder in Minari's format, or minari:ID."
 QUIET = "Show no progress."
@@ -38,6 +43,16 @@ def add_evaluation_flags(parser: Parser) -> None:
     parser.flag("eval_env", "Another environment to evaluate on.", "ENV")
     parser.flag("eval_env_kwargs", "Its arguments; or without one, changes to env_kwargs.", "YAML")
     parser.flag("eval_reset_options", "The options of every reset in evaluations.", "YAML")
+
+
+def add_teams_flag(parser: Parser) -> None:
+    example = "'{red: [red_0, red_1], blue: {agents: [blue_0], player: random}}'"
+    parser.flag("teams", f"In a game, who shares a policy or is fixed, as in {example}.", "YAML")
+
+
+def add_player_flag(parser: Parser) -> None:
+    doc = "In a game, who plays an agent: random, a policy's file or FILE.py:NAME. Give any number."
+    parser.flag("player", doc, "AGENT=PLAYER", action="append")
 
 
 def add_columns_flag(parser: Parser) -> None:
@@ -67,7 +82,7 @@ def create_devices(arguments: Sequence[str]) -> None:
 
 def with_objects(given: dict[str, Any]) -> dict[str, Any]:
     """Flags with the values that text cannot be. Only the command line may name code to import."""
-    for name in given.keys() & {*ARGUMENTS, "space", "columns"}:
+    for name in given.keys() & {*ARGUMENTS, "space", "columns", "teams"}:
         given[name] = parse_yaml(name, given[name])
     if given.get("sets", "").lstrip().startswith(("{", "[")):
         given["sets"] = parse_yaml("sets", given["sets"])
@@ -75,11 +90,28 @@ def with_objects(given: dict[str, Any]) -> dict[str, Any]:
         raise UpslopeError("--sets takes keys, or YAML such as '{key: jobs, action: true}'.")
     for name in given.keys() & set(serialization.CODE_SETTINGS):
         given[name] = None if given[name].lower() == "none" else load_object(given[name])
+    if "player" in given:
+        given["player"] = dict(map(_player, given["player"]))
     if "agent" in given:
         given["agent"] = given_agent(given["agent"])
     if "addons" in given:
         given["addons"] = load_object(given["addons"])
     return given
+
+
+def _player(text: str) -> tuple[str, str]:
+    agent, _, player = text.partition("=")
+    if not player:
+        raise UpslopeError(f"--player takes AGENT=PLAYER, as in player_1=random, not {text!r}.")
+    return agent, player
+
+
+def players_of(policy: Policy, file: Path, given: Mapping[str, Any]) -> Any:
+    """A saved policy with the fixed players of its run, and those that the flags name."""
+    config = file.resolve().parents[1] / CONFIG
+    is_in_run = parts_of(policy).game and config.is_file()
+    fixed = fixed_players(read_config(config).get("teams")) if is_in_run else {}
+    return with_players(policy, fixed | given.get("player", {}))
 
 
 def environment_of(policy: Policy, given: Mapping[str, Any]) -> tuple[Any, Any]:

@@ -19,12 +19,15 @@ from upslope.cli.arguments import (
     add_columns_flag,
     add_environment_flags,
     add_evaluation_flags,
+    add_player_flag,
     add_policy_flags,
     add_table_flags,
+    add_teams_flag,
     columns_of,
     create_devices,
     environment_of,
     new_folder,
+    players_of,
     saved_policies,
     taken,
     with_objects,
@@ -78,6 +81,7 @@ def run_train(arguments: Sequence[str]) -> None:
     parser.flag("init", "A policy to start from.", "FILE")
     add_environment_flags(parser)
     add_evaluation_flags(parser)
+    add_teams_flag(parser)
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     addon_flags.add(parser)
     parser.flag("quiet", QUIET, action="store_true")
@@ -125,6 +129,7 @@ def run_resume(arguments: Sequence[str]) -> None:
     parser.flag("env", "The environment, if it was your own code.", "ENV")
     add_environment_flags(parser)
     add_evaluation_flags(parser)
+    add_teams_flag(parser)
     add_code_flags(parser)
     parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
     parser.flag("quiet", QUIET, action="store_true")
@@ -153,6 +158,7 @@ def run_eval(arguments: Sequence[str]) -> None:
     """A run folder is evaluated seed by seed, on the same episodes."""
     parser = Parser("eval", "DIR_OR_FILE [--env ENV] [--episodes N] [--json]")
     add_policy_flags(parser, plays=True)
+    add_player_flag(parser)
     parser.flag("json", "Print one JSON object.", action="store_true")
     parser.flag("data", f"Estimate the value from logs, and play nothing. {DATA}", "DATA")
     add_table_flags(parser)
@@ -171,7 +177,7 @@ def run_eval(arguments: Sequence[str]) -> None:
     for file, policy in saved_policies(given):
         env, _ = environment_of(policy, given)
         own: dict[str, Any] = {name: given.get(name) for name in ("env_kwargs", "reset_options")}
-        results[file] = evaluate(policy, env, **own, **options)
+        results[file] = evaluate(players_of(policy, file, given), env, **own, **options)
     returns = np.concatenate([result.returns for result in results.values()])
     tables = list(map(by_metric, results.values()))
     names = [name for name in tables[0] if "/" in name and all(name in x for x in tables)]
@@ -198,7 +204,7 @@ def run_eval(arguments: Sequence[str]) -> None:
 
 
 def _print_estimates(given: dict[str, Any], options: dict[str, Any]) -> None:
-    for name in given.keys() & {"env", "env_kwargs", "reset_options"}:
+    for name in given.keys() & {"env", "env_kwargs", "reset_options", "player"}:
         raise UpslopeError(f"--{name.replace('_', '-')} has no effect with --data. Leave it out.")
     policies = dict(saved_policies(given))
     first = next(iter(policies.values()))
@@ -250,4 +256,7 @@ def _summarise(run: Run) -> None:
         if not any("eval/return" in row for row in rows):
             scores.append("not evaluated (use upslope eval)")
         print(f"Seed {seed}: {', '.join([steps, *scores])}")
+        last = {name: x for row in rows for name, x in row.items()}
+        for name in (x for x in last if x.startswith(("eval/return/", "eval/vs_random/"))):
+            print(f"  {name}: {last[name]:.6g}")
     print(f"The run is in {run.path}")

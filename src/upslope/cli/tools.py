@@ -15,22 +15,25 @@ from upslope.cli.arguments import (
     add_code_flags,
     add_environment_flags,
     add_evaluation_flags,
+    add_player_flag,
     add_policy_flags,
     add_table_flags,
     columns_of,
     environment_of,
     new_folder,
+    players_of,
     saved_policies,
     taken,
     with_objects,
 )
 from upslope.cli.parser import Parser
-from upslope.core.errors import UpslopeError
+from upslope.core.errors import UpslopeError, unknown_name
 from upslope.data import minari_format
 from upslope.data.dataset import names_data
 from upslope.envs.registry import load_object
 from upslope.inference.collect import collect
 from upslope.inference.evaluation import EvalOptions
+from upslope.inference.policy import parts_of
 from upslope.nets.encoder import EncoderConfig
 from upslope.tools.check import CheckOptions, check
 from upslope.tools.export.api import export
@@ -143,6 +146,7 @@ def run_report(arguments: Sequence[str]) -> None:
     parser.flag("env", f"{ENV} Default: what the first run's evaluations play.", "ENV")
     add_environment_flags(parser)
     add_code_flags(parser)
+    add_player_flag(parser)
     parser.flag("minimize", "Lower is better, as for a cost.", action="store_true")
     parser.flag("one_panel", "Compare all runs in one panel.", action="store_true")
     parser.fields(ReportOptions(), "options")
@@ -163,13 +167,15 @@ def run_record(arguments: Sequence[str]) -> None:
     """Of a run, the first seed's policy is played."""
     parser = Parser("record", "DIR_OR_FILE --out FILE [--env ENV]")
     add_policy_flags(parser, plays=True)
+    add_player_flag(parser)
     parser.flag("out", "A file that ends in .gif or .mp4.", "FILE", required=True)
     parser.fields(RecordOptions(), "options")
     given = with_objects(parser.read(arguments))
-    _, policy = next(saved_policies(given))
+    file, policy = next(saved_policies(given))
     env, env_kwargs = environment_of(policy, given)
+    players = players_of(policy, file, given)
     own = {"env_kwargs": env_kwargs, "reset_options": given.get("reset_options")}
-    result = record(policy, env, given["out"], **own, **taken(given, RecordOptions))
+    result = record(players, env, given["out"], **own, **taken(given, RecordOptions))
     print(f"Wrote {given['out']}: {result.lengths.sum():,} steps, mean return {result.mean:.6g}")
 
 
@@ -180,5 +186,14 @@ def run_export(arguments: Sequence[str]) -> None:
     parser.flag("out", "A file that ends in .onnx.", "FILE", required=True)
     doc = "Give the model the input mask. Default: if training met one outside the observation."
     parser.flag("mask", doc, "BOOL", nargs="?", const="true")
+    parser.flag("for", "Of a game's policy, the agent or the team to write.", "NAME")
     given = with_objects(parser.read(arguments))
-    print(export(next(saved_policies(given))[1], given["out"], mask=given.get("mask")))
+    _, policy = next(saved_policies(given))
+    if "for" in given or parts_of(policy).game:
+        parts = policy.teams | policy.agents
+        if "for" not in given:
+            raise UpslopeError(f"A game's policy needs --for and one of: {', '.join(parts)}.")
+        if given["for"] not in parts:
+            raise unknown_name("agent or team", given["for"], parts)
+        policy = parts[given["for"]]
+    print(export(policy, given["out"], mask=given.get("mask")))

@@ -59,6 +59,12 @@ class Game:
         teams = tuple(members for _, members in self.teams)
         return teams if len(teams) > 1 else tuple((agent,) for agent in self.learners)
 
+    @property
+    def description(self) -> str:
+        teams = "; ".join(f"{name} ({', '.join(members)})" for name, members in self.teams)
+        fixed = ", ".join(agent for agent in self.agents if agent not in self.learners)
+        return f"Each of these teams learns one policy: {teams}." + (fixed and f" Fixed: {fixed}.")
+
     def observation_space(self, own: Mapping[str, Any], state: Any = None) -> gym.spaces.Dict:
         """The joint space, from each learning agent's own and any global state's."""
         count, number = len(self.agents), gym.spaces.Box(-np.inf, np.inf, (1,))

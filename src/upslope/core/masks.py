@@ -126,6 +126,8 @@ def _find(leaf: Leaf, mask: Any) -> Any:
 def _flags(mask: Any, name: str, size: int, lead: tuple[int, ...], xp: ModuleType) -> Any:
     if mask is None:
         return xp.ones((*lead, size), bool)
+    if type(mask) is np.ndarray and xp is np and mask.dtype == bool and mask.shape == (*lead, size):
+        return mask.copy()
     try:
         flat = _ravel(mask, lead, xp)
     except (TypeError, ValueError):

@@ -81,8 +81,13 @@ class Leaf:
 
     @property
     def plain_shape(self) -> tuple[int, ...] | None:
-        """The shape of an array that, in the stored dtype, needs no `conform`."""
+        """The shape of an array that, in one of `plain_dtypes`, needs no `conform`."""
         return self.shape if self.offset is None else None
+
+    @cached_property
+    def plain_dtypes(self) -> frozenset[np.dtype[Any]]:
+        """Those whose every value the stored dtype holds."""
+        return frozenset(x for x in map(np.dtype, "?bBhHiIefd") if np.can_cast(x, self.stored))
 
     def shifted(self, values: Any, sign: int) -> Any:
         """NumPy or JAX values [..., *shape], plus or minus any offset in their own precision."""

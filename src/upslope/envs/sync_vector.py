@@ -211,7 +211,7 @@ class SyncVectorEnv:
             if (
                 type(value) is np.ndarray
                 and value.shape == leaf.plain_shape
-                and value.dtype == leaf.stored
+                and value.dtype in leaf.plain_dtypes
             ):
                 batch[i] = value
             else:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from upslope.config.fields import Config, setting
 from upslope.core.errors import UpslopeError
-from upslope.core.game import DECISIONS, INFO, OUTCOMES, RETURN, Game, outcomes
+from upslope.core.game import DECISIONS, INFO, OUTCOMES, RETURN, Game, is_zero_sum, outcomes
 from upslope.core.observation_keys import Key
 
 SUCCESS_KEYS = "is_success", "success"
@@ -96,18 +96,6 @@ class Evaluation:
         """The share that it lost."""
         return self._share("losses")
 
-    def by_agent(self, game: Game) -> "Evaluation":
-        """An evaluation of a game's joint environment, with its info shared out to `agents`."""
-        if not len(self.returns):
-            return self
-        returns = np.stack([self.info[f"{RETURN}/{agent}"] for agent in game.agents], axis=-1)
-        agents, results = {}, outcomes(returns)
-        for i, agent in enumerate(game.agents):
-            lengths, own = self.info[f"{DECISIONS}/{agent}"].astype(np.int64), f"{INFO}/{agent}/"
-            info = {x.removeprefix(own): y for x, y in self.info.items() if x.startswith(own)}
-            agents[agent] = Evaluation(returns[:, i], lengths, info, outcomes=results[:, i])
-        return replace(self, info={}, first_episode={}, agents=agents)
-
     def _share(self, name: str) -> float:
         if self.outcomes is None:
             raise UpslopeError(f'Only an agent of a game has {name}, as in agents["player_0"].')
@@ -120,12 +108,32 @@ class Evaluation:
         return f"Evaluation(mean={self.mean:.6g}, episodes={len(self.returns)})"
 
 
+def by_agent(joint: Evaluation, game: Game) -> Evaluation:
+    """An evaluation of a game's joint environment, with its info shared out to `agents`."""
+    if not len(joint.returns):
+        return joint
+    returns = np.stack([joint.info[f"{RETURN}/{agent}"] for agent in game.agents], axis=-1)
+    agents, results = {}, outcomes(returns)
+    for i, agent in enumerate(game.agents):
+        lengths, own = joint.info[f"{DECISIONS}/{agent}"].astype(np.int64), f"{INFO}/{agent}/"
+        info = {x.removeprefix(own): y for x, y in joint.info.items() if x.startswith(own)}
+        agents[agent] = Evaluation(returns[:, i], lengths, info, outcomes=results[:, i])
+    return replace(joint, info={}, first_episode={}, agents=agents)
+
+
 def by_metric(result: Evaluation) -> dict[str, NDArray[np.float64]]:
     """Each quantity with one value per episode, under the name that metrics give it."""
+    returns = np.array([own.returns for own in result.agents.values()]).T
+    contestants = result.agents if is_zero_sum(returns) and returns.any() else {}
     return {
         "return": result.returns,
         "length": result.lengths.astype(np.float64),
         **{f"info/{name}": values for name, values in result.info.items()},
         **{f"cost/{key}": values for key, values in result.costs.items()},
         **{f"return/{agent}": own.returns for agent, own in result.agents.items()},
+        **{
+            f"{name}/{agent}": np.asarray(own.outcomes == value, np.float64)
+            for agent, own in contestants.items()
+            for name, value in OUTCOMES.items()
+        },
     }

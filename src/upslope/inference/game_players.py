@@ -29,6 +29,11 @@ def player_of(given: Any, agent: str | None, *, sample: bool) -> Player:
     return Player(given, sample)
 
 
+def with_players(policy: Policy, players: Mapping[str, Any]) -> Policy | dict[str, Any]:
+    """What `evaluate` takes, for a policy and any players that join or replace its agents."""
+    return policy.agents | dict(players) if players else policy
+
+
 def complete_lineup(given: Any, *, sample: bool, opening_moves: int = 0) -> Lineup:
     """For playing: `given` maps agents to their players, is a joint policy, or plays them all."""
     if isinstance(given, Policy) and parts_of(given).game:

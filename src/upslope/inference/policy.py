@@ -28,7 +28,7 @@ from upslope.core.validation import Validator
 from upslope.envs import atari
 from upslope.envs.jax_vector import conform_traced
 from upslope.inference import queries
-from upslope.inference.agents_of_games import by_agent
+from upslope.inference.agents_of_games import by_agent, by_team
 from upslope.inference.policy_data import (
     BatchedPolicy,
     PolicyData,
@@ -63,9 +63,17 @@ class Policy:
     @functools.cached_property
     def agents(self) -> dict[str, "Policy"]:
         """Of a multi-agent game's joint policy: a policy for each learning agent's observations."""
+        return {name: Policy(own) for name, own in by_agent(self._joint("agents")).items()}
+
+    @functools.cached_property
+    def teams(self) -> dict[str, "Policy"]:
+        """Of a joint policy: each team's, which takes a member's index under "agent_id"."""
+        return {name: Policy(own) for name, own in by_team(self._joint("teams")).items()}
+
+    def _joint(self, wanted: str) -> PolicyData:
         if not self._trained.game:
-            raise UpslopeError("Only the joint policy of a multi-agent game has agents.")
-        return {name: Policy(own) for name, own in by_agent(self._trained).items()}
+            raise UpslopeError(f"Only the joint policy of a multi-agent game has {wanted}.")
+        return self._trained
 
     @property
     def observation_space(self) -> gym.Space[Any]:

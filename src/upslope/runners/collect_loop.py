@@ -116,9 +116,11 @@ class Collector:
                 self._columns = Columns(self.batch.size, length)
                 for row in rows:
                     self._columns.add(row, True)
+                    self._columns.fill()
             rows.append((self.timestep, action, extras, stepped.step_result, carry))
             if self._columns:
                 self._columns.add(rows[-1], stepped.real, idle_has_crashed=True)
+                self._columns.fill()
             self.timestep = stepped.timestep
         if rows:  # Earlier results were checked above, or as the next timestep.
             self._check(rows[-1][3])

@@ -5,6 +5,7 @@ takes the next episode of an environment that is ahead, so that no transition is
 a step for each reset of the others, and its backlog is shared out when its episode ends.
 """
 
+import itertools
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,13 +35,19 @@ class Columns:
         self._length = length
         self._open = [_Episode(env) for env in range(size)]
         self._reading = list(self._open)
-        self._waiting: list[_Episode] = []
+        self._waiting: dict[_Episode, None] = {}
+        """Those that no column has begun, oldest first."""
+        self._waiting_by_env: list[list[_Episode]] = [[] for _ in range(size)]
         self._columns: list[list[tuple[Row, int]]] = [[] for _ in range(size)]
         self._rows = 0
 
     @property
     def are_full(self) -> bool:
         return all(len(column) == self._length for column in self._columns)
+
+    def holds(self, spare_rows: int = 0) -> bool:
+        """Whether there are rows enough for a rollout, with so many to spare for each column."""
+        return self._rows >= len(self._columns) * (self._length + spare_rows)
 
     def add(self, row: Row, real: Any, *, idle_has_crashed: bool = False) -> None:
         """Add a step, in which the environments that are not `real` made no transition."""
@@ -55,7 +62,6 @@ class Columns:
                     self._end(env)
             elif idle_has_crashed:
                 self.cut(env)
-        self._fill()
 
     def cut(self, env: int) -> None:
         """Truncate an environment's episode, if one is under way."""
@@ -68,13 +74,13 @@ class Columns:
 
         Whole episodes cannot fill them if some streams fall silent while others go on and on.
         """
-        if self.are_full or self._rows < len(self._columns) * (self._length + spare_rows):
+        if not self.holds(spare_rows):
             return
         while dry := [i for i, x in enumerate(self._columns) if len(x) < self._length]:
             if not any(episode.rows for episode in self._waiting):
                 self._release(max(range(len(self._reading)), key=self._backlog))
             self._release(dry[0])
-            self._fill()
+            self.fill()
 
     def take(self) -> tuple[Any, Any]:
         """The rollout's rows, and the carry before each column's first."""
@@ -92,10 +98,11 @@ class Columns:
         )
         self._columns = [[] for _ in self._columns]
         self._rows -= steps.size
-        self._fill()
+        self.fill()
         return stacked, carry
 
-    def _fill(self) -> None:
+    def fill(self) -> None:
+        """Move the rows that have been added into the columns."""
         for index, column in enumerate(self._columns):
             while len(column) < self._length:
                 episode = self._reading[index]
@@ -103,15 +110,26 @@ class Columns:
                     column.append((episode.rows.popleft(), episode.env))
                     if episode.is_cut:
                         column[-1][0][0].first[episode.env], episode.is_cut = True, False
-                elif episode.is_over and (ready := [x for x in self._waiting if x.rows]):
-                    self._reading[index] = next((x for x in ready if x.env == index), ready[0])
-                    self._waiting.remove(self._reading[index])
+                elif episode.is_over and (following := self._next_for(index)):
+                    self._reading[index] = following
                 else:
                     break
 
+    def _next_for(self, index: int) -> _Episode | None:
+        """Take the oldest episode that has rows, from the column's own environment if possible."""
+        waiting = itertools.chain(self._waiting_by_env[index], self._waiting)
+        if episode := next((x for x in waiting if x.rows), None):
+            del self._waiting[episode]
+            self._waiting_by_env[episode.env].remove(episode)
+        return episode
+
+    def _wait(self, episode: _Episode) -> None:
+        self._waiting[episode] = None
+        self._waiting_by_env[episode.env].append(episode)
+
     def _end(self, env: int) -> None:
         self._open[env].is_over, self._open[env] = True, _Episode(env)
-        self._waiting.append(self._open[env])
+        self._wait(self._open[env])
 
     def _backlog(self, index: int) -> int:
         return len(self._reading[index].rows)
@@ -121,6 +139,6 @@ class Columns:
         episode, self._reading[index] = self._reading[index], _Episode(-1, is_over=True)
         if episode.rows or not episode.is_over:
             episode.is_cut = True
-            self._waiting.append(episode)
+            self._wait(episode)
             for row, env in self._columns[index][-1:]:
                 row[3].truncated[env] |= ~row[3].terminated[env]

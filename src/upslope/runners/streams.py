@@ -49,6 +49,8 @@ class Streams:
             for stream in np.flatnonzero(starts).tolist():  # A crash leaves an episode unfinished.
                 self._columns.cut(stream)
             self._columns.add(jax.tree.unflatten(structure, [x[t] for x in leaves]), real[t])
+        if self._columns.holds():  # Any sooner, a column would take what another is about to need.
+            self._columns.fill()
         has_history = any(x.size for x in jax.tree.leaves(carry))
         self._columns.share_out(_SPARE_ROWS_WITH_HISTORY if has_history else _SPARE_ROWS)
         return int(real.sum())

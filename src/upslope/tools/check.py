@@ -14,10 +14,12 @@ from upslope.backend.cache import configure_jax
 from upslope.config.agent_config import AgentConfig
 from upslope.config.fields import Config, setting
 from upslope.core.errors import UpslopeError
+from upslope.core.game import OBSERVATION, RETURN, STATE, Game, is_zero_sum
 from upslope.core.masks import MaskLayout
 from upslope.core.observation_keys import ObservationKeys, Set
 from upslope.core.spaces import Leaf, Space, Spaces, Tree
 from upslope.data.dataset import Dataset, as_dataset, contents_of, names_data, spaces_for
+from upslope.envs.games.lineup import Lineup
 from upslope.envs.observed import ObservedEnv, Watch
 from upslope.envs.probing import Probe, has_one_start, probe
 from upslope.envs.random_play import random_steps
@@ -26,7 +28,7 @@ from upslope.envs.sync_vector import SyncVectorEnv
 from upslope.envs.vector_env import Episode, EpisodeStatistics, VectorEnv
 from upslope.learning.offline import Offline
 from upslope.nets.encoder import observation_keys
-from upslope.registry import AGENTS, ONLINE_AGENTS, build
+from upslope.registry import AGENTS, ONLINE_AGENTS, built
 from upslope.tools.check_data import action_coverage, data_warnings, summary_of
 
 _MOST_SECONDS, _REPEATED_STEPS = 20, 200
@@ -61,7 +63,7 @@ class Checkup:
     coverage: Mapping[str, float] = field(default_factory=dict)
     """Of a data set: by key, the share of the actions' choices or range that it holds."""
     summary: tuple[str, ...] = ()
-    """Of a data set: lines about its episodes, their returns and that coverage."""
+    """Lines about a data set's episodes, returns and coverage, or a game's teams and returns."""
 
     @property
     def ok(self) -> bool:
@@ -100,7 +102,7 @@ def check(
 ) -> Checkup:
     """Play `steps` random legal actions, or for 20 seconds, and list what looks wrong.
 
-    `ignore` and `sets` are as an agent would have them. `env` may be a `Dataset` instead.
+    `ignore` and `sets` are as an agent would have them. `env` may be a game or a `Dataset`.
     """
     keys = observation_keys({"ignore": ignore, "sets": sets})
     options = CheckOptions(steps=steps, seed=seed)
@@ -108,7 +110,7 @@ def check(
     try:
         if names_data(env):
             return _data_checkup(as_dataset(env), keys)
-        env_spec = resolve(env, env_kwargs, False, keys, reset_options)
+        env_spec = resolve(env, env_kwargs, False, keys, reset_options, Lineup)
     except UpslopeError as error:
         return Checkup((Finding("error", "refused", str(error)),))
     with contextlib.closing(env_spec):
@@ -134,11 +136,11 @@ def _data_checkup(data: Dataset, keys: ObservationKeys) -> Checkup:
 
 def _checkup(env_spec: EnvSpec, options: CheckOptions) -> Checkup:
     found = probe(env_spec)
-    env_spec = found.source
-    reuse, summary = _Reuse(), _Summary(env_spec.spaces.observation)
+    env_spec, game = found.source, found.source.game
+    reuse, summary = _Reuse(), _Summary(env_spec.spaces.observation, game)
     findings, agents = (
         list(_of_bounds(env_spec.spaces.action)),
-        _fitting(env_spec.spaces, ONLINE_AGENTS),
+        _fitting(env_spec.spaces, ONLINE_AGENTS, game),
     )
     try:
         with _watched_env(env_spec, reuse.watch) as batch:
@@ -155,7 +157,15 @@ def _checkup(env_spec: EnvSpec, options: CheckOptions) -> Checkup:
         summary.steps / summary.seconds,
         summary.mean_return(),
         summary.masked if MaskLayout(env_spec.spaces.action).size else None,
+        summary=tuple(_of_game(game, summary)) if game else (),
     )
+
+
+def _of_game(game: Game, summary: "_Summary") -> Iterator[str]:
+    yield game.description
+    if summary.episodes:
+        means = zip(game.agents, summary.returns_by_agent().mean(axis=0), strict=True)
+        yield f"Returns of random play: {', '.join(f'{name} {x:.5g}' for name, x in means)}"
 
 
 @contextlib.contextmanager
@@ -175,8 +185,9 @@ def _watched_env(env_spec: EnvSpec, watch: Watch) -> Iterator[VectorEnv]:
 class _Summary:
     """The range of every number, and how each episode ended."""
 
-    def __init__(self, space: Space) -> None:
-        self.boxes = [leaf for leaf in space.leaves if leaf.kind == "box" and leaf.size]
+    def __init__(self, space: Space, game: Game | None) -> None:
+        seen = [x for x in space.leaves if not game or x.path[0] in (OBSERVATION, STATE)]
+        self.game, self.boxes = game, [leaf for leaf in seen if leaf.kind == "box" and leaf.size]
         self.lows = [np.full(leaf.shape, np.inf) for leaf in self.boxes]
         self.highs = [np.full(leaf.shape, -np.inf) for leaf in self.boxes]
         self.episodes: list[Episode] = []
@@ -200,7 +211,8 @@ class _Summary:
             self.terminated += [
                 bool(step_result.terminated[episode.env_index]) for episode in ended
             ]
-            self.largest_reward = max(self.largest_reward, abs(step_result.reward).max())
+            rewards = step_result.next_obs["reward"] if self.game else step_result.reward
+            self.largest_reward = max(self.largest_reward, np.abs(jax.tree.leaves(rewards)).max())
             self.seconds += seconds if self.batch_steps or options.steps == 1 else 0  # It compiles.
             self.masked |= not stepped.timestep.mask.all()
             self.batch_steps += 1
@@ -214,6 +226,11 @@ class _Summary:
             by_env[episode.env_index].append(episode.total_reward)
         count = min(map(len, by_env))
         return float(np.mean([returns[:count] for returns in by_env])) if count else None
+
+    def returns_by_agent(self) -> Any:
+        """[episodes, agents], with no agents outside a game."""
+        agents = self.game.agents if self.game else ()
+        return np.array([[x.info[f"{RETURN}/{name}"] for name in agents] for x in self.episodes])
 
     def _include(self, obs: Tree) -> None:
         for index, leaf in enumerate(self.boxes):
@@ -355,6 +372,7 @@ def _of_endings(summary: _Summary, time_limit: int | None) -> Iterator[Finding]:
     longest = lengths == lengths.max()
     is_a_wall = longest.sum() >= max(3, len(lengths) / 4) and lengths.max() > 2
     is_a_wall &= summary.statistics.lengths.max() < lengths.max()
+    is_a_wall &= not is_zero_sum(summary.returns_by_agent())  # A full board is no time limit.
     if is_a_wall and np.array(summary.terminated)[longest].all():
         message = (
             f"{longest.sum()} of {len(lengths)} episodes were terminated at step {lengths.max()}, "
@@ -364,11 +382,13 @@ def _of_endings(summary: _Summary, time_limit: int | None) -> Iterator[Finding]:
         yield Finding("warning", "time-limit", message)
 
 
-def _fitting(spaces: Spaces, agents: Mapping[str, AgentConfig]) -> tuple[str, ...]:
+def _fitting(
+    spaces: Spaces, agents: Mapping[str, AgentConfig], game: Game | None = None
+) -> tuple[str, ...]:
     names = []
     for name, defaults in agents.items():
         with contextlib.suppress(UpslopeError):
             size = spaces.observation.stored_bytes
-            build(defaults.resolved(None, observation_bytes=size), spaces)
+            built(defaults.resolved(None, observation_bytes=size), spaces, game=game)
             names.append(name)
     return tuple(names)

@@ -27,6 +27,9 @@ _FEW_ACTIONS = 2
 """With so few continuous actions values are soon learned, and more updates fit rewards' noise."""
 _MOST_CHOICES = 256
 """More combinations of discrete actions than this are each tried too seldom to be valued apart."""
+_GAME_ENTROPY = 0.05
+"""Without it, agents settle on one line of play and cannot answer any other. On a Box the bonus
+would only widen the noise."""
 
 
 class Choice(NamedTuple):
@@ -83,9 +86,10 @@ class Auto(AgentConfig):
             return self.applied_to(Choice(IQL(), "there are data with rewards, and no environment"))
         return self.applied_to(Choice(BC(), "the data have no rewards"))
 
-    def choose_for_games(self) -> Choice:
+    def choose_for_games(self, spaces: Spaces) -> Choice:
         reason = "in a game, replayed experience goes stale as the other agents learn"
-        return self.applied_to(Choice(PPO(), reason))
+        has_box = any(leaf.kind == "box" for leaf in spaces.action.leaves)
+        return self.applied_to(Choice(PPO(entropy_weight=0 if has_box else _GAME_ENTROPY), reason))
 
     def applied_to(self, choice: Choice) -> Choice:
         """A choice with the user's settings."""

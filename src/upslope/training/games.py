@@ -84,6 +84,25 @@ def code_in_teams(value: Any) -> str | None:
     return next((x for x in players if isinstance(x, str) and ".py:" in x), None)
 
 
+def roles(teams: Teams | None) -> dict[str, Any]:
+    """By agent, its team and its place there, or `None` if it is fixed."""
+    return {
+        agent: None if isinstance(team, Fixed) else (name, place)
+        for name, team in (teams or {}).items()
+        for place, agent in enumerate(_members(team))
+    }
+
+
+def fixed_players(teams: Any) -> dict[str, Any]:
+    """By agent, the players among `Teams`, or among a config's those that are not code."""
+    players: dict[str, Any] = {}
+    for name, team in (teams or {}).items():
+        is_code = any(serialization.code_in(team)) or code_in_teams({name: team})
+        if not is_code and isinstance(team := _team(name, team), Fixed):
+            players |= dict.fromkeys(team.agents, team.player)
+    return players
+
+
 def lineup_of(teams: Teams | None, critic_only: Any) -> Lineup:
     named, players = {}, dict[str, Player]()
     for name, team in (teams or {}).items():
@@ -134,7 +153,6 @@ def check_game(config: Any, game: Game | None) -> None:
     refused = {
         "data": config.data is not None and "a data set holds the experience of one agent",
         "Devices": options.devices > 1 and "its rollouts are put together outside the device",
-        "DiCE": config.agent.member is not config.agent and "its members divide the environments",
         "TensorBoard's details": options.tensorboard_details
         and "they follow one agent's networks. tensorboard=True logs the scalars",
     }
@@ -154,12 +172,3 @@ def check_game_init(config: Any, init: PolicyData) -> None:
             "In a multi-agent game, init must be the joint policy of a run with the same agent, "
             "networks and teams, such as run.policy. A joint policy cannot start any other run."
         )
-
-
-def description(game: Game) -> str:
-    """For the opening message."""
-    teams = "; ".join(f"{name} ({', '.join(members)})" for name, members in game.teams)
-    fixed = [agent for agent in game.agents if agent not in game.learners]
-    return f"Each of these teams learns one policy: {teams}." + (
-        f" Fixed: {', '.join(fixed)}." if fixed else ""
-    )

@@ -13,6 +13,7 @@ from upslope.io.addon_serialization import recall_addons, record_addons
 from upslope.io.config_file import ARGUMENTS, read_config
 from upslope.io.run_folder import CONFIG, RunFolder
 from upslope.training.auto import Auto
+from upslope.training.games import roles
 from upslope.training.run_config import (
     Change,
     RunConfig,
@@ -41,7 +42,6 @@ def recorded_config(
         how = f"up.resume(path, {name}=...), or --{flag}" + " FILE.py:NAME" * name.endswith("env")
         check_no_recorded_code(values.get(name), name, how)
     values = {name: x for name, x in values.items() if name not in _placement(given)}
-    values |= {"teams": given["teams"]} if "teams" in given else {}
     recorded = {name: values.pop(name, None) for name in ("addons", *NAMED)}
     with container.header_errors(folder.path / CONFIG):
         if "agent" in values:
@@ -84,6 +84,11 @@ def continued(before: RunConfig, given: Mapping[str, Any], agent: Any = None) ->
         raise UpslopeError(
             "This run learns from its own copy of its data, and takes no env. Pass eval_env, or "
             "start a new run from its policy with init."
+        )
+    if roles(before.teams) != roles(config.teams):
+        raise UpslopeError(
+            f"This run has the teams {brief(before.teams)}, and keeps them. Only the players of "
+            "fixed agents can change."
         )
     _warn_of_another_environment(before, config)
     old, new = (

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from upslope.core.errors import UpslopeError
-from upslope.envs.games.lineup import Fixed
 from upslope.inference.policy import Policy
 from upslope.logging.metrics import Row
+from upslope.training.games import fixed_players
 from upslope.training.in_memory import InMemory
 
 
@@ -38,9 +38,7 @@ class Run:
     @property
     def agents(self) -> dict[str, Any]:
         """In a game: the first seed's final policy for each agent, or the player of a fixed one."""
-        teams = (self._kept and self._kept.config.teams) or {}
-        fixed = {x: y.player for y in teams.values() if isinstance(y, Fixed) for x in y.agents}
-        return self.policy.agents | fixed
+        return self.policy.agents | fixed_players(self._kept and self._kept.config.teams)
 
     @property
     def best(self) -> Policy:

@@ -219,7 +219,7 @@ class RunConfig:
             choice = self.agent.choose_offline(has_rewards=bool(has_rewards))
         elif self.game and not init:
             steps = self.options.steps or (None if self.options.minutes else GAME_STEPS)
-            choice = self.agent.choose_for_games()
+            choice = self.agent.choose_for_games(env_spec.spaces)
         elif init and not init.is_offline:
             sizes = dict.fromkeys(init.values().keys() & _AUTOMATIC_SIZES)
             choice = self.agent.applied_to(
@@ -235,7 +235,10 @@ class RunConfig:
                 needs_actor=init is not None,
             )
         options = dataclasses.replace(self.options, steps=steps)
-        return dataclasses.replace(self, agent=choice.agent, reason=choice.reason, options=options)
+        evaluates = self.evaluates or bool(self.game and not options.evaluates)
+        return dataclasses.replace(
+            self, agent=choice.agent, reason=choice.reason, options=options, evaluates=evaluates
+        )
 
     def settled(self, env_spec: EnvSpec, *, is_new: bool = True) -> "RunConfig":
         """With every automatic value filled in. Raises on a conflict with the environment."""

@@ -20,7 +20,7 @@ from upslope.io import container
 from upslope.io.checkpoint import saved_spaces
 from upslope.io.run_folder import CHECKPOINT, RunFolder, policy_files
 from upslope.nets.encoder import observation_keys
-from upslope.training.games import check_game_init, description
+from upslope.training.games import check_game_init
 from upslope.training.goals import with_goal_functions
 from upslope.training.run_config import RunConfig
 from upslope.training.warm_start import WarmStart
@@ -88,7 +88,7 @@ def set_up(
     )
     config = dataclasses.replace(config, addons=addons, start_addons=warm_start.addons)
     workers, notes = _workers(config, env_spec, found.seconds_per_step)
-    notes += [] if resumed else warm_start.notes + [description(x) for x in [config.game] if x]
+    notes += [] if resumed else warm_start.notes + [x.description for x in [config.game] if x]
     if env_spec.only_one and not (workers or config.layout):
         notes.append(f"Only one environment is used, since {env_spec.only_one}.")
     if found.crash:

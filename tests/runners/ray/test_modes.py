@@ -14,9 +14,10 @@ from examples.simulators.reach import BitFlipping
 from tests.addons.test_cost_limit import Gears
 from tests.contracts.test_agents import CONTRACTS
 from tests.contracts.test_custom_agents import EXAMPLES, TINY
+from tests.games.test_streams import CROWD
 from tests.runners.ray import envs
 from tests.runners.test_runners import Counting, advance
-from tests.support import drive, probes
+from tests.support import drive, games, probes
 from upslope.envs.spec import resolve
 from upslope.inference.policy import parts_of
 from upslope.io.config_file import read_config
@@ -58,6 +59,16 @@ def test_workers_run_an_agent_from_the_users_own_file(mode):
     assert spread.history[-1]["loss/q"] > 0
     if mode == "sync":
         drive.assert_trees_close(drive.weights(spread.policy), drive.weights(host.policy), ROUNDING)
+
+
+@pytest.mark.parametrize("env", drive.quick_only([games.Crowd, games.JaxCrowd], games.Crowd))
+def test_workers_give_each_agent_of_a_game_its_own_rows(env):
+    teams = {"script": up.Fixed("ant_0", games.first_legal)}
+    with games.rollouts() as seen:
+        run = drive.train(drive.small(), env, teams=teams, addons=[up.SelfPlay()], runner=up.Ray(2))
+    assert games.rows_in(seen) == [row for row in CROWD if row[0]]
+    assert run.history[-1]["episode/return/ant_0"] == 2
+    assert len({column.tobytes() for x in seen for column in x.action.T}) == 16
 
 
 def test_each_environment_keeps_its_seed_and_no_step_is_made_in_vain(tmp_path):

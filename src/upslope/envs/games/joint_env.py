@@ -119,7 +119,7 @@ class JointEnv:
                 self._read_agent(turn, agent, flags, paid)
             except UpslopeError as error:
                 raise UpslopeError(f"{agent}: {error}") from None
-        living = {self._places.get(agent) for agent in self.env.agents}
+        living = {self._places.get(agent) for agent in turn.living}
         for i in self._living - living - self._ended:
             raise UpslopeError(
                 f"{self._names[i]} has left `agents`, and was neither terminated nor truncated."

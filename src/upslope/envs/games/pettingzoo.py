@@ -20,6 +20,7 @@ class Turn(NamedTuple):
     truncations: Mapping[Any, Any]
     infos: Mapping[Any, Any]
     to_act: Sequence[Any]
+    living: Sequence[Any]
     state: Any
 
 
@@ -47,7 +48,8 @@ class Parallel:
         for name, value in zip(Turn._fields, values, strict=False):
             if not isinstance(value, Mapping):
                 raise UpslopeError(f"{name} must be a dict by agent, not {brief(value)}.")
-        return Turn._make([*values, list(self.env.agents), self._state()])
+        living = list(self.env.agents)
+        return Turn._make([*values, living, living, self._state()])
 
     def _state(self) -> Any:
         return copy.deepcopy(self.env.state()) if self._reads_state else None
@@ -69,7 +71,7 @@ class TurnByTurn(Parallel):
     def _next_decision(self) -> Turn:
         env, state, seen = self.env, self._state(), dict[Any, Any]()
         to_act: list[Any] = []
-        while env.agents and not to_act:
+        while not to_act and (living := list(env.agents)):
             if (agent := env.agent_selection) in seen:
                 raise UpslopeError(
                     f"{agent} has ended, and its turn comes again after step(None). Begin step "
@@ -82,7 +84,7 @@ class TurnByTurn(Parallel):
             else:
                 seen[agent], to_act = (obs, *rest), [agent]
         columns = [{agent: x[i] for agent, x in seen.items()} for i in range(5)]
-        return Turn._make([*columns, to_act, state])
+        return Turn._make([*columns, to_act, living, state])
 
 
 def has_agents(env: Any) -> bool:

@@ -81,7 +81,7 @@ def write_report(
             raise UpslopeError("A CSV holds the runs' metrics alone. For baselines, write .html.")
         content = _table(results)
     else:
-        comparison = Comparison(results, options, evaluated(baselines, own_setting))
+        comparison = Comparison(results, options, evaluated(baselines, own_setting, results[0]))
         has_env = code.get("env") is not None and not baselines
         content = (
             page(comparison, own_setting(1) if has_env else None)

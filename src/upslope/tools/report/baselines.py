@@ -9,6 +9,7 @@ from upslope.core.errors import MisfitError, UpslopeError, brief
 from upslope.envs.games.lineup import RANDOM
 from upslope.inference.evaluate import evaluate_in
 from upslope.inference.evaluation import Evaluation, Setting, by_metric
+from upslope.inference.game_players import with_players
 from upslope.inference.policy import Policy
 from upslope.io.serialization import code_in, recall, record
 from upslope.tools.report.runs import Result
@@ -46,8 +47,8 @@ class Match(NamedTuple):
         return found
 
 
-def evaluated(baselines: Any, setting: Callable[[], Setting]) -> dict[str, Evaluation]:
-    """Read the `baselines` argument. A function or a policy is played in the `setting`."""
+def evaluated(baselines: Any, setting: Callable[[], Setting], run: Result) -> dict[str, Evaluation]:
+    """Read the `baselines` argument. A player is played in the `setting`, in the `run`'s place."""
     if not isinstance(baselines, Mapping | None):
         raise UpslopeError(
             'baselines must map names to evaluations, as in {"rule": up.evaluate(rule, env)}, not '
@@ -56,7 +57,7 @@ def evaluated(baselines: Any, setting: Callable[[], Setting]) -> dict[str, Evalu
     found = {}
     for name, given in (baselines or {}).items():
         if isinstance(given, Policy | Mapping) or callable(given) or given == RANDOM:
-            found[str(name)] = evaluate_in(setting(), given)
+            found[str(name)] = evaluate_in(setting(), _beside_fixed(given, run))
         elif isinstance(given, Evaluation) and given.setting:
             found[str(name)] = given
         else:
@@ -65,6 +66,13 @@ def evaluated(baselines: Any, setting: Callable[[], Setting]) -> dict[str, Evalu
                 f"in this process, which knows its episodes. It is {brief(given)}."
             )
     return found
+
+
+def _beside_fixed(given: Any, run: Result) -> Any:
+    if not run.fixed:
+        return given
+    own = given if isinstance(given, Mapping) else dict.fromkeys(run.policies()[0].agents, given)
+    return {**run.fixed, **own}
 
 
 def matches(results: Sequence[Result], baselines: Mapping[str, Evaluation]) -> list[Match]:
@@ -91,7 +99,8 @@ def matches(results: Sequence[Result], baselines: Mapping[str, Evaluation]) -> l
 def played(result: Result, setting: Setting) -> list[Evaluation]:
     """Each seed's final policy, acting as it did in the run's own evaluations."""
     options = setting.options.changed(sample=result.config.get("eval_sample", False))
-    return [evaluate_in(setting._replace(options=options), x) for x in result.policies()]
+    setting = setting._replace(options=options)
+    return [evaluate_in(setting, with_players(x, result.fixed)) for x in result.policies()]
 
 
 def is_same_setting(one: Evaluation, other: Evaluation) -> bool:

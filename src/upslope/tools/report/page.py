@@ -25,12 +25,14 @@ from upslope.tools.report.statistics import (
 
 _MOST_PANELS = 24
 _DIAGNOSTICS = {
+    "Wins, draws and losses": r"(eval/vs_random|vs_earlier)/(wins|draws|losses)/.*",
+    "Returns by agent": r"(episode|eval|eval/vs_random)/return/.*",
     "The last info of episodes": r"(eval/)?info/.*",
     "Costs and their multipliers": r"(eval/)?cost/.*|multiplier/.*",
     "Losses": r"loss/.*|validation/loss",
-    "Gradient norms and clipping": r".*/(grad_norm|clipped_share)",
-    "Movement of the policy": r"(?!loss/).*/(kl|entropy|lag)",
-    "Fusion and pruning": r".*/(cosine|sparsity)",
+    "Gradient norms and clipping": r".*/(grad_norm|clipped_share)(/.*)?",
+    "Movement of the policy": r"(?!loss/).*/(kl|entropy|lag)(/.*)?",
+    "Fusion and pruning": r".*/(cosine|sparsity)(/.*)?",
 }
 
 
@@ -81,7 +83,9 @@ class Comparison:
         """With the level of each baseline that has the metric and is for those runs' simulator."""
         name, levels = metric.removeprefix("eval/").removeprefix("episode/"), {}
         envs = [x.config.get(key) for x in results for key in ("env", "eval_env")]
-        for label, baseline in self.baselines.items():
+        # A game's curve is the mean of the learning agents, who may have met random play.
+        has_rivals = any(x.fixed or "eval/vs_random/" in " ".join(x.metrics) for x in results)
+        for label, baseline in () if has_rivals and name == "return" else self.baselines.items():
             assert baseline.setting
             theirs = serialization.recall(serialization.record_env(baseline.setting.env))
             is_theirs = serialization.short_name(theirs) in map(serialization.short_name, envs)
@@ -137,6 +141,7 @@ def page(comparison: Comparison, alone: Setting | None) -> bytes:
     alike = [x for x in paired if is_same_setting(x.baseline, paired[0].baseline)]
     players = {x.result.name: x.seeds[0] for x in alike} | {x.name: x.baseline for x in alike}
     players |= {x.name: played(x, alone)[0] for x in results} if alone else {}
+    players = {name: x for name, x in players.items() if x.first_episode}
     text = environment.from_string(template).render(
         title=comparison.title,
         paired=paired,

@@ -20,6 +20,7 @@ from upslope.io.config_file import ARGUMENTS, read_config
 from upslope.io.run_folder import CONFIG, INIT, RunFolder, policy_files
 from upslope.logging.metrics import Row
 from upslope.tools.tune import JOURNAL
+from upslope.training.games import fixed_players
 from upslope.training.run import Run, kept_by
 from upslope.training.run_config import check_no_recorded_code, eval_setting_of
 
@@ -42,6 +43,8 @@ class Result:
     """Gives each seed's final policy."""
     eval_setting: Callable[[Any], tuple[Any, Any, Any]]
     """From any environment that is named again, to what the run's evaluations play."""
+    fixed: Mapping[str, Any]
+    """In a game, the players of the agents that did not learn."""
 
     @property
     def steps(self) -> int:
@@ -89,6 +92,7 @@ class _Source(NamedTuple):
     rows: dict[int, list[Row]]
     policies: Callable[[], Sequence[Policy]]
     eval_setting: Callable[[Any], tuple[Any, Any, Any]]
+    fixed: Mapping[str, Any]
 
 
 def read_results(runs: Sequence[Any], code: Mapping[str, Any], *, one_panel: bool) -> list[Result]:
@@ -138,7 +142,8 @@ def _of_folder(folder: RunFolder, code: Mapping[str, Any]) -> _Source:
 
     rows = {seed: found for seed in folder.seeds() if (found := folder.read_rows(seed))}
     config = read_config(folder.path / CONFIG)
-    return _Source(folder.path, config, _even(rows, folder.path), policies, eval_setting)
+    fixed = fixed_players(config.get("teams")) | code.get("player", {})
+    return _Source(folder.path, config, _even(rows, folder.path), policies, eval_setting, fixed)
 
 
 def _of_run(run: Run) -> _Source:
@@ -152,7 +157,8 @@ def _of_run(run: Run) -> _Source:
 
     values = {name: serialization.recall(x) for name, x in config.to_values(INIT).items()}
     path = run.path.resolve() if run.path else None
-    return _Source(path, values, _even(rows, "A run"), lambda: run.policies, eval_setting)
+    fixed = fixed_players(config.teams)
+    return _Source(path, values, _even(rows, "A run"), lambda: run.policies, eval_setting, fixed)
 
 
 def _hide_private_arguments(configs: Sequence[dict[str, Any]]) -> None:

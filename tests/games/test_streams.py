@@ -1,0 +1,195 @@
+"""What a team learns from: each agent's own decisions, and nothing else."""
+
+import functools
+from fractions import Fraction
+
+import gymnasium as gym
+import jax
+import numpy as np
+import pytest
+
+import upslope as up
+from benchmarks.methods import tictactoe
+from tests.support import drive, games, probes
+from upslope.inference.policy import parts_of
+from upslope.maths.returns import gae
+
+NO, YES = False, True
+CROWD = [
+    (0, 0, 1, 1, YES, NO, NO),
+    (0, 1, 1, 2, NO, YES, NO),
+    *[(1, t, 1, t + 1, t == 0, t == 3, NO) for t in range(4)],
+    *[(2, t, 1, t + 1, t == 1, NO, t == 4) for t in range(1, 5)],
+]
+
+
+def seen_in(env, agent=None, **options):
+    with games.rollouts() as seen:
+        drive.train(agent or drive.small(), env, **{"steps": 400} | options)
+    return seen
+
+
+def advantages(rollout, value, gamma, lam):
+    """By (place, time), for the episodes that end within the rollout."""
+    obs, after = rollout.obs["observation"], rollout.next_obs["observation"]
+    ended, discounts = rollout.terminated | rollout.truncated, gamma * ~rollout.terminated
+    found = np.asarray(
+        gae(rollout.reward + discounts * value(after) - value(obs), discounts, ended, lam)
+    )
+    is_whole = np.maximum.accumulate(ended[::-1])[::-1]
+    pairs = zip(obs[is_whole].tolist(), found[is_whole].tolist(), strict=True)
+    return sorted({(place, time, round(x, 5)) for (time, place), x in pairs})
+
+
+def test_the_loser_sees_its_loss_and_advantages_follow_each_stream():
+    seen = seen_in(games.Turns)
+    assert games.rows_in(seen) == [
+        (0, 0, 0, 2, YES, NO, NO),
+        (0, 2, 1, 3, NO, YES, NO),
+        (1, 1, -1, 3, YES, YES, NO),
+    ]
+    values = np.array([0.2, -0.1, 0.6, np.pi])
+    found = advantages(seen[0], lambda obs: values[obs[..., 0].astype(int)], 1.0, 0.5)
+    assert found == [(0, 0, 0.6), (0, 2, 0.4), (1, 1, -0.9)]
+
+
+@pytest.mark.parametrize(("sign", "expected"), [(-1, [0.25, -0.7, 0.4]), (1, [0.15, 0.9, 0.4])])
+def test_one_stream_of_both_seats_praises_the_loser_unless_its_sign_changes(sign, expected):
+    discounts = np.array([sign, sign, 0.0])
+    errors = np.array([0, 0, 1]) + discounts * [-0.1, 0.6, 0] - [0.2, -0.1, 0.6]
+    assert gae(errors, discounts, np.arange(3) == 2, 0.5) == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_row_has_all_the_rewards_until_the_next_decision_through_double_moves_and_time_limits():
+    kwargs = {"order": "xxoox", "toll": 0.25, "is_cut_short": True}
+    assert games.rows_in(seen_in(games.Turns, env_kwargs=kwargs)) == [
+        (0, 0, -0.25, 1, YES, NO, NO),
+        (0, 1, -0.75, 4, NO, NO, NO),
+        (0, 4, -0.25, 5, NO, NO, YES),
+        (1, 2, -0.25, 3, YES, NO, NO),
+        (1, 3, -0.5, 5, NO, NO, YES),
+    ]
+
+
+@pytest.mark.parametrize("env", [games.Crowd, games.JaxCrowd])
+def test_agents_die_join_and_meet_time_limits(env):
+    seen = seen_in(env)
+    assert games.rows_in(seen) == CROWD
+    found = advantages(seen[0], lambda obs: np.ones(obs.shape[:-1]), 0.9, 1.0)
+    assert [x for place, _, x in found if place < 2] == [0.9, 0, 2.439, 1.71, 0.9, 0]
+    assert found[-1] == (2, 4, 0.9)
+    for rollout in seen:
+        times, ids = rollout.obs["observation"][..., :1], rollout.obs["agent_id"]
+        assert (rollout.mask == (np.arange(3) != times % 3)).all()
+        assert (ids == rollout.obs["observation"][..., 1]).all()
+        after = rollout.next_obs["observation"][rollout.truncated][:, :1]
+        assert (rollout.next_mask[rollout.truncated] == (np.arange(3) != after % 3)).all()
+
+
+class Haunted(games.JaxCrowd):
+    """What the dead and the unborn see, and what the dead are paid, is nonsense."""
+
+    def step(self, key, state, actions):
+        time, observations, rewards, *rest = super().step(key, state, actions)
+        for agent, (start, end) in self.lives.items():
+            observations[agent] += 50 * ((time < start) | (time > end))
+            rewards[agent] += 1e3 * (time > end)
+        return time, observations, rewards, *rest
+
+
+def test_the_steps_in_which_an_agent_has_no_part_change_no_loss_and_no_statistic():
+    one, other = (drive.train(drive.small(), x, steps=400) for x in (games.JaxCrowd, Haunted))
+    assert drive.same_weights(one.policy, other.policy)
+    assert drive.untimed(one.history) == drive.untimed(other.history)
+
+
+def test_a_column_holds_whole_episodes_in_order_and_no_row_is_lost_or_repeated():
+    lives = (0, 1), (0, 9), (3, 5)
+    seen = seen_in(games.Crowd, env_kwargs={"lives": lives}, steps=2_000)
+    rollout = jax.tree.map(lambda *x: np.concatenate(x), *(x._replace(carry=None) for x in seen))
+    ended = rollout.terminated | rollout.truncated
+    assert (rollout.first[1:] == ended[:-1]).all()
+    obs, after = rollout.obs["observation"], rollout.next_obs["observation"]
+    assert (obs[1:] == after[:-1])[~ended[:-1]].all()
+    episodes = np.bincount(rollout.obs["agent_id"][rollout.first])
+    assert episodes.min() > 0.85 * episodes.max()
+
+
+def test_rollouts_fill_up_when_one_agent_goes_on_and_on():
+    lives = (0, 1), (0, 1), (0, 10**6)
+    with pytest.warns(up.UpslopeWarning, match="none has ended"):
+        seen = seen_in(games.Crowd, env_kwargs={"lives": lives}, steps=1_500)
+    rollout = jax.tree.map(lambda *x: np.concatenate(x), *(x._replace(carry=None) for x in seen))
+    obs, after = rollout.obs["observation"], rollout.next_obs["observation"]
+    goes_on = ~(rollout.terminated | rollout.truncated)[:-1]
+    within = (np.arange(len(goes_on)) % 16 != 15)[:, None]
+    assert (obs[1:] == after[:-1])[goes_on & within].all()
+    assert not rollout.terminated[obs[..., 1] == 2].any()
+    assert np.bincount(obs[obs[..., 1] == 2][:, 0].astype(int)).max() == 4
+
+
+def test_memory_belongs_to_the_stream():
+    """With the weights held still, each row's log-probability is that of its episode alone."""
+    agent = drive.small(memory="gru", learning_rate=0, normalize_observations=False)
+    with games.rollouts() as seen:
+        run = drive.train(agent, games.Turns, env_kwargs={"order": "xxoxoox"}, steps=256)
+    recorded = {}
+    for x in seen:
+        cells = x.obs["observation"].reshape(-1, 2), x.action.ravel(), x.extras["log_prob"].ravel()
+        recorded |= {(*obs.tolist(), action): y for obs, action, y in zip(*cells, strict=True)}
+    for place, (name, times) in enumerate({"x": [0, 1, 3, 6], "o": [2, 4, 5]}.items()):
+        for obs in ([time, place] for time in times):
+            expected = np.log(run.agents[name].probabilities(obs))
+            assert [recorded[(*obs, a)] for a in range(3)] == pytest.approx(expected, abs=1e-6)
+            run.agents[name].act(obs)
+
+
+@pytest.mark.exact
+@pytest.mark.parametrize(
+    ("agent", "make"),
+    [
+        (drive.small(), functools.partial(gym.make, "CartPole-v1")),
+        (drive.small(up.DQN), functools.partial(gym.make, "CartPole-v1")),
+        pytest.param(drive.small(memory="lstm"), probes.Track, marks=pytest.mark.slow),
+        pytest.param(drive.small(up.SAC), probes.Track, marks=pytest.mark.slow),
+    ],
+)
+def test_a_game_of_one_gives_the_weights_of_its_environment_alone(agent, make):
+    alone = drive.train(agent, make, steps=384)
+    wrapped = drive.train(agent, functools.partial(games.Alone, make), steps=384)
+    assert len(drive.weights(alone.policy)) == len(drive.weights(wrapped.agents["me"]))
+    assert drive.same_weights(alone.policy, wrapped.agents["me"])
+
+
+def test_a_central_critic_reads_the_state_before_any_reset_and_policies_do_without_it():
+    agent = drive.small(critic_only=["state"])
+    with games.rollouts() as seen:
+        run = drive.train(agent, games.Signal, steps=256)
+    speaker = next(x for x in seen if "observation" in x.obs)
+    assert (speaker.obs["state"] == speaker.obs["observation"]).all()
+    assert (speaker.next_obs["state"] == speaker.obs["state"]).all()
+    assert run.agents["speaker"].observation_space == games.Signal().observation_space("speaker")
+    assert parts_of(run.agents["pusher"]).critic_only == ("state",)
+    assert run.agents["pusher"].act({"word": 1, "note": [0, 0]}).shape == (1,)
+
+
+def test_without_a_state_a_central_critic_reads_all_the_observations():
+    seen = seen_in(games.Crowd, drive.small(critic_only=["state"]), steps=192)
+    obs = seen[0].obs
+    assert list(obs["state"]) == ["ant_0", "ant_1", "ant_2"]
+    own = obs["agent_id"] == 1
+    assert (obs["state"]["ant_1"][own] == obs["observation"][own]).all()
+
+
+def test_tic_tac_toe_is_scored_exactly():
+    boards = frontier = {tictactoe.EMPTY}
+    while frontier:
+        open_ = (x for x in frontier if tictactoe.result(x) is None)
+        frontier = {tictactoe.after(x, move) for x in open_ for move in tictactoe.uniform(x)}
+        boards = boards | frontier
+    assert len(boards) == 5_478
+    uniform, best = tictactoe.uniform, tictactoe.best_response(tictactoe.uniform)
+    expected = [Fraction(737, 1260), Fraction(8, 63), Fraction(121, 420)]
+    assert tictactoe.chances(uniform, uniform).tolist() == expected
+    assert tictactoe.scores(best, best)[:2] == (191 / 192, 874 / 945)
+    assert tictactoe.scores(tictactoe.minimax, tictactoe.minimax)[2] == 1
