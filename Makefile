@@ -9,12 +9,14 @@ GYMNAX_PYTEST := $(WITH_GYMNAX) pytest --quiet tests/envs/test_gymnax.py
 
 # Ray calls outside addresses as it starts, so it only ever runs with no way out.
 SEALED := bash tests/support/sealed
+SIMULATORS := .venv-simulators
 RAY_PYTEST := $(SEALED) .venv/bin/pytest --quiet -rfEs
 
 export UV_COMPILE_BYTECODE := 1
 
 .PHONY: demo install test test-agents test-docs test-slow test-breadth test-learning test-minatar
 .PHONY: test-ray test-ray-slow bench-ray bench-scores bench-efficiency bench-defaults
+.PHONY: test-simulators bench-simulators
 .PHONY: test-gymnax test-install test-versions support-table reference docs lint format bench
 
 demo: $(UV)  ## Install, train CartPole on the compiled path and check the score.
@@ -32,7 +34,7 @@ test-agents: $(UV)  ## Every agent through check_agent.
 test-docs: $(UV)  ## The code in the README and the manual.
 	$(PYTEST) -m docs
 
-test-slow: test-breadth test-learning test-minatar test-ray-slow  ## All that is too long for `make test`.
+test-slow: test-breadth test-learning test-minatar test-ray-slow test-simulators  ## All that is too long for `make test`.
 
 test-breadth: $(UV)  ## Every agent through every contract and awkward environment.
 	$(PYTEST) -m 'slow and not learning and not gymnax and not ray'
@@ -51,6 +53,14 @@ test-ray-slow: install  ## More agents on Ray, and learning there.
 
 test-gymnax: $(UV)  ## gymnax caps jax and gymnasium, so it gets an environment of its own.
 	$(GYMNAX_PYTEST) -m 'gymnax and not slow'
+
+test-simulators: $(SIMULATORS)  ## The adapters against the real Playground, Jumanji and EnvPool.
+	$(SEALED) $(SIMULATORS)/bin/pytest --quiet tests/envs/test_simulators.py -m simulators
+
+$(SIMULATORS): pyproject.toml | $(UV)  # These take 2 GB, so they stay out of .venv.
+	$(UV) venv --quiet --clear --python $(PYTHON) $@
+	$(UV) pip install --quiet --python $@ --editable '.[mujoco]' pytest hypothesis \
+		'playground>=0.2,<0.3' 'jumanji>=1.1,<2' dm-tree 'envpool>=1.2,<2'
 
 test-install: $(UV)  ## A wheel and a git install each run the main job outside the checkout.
 	UV=$(abspath $(UV)) PYTHON=$(PYTHON) bash .ci/check-install
@@ -90,6 +100,9 @@ bench-efficiency: $(UV)  ## Scores from few steps, beside SBX. It takes about tw
 
 bench-defaults: $(UV)  ## The defaults beside Stable-Baselines3's, on tasks that did not shape them.
 	$(RUN) --group bench python -m benchmarks.scores.defaults
+
+bench-simulators: $(SIMULATORS)  ## Playground's score, EnvPool's speed and the cost of resets.
+	$(SEALED) $(SIMULATORS)/bin/python -m benchmarks.speed.suites
 
 bench-ray: install  ## Scaling on Ray, and speed beside RLlib.
 	.venv/bin/python -m benchmarks.speed.on_ray --install

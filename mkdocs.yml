@@ -15,6 +15,7 @@ nav:
   - Start: [getting-started.md, tutorial.md, logs.md, from-sb3.md]
   - Guides:
       - environments.md
+      - simulators.md
       - networks.md
       - normalization.md
       - replay.md

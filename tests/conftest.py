@@ -45,7 +45,9 @@ def pytest_configure():
 
 
 def pytest_runtest_setup(item):
-    """Ray is never started where it could reach another machine."""
+    """Ray, and simulators that fetch assets, never start where they could reach another machine."""
+    if item.get_closest_marker("simulators") and not os.environ.get("SEALED_NETWORK"):
+        pytest.fail("This needs a network namespace with no way out: `make test-simulators`.")
     if item.get_closest_marker("ray") and not os.environ.get("SEALED_NETWORK"):
         reason = os.environ.get("UNSEALED_BECAUSE", "this is not `make test-ray`")
         stop = pytest.fail if os.environ.get("REQUIRE_RAY_TESTS") else pytest.skip

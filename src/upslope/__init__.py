@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from upslope.core.observation_keys import Set
     from upslope.data.dataset import Dataset
     from upslope.data.trajectory import Trajectory
+    from upslope.envs.adapters.table import register_adapter
     from upslope.envs.games.jax_game import JaxGame
     from upslope.envs.games.lineup import Fixed
     from upslope.envs.jax_env import JaxEnv
@@ -113,6 +114,7 @@ __all__ = [
     "load",
     "preset",
     "record",
+    "register_adapter",
     "report",
     "resume",
     "train",
@@ -172,6 +174,7 @@ _HOMES = {
     "export": "tools.export.api",
     "load": "inference.policy",
     "preset": "training.presets",
+    "register_adapter": "envs.adapters.table",
     "record": "tools.record",
     "report": "tools.report.api",
     "resume": "training.api",

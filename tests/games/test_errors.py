@@ -47,6 +47,16 @@ def test_check_and_train_name_the_agent(words):
     assert re.search(words, first.message)
 
 
+@pytest.mark.parametrize("change", [lambda x: 0, lambda x: 2 * x])
+def test_rewards_that_are_not_accumulated_or_not_cleared_are_named(change):
+    class Spoiled(games.Turns):
+        def _accumulate_rewards(self):
+            for agent, reward in self.rewards.items():
+                self._cumulative_rewards[agent] += change(reward)
+
+    assert "o: last() gives the reward" in str(up.check(Spoiled, env_kwargs={"toll": 1}))
+
+
 def test_a_compiled_game_names_the_agent_too():
     class Spoiled(games.JaxCrowd):
         def step(self, key, state, actions):
@@ -69,6 +79,7 @@ def test_a_script_that_ignores_its_mask_is_named(env):
     [
         ({"teams": {"a": ["ant_9"]}}, "Unknown agent 'ant_9'"),
         ({"teams": {"a": ["ant_0"], "b": ["ant_0"]}}, "ant_0 is in teams twice"),
+        ({"teams": {"ant_0": "random"}}, "like up.Fixed"),
         ({"teams": ["ant_0"]}, "teams must map names to agents"),
         ({"teams": {"a": up.Fixed("ant_0", 3)}}, "ant_0 must be played by"),
         ({"teams": {"a": up.Fixed(["ant_0", "ant_1", "ant_2"], "random")}}, "none would learn"),

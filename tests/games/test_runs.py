@@ -107,8 +107,9 @@ def test_teams_learn_apart_beside_a_script_and_count_only_their_own_decisions(en
     places = [np.unique(x.obs[..., 1]).tolist() for x in seen]
     assert (places.count([0]), places.count([1]), run.steps) == (3, 7, 640)
     assert {"loss/policy/short", "loss/policy/ant"} <= set().union(*run.history)
-    assert run.agents["ant_2"] is games.first_legal
-    assert up.evaluate(run.agents, env, episodes=2).agents["ant_2"].mean == 4
+    assert run.agents["ant_2"] == teams["script"]
+    result = up.evaluate(run.agents, env, episodes=2)
+    assert (result.agents["ant_2"].mean, result.mean) == (4, 3)
 
 
 def test_a_saved_policy_plays_a_fixed_agent_and_resumes_unnamed(tmp_path):
@@ -127,12 +128,23 @@ def test_a_saved_policy_plays_a_fixed_agent_and_resumes_unnamed(tmp_path):
     assert (run.steps, teams_of(run)) == (128, {"x": ["x"]})
 
 
+def test_a_fixed_policy_samples_or_not_whatever_the_others_do():
+    x = drive.train(drive.small(), games.LastWord, steps=128).agents["x"]
+
+    def wins(*, own, others):
+        players = {"x": up.Fixed("x", x, sample=own), "o": "random"}
+        return up.evaluate(players, games.LastWord, episodes=40, sample=others).agents["x"].wins
+
+    assert 0 < wins(own=True, others=False) < 1
+    assert wins(own=False, others=True) in (0, 1)
+
+
 def test_a_folder_holds_no_script_so_resuming_needs_the_teams_again(tmp_path):
     teams = {"script": up.Fixed("o", lambda _: 0)}
     drive.train(drive.small(), games.Turns, teams=teams, out=tmp_path / "run", steps=64)
     with pytest.raises(up.UpslopeError, match="teams"):
         drive.resume(tmp_path / "run", env=games.Turns, steps=128)
-    with pytest.raises(up.UpslopeError, match="keeps them"):
+    with pytest.raises(up.UpslopeError, match="differ for o, x"):
         drive.resume(tmp_path / "run", env=games.Turns, steps=128, teams={"x": ["x", "o"]})
     assert drive.resume(tmp_path / "run", env=games.Turns, steps=128, teams=teams).steps == 128
 
@@ -191,6 +203,31 @@ def test_zero_sum_returns_are_not_taken_for_skill():
         up.train(drive.small(), games.Turns, steps=128, progress=False)
     run = drive.train(drive.small(), games.Turns, steps=128, eval_every=128)
     assert run.history[-1]["eval/vs_random/losses/o"] == 1
+
+
+def test_sides_meet_random_play_even_if_greedy_games_are_drawn_and_after_resuming(tmp_path):
+    class Drawn(games.Turns):
+        """X wins, unless its last action is the greedy one."""
+
+        def step(self, action):
+            super().step(action)
+            if action == greedy and self.time == 3:
+                self.rewards, self._cumulative_rewards = ({"x": 0, "o": 0} for _ in range(2))
+
+    agent = drive.small(learning_rate=0, normalize_observations=False)
+    greedy = drive.train(agent, games.Turns, steps=128).agents["x"].act([2, 0])
+    drive.train(agent, Drawn, steps=128, eval_every=128, out=tmp_path / "run")
+    rows = drive.resume(tmp_path / "run", env=Drawn, steps=256).history
+    assert [row["eval/vs_random/draws/x"] for row in rows] == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:All 4 environments")
+def test_a_team_that_has_not_learned_is_named_and_still_needs_its_masks():
+    options = {"teams": {"rare": ["ant_0"]}, "env_kwargs": {"lives": [(0, 1), (0, 30)]}}
+    with pytest.warns(up.UpslopeWarning, match="the team rare has learned nothing"):
+        run = up.train(drive.small(), games.Crowd, steps=256, progress=False, **options)
+    with pytest.raises(up.UpslopeError, match="mask"):
+        run.agents["ant_0"].act(OBS)
 
 
 def test_a_shared_policy_breaks_a_symmetry_only_with_ids():

@@ -1,6 +1,7 @@
 """What a team learns from: each agent's own decisions, and nothing else."""
 
 import functools
+import itertools
 from fractions import Fraction
 
 import gymnasium as gym
@@ -97,35 +98,57 @@ class Haunted(games.JaxCrowd):
         return time, observations, rewards, *rest
 
 
+def test_a_central_critic_sees_an_ended_agents_last_observation():
+    for env in (games.Crowd, Haunted):
+        (rollout,) = seen_in(env, drive.small(critic_only=["state"]), steps=192)
+        late = rollout.obs["observation"][..., 0] > 2
+        assert np.unique(rollout.obs["state"]["ant_0"][late], axis=0).tolist() == [[2, 0]]
+
+
 def test_the_steps_in_which_an_agent_has_no_part_change_no_loss_and_no_statistic():
     one, other = (drive.train(drive.small(), x, steps=400) for x in (games.JaxCrowd, Haunted))
     assert drive.same_weights(one.policy, other.policy)
     assert drive.untimed(one.history) == drive.untimed(other.history)
 
 
-def test_a_column_holds_whole_episodes_in_order_and_no_row_is_lost_or_repeated():
-    lives = (0, 1), (0, 9), (3, 5)
-    seen = seen_in(games.Crowd, env_kwargs={"lives": lives}, steps=2_000)
-    rollout = jax.tree.map(lambda *x: np.concatenate(x), *(x._replace(carry=None) for x in seen))
-    ended = rollout.terminated | rollout.truncated
-    assert (rollout.first[1:] == ended[:-1]).all()
-    obs, after = rollout.obs["observation"], rollout.next_obs["observation"]
-    assert (obs[1:] == after[:-1])[~ended[:-1]].all()
-    episodes = np.bincount(rollout.obs["agent_id"][rollout.first])
-    assert episodes.min() > 0.85 * episodes.max()
+def numbered_rows(agent, lives, steps):
+    """The rollouts end to end. An observation is the stream's number and a count of its own."""
+    streams = itertools.count()
+
+    class Numbered(games.Crowd):
+        def observation_space(self, agent):
+            return gym.spaces.Box(0, np.inf, (2,))
+
+        def observe(self, agent):
+            if agent not in vars(self).setdefault("counts", {}):
+                self.counts[agent] = np.array([next(streams), 0])
+            self.counts[agent][1] += 1
+            return self.counts[agent].copy()
+
+    seen = seen_in(Numbered, agent, env_kwargs={"lives": lives}, steps=steps)
+    return jax.tree.map(lambda *x: np.concatenate(x), *(x._replace(carry=None) for x in seen))
 
 
-def test_rollouts_fill_up_when_one_agent_goes_on_and_on():
-    lives = (0, 1), (0, 1), (0, 10**6)
-    with pytest.warns(up.UpslopeWarning, match="none has ended"):
-        seen = seen_in(games.Crowd, env_kwargs={"lives": lives}, steps=1_500)
-    rollout = jax.tree.map(lambda *x: np.concatenate(x), *(x._replace(carry=None) for x in seen))
+@pytest.mark.filterwarnings("ignore:All 4 environments")
+@pytest.mark.parametrize(
+    ("kind", "longest", "has_cuts"), [(up.PPO, 9, NO), (up.PPO, 9_999, YES), (up.DQN, 9_999, YES)]
+)
+def test_columns_are_continuous_between_starts_and_lose_and_repeat_no_row(kind, longest, has_cuts):
+    rollout = numbered_rows(drive.small(kind), [(0, 1), (0, 2), (0, longest)], 1_500)
     obs, after = rollout.obs["observation"], rollout.next_obs["observation"]
-    goes_on = ~(rollout.terminated | rollout.truncated)[:-1]
-    within = (np.arange(len(goes_on)) % 16 != 15)[:, None]
-    assert (obs[1:] == after[:-1])[goes_on & within].all()
-    assert not rollout.terminated[obs[..., 1] == 2].any()
-    assert np.bincount(obs[obs[..., 1] == 2][:, 0].astype(int)).max() == 4
+    ended, within = rollout.terminated | rollout.truncated, np.arange(1, len(obs)) % 16 != 0
+    goes_on = ~rollout.first[1:] & (within[:, None] | (kind is up.DQN) | (not has_cuts))
+    assert (obs[1:] == after[:-1])[goes_on].all()
+    assert (rollout.first[1:] == ended[:-1])[within].all()
+    assert (rollout.last_reward[~rollout.first] == 1).all()
+    is_resumed = (rollout.obs["agent_id"] == 2) & (obs[..., 1] > 100) & has_cuts
+    assert rollout.first[::16][is_resumed[::16]].any() == (kind is up.DQN)
+    for stream in np.unique(obs[..., 0]):
+        own = obs[..., 0] == stream
+        counts, ends = obs[own][:, 1], after[own & ended][:, 1]
+        assert len(set(counts)) == len(counts)
+        missing = {*range(1, int(counts.max()))} - {*counts, *ends}
+        assert min(missing, default=np.inf) > counts.max() - 32  # The latest rows may be waiting.
 
 
 def test_memory_belongs_to_the_stream():
@@ -179,6 +202,39 @@ def test_without_a_state_a_central_critic_reads_all_the_observations():
     assert list(obs["state"]) == ["ant_0", "ant_1", "ant_2"]
     own = obs["agent_id"] == 1
     assert (obs["state"]["ant_1"][own] == obs["observation"][own]).all()
+
+
+class Timed(games.Crowd):
+    def state(self):
+        return np.full(2, self.time, np.float32)
+
+
+class JaxTimed(games.JaxCrowd):
+    state_space = games.SEEN
+
+    def global_state(self, state):
+        return jax.numpy.full(2, state)
+
+
+@pytest.mark.parametrize("env", drive.quick_only([Timed, JaxTimed], Timed))
+def test_a_time_limit_has_the_state_from_before_the_reset(env):
+    (rollout,) = seen_in(env, drive.small(critic_only=["state"]), steps=192)
+    assert np.unique(rollout.next_obs["state"][rollout.truncated]).tolist() == [5]
+    assert (rollout.obs["state"][..., 0] == rollout.obs["observation"][..., 0]).all()
+
+
+@pytest.mark.parametrize("cap", [None, 7])
+def test_pgx_pays_each_seat_its_own_reward_and_a_cut_game_is_a_draw(cap):
+    playing = {"episodes": 4_000, "compiled": True, "max_episode_steps": cap}
+    first = up.evaluate("random", "pgx/tic_tac_toe", **playing).agents["player_0"]
+    expected = (0.360, 0.552, 0.088) if cap else (737 / 1260, 8 / 63, 121 / 420)
+    assert (first.wins, first.draws, first.losses) == pytest.approx(expected, abs=0.03)
+
+
+def test_a_cut_game_of_turns_counts_the_rewards_that_are_not_yet_read():
+    kwargs = {"order": "xxxxo", "toll": 1}
+    result = up.evaluate("random", games.Turns, env_kwargs=kwargs, episodes=1, max_episode_steps=3)
+    assert [x.mean for x in result.agents.values()] == [-3, -3]
 
 
 def test_tic_tac_toe_is_scored_exactly():

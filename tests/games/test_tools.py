@@ -31,7 +31,7 @@ def test_check_shows_the_teams_and_each_agents_return(capsys):
     assert main(["check", f"{games.__file__}:Crowd", "--steps", "50"]) == 0
     shown = capsys.readouterr().out
     assert "one policy: ant (ant_0, ant_1, ant_2)" in shown
-    assert "ant_0 2, ant_1 4, ant_2 4" in shown
+    assert "2 for ant_0, 4 for ant_1, 4 for ant_2" in shown
     assert "Masks: found" in shown
     assert up.check("classic/tictactoe-v3", steps=300).findings == ()
     fitting = up.check(games.Signal, steps=20).agents

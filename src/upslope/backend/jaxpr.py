@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 Apply = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 
@@ -32,6 +32,16 @@ def retraced(function: Callable[..., Any], apply: Apply, *example: Any) -> Calla
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return run
+
+
+def values_computed(jaxpr: Any) -> float:
+    """How many numbers a program computes, as a measure of its cost. A `while` has no bound."""
+    total = 0.0
+    for equation in jaxpr.eqns:
+        inner = sum(map(values_computed, jaxprs_in_params(equation.params)))
+        rounds = np.inf if equation.primitive.name == "while" else equation.params.get("length", 1)
+        total += rounds * inner if inner else sum(x.aval.size for x in equation.outvars)
+    return total
 
 
 def _evaluate(traced: Any, arguments: Sequence[Any], apply: Apply) -> list[Any]:

@@ -25,8 +25,8 @@ from upslope.training.run_config import RunConfig, check_no_recorded_code
 
 AGENT = f"auto, which chooses one; one of {', '.join(AGENTS)}; or your own, as file.py:Name."
 ENV = (
-    "A Gymnasium or PettingZoo id, module:Id-v0, file.py:Name, gymnax/Name, pgx/name or a map in a "
-    ".txt file."
+    "A Gymnasium or PettingZoo id, module:Id-v0, file.py:Name, a map in a .txt file, or SUITE/Name "
+    "for gymnax, pgx, jumanji, playground or envpool."
 )
 _ENV_KWARGS = "Arguments for the environment, as in '{size: 5}'."
 DATA = "A .csv or .parquet table, a folder in Minari's format, or minari:ID."

@@ -88,7 +88,10 @@ class Game:
             if kind == OBSERVATION:
                 offset = leaves[(kind, first[str(rest[0])], *rest[1:])].offset
                 return {"name": _named(OBSERVATION, leaf.path[1:]), "offset": offset}
-            names = {"reward": "reward of {}", "fault": "action of {} that is masked, or"}
+            names = {
+                "reward": "reward of {}",
+                "fault": "action by the player of {} that is masked, or",
+            }
             return {"name": names[kind].format(*rest)} if kind in names else {}
 
         action = joint.action.changed(lambda leaf: {"name": _named("action", leaf.path)})

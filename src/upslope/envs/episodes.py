@@ -61,7 +61,9 @@ class Episodes:
         )
 
     def last_numbers(self, index: int) -> dict[str, float]:
-        """The numbers in the latest info of a single Python environment."""
+        """The numbers in the latest info of an environment, unless it is a vector one."""
+        if isinstance(self.batch, SteppedFromPython):
+            return self.batch.last_numbers(index)
         return numbers_in(self._singles[index].last[1]) if self._singles else {}
 
     def replace(self) -> None:

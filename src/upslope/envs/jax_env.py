@@ -1,6 +1,7 @@
 """The protocol for an environment written in JAX."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -17,6 +18,8 @@ class JaxEnv(ABC):
 
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
+    critic_only: Sequence[str] = ()
+    """Keys of the observation that exist only in simulation. They join the agent's own."""
 
     @abstractmethod
     def reset(self, key: Array) -> tuple[Any, Any, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """A JAX environment as a checked batch that resets itself."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from upslope.backend.jaxpr import values_computed
 from upslope.backend.jit import jit, jit_lightly
 from upslope.core.errors import UpslopeError, wrap_user_error
 from upslope.core.masks import MaskLayout, mask_in
@@ -24,6 +26,10 @@ from upslope.envs.vector_env import (
     info_value,
     numbers_in,
 )
+
+_MOST_CHEAP_VALUES = 5_000
+"""A reset that computes more costs more than finding the environments that need one."""
+_RESET_ROUNDS = 8
 
 
 class JaxVectorEnv:
@@ -78,11 +84,10 @@ class JaxVectorEnv:
         state, step_result, numbers = jax.vmap(partial(self._step_one, info_keys=info_keys))(
             self._split(step_key, size), state, actions
         )
-        fresh_state, *fresh = jax.vmap(self._reset_one)(self._split(reset_key, size), state)
-        ended = step_result.terminated | step_result.truncated
-        state, obs, mask = jax.tree.map(
-            lambda new, old: jnp.where(ended.reshape(-1, *[1] * (new.ndim - 1)), new, old),
-            (self._settle(fresh_state), *fresh),
+        restart = self._restart_some if self._has_dear_reset else self._restart_all
+        state, obs, mask = restart(
+            self._split(reset_key, size),
+            step_result.terminated | step_result.truncated,
             (self._settle(state), step_result.next_obs, step_result.next_mask),
         )
         return state, step_result, next_timestep(step_result, obs, mask, jnp), numbers
@@ -100,6 +105,39 @@ class JaxVectorEnv:
 
         return jit_lightly(reset, static_argnums=2), jit_lightly(step, static_argnums=4)
 
+    def _restart_all(self, keys: Array, ended: Array, batch: Any) -> Any:
+        """States, observations and masks, with new episodes where `ended`. Every one is reset."""
+        state, *rest = jax.vmap(self._reset_one)(keys, batch[0])
+        return jax.tree.map(
+            lambda new, old: jnp.where(ended.reshape(-1, *[1] * (new.ndim - 1)), new, old),
+            (self._settle(state), *rest),
+            batch,
+        )
+
+    def _restart_some(self, keys: Array, ended: Array, batch: Any) -> Any:
+        """The same values, from resetting only those that have ended, a few at a time."""
+        size = len(ended)
+
+        def restart_a_few(carry: Any) -> Any:
+            waiting, batch = carry
+            (few,) = jnp.nonzero(waiting, size=math.ceil(size / _RESET_ROUNDS), fill_value=size)
+            picked = jax.tree.map(lambda x: x[few.clip(max=size - 1)], (keys, batch[0]))
+            state, *rest = jax.vmap(self._reset_one)(*picked)
+            new = jnp.bool(False), (self._settle(state), *rest)
+            return jax.tree.map(lambda old, x: old.at[few].set(x, mode="drop"), carry, new)
+
+        return jax.lax.while_loop(lambda carry: carry[0].any(), restart_a_few, (ended, batch))[1]
+
+    @cached_property
+    def _traced_reset(self) -> tuple[Any, Any]:
+        """Its program, and the shapes of its state."""
+        trace = jax.make_jaxpr(lambda: self._reset_one(jax.random.key(0))[0], return_shape=True)
+        return trace()
+
+    @cached_property
+    def _has_dear_reset(self) -> bool:
+        return values_computed(self._traced_reset[0].jaxpr) > _MOST_CHEAP_VALUES
+
     def _settle(self, state: Any) -> Any:
         return jax.tree.map(lambda x, dtype: x.astype(dtype), state, self._state_dtypes)
 
@@ -107,15 +145,13 @@ class JaxVectorEnv:
     def _state_dtypes(self) -> Any:
         """Dtypes that hold both reset's state and step's: reset may well return a Python 0."""
 
-        def states() -> tuple[Any, Any]:
-            key = jax.random.key(0)
+        def stepped(state: Any) -> Any:
             action = self.spaces.action.map(
                 lambda leaf: leaf.to_env(jnp.zeros(leaf.shape, int), jnp)
             )
-            before = self._reset_one(key)[0]
-            return before, self._step_one(key, before, action)[0]
+            return self._step_one(jax.random.key(0), state, action)[0]
 
-        before, after = jax.eval_shape(states)
+        after = jax.eval_shape(stepped, before := self._traced_reset[1])
         shapes = [jax.tree.map(lambda x: f"{x.shape}", state) for state in (before, after)]
         if jax.tree.flatten(shapes[0]) != jax.tree.flatten(shapes[1]):
             raise UpslopeError(
@@ -156,12 +192,7 @@ class JaxVectorEnv:
                 *self._read(state, raw_obs, info),
                 values or None,
             )
-            numbers = {
-                name: jnp.asarray(value, jnp.float32).reshape(())
-                for name, value in info_entries(info)
-                if _is_number(value)
-            }
-            return jax.tree.map(jnp.asarray, state), step_result, numbers
+            return jax.tree.map(jnp.asarray, state), step_result, numbers_of(info)
         except Exception as error:
             raise wrap_user_error("The JAX environment's step", error) from error
 
@@ -200,6 +231,12 @@ def scalar(value: Any, dtype: Any, name: str) -> Array:
     return jnp.asarray(value).reshape(()).astype(dtype)
 
 
+def numbers_of(info: Any) -> dict[str, Array]:
+    """`numbers_in` for JAX arrays."""
+    entries = ((name, value) for name, value in info_entries(info) if _is_number(value))
+    return {name: jnp.asarray(value, jnp.float32).reshape(()) for name, value in entries}
+
+
 def _is_number(value: Any) -> bool:
     if isinstance(value, Array | np.ndarray | np.generic):
         return value.size == 1 and (jnp.issubdtype(value.dtype, np.number) or value.dtype == bool)
@@ -221,6 +258,7 @@ class SteppedFromPython:
         self._calls = 0
         self._state: Any = None
         self._timestep: TimeStep | None = None
+        self._numbers: dict[str, Any] = {}
 
     def reset(self, seed: int | None) -> TimeStep:
         if seed is not None:
@@ -235,13 +273,14 @@ class SteppedFromPython:
         self._calls += 1
         counts = np.array([self._calls, 0 if self._one_by_one else self._calls], np.uint32)
         self._state, *results = self._step(self._key, counts, self._state, actions, info_keys)
-        step_result, self._timestep, numbers = jax.tree.map(np.asarray, results)
+        step_result, self._timestep, self._numbers = jax.tree.map(np.asarray, results)
         assert self._timestep
-        infos = {
-            int(i): numbers_in({name: values[i] for name, values in numbers.items()})
-            for i in np.flatnonzero(self._timestep.first)
-        }
+        infos = {i: self.last_numbers(i) for i in np.flatnonzero(self._timestep.first).tolist()}
         return VectorStep(step_result, self._timestep, infos)
+
+    def last_numbers(self, index: int) -> dict[str, float]:
+        """Those in an environment's latest info."""
+        return numbers_in({name: values[index] for name, values in self._numbers.items()})
 
     def call(self, request: EnvCall) -> list[Any]:
         raise no_objects(request)

@@ -19,9 +19,9 @@ from gymnasium.envs.registration import load_env_creator
 from upslope.core.errors import UpslopeError, unknown_name, wrap_user_error
 from upslope.core.extras import import_extra, missing_extra
 from upslope.core.pickling import is_installed
-from upslope.envs import atari, bsuite, gymnax
+from upslope.envs import atari, bsuite
+from upslope.envs.adapters.table import factory_for_id
 from upslope.envs.games import pettingzoo
-from upslope.envs.games.jax_game import PGX, make_pgx
 from upslope.envs.grid_task import GridTask, is_map, pinned
 from upslope.envs.gridworld import GridWorld, GymGridWorld
 
@@ -40,10 +40,8 @@ def factory_for(name: str, *, in_python: bool = False) -> Any:
     """
     if kind := gridworld_for(name, GymGridWorld if in_python else GridWorld):
         return kind
-    if name.startswith(gymnax.PREFIX):
-        return partial(gymnax.make_gymnax, name)
-    if name.startswith(PGX):
-        return partial(make_pgx, name)
+    if name not in gym.registry and (make := factory_for_id(name)):
+        return make
     if name in bsuite.TASKS and name not in gym.registry:
         return bsuite.TASKS[name]
     if name.rpartition(":")[0].endswith(".py") or name.endswith(".py"):
@@ -128,7 +126,7 @@ def _registered(name: str) -> Callable[..., Any]:
     if env_id not in gym.registry:
         if game := pettingzoo.registered(env_id):
             return game
-        for meant in (f"ALE/{env_id}-v5", gymnax.PREFIX + env_id):
+        for meant in (f"ALE/{env_id}-v5", f"gymnax/{env_id}"):
             if meant in gym.registry or meant.endswith("-MinAtar"):
                 raise unknown_name("environment", env_id, [], otherwise=f"Did you mean {meant!r}?")
         forms = "Give a registered id, module:Id-v0 to import its package first, or file.py:Name."

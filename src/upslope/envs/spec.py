@@ -16,14 +16,14 @@ from upslope.core.game import Game
 from upslope.core.observation_keys import ALL_KEYS, ObservationKeys
 from upslope.core.spaces import Spaces
 from upslope.envs import atari
+from upslope.envs.adapters.table import adapter_of
 from upslope.envs.classic_control import JAX_PORTS
-from upslope.envs.games.jax_game import JaxGame, Pgx, is_pgx
+from upslope.envs.games.jax_game import JaxGame
 from upslope.envs.games.joint_env import JointEnv
 from upslope.envs.games.joint_jax_env import JointJaxEnv
 from upslope.envs.games.lineup import Lineup, seated
 from upslope.envs.games.pettingzoo import agents_of, has_agents
 from upslope.envs.gymnasium_vector import GymnasiumVectorEnv, autoreset_mode
-from upslope.envs.gymnax import Gymnax, is_gymnax
 from upslope.envs.jax_env import JaxEnv
 from upslope.envs.jax_vector import JaxVectorEnv, SteppedFromPython
 from upslope.envs.registry import factory_for, package_of
@@ -84,6 +84,11 @@ class EnvSpec:
     def is_standard(self) -> bool:
         """Whether it is one of Gymnasium's or ale-py's, whose episodes depend on the seed alone."""
         return bool(self.package and self.package.startswith(_STANDARD))
+
+    @property
+    def critic_only(self) -> Sequence[str]:
+        """The keys of the observation that the environment says no actor may read."""
+        return getattr(self.compiled and self.compiled.env, "critic_only", ())
 
     @property
     def frame_stack(self) -> int:
@@ -184,11 +189,14 @@ def _resolved(
                 "env_kwargs cannot apply to an environment that is already made. Pass its class "
                 "or a factory, or leave env_kwargs out."
             )
-        source = _of_object(named, None, keys, lineup)
+        adapt = adapter_of(named)
+        source = _of_object(adapt(named) if adapt else named, None, keys, lineup)
     elif callable(named):
         _check_arguments(named, kwargs or {})
-        factory = functools.partial(named, **(kwargs or {}))
-        source = _of_object(made(factory), factory, keys, lineup)
+        env_made = made(factory := functools.partial(named, **(kwargs or {})))
+        if adapt := adapter_of(env_made):
+            env_made, factory = adapt(env_made), functools.partial(_adapted, adapt, factory)
+        source = _of_object(env_made, factory, keys, lineup)
         if isinstance(env, str):
             source = dataclasses.replace(source, package=package_of(env, kwargs or {}))
     else:
@@ -201,6 +209,10 @@ def _resolved(
             "environment in Python."
         )
     return source
+
+
+def _adapted(adapt: Callable[[Any], Any], make: Callable[[], Any]) -> Any:
+    return adapt(make())
 
 
 def takes_arguments(env: Any) -> bool:
@@ -264,14 +276,12 @@ def _of_object(
     lineup: LineupMaker | None,
 ) -> EnvSpec:
     """The spec of `env`, which is the user's own or else a sample that `factory` made."""
-    if is_pgx(env) or has_agents(env):
+    if has_agents(env):
         try:
-            return _of_game(Pgx(env) if is_pgx(env) else env, factory, keys, lineup)
+            return _of_game(env, factory, keys, lineup)
         except UpslopeError:
             close_all([env] if factory else ())
             raise
-    if is_gymnax(env):
-        return _with_keys(_of_compiled(JaxVectorEnv(Gymnax(env))), keys)
     if isinstance(env, JaxEnv) or "key" in inspect.signature(env.reset).parameters:
         return _of_compiled(JaxVectorEnv(env, spaces=_spaces(env, "", keys)))
     is_vector = hasattr(env, "single_action_space") or isinstance(env, gym.vector.VectorEnv)
@@ -339,7 +349,7 @@ def _spaces(env: Any, prefix: str, keys: ObservationKeys | None) -> Spaces:
 
 def _is_environment(env: Any) -> bool:
     has_methods = hasattr(env, "reset") and hasattr(env, "step")
-    return is_gymnax(env) or is_pgx(env) or (has_methods and not isinstance(env, type))
+    return bool(adapter_of(env)) or (has_methods and not isinstance(env, type))
 
 
 def _not_an_environment(value: Any) -> UpslopeError:

@@ -16,7 +16,7 @@ from upslope.core.observation_keys import ObservationKeys
 from upslope.core.prng import Stream, env_seed
 from upslope.data.dataset import Dataset, as_dataset, names_data
 from upslope.envs import atari
-from upslope.envs.games.lineup import RANDOM
+from upslope.envs.games.lineup import RANDOM, Fixed
 from upslope.envs.observed import Watch
 from upslope.envs.spec import EnvSpec, resolve, takes_arguments
 from upslope.inference.estimate import Estimate, estimate
@@ -90,13 +90,17 @@ def evaluate(  # type: ignore[misc]
 
 def metadata_of(given: Any) -> PolicyMetadata | None:
     """That of a policy, or of the first among a game's players."""
-    players = given.values() if isinstance(given, Mapping) else [given]
-    return next((parts_of(x).metadata for x in players if isinstance(x, Policy)), None)
+    return next((parts_of(x).metadata for x in _players_in(given) if isinstance(x, Policy)), None)
+
+
+def _players_in(given: Any) -> list[Any]:
+    return [*given.values()] if isinstance(given, Mapping) else [given]
 
 
 def _repeated_games(result: Evaluation, given: Any, options: EvalOptions) -> Iterator[str]:
-    players = given.values() if isinstance(given, Mapping) else [given]
-    is_varied = options.sample or options.opening_moves or RANDOM in players
+    fixed = [x for x in _players_in(given) if isinstance(x, Fixed)]
+    is_varied = options.sample or options.opening_moves or RANDOM in _players_in(given)
+    is_varied = is_varied or any(x.sample or x.player == RANDOM for x in fixed)
     if result.agents and options.episodes >= _LEAST_REPEATS and not is_varied:
         returns = np.stack([x.returns for x in result.agents.values()], axis=-1)
         if is_zero_sum(returns) and not (np.ptp(returns, axis=0).any() or np.ptp(result.lengths)):

@@ -59,7 +59,8 @@ class Evaluation:
     setting: Setting | None = None
     """With which `report` plays the same episodes. A pickled copy loses it."""
     agents: dict[str, "Evaluation"] = field(default_factory=dict)
-    """In a game, each agent's returns, decisions and last `info`. `returns` is then their mean."""
+    """In a game, each agent's returns, decisions and last `info`. `returns` is then their mean,
+    over those that are not `Fixed`."""
     outcomes: NDArray[np.float64] | None = None
     """For an agent of a game: 1, 0 or -1, as its return was above, at or below the agents' mean."""
 
@@ -124,7 +125,7 @@ def by_agent(joint: Evaluation, game: Game) -> Evaluation:
 def by_metric(result: Evaluation) -> dict[str, NDArray[np.float64]]:
     """Each quantity with one value per episode, under the name that metrics give it."""
     returns = np.array([own.returns for own in result.agents.values()]).T
-    contestants = result.agents if is_zero_sum(returns) and returns.any() else {}
+    contestants = result.agents if is_zero_sum(returns) else {}
     return {
         "return": result.returns,
         "length": result.lengths.astype(np.float64),

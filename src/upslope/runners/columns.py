@@ -29,10 +29,14 @@ class _Episode:
 
 
 class Columns:
-    """Gives rollouts of `length` rows, and keeps the transitions that are left over."""
+    """Gives rollouts of `length` rows, and keeps the transitions that are left over.
 
-    def __init__(self, size: int, length: int) -> None:
-        self._length = length
+    If successive rollouts `are_joined`, as in a replay buffer, a cut shows in the first row too.
+    Otherwise that row goes on from its own carry.
+    """
+
+    def __init__(self, size: int, length: int, *, are_joined: bool = True) -> None:
+        self._length, self._are_joined = length, are_joined
         self._open = [_Episode(env) for env in range(size)]
         self._reading = list(self._open)
         self._waiting: dict[_Episode, None] = {}
@@ -108,8 +112,9 @@ class Columns:
                 episode = self._reading[index]
                 if episode.rows:
                     column.append((episode.rows.popleft(), episode.env))
-                    if episode.is_cut:
-                        column[-1][0][0].first[episode.env], episode.is_cut = True, False
+                    if episode.is_cut and (len(column) > 1 or self._are_joined):
+                        column[-1][0][0].first[episode.env] = True
+                    episode.is_cut = False
                 elif episode.is_over and (following := self._next_for(index)):
                     self._reading[index] = following
                 else:

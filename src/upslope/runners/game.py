@@ -49,7 +49,11 @@ class GameRunner:
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
         teams, sources = self._agent.teams, self._open_source(self._opened, len(seeds))
         for seed, state in zip(seeds, states, strict=True):
-            streams = {x.name: Streams(x, teams[x.name].rollout_shape) for x in self._agent.views}
+            replays = state.replay is not None
+            streams = {
+                x.name: Streams(x, teams[x.name].rollout_shape, replays=replays)
+                for x in self._agent.views
+            }
             self._seeds.append((sources(seed, int(state.iteration), resumes), streams))
 
     def advance(
@@ -88,6 +92,12 @@ class GameRunner:
             parts += [{_renamed(name): x for name, x in measures.items()}, self._outcomes(joint)]
         collected = time.perf_counter()
         state, measures = self._learned(state, ready[0], streams[ready[0]].take())
+        seen = {
+            x: y | streams[x].saw_masks for x, y in jax.device_get(state.agent.saw_masks).items()
+        }
+        state = state._replace(
+            agent=state.agent._replace(saw_masks=seen), saw_masks=np.any([*seen.values()])
+        )
         seconds_by_part = {
             "env": collected - started - acting,
             "act": acting,
@@ -97,25 +107,15 @@ class GameRunner:
 
     def _learned(self, state: RunState, name: str, rollout: Rollout) -> tuple[RunState, Measures]:
         joint, replays = state.agent, state.replay
-        own = state._replace(
-            agent=joint.teams[name],
-            saw_masks=joint.saw_masks[name],
-            replay=replays and replays[name],
-        )
+        own = state._replace(agent=joint.teams[name], replay=replays and replays[name])
         own, metrics, _, finite = self._learn[name](own, rollout, self._schedules)
         steps = int(own.iteration) * rollout.reward.size
         if not finite:
             raise base.divergence_error(steps)
-        joint = joint._replace(
-            teams=joint.teams | {name: own.agent}, saw_masks=joint.saw_masks | {name: own.saw_masks}
-        )
+        joint = joint._replace(teams=joint.teams | {name: own.agent})
         if joint.pool and steps % self._copy_steps < rollout.reward.size:
             joint = self._with_copy(joint)
-        state = own._replace(
-            agent=joint,
-            saw_masks=np.any(jax.device_get([*joint.saw_masks.values()])),
-            replay=replays and replays | {name: own.replay},
-        )
+        state = own._replace(agent=joint, replay=replays and replays | {name: own.replay})
         suffix = f"/{name}" * (len(self._learn) > 1)
         return state, {metric + suffix: x for metric, x in base.measures_in(metrics).items()}
 

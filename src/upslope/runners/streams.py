@@ -22,9 +22,10 @@ _SPARE_ROWS, _SPARE_ROWS_WITH_HISTORY = 32, 256
 class Streams:
     """One team's open rows, and the closed ones that no rollout has taken yet."""
 
-    def __init__(self, view: TeamView, rollout_shape: tuple[int, int]) -> None:
+    def __init__(self, view: TeamView, rollout_shape: tuple[int, int], *, replays: bool) -> None:
         self._view, (length, self._size) = view, rollout_shape
-        self._columns = Columns(self._size, length)
+        self._columns = Columns(self._size, length, are_joined=replays)
+        self.saw_masks = False
         self._open: Any = None
 
     @property
@@ -36,7 +37,9 @@ class Streams:
         view, (recorded, learns) = self._view, joint.extras
         extras, carry = jax.tree.map(partial(view.streams, axes=2), recorded[view.name])
         decision = view.timestep(joint.obs, joint.mask, np), view.actions(joint.action, 2), extras
-        *rows, carry = self._latest((*decision, carry), view.flags(joint.obs, ACTS))
+        acts = view.flags(joint.obs, ACTS)
+        self.saw_masks |= not decision[0].mask[acts].all()
+        *rows, carry = self._latest((*decision, carry), acts)
         after, flags = view.timestep(joint.next_obs, joint.next_mask, np), {}
         for row in (ACTS, HAS_ACTED, TERMINATED, TRUNCATED):
             flags[row] = view.flags(joint.next_obs, row)

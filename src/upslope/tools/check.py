@@ -165,7 +165,7 @@ def _of_game(game: Game, summary: "_Summary") -> Iterator[str]:
     yield game.description
     if summary.episodes:
         means = zip(game.agents, summary.returns_by_agent().mean(axis=0), strict=True)
-        yield f"Returns of random play: {', '.join(f'{name} {x:.5g}' for name, x in means)}"
+        yield f"Returns of random play: {', '.join(f'{x:.5g} for {name}' for name, x in means)}"
 
 
 @contextlib.contextmanager

@@ -63,14 +63,17 @@ def train(
 ) -> Run:
     """Train an agent. Every count and interval is in transitions per seed.
 
+    An error or a `KeyboardInterrupt` that ends a run has the run so far as its `run`.
+
     Args:
         agent: "auto", which chooses one; an agent such as `PPO()`; "file.py:Name"; or a name,
             which means the environment's preset if it has one and the defaults otherwise.
         env: A Gymnasium id, "file.py:Name", a class or factory, an instance, a vector
-            environment, a `JaxEnv` or a gymnax environment. Or a multi-agent game: PettingZoo's,
+            environment, a `JaxEnv` or what an adapter takes. Or a multi-agent game: PettingZoo's,
             pgx's or a `JaxGame`; steps are then decisions of the learning agents. Or a `Dataset`,
             to learn from that alone; steps are then gradient steps, and 20,000 by default.
-        steps: Rounded up to a whole iteration. `None` is the preset's budget, or for "auto" 50,000.
+        steps: Rounded up to a whole iteration. `None` is the preset's budget, or for "auto" 50,000,
+            and in a game 500,000.
         minutes: A budget of wall time for all seeds, in place of `steps` or beside it. Schedules
             span whichever ends the run.
         seed: The first seed.
@@ -107,8 +110,6 @@ def train(
             a clone.
         teams: In a multi-agent game, the agents that share each policy, and any that are `Fixed`.
             The others share by equal spaces.
-
-    An error or a `KeyboardInterrupt` that ends a run has the run so far as its `run`.
     """
     for name in _others:
         raise _misplaced(name, settings_for(agent, env))

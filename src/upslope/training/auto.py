@@ -89,7 +89,9 @@ class Auto(AgentConfig):
     def choose_for_games(self, spaces: Spaces) -> Choice:
         reason = "in a game, replayed experience goes stale as the other agents learn"
         has_box = any(leaf.kind == "box" for leaf in spaces.action.leaves)
-        return self.applied_to(Choice(PPO(entropy_weight=0 if has_box else _GAME_ENTROPY), reason))
+        agent = PPO(activation="relu", epochs=4, minibatch_size=256)
+        agent = agent if has_box else agent.changed(entropy_weight=_GAME_ENTROPY)
+        return self.applied_to(Choice(agent, reason))
 
     def applied_to(self, choice: Choice) -> Choice:
         """A choice with the user's settings."""

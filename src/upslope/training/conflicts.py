@@ -22,7 +22,8 @@ def _check_online(config: Any, env_spec: EnvSpec) -> None:
     if env_spec.count and num_envs not in (None, env_spec.count):
         raise UpslopeError(
             f"num_envs={num_envs} conflicts with the environment given, which has "
-            f"num_envs={env_spec.count} and is never cloned. Leave num_envs out, {advice}"
+            f"num_envs={env_spec.count} and is never cloned. Leave num_envs out, "
+            + ("or set it where that is made, as in env_kwargs." if env_spec.make else advice)
         )
     if env_spec.compiled and options.compiled is False:
         raise UpslopeError("compiled=False cannot apply to a JAX environment. Leave it out.")

@@ -62,17 +62,6 @@ def lack_of_progress(
     return f"the run ended no better than it began: {change}{doubt}. {advice}"
 
 
-def returns_that_cancel(rows: Sequence[Row]) -> list[str]:
-    """A warning for a zero-sum game whose skill no evaluation has measured."""
-    scored = [row for row in rows if row["episode/count"]]
-    own = [abs(x) for row in scored for name, x in row.items() if "episode/return/" in name]
-    cancel = all(abs(row["episode/return"]) < 1e-6 * max(own) for row in scored)
-    return [
-        "the agents' returns add up to zero, so they say nothing of skill. Add up.SelfPlay(), or "
-        "set eval_every, to play each side against random play."
-    ] * (bool(scored) and cancel and not any("eval/return" in row for row in rows))
-
-
 def recent_returns(rows: Sequence[Row]) -> tuple[float, float] | None:
     """The mean and the standard deviation of the last training episodes, if there are enough."""
     scored = [row for row in reversed(rows) if row["episode/count"]]

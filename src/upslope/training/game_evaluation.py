@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from upslope.core.game import OUTCOMES, is_zero_sum
+from upslope.core.game import OUTCOMES
 from upslope.envs.spec import EnvSpec
-from upslope.inference.evaluation import Evaluation
 from upslope.inference.policy_data import PolicyData
 from upslope.logging.metrics import Row
-from upslope.training.games import self_play_in
+from upslope.training.games import returns_cancel, self_play_in
 from upslope.training.periodic_evaluation import PeriodicEvaluator
 from upslope.training.run_config import RunConfig
 from upslope.training.run_options import RunOptions
@@ -49,32 +48,44 @@ class GameEvaluator(PeriodicEvaluator):
         super().__init__(options, env_spec, is_separate=is_separate)
         assert env_spec.game
         self._game, self._against_random = env_spec.game, against_random
-        self._is_contest = is_self_play
+        self._is_self_play = is_self_play
         self._sides: dict[Sequence[str], PeriodicEvaluator] = {}
         self._opened = contextlib.ExitStack()
 
-    def score(self, trained: PolicyData, most_steps: float, stopping: Callable[[], bool]) -> Row:
-        row: Row = {"eval/steps": 0}
-        if not self._is_contest:
-            row, result = self.scored(trained, most_steps, stopping)
-            self._is_contest = result is not None and self._cancel(result)
-            if not self._is_contest:
-                return row
-        steps, rows, found = row["eval/steps"], list[Row](), {}
+    def allowance(self, rows: Sequence[Row], total: float, num_envs: int) -> float:
+        """A run's steps are decisions, and an evaluation's are steps of the whole game."""
+        latest = next((row for row in reversed(rows) if row["episode/count"]), None)
+        decisions = (
+            sum(latest[f"episode/decisions/{x}"] for x in self._game.learners) if latest else 0
+        )
+        per_step = max(1, decisions / latest["episode/length"] if latest else 1)
+        last = rows[-1] | {"steps": rows[-1]["steps"] / per_step}
+        return super().allowance([*rows[:-1], last], total / per_step, num_envs)
+
+    def score(
+        self,
+        trained: PolicyData,
+        rows: Sequence[Row],
+        most_steps: float,
+        stopping: Callable[[], bool],
+    ) -> Row:
+        if not (self._is_self_play or returns_cancel(rows, self._game)):
+            return super().score(trained, rows, most_steps, stopping)
+        steps, by_side, found = 0, list[Row](), {}
         for side in self._game.sides:
-            allowed = (most_steps - steps) / (len(self._game.sides) - len(rows))
+            allowed = (most_steps - steps) / (len(self._game.sides) - len(by_side))
             row, result = self._side(side).scored(trained, allowed, stopping)
             steps += row["eval/steps"]
             if result is None or not len(result.returns):
                 return row | {"eval/steps": steps}
-            rows.append(row)
+            by_side.append(row)
             for agent in side:
                 own = result.agents[agent]
                 found[f"eval/vs_random/return/{agent}"] = own.mean
                 for name in OUTCOMES:
                     found[f"eval/vs_random/{name}/{agent}"] = getattr(own, name)
-        means = {x: float(np.mean([y[x] for y in rows])) for x in ("eval/return", "eval/length")}
-        fewest = min(row.get("eval/episodes", math.inf) for row in rows)
+        means = {x: float(np.mean([y[x] for y in by_side])) for x in ("eval/return", "eval/length")}
+        fewest = min(row.get("eval/episodes", math.inf) for row in by_side)
         means |= {"eval/episodes": fewest} if math.isfinite(fewest) else {}
         return means | found | {"eval/steps": steps}
 
@@ -82,13 +93,6 @@ class GameEvaluator(PeriodicEvaluator):
         super().close()
         self._opened.close()
         self._sides = {}
-
-    def _cancel(self, result: Evaluation) -> bool:
-        """Returns of all zeros may be a string of draws, or a task that is not yet learned."""
-        if self._game.learners != self._game.agents or not result.agents:
-            return False
-        returns = np.stack([x.returns for x in result.agents.values()], axis=-1)
-        return is_zero_sum(returns) and bool(returns.any())
 
     def _side(self, side: Sequence[str]) -> PeriodicEvaluator:
         if side not in self._sides:

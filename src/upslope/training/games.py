@@ -1,12 +1,13 @@
 """What a run on a multi-agent game needs beyond one on a single agent's environment."""
 
 import dataclasses
-import functools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from upslope.addons.self_play import SelfPlay
 from upslope.config.convert import Code
@@ -16,6 +17,7 @@ from upslope.envs.games.lineup import RANDOM, Fixed, Lineup, Player, names_in
 from upslope.inference.game_players import player_of
 from upslope.inference.policy_data import PolicyData
 from upslope.io import serialization
+from upslope.logging.metrics import Row
 from upslope.runners.ray.config import Layout
 
 Teams = Mapping[str, tuple[str, ...] | Fixed]
@@ -52,6 +54,11 @@ def _team(name: str, given: Any) -> tuple[str, ...] | Fixed:
                 f"player: random}}, not {brief(given)}."
             )
         given = Fixed(**given)
+    if isinstance(given, str):
+        raise UpslopeError(
+            f'The team {name} must be a list of agents, as in {{"red": ["red_0", "red_1"]}}, or be '
+            f'like up.Fixed(["blue_0"], "random"), not {brief(given)}.'
+        )
     if not isinstance(given, Fixed):
         return names_in(given)
     if is_a_file(given.player):  # Environments may change the working directory.
@@ -94,12 +101,12 @@ def roles(teams: Teams | None) -> dict[str, Any]:
 
 
 def fixed_players(teams: Any) -> dict[str, Any]:
-    """By agent, the players among `Teams`, or among a config's those that are not code."""
+    """By agent, each `Fixed` among `Teams`, or among a config's those that are not code."""
     players: dict[str, Any] = {}
     for name, team in (teams or {}).items():
         is_code = any(serialization.code_in(team)) or code_in_teams({name: team})
         if not is_code and isinstance(team := _team(name, team), Fixed):
-            players |= dict.fromkeys(team.agents, team.player)
+            players |= dict.fromkeys(team.agents, team)
     return players
 
 
@@ -107,8 +114,7 @@ def lineup_of(teams: Teams | None, critic_only: Any) -> Lineup:
     named, players = {}, dict[str, Player]()
     for name, team in (teams or {}).items():
         if isinstance(team, Fixed):
-            read = functools.partial(player_of, team.player, sample=bool(team.sample))
-            players |= {agent: read(agent) for agent in team.agents}
+            players |= {agent: player_of(team, agent, sample=False) for agent in team.agents}
         else:
             named[name] = team
     keys = [critic_only] if isinstance(critic_only, str) else critic_only
@@ -172,3 +178,28 @@ def check_game_init(config: Any, init: PolicyData) -> None:
             "In a multi-agent game, init must be the joint policy of a run with the same agent, "
             "networks and teams, such as run.policy. A joint policy cannot start any other run."
         )
+
+
+def returns_cancel(rows: Sequence[Row], game: Game) -> bool:
+    """Whether the learning agents' returns have added up to zero all through training."""
+    names = [f"episode/return/{agent}" for agent in game.learners]
+    means = np.array([[row[name] for name in names] for row in rows if row["episode/count"]])
+    return (
+        bool(means.any()) and len(names) > 1 and abs(means.sum(1)).max() < 1e-5 * abs(means).max()
+    )
+
+
+def game_warnings(rows: Sequence[Row], game: Game) -> Iterator[str]:
+    """What a seed's rows show to be amiss at the end of a run."""
+    names = set[str]().union(*rows)
+    if returns_cancel(rows, game) and "eval/return" not in names:
+        yield (
+            "the agents' returns add up to zero, so they say nothing of skill. Set eval_every, to "
+            "play each side against random play."
+        )
+    for team, _ in game.teams if len(game.teams) > 1 else ():
+        if not any(x.startswith("loss/") and x.endswith(f"/{team}") for x in names):
+            yield (
+                f"the team {team} has learned nothing: it made too few decisions for a rollout, or "
+                "for its own warmup_steps. Train for longer, or lower those sizes."
+            )

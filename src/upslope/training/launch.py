@@ -24,6 +24,7 @@ from upslope.registry import all_schedules, built
 from upslope.runners.devices import Devices
 from upslope.training import final_checks
 from upslope.training.callback import Callback, CallbackRow, Envs, listed_callbacks
+from upslope.training.games import game_warnings
 from upslope.training.in_memory import InMemory, compact
 from upslope.training.intervals import Intervals
 from upslope.training.memory_check import check_memory, out_of_memory_errors
@@ -227,7 +228,7 @@ class _Session:
             found = [final_checks.lack_of_progress(rows, num_envs, was_trained=was_trained)] * (
                 not (config.cost_limits or config.is_offline or config.game)
             )
-            found += final_checks.returns_that_cancel(rows) if config.game else []
+            found += game_warnings(rows, config.game) if config.game else []
             found += [text for addon in config.addons for text in addon.final_warnings(rows)]
             if is_greedy and (score := rows[-1].get("eval/return")) is not None:
                 found += greedy_shortfall(score, final_checks.recent_returns(rows), "eval_sample")

@@ -42,7 +42,7 @@ class PeriodicEvaluator:
         options = EvalOptions(episodes=episodes, sample=sample, max_episode_steps=1)
         Evaluator(self._env_spec, options, 1 if self._options.eval_share else None).play(trained, 0)
 
-    def allowance(self, rows: Sequence[Row], total: int, num_envs: int) -> float:
+    def allowance(self, rows: Sequence[Row], total: float, num_envs: int) -> float:
         """The steps that an evaluation may take after a seed's rows, or 0 if it should be skipped.
 
         Evaluations are spaced over the run, with enough kept back for the last.
@@ -64,8 +64,14 @@ class PeriodicEvaluator:
         cost, last = (self._options.eval_episodes * x for x in (length, min(limit, 2 * length)))
         return left - last if spent + cost <= share * steps and cost + last <= left else 0
 
-    def score(self, trained: PolicyData, most_steps: float, stopping: Callable[[], bool]) -> Row:
-        """The entries that an evaluation adds to a row. They have no return if it failed."""
+    def score(
+        self,
+        trained: PolicyData,
+        rows: Sequence[Row],
+        most_steps: float,
+        stopping: Callable[[], bool],
+    ) -> Row:
+        """The entries that an evaluation adds to a seed's last row; no return if it failed."""
         return self.scored(trained, most_steps, stopping)[0]
 
     def scored(

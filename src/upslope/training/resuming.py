@@ -85,10 +85,10 @@ def continued(before: RunConfig, given: Mapping[str, Any], agent: Any = None) ->
             "This run learns from its own copy of its data, and takes no env. Pass eval_env, or "
             "start a new run from its policy with init."
         )
-    if roles(before.teams) != roles(config.teams):
+    if moved := dict(roles(before.teams).items() ^ roles(config.teams).items()):
         raise UpslopeError(
-            f"This run has the teams {brief(before.teams)}, and keeps them. Only the players of "
-            "fixed agents can change."
+            f"A run keeps its teams, and those given differ for {', '.join(sorted(moved))}. Give "
+            "them all as they were. Only the players of fixed agents can change."
         )
     _warn_of_another_environment(before, config)
     old, new = (

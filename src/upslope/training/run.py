@@ -37,7 +37,7 @@ class Run:
 
     @property
     def agents(self) -> dict[str, Any]:
-        """In a game: the first seed's final policy for each agent, or the player of a fixed one."""
+        """In a game: the first seed's final policy for each agent, or its `Fixed` entry."""
         return self.policy.agents | fixed_players(self._kept and self._kept.config.teams)
 
     @property

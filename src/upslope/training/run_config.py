@@ -232,7 +232,7 @@ class RunConfig:
                 compiled=bool(env_spec.compiled),
                 addons=self.addons,
                 has_rewards=has_rewards,
-                needs_actor=init is not None,
+                needs_actor=init is not None or bool(env_spec.critic_only),
             )
         options = dataclasses.replace(self.options, steps=steps)
         evaluates = self.evaluates or bool(self.game and not options.evaluates)
@@ -249,6 +249,10 @@ class RunConfig:
             frame_stack=env_spec.frame_stack,
             observation_bytes=env_spec.spaces.observation.stored_bytes,
         )
+        if hidden := [x for x in env_spec.critic_only if x not in agent.values()["ignore"]]:
+            agent = agent.changed(
+                critic_only=[*dict.fromkeys([*agent.values()["critic_only"], *hidden])]
+            )
         if (self.options.env_workers or 0) > (num_envs := agent.values().get("num_envs", 0)):
             raise UpslopeError(
                 f"env_workers={self.options.env_workers} is more than num_envs={num_envs}, "

@@ -285,9 +285,9 @@ class Trainer:
         chosen, spent = parts_of(self.policy(seed_state)), team.get("eval/steps", 0)
         half = (steps - spent) / 2
         spent += self.best.rescore(
-            chosen.metadata, lambda x: self._evaluator.score(x, half, stopping)
+            chosen.metadata, lambda x: self._evaluator.score(x, rows, half, stopping)
         )
-        result = self._evaluator.score(chosen, steps - spent, stopping)
+        result = self._evaluator.score(chosen, rows, steps - spent, stopping)
         share = self.intervals.share_at(seed_state.iteration - 1)
         if all(share >= addon.ready_share for addon in self._config.addons):
             self.best.offer(chosen, result)

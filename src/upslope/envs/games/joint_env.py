@@ -137,8 +137,11 @@ class JointEnv:
             "fault": self._faults,
             STATE: turn.state,
         }
+        returns = dict(zip(self._names, self._totals.tolist(), strict=True))
+        for agent, unread in turn.unread.items():  # An evaluation may cut the episode here.
+            returns[str(agent)] += unread
         info = {
-            RETURN: dict(zip(self._names, self._totals.tolist(), strict=True)),
+            RETURN: returns,
             DECISIONS: dict(zip(self._names, self._decisions.tolist(), strict=True)),
             INFO: self._infos,
         }

@@ -10,9 +10,10 @@ from jax import Array
 from upslope.core.errors import UpslopeError, wrap_user_error
 from upslope.core.game import DECISIONS, INFO, OBSERVATION, RETURN, STATE
 from upslope.core.masks import MaskLayout, mask_in
+from upslope.core.spaces import Leaf, Space
 from upslope.envs.games.lineup import Seating
 from upslope.envs.jax_env import JaxEnv
-from upslope.envs.jax_vector import expect, scalar
+from upslope.envs.jax_vector import expect, numbers_of, scalar
 
 
 class _State(NamedTuple):
@@ -27,6 +28,8 @@ class _State(NamedTuple):
     chosen: dict[str, Any]
     """The next action of each fixed agent."""
     carries: dict[str, Any]
+    observations: dict[str, Any]
+    """The learning agents', which stay as they were when an agent ended."""
 
 
 class JointJaxEnv(JaxEnv):
@@ -36,6 +39,10 @@ class JointJaxEnv(JaxEnv):
         self._env, self._seating, self._names = env, seating, seating.game.agents
         self.observation_space, self.action_space = (x.gym for x in seating.spaces)
         self._layouts = {x: MaskLayout(seating.action_space(x)) for x in self._names}
+        whole: Any = self.observation_space
+        self._own_spaces = {
+            x: Space(y, f"the observation of {x}") for x, y in whole[OBSERVATION].spaces.items()
+        }
         self._has_state = any(leaf.path[0] == STATE for leaf in seating.spaces.observation.leaves)
 
     def reset(self, key: Array) -> tuple[Any, Any, dict[str, Any]]:
@@ -44,7 +51,7 @@ class JointJaxEnv(JaxEnv):
         zeros, no = jnp.zeros(len(self._names), jnp.float32), jnp.zeros(len(self._names), bool)
         players = self._seating.players
         carries = {name: x.source.init_carry(1) for name, x in players.items() if x.is_policy}
-        state = _State(game, no, no, zeros, zeros, zeros, jnp.int32(0), {}, carries)
+        state = _State(game, no, no, zeros, zeros, zeros, jnp.int32(0), {}, carries, {})
         return self._shown(players_key, state, observations, infos, jnp.stack([no, no]))
 
     def step(
@@ -95,8 +102,15 @@ class JointJaxEnv(JaxEnv):
                 faults[name] = (state.acts[i] & ~is_legal).astype(jnp.int32)[None]
             elif given is not None:
                 masks[name] = layout.nested(flat)
+        is_gone = dict(zip(self._names, state.has_ended & ~ends.any(axis=0), strict=True))
+        kept = {x: y.map(_as_array, observations[x]) for x, y in self._own_spaces.items()}
+        kept |= {x: _where(is_gone[x], y, kept[x]) for x, y in state.observations.items()}
+        numbers = {
+            name: {x: jnp.where(is_gone[name], jnp.nan, y) for x, y in numbers_of(own).items()}
+            for name, own in infos.items()
+        }
         obs = {
-            OBSERVATION: observations,
+            OBSERVATION: kept,
             "reward": dict(zip(self._names, state.rewards[:, None], strict=True)),
             "flags": jnp.stack([state.acts, state.decisions > 0, *ends]),
             "total": state.totals,
@@ -106,11 +120,11 @@ class JointJaxEnv(JaxEnv):
         info = {
             RETURN: dict(zip(self._names, state.totals, strict=True)),
             DECISIONS: dict(zip(self._names, state.decisions, strict=True)),
-            INFO: infos,
+            INFO: numbers,
             "action_mask": masks if any(x.was_given for x in self._layouts.values()) else None,
         }
         carries = {name: x for name, x in carries.items() if name in state.carries}
-        return state._replace(chosen=chosen, carries=carries), obs, info
+        return state._replace(chosen=chosen, carries=carries, observations=kept), obs, info
 
     def _played(self, key: Array, state: _State, i: int, obs: Any, mask: Array) -> tuple[Any, ...]:
         """A fixed agent's action, its carry, and whether the action is legal."""
@@ -152,6 +166,11 @@ class JointJaxEnv(JaxEnv):
     def _column(self, values: Any, what: str, dtype: Any) -> Array:
         named = self._by_name(values, what).items()
         return jnp.stack([scalar(x, dtype, f"the {what} of {name}") for name, x in named])
+
+
+def _as_array(leaf: Leaf, value: Any) -> Array:
+    leaf.check_shape((array := jnp.asarray(value)).shape)
+    return array.reshape(leaf.shape)
 
 
 def _where(condition: Array, new: Any, old: Any) -> Any:

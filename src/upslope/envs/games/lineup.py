@@ -1,5 +1,6 @@
 """Who learns in a game, and who is played by a script, a policy or at random."""
 
+import contextlib
 import dataclasses
 import re
 from collections import Counter
@@ -8,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 
 from upslope.core.errors import MisfitError, UpslopeError, brief, unknown_name, wrap_user_error
 from upslope.core.game import OBSERVATION, STATE, Game
@@ -20,7 +22,7 @@ MOST_AGENTS = 1_000
 
 @dataclass(frozen=True)
 class Fixed:
-    """Agents that do not learn, as an entry of `teams`.
+    """Agents that do not learn, as an entry of `teams` or a player for `evaluate`.
 
     Args:
         agents: Their names.
@@ -50,6 +52,8 @@ class Player(NamedTuple):
 
     source: Any
     sample: bool = False
+    is_scored: bool = False
+    """Whether it counts in the game's mean return, as a learning agent does."""
 
     @property
     def is_policy(self) -> bool:
@@ -85,9 +89,9 @@ class Seating(NamedTuple):
 
     @property
     def scored(self) -> list[int]:
-        """The agents whose mean reward is the joint one: those that no player has, or all."""
-        agents = self.game.agents
-        return [i for i, x in enumerate(agents) if x not in self.players] or [*range(len(agents))]
+        """The agents whose mean reward is the joint one: those that are not fixed, or all."""
+        players = [self.players.get(agent) for agent in self.game.agents]
+        return [i for i, x in enumerate(players) if not x or x.is_scored] or [*range(len(players))]
 
     def action_space(self, agent: str) -> Space:
         return Space(self.spaces.action.gym[agent], f"the action of {agent}")  # type: ignore[index]
@@ -115,7 +119,7 @@ def seated(lineup: Lineup, env: Any, ids: Sequence[Any], keys: ObservationKeys |
     has_own_state = any(STATE in getattr(x, "spaces", ()) for x in own.values())
     teams = _teams(lineup, {name: (own[name], actions[name]) for name in learners})
     game = Game(tuple(by_name), teams, lineup.wants_state and not has_own_state)
-    state = getattr(env, "state_space", None) if game.has_central_critic else None
+    state = _state_space(env) if game.has_central_critic else None
     joint = game.observation_space(own, state), gym.spaces.Dict(list(actions.items()))
     spaces = game.settled(Spaces.of(*joint, joint_keys))
     return Seating(game, tuple(ids), spaces, joint_keys, players, lineup.opening_moves)
@@ -133,6 +137,16 @@ def _players(lineup: Lineup, agents: list[str]) -> dict[str, Player]:
             f"{unnamed[0]}=random."
         )
     return {**lineup.players, **(dict.fromkeys(unnamed, lineup.others) if lineup.others else {})}
+
+
+def _state_space(env: Any) -> Any:
+    """`state_space`; or where a game has `state()` and leaves that out, a Box of its shape."""
+    if hasattr(env, "state_space") or not callable(getattr(env, "state", None)):
+        return getattr(env, "state_space", None)
+    with contextlib.suppress(NotImplementedError):
+        env.reset(seed=0)
+        return gym.spaces.Box(-np.inf, np.inf, np.shape(env.state()))
+    return None
 
 
 def _space_of(env: Any, kind: str, agent: Any) -> Any:
@@ -186,7 +200,7 @@ def _teams(lineup: Lineup, spaces: Mapping[str, Any]) -> tuple[tuple[str, tuple[
             group.append(agent)
         else:
             groups.append([agent])
-    stems = [re.sub(r"[_-]?\d+$", "", group[0]) for group in groups]
+    stems = [re.sub(r"[\W_]*\d+$", "", group[0]) for group in groups]
     uses, teams = Counter([*stems, *lineup.teams]), dict(lineup.teams)
     for stem, group in zip(stems, groups, strict=True):
         name = stem if stem and uses[stem] == 1 else group[0]

@@ -2,12 +2,14 @@
 
 import copy
 import importlib.util
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from upslope.core.errors import UpslopeError, brief
 from upslope.core.extras import import_extra
+from upslope.envs.sync_vector import as_reward
 from upslope.envs.vector_env import unpack_reset, unpack_step
 
 
@@ -22,6 +24,8 @@ class Turn(NamedTuple):
     to_act: Sequence[Any]
     living: Sequence[Any]
     state: Any
+    unread: Mapping[Any, Any]
+    """Rewards that agents will be shown at their next turn."""
 
 
 class Parallel:
@@ -39,8 +43,8 @@ class Parallel:
         for name in ("rewards", "terminations", "truncations"):
             for agent in actions.keys() - getattr(turn, name).keys():
                 raise UpslopeError(
-                    f"{agent} acted, and is missing from the {name} of that step. An agent that "
-                    "ends must still be in that step's dicts."
+                    f"{agent} acted, and is missing from the {name} of that step. Each dict must "
+                    "hold every agent that acted, even one that has just ended."
                 )
         return turn
 
@@ -49,7 +53,7 @@ class Parallel:
             if not isinstance(value, Mapping):
                 raise UpslopeError(f"{name} must be a dict by agent, not {brief(value)}.")
         living = list(self.env.agents)
-        return Turn._make([*values, living, living, self._state()])
+        return Turn._make([*values, living, living, self._state(), {}])
 
     def _state(self) -> Any:
         return copy.deepcopy(self.env.state()) if self._reads_state else None
@@ -60,13 +64,29 @@ class TurnByTurn(Parallel):
 
     def reset(self, **arguments: Any) -> Turn:
         self.env.reset(**arguments)
+        self._unread = defaultdict[Any, float](float)
+        self._collect_rewards()
         others = {agent: copy.deepcopy(self.env.observe(agent)) for agent in self.env.agents}
         turn = self._next_decision()
         return turn._replace(observations={**others, **turn.observations})
 
     def step(self, actions: Mapping[Any, Any]) -> Turn:
         self.env.step(*actions.values())
+        self._collect_rewards()
         return self._next_decision()
+
+    def _collect_rewards(self) -> None:
+        for agent, reward in self.env.rewards.items():
+            self._unread[agent] += as_reward(reward)
+
+    def _check_reward(self, agent: Any, shown: Any) -> None:
+        paid = self._unread.pop(agent, 0.0)
+        if abs(as_reward(shown) - paid) > 1e-4 * max(1, abs(paid)):
+            raise UpslopeError(
+                f"{agent}: last() gives the reward {shown}, and `rewards` add up to {paid} since "
+                "its last turn. In step, set the mover's _cumulative_rewards to 0, set `rewards` "
+                "for every agent, and then call _accumulate_rewards()."
+            )
 
     def _next_decision(self) -> Turn:
         env, state, seen = self.env, self._state(), dict[Any, Any]()
@@ -75,16 +95,19 @@ class TurnByTurn(Parallel):
             if (agent := env.agent_selection) in seen:
                 raise UpslopeError(
                     f"{agent} has ended, and its turn comes again after step(None). Begin step "
-                    "with `return self._was_dead_step(action)` for an agent that has ended."
+                    "with `return self._was_dead_step(action)` for an agent that has ended, and "
+                    "never select one that has left."
                 )
             obs, *rest = env.last()
+            self._check_reward(agent, rest[0])
             if rest[1] or rest[2]:
                 seen[agent] = copy.deepcopy(obs), *rest  # Observing another may reuse the array.
                 env.step(None)
             else:
                 seen[agent], to_act = (obs, *rest), [agent]
         columns = [{agent: x[i] for agent, x in seen.items()} for i in range(5)]
-        return Turn._make([*columns, to_act, living, state])
+        unread = {agent: x for agent, x in self._unread.items() if agent in living}
+        return Turn._make([*columns, to_act, living, state, unread])
 
 
 def has_agents(env: Any) -> bool:

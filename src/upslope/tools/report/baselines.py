@@ -71,8 +71,9 @@ def evaluated(baselines: Any, setting: Callable[[], Setting], run: Result) -> di
 def _beside_fixed(given: Any, run: Result) -> Any:
     if not run.fixed:
         return given
-    own = given if isinstance(given, Mapping) else dict.fromkeys(run.policies()[0].agents, given)
-    return {**run.fixed, **own}
+    policy = run.policies()[0]
+    own = given if isinstance(given, Mapping) else dict.fromkeys(policy.agents, given)
+    return with_players(policy, {**run.fixed, **own})
 
 
 def matches(results: Sequence[Result], baselines: Mapping[str, Evaluation]) -> list[Match]:

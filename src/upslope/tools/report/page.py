@@ -83,9 +83,8 @@ class Comparison:
         """With the level of each baseline that has the metric and is for those runs' simulator."""
         name, levels = metric.removeprefix("eval/").removeprefix("episode/"), {}
         envs = [x.config.get(key) for x in results for key in ("env", "eval_env")]
-        # A game's curve is the mean of the learning agents, who may have met random play.
-        has_rivals = any(x.fixed or "eval/vs_random/" in " ".join(x.metrics) for x in results)
-        for label, baseline in () if has_rivals and name == "return" else self.baselines.items():
+        met_random = any("eval/vs_random/" in " ".join(x.metrics) for x in results)
+        for label, baseline in () if met_random and name == "return" else self.baselines.items():
             assert baseline.setting
             theirs = serialization.recall(serialization.record_env(baseline.setting.env))
             is_theirs = serialization.short_name(theirs) in map(serialization.short_name, envs)

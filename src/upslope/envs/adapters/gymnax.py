@@ -1,6 +1,5 @@
-"""gymnax 1.x environments as `JaxEnv`s. gymnax is not a dependency and is imported only by name."""
+"""gymnax 1.x environments as `JaxEnv`s."""
 
-import importlib
 from typing import Any
 
 import gymnasium as gym
@@ -11,27 +10,22 @@ from jax import Array
 
 from upslope.backend.jit import jit
 from upslope.core.errors import UpslopeError
+from upslope.envs.adapters.packages import imported
 from upslope.envs.jax_env import JaxEnv
 
-PREFIX = "gymnax/"
 _INSTALL = "Install it with: pip install 'gymnax>=1'"
 _CHECKED_STEPS = 1_000
 _OWN_INFO = ("final_observation", "terminated", "truncated", "discount")
 
 
-def is_gymnax(env: Any) -> bool:
+def accepts(env: Any) -> bool:
     """Whether this is a gymnax environment, or the (environment, params) pair of `gymnax.make`."""
     env = env[0] if isinstance(env, tuple) and len(env) == 2 else env
-    return not isinstance(env, type) and hasattr(env, "default_params") and hasattr(env, "step_env")
+    return hasattr(env, "default_params") and hasattr(env, "step_env")
 
 
-def make_gymnax(name: str, **kwargs: Any) -> Any:
-    """The pair that `gymnax.make` gives for "gymnax/Name"."""
-    try:
-        gymnax = importlib.import_module("gymnax")
-    except ImportError:
-        raise UpslopeError(f"{name} needs the gymnax package. {_INSTALL}") from None
-    return gymnax.make(name.removeprefix(PREFIX), **kwargs)
+def make(name: str, **kwargs: Any) -> Any:
+    return imported("gymnax", "'gymnax>=1'").make(name, **kwargs)
 
 
 class Gymnax(JaxEnv):

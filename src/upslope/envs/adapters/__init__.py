@@ -1,0 +1,1 @@
+"""Other packages' environments, in a form that upslope runs. None is imported until named."""

@@ -1,0 +1,91 @@
+"""The table of adapters, and what any compiled environment can ask for."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from gymnasium import spaces
+
+import upslope as up
+from tests.support import drive, probes
+from upslope.envs import jax_vector
+from upslope.envs.adapters.table import ADAPTERS
+from upslope.envs.spec import resolve
+
+
+class Foreign:
+    def __init__(self, name, level=1):
+        self.name, self.level = name, level
+
+
+@pytest.fixture
+def lab():
+    def adapt(env):
+        return probes.Constant(limit=len(env.name) * env.level)
+
+    up.register_adapter("lab", Foreign, accepts=lambda x: isinstance(x, Foreign), adapt=adapt)
+    yield
+    del ADAPTERS["lab"]
+
+
+@pytest.mark.usefixtures("lab")
+def test_a_users_adapter_takes_ids_objects_and_factories():
+    for env, kwargs in (
+        ("lab/abc", {"level": 2}),
+        (Foreign("abc", 2), None),
+        (Foreign, {"name": "sixsix"}),
+    ):
+        assert up.evaluate(lambda _: 0, env, env_kwargs=kwargs, episodes=1).mean == 6
+    run = drive.train(drive.small(), "lab/ab", env_workers=2)
+    assert run.history[-1]["episode/return"] == 2
+
+
+def test_a_missing_suite_or_a_bad_adapter_is_named():
+    with pytest.raises(up.UpslopeError, match="pip install jumanji dm-tree"):
+        drive.train("ppo", "jumanji/Snake-v1")
+    with pytest.raises(up.UpslopeError, match="one word"):
+        up.register_adapter("lab/", Foreign)
+    with pytest.raises(up.UpslopeError, match="together"):
+        up.register_adapter("lab", Foreign, adapt=Foreign)
+
+
+class Dear(up.JaxEnv):
+    """Each episode draws a hidden coin among many, and lasts for a random time."""
+
+    observation_space = spaces.Dict(level=spaces.Box(0, 1e3, (1,)), coin=spaces.Box(0, 1, (1,)))
+    action_space, critic_only = spaces.Discrete(2), ("coin",)
+
+    def __init__(self):
+        self.resets = []
+
+    def reset(self, key, level=0.0):
+        coin = jax.random.uniform(key, (10_000,))[:1]
+        jax.debug.callback(self.resets.append, coin)
+        state = {"level": jnp.reshape(level, (1,)), "coin": coin}
+        return state, state, {}
+
+    def restart(self, key, state):
+        return self.reset(key, state["level"] + 1)
+
+    def step(self, key, state, action):
+        return state, state, state["coin"][0], jax.random.uniform(key) < 0.2, False, {}
+
+
+def test_a_dear_reset_is_computed_only_where_an_episode_ended_with_the_same_results(monkeypatch):
+    def rollout_of(env):
+        source = resolve(env, None, None)
+        return drive.rollouts(*drive.fresh(drive.small(), source.spaces), source, 1)[0]
+
+    lazily = rollout_of(lazy := Dear())
+    monkeypatch.setattr(jax_vector, "_MOST_CHEAP_VALUES", 10**9)
+    drive.assert_trees_close(lazily, rollout_of(eager := Dear()))
+    assert lazily.terminated.sum(axis=1).max() > 1
+    assert (len(lazy.resets), len(eager.resets)) == (4 + lazily.terminated.sum(), 4 + 64)
+
+
+def test_an_environment_can_keep_a_key_from_the_actor():
+    policy = drive.train(drive.small(), Dear).policy
+    assert policy.agent.critic_only == ("coin",)
+    assert list(policy.observation_space) == ["level"]
+    assert policy.value({"level": [1], "coin": [0]}) != policy.value({"level": [1], "coin": [1]})
+    with pytest.raises(up.UpslopeError, match="critic_only"):
+        drive.train(drive.small(up.DQN), Dear)
