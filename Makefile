@@ -16,7 +16,7 @@ export UV_COMPILE_BYTECODE := 1
 
 .PHONY: demo install test test-agents test-docs test-slow test-breadth test-learning test-minatar
 .PHONY: test-ray test-ray-slow bench-ray bench-scores bench-efficiency bench-defaults
-.PHONY: test-simulators bench-simulators
+.PHONY: test-simulators bench-simulators bench-gpu
 .PHONY: test-gymnax test-install test-versions support-table reference docs lint format bench
 
 demo: $(UV)  ## Install, train CartPole on the compiled path and check the score.
@@ -103,6 +103,11 @@ bench-defaults: $(UV)  ## The defaults beside Stable-Baselines3's, on tasks that
 
 bench-simulators: $(SIMULATORS)  ## Playground's score, EnvPool's speed and the cost of resets.
 	$(SEALED) $(SIMULATORS)/bin/python -m benchmarks.speed.suites
+
+bench-gpu:  ## The contracts, and speed beside rejax, in the Python that has the GPU's jax.
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest --quiet --numprocesses auto --maxprocesses 14 \
+		--dist worksteal tests/contracts tests/runners/test_runners.py
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.speed.gpu
 
 bench-ray: install  ## Scaling on Ray, and speed beside RLlib.
 	.venv/bin/python -m benchmarks.speed.on_ray --install

@@ -12,6 +12,7 @@ MODULES = (
     "speed.on_policy",
     "speed.off_policy",
     "speed.growth",
+    "speed.accelerator_jobs",
     "speed.offline",
     "speed.simulators",
     "speed.ray_jobs",

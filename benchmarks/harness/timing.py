@@ -42,7 +42,9 @@ def timed_learning(model: Any, warm_up: int, steps: int) -> dict[str, float]:
     return {"value": steps / (time.perf_counter() - started)}
 
 
-def timed_rejax(kind: str, steps: int, seed: int, **settings: Any) -> dict[str, float]:
+def timed_rejax(
+    kind: str, steps: int, seed: int, *, seeds: int = 1, networks: Any = None, **settings: Any
+) -> dict[str, float]:
     """The speed of a rejax agent, compiled beforehand and with evaluation switched off."""
     import jax
     import rejax
@@ -51,10 +53,13 @@ def timed_rejax(kind: str, steps: int, seed: int, **settings: Any) -> dict[str, 
         total_timesteps=steps, eval_freq=steps, skip_initial_evaluation=True, **settings
     )
     key = jax.random.PRNGKey(seed)
-    program = jax.jit(agent.replace(eval_callback=lambda *_: 0.0).train).lower(key).compile()
+    train = agent.replace(eval_callback=lambda *_: 0.0, **networks or {}).train
+    if seeds > 1:
+        train, key = jax.vmap(train), jax.random.split(key, seeds)
+    program = jax.jit(train).lower(key).compile()
     started = time.perf_counter()
     jax.block_until_ready(program(key))
-    return {"value": steps / (time.perf_counter() - started)}
+    return {"value": seeds * steps / (time.perf_counter() - started)}
 
 
 def has_our_settings() -> bool:

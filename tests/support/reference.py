@@ -303,6 +303,8 @@ def settings_table(*names):
 def results_table(name):
     """A table of benchmarks/results.json, with its method, command and hardware."""
     found, rows_on = results.read()[name], {}
+    if not found["rows"]:
+        return f"No figure has been recorded yet. `{found['command']}` writes them."
     for row in found["rows"]:
         rows_on.setdefault(row["on"], []).append(" ".join(row["cells"][: found["keys"]]))
     usual, *others = sorted(rows_on, key=lambda hardware: -len(rows_on[hardware]))

@@ -164,9 +164,10 @@ class BatchedPolicy:
     """A policy acting in a batch of environments, with its hidden state and random stream."""
 
     def __init__(self, trained: PolicyData, size: int, seed: int) -> None:
-        self._snapshot, self._prepared = trained.snapshot, trained.prepared
-        self._completed = trained.completed
-        self._act = _jitted_act(trained.agent.actor)
+        self._weights, structure = jax.tree.flatten(trained.snapshot)
+        self._prepared, self._completed = trained.prepared, trained.completed
+        self._act = _jitted_act(trained.agent.actor, structure)
+        self._action = trained.agent.spaces.action
         self._carry = trained.agent.actor.init_carry(size)
         self.seed(seed)
 
@@ -187,21 +188,26 @@ class BatchedPolicy:
         """Internal actions and the next carry, from the caller's carry."""
         timestep = self._completed(timestep._replace(obs=self._prepared(timestep.obs, 1, np)))
         self._calls = (self._calls + sample) % 2**32
-        action, carry = self._act(
-            self._snapshot, carry, timestep, self._key, np.uint32(self._calls), sample
-        )
-        return jax.tree.map(np.asarray, action), carry
+        draw = np.array([*self._key, self._calls], np.uint32) if sample else None
+        action, after = self._act(self._weights, carry, timestep, draw)
+        return self._action.map(lambda _, x: np.asarray(x), action), after or carry
 
 
 @functools.lru_cache(maxsize=16)
-def _jitted_act(actor: Actor) -> Any:
-    def act(
-        snapshot: Any, carry: Any, timestep: TimeStep, data: Any, count: Any, sample: bool
-    ) -> Any:
-        key = jax.random.fold_in(as_key(data), count)
-        return actor.act(snapshot, carry, timestep, key, explore=sample)[:2]
+def _jitted_act(actor: Actor, structure: Any) -> Any:
+    """Each nested argument and each result, even an empty one, costs microseconds per call."""
 
-    return jit(act, static_argnums=5)
+    def act(weights: Any, carry: Any, timestep: TimeStep, draw: Any) -> Any:
+        """`draw` is a raw key and a count, or `None` for greedy actions."""
+        words = np.zeros(3, np.uint32) if draw is None else draw
+        key, snapshot = (
+            jax.random.fold_in(as_key(words[:2]), words[2]),
+            structure.unflatten(weights),
+        )
+        action, carry, _ = actor.act(snapshot, carry, timestep, key, explore=draw is not None)
+        return action, carry if any(x.size for x in jax.tree.leaves(carry)) else None
+
+    return jit(act)
 
 
 def critic_names(agent: BuiltAgent) -> list[str]:
