@@ -225,10 +225,10 @@ def test_a_jax_environment_is_checked_too(collect, spoil, message):
 
 def test_ray_workers_rollouts_are_joined_and_cut_with_their_info():
     pytest.importorskip("ray")
-    from upslope.runners.ray.runner import _columns, _joined
+    from upslope.runners.ray.runner import _columns, joined_columns
 
     rollout = looped(ENVS["SAME_STEP"]).rollout._replace(carry=np.arange(2))
-    drive.assert_trees_close(_columns(_joined([rollout] * 2), slice(2, 4)), rollout)
+    drive.assert_trees_close(_columns(joined_columns([rollout] * 2), slice(2, 4)), rollout)
 
 
 @pytest.mark.parametrize(("kind", "env"), [(up.PPO, JaxCostly), (up.DQN, Costly)])

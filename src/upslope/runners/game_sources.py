@@ -89,7 +89,12 @@ def local_sources(agent: JointSpec, env_spec: EnvSpec, workers: int, restarts: i
 _jit_act = functools.lru_cache(maxsize=16)(collect_loop.jit_act)
 
 
-@jit
+@functools.cache
+def _jit_keys() -> Any:
+    """Made at its first use, since `jit` starts JAX's backend."""
+    return jit(_raw_keys)
+
+
 def _raw_keys(root_key: Any, iteration: Any, part: Any) -> tuple[Any, Keys]:
     """The iteration's key for acting, and the keys of one of its parts."""
     keys = Keys.of(root_key, iteration)
@@ -105,7 +110,7 @@ class _LoopSource:
         snapshot, *count = Placement().for_acting(
             (self._part.snapshot(state.agent), state.root_key, state.iteration)
         )
-        key, length = _raw_keys(*count, 0)[0], self._part.rollout_shape[0]
+        key, length = _jit_keys()(*count, 0)[0], self._part.rollout_shape[0]
         act = collect_loop.bound(_jit_act(self._part.actor), snapshot, key)
 
         def play(part: int) -> tuple[Rollout, Measures, float]:
@@ -127,7 +132,8 @@ class _ScanSource:
         snapshot = self._part.snapshot(state.agent)
 
         def play(part: int) -> tuple[Rollout, Measures, float]:
-            started, keys = time.perf_counter(), _raw_keys(state.root_key, state.iteration, part)[1]
+            started = time.perf_counter()
+            _, keys = _jit_keys()(state.root_key, state.iteration, part)
             rollout, measures = self._collector.collect(snapshot, keys)
             return jax.tree.map(np.asarray, rollout), measures, time.perf_counter() - started
 
