@@ -221,7 +221,6 @@ def test_sides_meet_random_play_even_if_greedy_games_are_drawn_and_after_resumin
     assert [row["eval/vs_random/draws/x"] for row in rows] == [1, 1]
 
 
-@pytest.mark.filterwarnings("ignore:All 4 environments")
 def test_a_team_that_has_not_learned_is_named_and_still_needs_its_masks():
     options = {"teams": {"rare": ["ant_0"]}, "env_kwargs": {"lives": [(0, 1), (0, 30)]}}
     with pytest.warns(up.UpslopeWarning, match="the team rare has learned nothing"):
@@ -290,3 +289,29 @@ def test_a_game_of_format_2_acts_as_it_did_and_resumes(tmp_path):
     for name, policy in agents.items():
         assert policy.probabilities(OBS) == pytest.approx(expected[name], abs=1e-5)
     assert drive.resume(folder, env=games.LastWord, steps=384).steps == 384
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("game", ["classic/tictactoe-v3", "mpe2:mpe/simple_speaker_listener-v4"])
+def test_an_id_runs_in_workers_with_history_and_n_step_returns(game):
+    agent = drive.small(up.DQN, frame_stack=2, see_last_reward=True, return_steps=3)
+    here, apart = (drive.train(agent, game, steps=512, env_workers=n) for n in (0, 2))
+    assert drive.same_weights(here.policy, apart.policy)
+
+
+@pytest.mark.slow
+def test_a_recurrent_policy_plays_a_compiled_game_as_it_plays_a_python_one():
+    class Paid(games.Crowd):
+        def step(self, actions):
+            observations, _, *rest = super().step(actions)
+            return observations, {x: float(actions.get(x, 0)) for x in observations}, *rest
+
+    class JaxPaid(games.JaxCrowd):
+        def step(self, key, state, actions):
+            time, observations, acted, *rest = super().step(key, state, actions)
+            return time, observations, {x: y * actions[x] for x, y in acted.items()}, *rest
+
+    policy = drive.train(drive.small(memory="gru", see_last_reward=True), Paid).policy
+    ours, theirs = (up.evaluate(policy, x, episodes=3).agents for x in (Paid, JaxPaid))
+    assert [x.mean for x in ours.values()] == [x.mean for x in theirs.values()]
+    assert any(x.mean for x in ours.values())

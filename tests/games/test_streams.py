@@ -129,7 +129,6 @@ def numbered_rows(agent, lives, steps):
     return jax.tree.map(lambda *x: np.concatenate(x), *(x._replace(carry=None) for x in seen))
 
 
-@pytest.mark.filterwarnings("ignore:All 4 environments")
 @pytest.mark.parametrize(
     ("kind", "longest", "has_cuts"), [(up.PPO, 9, NO), (up.PPO, 9_999, YES), (up.DQN, 9_999, YES)]
 )

@@ -273,7 +273,7 @@ class _Session:
         """Called while no episode has ended. Returns whether it need not be called again."""
         env_spec, num_envs = self._setup.env_spec, self._agent.rollout_shape[1]
         each, limit = self._total // num_envs, env_spec.time_limit
-        if num_envs == 1 or (limit and limit <= each):
+        if num_envs == 1 or (limit and limit <= each) or env_spec.game:  # Its steps are decisions.
             return True
         if self._trainer.steps < self._total / (10 if limit else 4):
             return False
