@@ -61,6 +61,7 @@ def main() -> int:
         "cost": cost,
         "impala": partial(beside_rllib, "impala", "IMPALA, Python CartPole", 2),
         "ppo": partial(beside_rllib, "ppo", "PPO, Python CartPole", 2),
+        "poles": partial(beside_rllib, "poles", "PPO, 3 agents with a CartPole each", 3),
         "spread": partial(beside_rllib, "spread", "PPO, 3 agents of `simple_spread`", 3),
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -167,23 +167,29 @@ def ppo(library: str, seed: int) -> dict[str, float]:
 
 
 def spread(library: str, seed: int) -> dict[str, float]:
-    """The same PPO for three agents that share a policy. A step is three decisions."""
-    from mpe2.simple_spread_v4 import parallel_env
+    return _game(library, seed, importlib.import_module("mpe2.simple_spread_v4").parallel_env, 60)
 
+
+def poles(library: str, seed: int) -> dict[str, float]:
+    return _game(library, seed, importlib.import_module("benchmarks.speed.poles").Poles, 150)
+
+
+def _game(library: str, seed: int, make: Any, iterations: int) -> dict[str, float]:
+    """The same PPO for three agents that share a policy. A step is three decisions."""
     if library == "rllib":
         from ray.rllib.algorithms.ppo import PPOConfig
         from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
         from ray.tune import register_env
 
-        register_env("spread", lambda _: ParallelPettingZooEnv(parallel_env()))
+        register_env("game", lambda _: ParallelPettingZooEnv(make()))
         config = PPOConfig().multi_agent(policies={"all"}, policy_mapping_fn=lambda *_, **__: "all")
-        found = _rllib(config, seed, "spread", num_epochs=4, minibatch_size=256, use_kl_loss=False)
+        found = _rllib(config, seed, "game", num_epochs=4, minibatch_size=256, use_kl_loss=False)
         return {"value": 3 * found["value"]}
     import upslope as up
 
     shape = {"num_envs": WORKERS * ENVS_EACH, "rollout_steps": STEPS}
     agent = up.PPO(**shape, epochs=4, minibatch_size=256, learning_rate=3e-4)
-    return timed(agent, parallel_env, WORKERS, seed, 3 * 60 * BATCH)
+    return timed(agent, make, WORKERS, seed, 3 * iterations * BATCH)
 
 
-JOBS = {f"ray-{job.__name__}": job for job in (waiting, cost, memory, impala, ppo, spread)}
+JOBS = {f"ray-{job.__name__}": job for job in (waiting, cost, memory, impala, ppo, spread, poles)}
