@@ -1,5 +1,6 @@
 """The table of adapters, and what any compiled environment can ask for."""
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import pytest
@@ -80,6 +81,12 @@ def test_a_dear_reset_is_computed_only_where_an_episode_ended_with_the_same_resu
     drive.assert_trees_close(lazily, rollout_of(eager := Dear()))
     assert lazily.terminated.sum(axis=1).max() > 1
     assert (len(lazy.resets), len(eager.resets)) == (4 + lazily.terminated.sum(), 4 + 64)
+
+
+def test_a_compiled_environment_can_be_sent_to_a_worker_once_it_has_been_traced():
+    env = resolve("CartPole-v1", None, None).compiled
+    jax.eval_shape(lambda: env.reset(drive.key(), 2))
+    assert cloudpickle.loads(cloudpickle.dumps(env)).spaces == env.spaces
 
 
 def test_an_environment_can_keep_a_key_from_the_actor():

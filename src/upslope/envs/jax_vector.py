@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,14 @@ from upslope.envs.vector_env import (
 _MOST_CHEAP_VALUES = 5_000
 """A reset that computes more costs more than finding the environments that need one."""
 _RESET_ROUNDS = 8
+
+
+class _Traits(NamedTuple):
+    """What tracing shows. A traced program itself could not be sent to a worker."""
+
+    state_dtypes: Any
+    """They hold both reset's state and step's: reset may well return a Python 0."""
+    has_dear_reset: bool
 
 
 class JaxVectorEnv:
@@ -84,7 +92,7 @@ class JaxVectorEnv:
         state, step_result, numbers = jax.vmap(partial(self._step_one, info_keys=info_keys))(
             self._split(step_key, size), state, actions
         )
-        restart = self._restart_some if self._has_dear_reset else self._restart_all
+        restart = self._restart_some if self._traits.has_dear_reset else self._restart_all
         state, obs, mask = restart(
             self._split(reset_key, size),
             step_result.terminated | step_result.truncated,
@@ -128,22 +136,13 @@ class JaxVectorEnv:
 
         return jax.lax.while_loop(lambda carry: carry[0].any(), restart_a_few, (ended, batch))[1]
 
-    @cached_property
-    def _traced_reset(self) -> tuple[Any, Any]:
-        """Its program, and the shapes of its state."""
-        trace = jax.make_jaxpr(lambda: self._reset_one(jax.random.key(0))[0], return_shape=True)
-        return trace()
-
-    @cached_property
-    def _has_dear_reset(self) -> bool:
-        return values_computed(self._traced_reset[0].jaxpr) > _MOST_CHEAP_VALUES
-
     def _settle(self, state: Any) -> Any:
-        return jax.tree.map(lambda x, dtype: x.astype(dtype), state, self._state_dtypes)
+        return jax.tree.map(lambda x, dtype: x.astype(dtype), state, self._traits.state_dtypes)
 
     @cached_property
-    def _state_dtypes(self) -> Any:
-        """Dtypes that hold both reset's state and step's: reset may well return a Python 0."""
+    def _traits(self) -> _Traits:
+        reset = jax.make_jaxpr(lambda: self._reset_one(jax.random.key(0))[0], return_shape=True)
+        program, before = reset()
 
         def stepped(state: Any) -> Any:
             action = self.spaces.action.map(
@@ -151,18 +150,19 @@ class JaxVectorEnv:
             )
             return self._step_one(jax.random.key(0), state, action)[0]
 
-        after = jax.eval_shape(stepped, before := self._traced_reset[1])
+        after = jax.eval_shape(stepped, before)
         shapes = [jax.tree.map(lambda x: f"{x.shape}", state) for state in (before, after)]
         if jax.tree.flatten(shapes[0]) != jax.tree.flatten(shapes[1]):
             raise UpslopeError(
                 f"The JAX environment's state has the shapes {shapes[0]} after reset but "
                 f"{shapes[1]} after step. They must be the same."
             )
-        return jax.tree.map(
+        dtypes = jax.tree.map(
             lambda a, b: a.dtype if a.dtype == b.dtype else jnp.result_type(a.dtype, b.dtype),
             before,
             after,
         )
+        return _Traits(dtypes, values_computed(program.jaxpr) > _MOST_CHEAP_VALUES)
 
     def _reset_one(self, key: Array, ended: Any = None) -> tuple[Any, Tree, Array]:
         is_later = ended is not None and hasattr(self.env, "restart")
