@@ -100,6 +100,18 @@ def test_what_cannot_work_is_refused_with_the_reason(options, words):
         drive.train(**{"agent": drive.small(), "env": games.Crowd} | options)
 
 
+def test_tools_for_one_agent_refuse_a_game_with_the_reason():
+    with pytest.raises(up.UpslopeError, match="depends on the other agents"):
+        up.tune(drive.small(), games.Turns, steps=128, trials=1, progress=False)
+    with pytest.raises(up.UpslopeError, match="experience of one agent"):
+        up.collect(lambda _: 0, games.Turns, episodes=1)
+    data = up.collect(lambda _: 0, probes.Constant, episodes=1)
+    with pytest.raises(up.UpslopeError, match="experience of one agent"):
+        drive.train(drive.small(), games.Turns, data=data)
+    with pytest.raises(up.UpslopeError, match="A game cannot take Hindsight: "):
+        drive.train(drive.small(up.DQN), games.Turns, addons=[up.Hindsight()])
+
+
 def test_every_agent_needs_a_player():
     with pytest.raises(up.UpslopeError, match="Nothing plays o"):
         up.evaluate({"x": "random"}, games.Turns)

@@ -97,3 +97,8 @@ def next_timestep(step_result: StepResult, obs: Tree, mask: Any, xp: ModuleType)
     """The timestep after `step_result`, where `obs` and `mask` already show any new episodes."""
     first = step_result.terminated | step_result.truncated
     return TimeStep(obs, mask, first, xp.where(first, 0, step_result.reward))
+
+
+def where_rows(flags: Any, new: Any, old: Any, xp: ModuleType) -> Any:
+    """`where`, for flags that cover only the leading axes."""
+    return xp.where(flags.reshape(flags.shape + (1,) * (new.ndim - flags.ndim)), new, old)

@@ -24,15 +24,19 @@ class Validator:
         self._space = spaces.observation
         self._masks = MaskLayout(spaces.action)
         self._xp = xp
+        self._entries: dict[str, slice] = {}
+        """For each leaf of the action, what an empty mask is called and the entries it covers."""
+        start = 0
+        for leaf in self._masks.slices:
+            problem = _BAD_MASK + f" for the {leaf.name}" * bool(leaf.path)
+            self._entries[problem] = slice(start, start := start + leaf.size)
 
     def in_timestep(self, timestep: TimeStep) -> InvalidFlags:
         invalid = self._in_observation(timestep.obs)
         invalid[_BAD_REWARD] = ~self._xp.isfinite(timestep.last_reward)
         if self._masks.size:
-            is_empty, start = self._masks.nothing_legal(timestep.mask, self._xp), 0
-            for leaf in self._masks.slices:
-                problem = _BAD_MASK + f" for the {leaf.name}" * bool(leaf.path)
-                invalid[problem] = is_empty[..., start : (start := start + leaf.size)]
+            is_empty = self._masks.nothing_legal(timestep.mask, self._xp)
+            invalid |= {problem: is_empty[..., span] for problem, span in self._entries.items()}
         return invalid
 
     def in_step_result(self, step_result: StepResult) -> InvalidFlags:

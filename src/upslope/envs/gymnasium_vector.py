@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from upslope.core.errors import UpslopeError, wrap_user_error
 from upslope.core.masks import MASK_KEYS, MaskLayout, mask_in
 from upslope.core.spaces import Spaces, Tree
-from upslope.core.transitions import StepResult, TimeStep, first_timestep, next_timestep
+from upslope.core.transitions import StepResult, TimeStep, first_timestep, next_timestep, where_rows
 from upslope.envs.vector_env import (
     EnvCall,
     Restarts,
@@ -153,8 +153,10 @@ class GymnasiumVectorEnv:
         elif infos and self._mode == AutoresetMode.DISABLED:
             result = self._env.reset(options={"reset_mask": ended.copy()})
             fresh_obs, fresh_mask = self._read(*unpack_reset(result))
-            obs = self._space.map(lambda _, new, old: _where(ended, new, old), fresh_obs, obs)
-            mask = _where(ended, fresh_mask, mask)
+            obs = self._space.map(
+                lambda _, new, old: where_rows(ended, new, old, np), fresh_obs, obs
+            )
+            mask = where_rows(ended, fresh_mask, mask, np)
         elif self._mode == AutoresetMode.NEXT_STEP:
             self._resetting = ended
             mask = mask | ended[:, None]  # The next action of these environments is ignored.
@@ -267,7 +269,3 @@ def _info_of(info: Any, index: int, only: tuple[str, ...] = ()) -> dict[Any, Any
         elif isinstance(value, list) or (hasattr(value, "ndim") and value.ndim):
             part[key] = value[index] if index < len(value) else None
     return part
-
-
-def _where(flags: NDArray[np.bool_], new: NDArray[Any], old: NDArray[Any]) -> NDArray[Any]:
-    return np.where(flags.reshape(-1, *[1] * (new.ndim - 1)), new, old)

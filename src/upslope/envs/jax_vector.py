@@ -16,7 +16,7 @@ from upslope.core.errors import UpslopeError, wrap_user_error
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.prng import Stream, as_key, key_data, standard_keys
 from upslope.core.spaces import Leaf, Spaces, Tree
-from upslope.core.transitions import StepResult, TimeStep, first_timestep, next_timestep
+from upslope.core.transitions import StepResult, TimeStep, first_timestep, next_timestep, where_rows
 from upslope.envs.jax_env import JaxEnv
 from upslope.envs.vector_env import (
     EnvCall,
@@ -116,11 +116,7 @@ class JaxVectorEnv:
     def _restart_all(self, keys: Array, ended: Array, batch: Any) -> Any:
         """States, observations and masks, with new episodes where `ended`. Every one is reset."""
         state, *rest = jax.vmap(self._reset_one)(keys, batch[0])
-        return jax.tree.map(
-            lambda new, old: jnp.where(ended.reshape(-1, *[1] * (new.ndim - 1)), new, old),
-            (self._settle(state), *rest),
-            batch,
-        )
+        return jax.tree.map(partial(where_rows, ended, xp=jnp), (self._settle(state), *rest), batch)
 
     def _restart_some(self, keys: Array, ended: Array, batch: Any) -> Any:
         """The same values, from resetting only those that have ended, a few at a time."""

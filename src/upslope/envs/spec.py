@@ -330,7 +330,7 @@ def _of_game(
     joint = JointEnv(env, seating)
     if not factory:
         return EnvSpec(seating.spaces, instance=joint, count=1, **known)
-    make = functools.partial(JointEnv.made, factory, seating)
+    make = functools.partial(_adapted, functools.partial(JointEnv, seating=seating), factory)
     return EnvSpec(seating.spaces, make=make, spares=[joint], **known)
 
 

@@ -13,7 +13,7 @@ from jax import Array
 from upslope.core.game import ACTS, Game, TeamView
 from upslope.core.interfaces import Actor, BuiltAgent, Hyperparameters, Params
 from upslope.core.spaces import Spaces, Tree
-from upslope.core.transitions import TimeStep
+from upslope.core.transitions import TimeStep, where_rows
 
 _DRAW_STREAM, _TEAM_STREAM = 2**25, 2**26
 
@@ -182,7 +182,4 @@ def _by_game(tree: Any, games: int) -> Any:
 
 
 def _where(flags: Array, new: Any, old: Any) -> Any:
-    def choose(x: Array, y: Array) -> Array:
-        return jnp.where(flags.reshape(*flags.shape, *[1] * (x.ndim - flags.ndim)), x, y)
-
-    return jax.tree.map(choose, new, old)
+    return jax.tree.map(partial(where_rows, flags, xp=jnp), new, old)

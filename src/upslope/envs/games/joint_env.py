@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -45,10 +44,6 @@ class JointEnv:
         self._faults = dict.fromkeys(whole["fault"].spaces, _NO_FAULT)
         self._policies = {x: copy.copy(y.source) for x, y in seating.players.items() if y.is_policy}
         self._random = np.random.default_rng()
-
-    @classmethod
-    def made(cls, make: Callable[[], Any], seating: Seating) -> "JointEnv":
-        return cls(make(), seating)
 
     def reset(self, *, seed: int | None = None, **options: Any) -> tuple[Any, dict[str, Any]]:
         turn = self._game.reset(**options, **({} if seed is None else {"seed": seed}))
