@@ -1,6 +1,7 @@
 """The commands and tools, by agent or team."""
 
 import json
+import shutil
 
 import numpy as np
 import onnxruntime
@@ -46,6 +47,13 @@ def test_eval_keeps_the_fixed_players_and_takes_others(folder, capsys):
     assert (means["return/x"], means["wins/x"], means["losses/o"]) == (1, 1, 1)
     assert main(["eval", str(folder), "--env", GAME, "--player", "x"]) == 1
     assert "AGENT=PLAYER" in capsys.readouterr().err
+
+
+def test_a_policy_outside_its_seeds_folder_takes_no_players_from_a_config(folder, tmp_path, capsys):
+    moved = shutil.copytree(folder, tmp_path / "run")
+    file = (moved / "seed-0").rename(moved / "other") / "policy.safetensors"
+    assert main(["eval", str(file), "--env", GAME]) == 1
+    assert "Nothing plays o" in capsys.readouterr().err
 
 
 def test_resume_and_record_need_no_teams(folder, tmp_path):

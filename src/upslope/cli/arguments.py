@@ -17,7 +17,7 @@ from upslope.inference.game_players import with_players
 from upslope.inference.policy import Policy, load_with_code, parts_of
 from upslope.io import serialization
 from upslope.io.config_file import ARGUMENTS, read_config
-from upslope.io.run_folder import BEST, CONFIG, POLICY, policy_files
+from upslope.io.run_folder import BEST, POLICY, config_beside, policy_files
 from upslope.registry import AGENTS, given_agent
 from upslope.runners.devices import Devices
 from upslope.training.games import fixed_players
@@ -108,9 +108,9 @@ def _player(text: str) -> tuple[str, str]:
 
 def players_of(policy: Policy, file: Path, given: Mapping[str, Any]) -> Any:
     """A saved policy with the fixed players of its run, and those that the flags name."""
-    config = file.resolve().parents[1] / CONFIG
-    is_in_run = parts_of(policy).game and config.is_file()
-    fixed = fixed_players(read_config(config).get("teams")) if is_in_run else {}
+    trained = parts_of(policy)
+    config = trained.game and config_beside(file, trained.metadata.seed)
+    fixed = fixed_players(read_config(config).get("teams")) if config else {}
     return with_players(policy, fixed | given.get("player", {}))
 
 

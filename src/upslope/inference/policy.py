@@ -38,7 +38,7 @@ from upslope.inference.policy_data import (
 )
 from upslope.io import container, serialization
 from upslope.io.config_file import read_config
-from upslope.io.run_folder import CONFIG, policy_files
+from upslope.io.run_folder import config_beside, policy_files
 from upslope.learning.joint import JointAgent
 from upslope.registry import built, given_agent
 from upslope.rules.pruning import by_name
@@ -384,12 +384,11 @@ def load_with_code(
 def _env_kwargs(metadata: PolicyMetadata, path: Path) -> Any:
     """A policy that is still in its run's folder finds its private arguments in the config."""
     recorded = serialization.recall(metadata.env_kwargs)
-    if (
-        serialization.WITHHELD in recorded.values()
-        and path.absolute().parent.name == f"seed-{metadata.seed}"
+    if serialization.WITHHELD in recorded.values() and (
+        config := config_beside(path, metadata.seed)
     ):
         with contextlib.suppress(UpslopeError):
-            whole = read_config(path.absolute().parents[1] / CONFIG).get("env_kwargs")
+            whole = read_config(config).get("env_kwargs")
             if isinstance(whole, dict) and serialization.public(whole) == recorded:
                 return whole
     return recorded

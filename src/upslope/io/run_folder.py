@@ -184,3 +184,10 @@ def policy_files(path: Path, name: str = POLICY) -> list[Path]:
 def _seed_folders(path: Path) -> list[Path]:
     numbered = [x for x in path.glob("seed-*") if re.fullmatch(r"seed-[0-9]+", x.name)]
     return sorted(numbered, key=lambda x: int(x.name.removeprefix("seed-")))
+
+
+def config_beside(policy_file: Path, seed: int) -> Path | None:
+    """The config of the run in whose folder a seed's policy file still is."""
+    folder = policy_file.absolute().parent
+    config = folder.parent / CONFIG
+    return config if folder.name == f"seed-{seed}" and config.is_file() else None
