@@ -22,7 +22,8 @@ TITLES = {
     "rllib": "RLlib",
 }
 
-# Peers get upslope's jax and environments. rejax 0.1.3 works only with gymnax 0.0.9.
+# Peers get upslope's environments, and its jax unless they cap that, as SBX does.
+# rejax 0.1.3 works only with gymnax 0.0.9.
 _JAX = [f"jax=={version('jax')}", f"jaxlib=={version('jaxlib')}"]
 _ENVIRONMENTS = {"ale-py", "Box2D", "gymnasium", "minigrid", "mujoco", "popgym"}
 _REQUIREMENTS = {
@@ -41,7 +42,6 @@ _REQUIREMENTS = {
         "opencv-python-headless",
         "imageio",
         *(f"{x.name}=={x.version}" for x in distributions() if x.name in _ENVIRONMENTS),
-        *_JAX,
     ],
 }
 
@@ -50,7 +50,8 @@ _REQUIREMENTS = {
 def python_for(library: str) -> Path:
     """The interpreter that has a library, installing it under `.peers` on first use.
 
-    With BENCHMARK_PEERS=installed it is this one, which suits a GPU's own build of jax.
+    With BENCHMARK_PEERS=installed it is this one, which suits a GPU's own build of jax. Peers
+    with PyTorch run on BENCHMARK_TORCH_PYTHON, if another Python's pip has its CPU build.
     """
     if library.startswith("upslope") or os.environ.get("BENCHMARK_PEERS") == "installed":
         return Path(sys.executable)
@@ -59,7 +60,8 @@ def python_for(library: str) -> Path:
     python, receipt = folder / "bin" / "python", folder / "receipt.txt"
     if not receipt.exists() or receipt.read_text().split() != wanted:
         print(f"Installing {' '.join(wanted)}", flush=True)
-        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        base = None if name == "rejax" else os.environ.get("BENCHMARK_TORCH_PYTHON")
+        subprocess.run([base or sys.executable, "-m", "venv", "--clear", folder], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
         receipt.write_text("\n".join(wanted))
     return python

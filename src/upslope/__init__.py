@@ -7,6 +7,8 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from upslope.core.machine import paused_collection
+
 if TYPE_CHECKING:
     from upslope.addons.auxiliary import Auxiliary
     from upslope.addons.cost_limit import CostLimit
@@ -191,7 +193,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"upslope.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'upslope' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"upslope.{_HOMES[name]}"), name)
+    with paused_collection():
+        return getattr(importlib.import_module(f"upslope.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

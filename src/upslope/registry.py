@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Sequence
+from inspect import isfunction
 from typing import Any
 
 import jax
@@ -109,7 +110,7 @@ def build(agent: AgentConfig, spaces: Spaces, addons: Sequence[Addon] = ()) -> B
     structure = agent.structure()
     is_ours = is_built_in(type(agent)) and is_built_in(type(agent.member))
     is_ours &= not any(map(callable, structure.values().values()))
-    built = _build_once(structure, spaces) if is_ours else structure.build(spaces)
+    built = _build_once(structure, spaces, _methods(agent)) if is_ours else structure.build(spaces)
     if addons:
         built = built.with_addons(addons)
         starts = {name: np.float32(x.start) for name, x in all_schedules(agent, addons).items()}
@@ -170,6 +171,12 @@ def team_settings(agent: AgentConfig, game: Game, view: TeamView) -> AgentConfig
     ).resolved(None)
 
 
+def _methods(agent: AgentConfig) -> tuple[Any, ...]:
+    """Those of a built-in agent may have been replaced since its last run, as in a notebook."""
+    kinds = *type(agent).__mro__, *type(agent.member).__mro__
+    return tuple(x.__code__ for kind in kinds for x in vars(kind).values() if isfunction(x))
+
+
 @functools.lru_cache(maxsize=16)
-def _build_once(structure: AgentConfig, spaces: Spaces) -> BuiltAgent:
+def _build_once(structure: AgentConfig, spaces: Spaces, _methods: Any) -> BuiltAgent:
     return structure.build(spaces)

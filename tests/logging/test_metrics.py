@@ -2,10 +2,13 @@ import numpy as np
 import pytest
 
 from tests.support import drive, probes
+from upslope.runners import compiled
+from upslope.runners.profiling import Profiler
 
 
 @pytest.mark.parametrize("env", [probes.Track, probes.JaxTrack])
-def test_rows_hold_every_metric(env):
+def test_rows_hold_every_metric(env, monkeypatch):
+    monkeypatch.setattr(compiled, "_PROFILE_AFTER_SECONDS", 0)
     run = drive.train(drive.small(max_grad_norm=0.01), env, steps=100)
     assert run.steps == 128
     row = run.history[-1]
@@ -20,6 +23,13 @@ def test_rows_hold_every_metric(env):
     }
     assert row["main/grad_norm"] > row["main/clipped_grad_norm"] == pytest.approx(0.01)
     assert min(row["time/env_seconds"], row["time/act_seconds"]) > 0
+
+
+def test_a_short_compiled_run_has_a_speed_and_compiles_no_timing_program(monkeypatch):
+    monkeypatch.delattr(Profiler, "measure")
+    row = drive.train(drive.small(max_grad_norm=0.01), probes.JaxTrack, steps=100).history[-1]
+    times = {name.removeprefix("time/") for name in row if name.startswith("time/")}
+    assert times == {"compile_seconds", "total_seconds", "steps_per_second"}
 
 
 def test_episode_metrics_are_raw_and_taken_at_the_end():

@@ -33,7 +33,7 @@ def test_a_compiled_run_never_copies_its_replay(prioritized):
     source, schedules = resolve("CartPole-v1", None, True), Schedules.of(settings.schedules(), 1)
     agent = build(settings, source.spaces)
     programs = _programs(agent, source.compiled)
-    state = jax.eval_shape(programs.start, drive.root(0), schedules, None)
+    state = programs.start.jitted.eval_shape(drive.root(0), schedules, None)
     memory = programs.chunk.lower(state, np.int32(1), schedules).compile().memory_analysis()
     assert memory.alias_size_in_bytes == memory_check.replay_bytes(agent) > 4e7
     assert memory.temp_size_in_bytes < 2e5  # A copy of the smallest large part would be 260,000.

@@ -180,6 +180,6 @@ def test_the_program_does_not_grow_with_loop_counts():
         source = resolve("CartPole-v1", None, True)
         programs = _programs(build(settings, source.spaces), source.compiled)
         schedules = Schedules.of(settings.schedules(), 1)
-        state = jax.eval_shape(programs.start, drive.root(0), schedules, None)
+        state = programs.start.jitted.eval_shape(drive.root(0), schedules, None)
         sizes.append(programs.chunk.lower(state, np.int32(1), schedules).as_text().count("\n"))
     assert sizes[1] < 1.05 * sizes[0]

@@ -171,12 +171,14 @@ def trace(case, agent):
     programs = CompiledPrograms(
         agent, resolve(JaxNoise(case.space, case.mask), None, None).compiled
     )
-    state = programs.start.eval_shape(drive.root(0), schedules, None)
+    state = programs.start.jitted.eval_shape(drive.root(0), schedules, None)
     if case.runner == "host":
         timestep, carry = state.env_state.timestep, state.env_state.carry
         programs, state = HostPrograms(agent), state._replace(env_state=None)
         snapshot = agent.snapshot(state.agent)
-        action, _, extras = programs.act.eval_shape(snapshot, drive.root(0), carry, timestep, 0)
+        action, _, extras = programs.act.jitted.eval_shape(
+            snapshot, drive.root(0), carry, timestep, 0
+        )
         info = dict.fromkeys(agent.info_keys, timestep.last_reward) or None
         row = (
             timestep,

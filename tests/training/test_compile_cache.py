@@ -12,7 +12,7 @@ import jax, jax.monitoring
 from tests.support import drive, probes
 events = []
 jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
-drive.train(drive.small(), probes.Constant, steps=1)
+drive.train(drive.small(), probes.JaxTrack, steps=1)
 print(events.count("/jax/compilation_cache/cache_hits"), jax.config.jax_compilation_cache_max_size)
 """
 

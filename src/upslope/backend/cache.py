@@ -5,12 +5,15 @@ import functools
 import os
 import re
 import stat
+import threading
+import time
 import warnings
 from pathlib import Path
 from typing import Any
 
 import filelock
 import jax
+from jax.experimental import serialize_executable
 from jax.experimental.compilation_cache import compilation_cache
 
 from upslope.core.errors import UpslopeWarning
@@ -19,6 +22,9 @@ MAX_BYTES = 512 * 2**20
 MAX_PROGRAMS = 500
 """JAX opens a file for every entry before it adds one, so a long cache slows each compilation."""
 _ENTRY = re.compile(r"(.*-[0-9a-f]{64})-cache")
+_folders: list[Path] = []
+_lookup = threading.local()
+"""Has `hit` once this thread has asked JAX's cache: the key that was found, or `None`."""
 
 
 @functools.cache
@@ -29,6 +35,38 @@ def configure_jax() -> None:
     if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
         jax.config.update("jax_cpu_enable_async_dispatch", False)
     _use_compile_cache()
+
+
+def folder() -> Path | None:
+    """Where upslope keeps compiled programs, if it does."""
+    options = jax.config.values
+    in_use = (x for x in _folders if str(x) == options["jax_compilation_cache_dir"])
+    return next(in_use, None) if options["jax_enable_compilation_cache"] else None
+
+
+def read(name: str) -> bytes:
+    """An entry of upslope's own, which lies among JAX's and is evicted like them."""
+    content = (_folders[0] / f"{name}-cache").read_bytes()
+    _stamp(name)
+    return content
+
+
+def write(name: str, content: bytes) -> None:
+    with filelock.FileLock(_folders[0] / ".lockfile", timeout=5):
+        _stamp(name)
+        (_folders[0] / f"{name}-cache").write_bytes(content)
+
+
+def compiled_and_serialized(lowered: Any) -> Any:
+    """Compile on a thread that does nothing else. Gives `None` if the result cannot be stored."""
+    compiled = lowered.compile()
+    with contextlib.suppress(Exception):  # It has a callback, or was compiled on another thread.
+        _lookup.stand_in = _lookup.hit
+        return serialize_executable.serialize(compiled)
+
+
+def _stamp(name: str) -> None:
+    (_folders[0] / f"{name}-atime").write_bytes(time.time_ns().to_bytes(8, "little"))
 
 
 def _use_compile_cache() -> None:
@@ -50,11 +88,12 @@ def _use_compile_cache() -> None:
             )
             return
         tidy_cache(folder)
-        _replace_damaged_entries(folder)
+        _watch_reads(folder)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
         compilation_cache.reset_cache()  # JAX decides once whether it has a cache.
+        _folders.append(folder)
 
 
 def _is_private(folder: Path) -> bool:
@@ -68,21 +107,37 @@ def _is_private(folder: Path) -> bool:
     return True
 
 
-def _replace_damaged_entries(folder: Path) -> None:
-    """JAX would compile again at every start, and leave the entry. It has no public hook."""
+def _watch_reads(folder: Path) -> None:
+    """Two corrections, for which JAX has no public hook.
+
+    After a damaged entry it would compile again at every start, and leave the entry. And a program
+    that it has loaded is serialized without its machine code, so the entry has to stand in.
+    """
     from jax._src import compilation_cache as cache
 
-    read = cache.get_executable_and_time
+    pickler: Any = serialize_executable._JaxPjrtPickler  # noqa: SLF001
+    load, identify = cache.get_executable_and_time, pickler.persistent_id
 
-    def read_or_remove(key: str, *arguments: Any, **options: Any) -> Any:
+    def load_or_remove(key: str, *arguments: Any, **options: Any) -> Any:
+        _lookup.hit = None
         try:
-            return read(key, *arguments, **options)
+            found = load(key, *arguments, **options)
         except Exception:
             for suffix in ("cache", "atime"):
                 (folder / f"{key}-{suffix}").unlink(missing_ok=True)
             return None, None
+        _lookup.hit = found[0] and key
+        return found
 
-    cache.get_executable_and_time = read_or_remove  # type: ignore[assignment]
+    def persistent_id(self: Any, part: Any) -> Any:
+        found = identify(self, part)
+        if found and found[0] == "exec" and (key := getattr(_lookup, "stand_in", None)):
+            entry = cache.decompress_executable(read(key))
+            return "exec", cache.extract_executable_and_time(entry)[0]
+        return found
+
+    cache.get_executable_and_time = load_or_remove  # type: ignore[assignment]
+    pickler.persistent_id = persistent_id
 
 
 def tidy_cache(folder: Path) -> None:

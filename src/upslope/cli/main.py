@@ -12,6 +12,7 @@ from types import ModuleType
 
 import upslope
 from upslope.core.errors import UpslopeError, UpslopeWarning, unknown_name
+from upslope.core.machine import paused_collection
 
 COMMANDS = {
     "check": "Look for what would spoil a run in an environment or a data set.",
@@ -76,7 +77,8 @@ def _module(name: str) -> ModuleType:
         return importlib.import_module(f"upslope.cli.{name}")
     previous = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        return importlib.import_module(f"upslope.cli.{name}")
+        with paused_collection():
+            return importlib.import_module(f"upslope.cli.{name}")
     finally:
         signal.signal(signal.SIGINT, previous)
 

@@ -1,6 +1,7 @@
 """How much of this machine a process may use."""
 
 import contextlib
+import gc
 import math
 import os
 import sys
@@ -48,3 +49,15 @@ def _control_groups(controller: str) -> Iterator[Path]:
             if not controllers or controller in controllers.split(","):
                 own = PurePosixPath(path.lstrip("/"))
                 yield from (CGROUPS / controllers / x for x in (own, *own.parents))
+
+
+@contextlib.contextmanager
+def paused_collection() -> Iterator[None]:
+    """Importing and tracing make many objects that last, which Python would search for cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -12,6 +12,7 @@ from jax import Array
 
 from upslope.backend.jaxpr import values_computed
 from upslope.backend.jit import jit, jit_lightly
+from upslope.backend.programs import Executable, Program
 from upslope.core.errors import UpslopeError, wrap_user_error
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.prng import Stream, as_key, key_data, standard_keys
@@ -100,18 +101,29 @@ class JaxVectorEnv:
         )
         return state, step_result, next_timestep(step_result, obs, mask, jnp), numbers
 
-    @cached_property
-    def jitted(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    def programs(self, size: int, info_keys: tuple[str, ...]) -> tuple[Program, Program]:
         """`reset` and `step` for calls from Python, taking a key's raw form and counts."""
 
-        def reset(data: Any, count: Any, size: int) -> Any:
+        def reset(data: Any, count: Any) -> Any:
             return self.reset(jax.random.fold_in(as_key(data), count), size)
 
-        def step(data: Any, counts: Any, state: Any, actions: Tree, info_keys: Any) -> Any:
+        def step(data: Any, counts: Any, state: Any, actions: Tree) -> Any:
             key, later = (jax.random.fold_in(as_key(data), count) for count in counts)
             return self.step(key, state, actions, jax.random.fold_in(later, 1 << 31), info_keys)
 
-        return jit_lightly(reset, static_argnums=2), jit_lightly(step, static_argnums=4)
+        kept = self._programs
+        return (
+            kept.setdefault(size, Program(jit_lightly(reset), self, size)),
+            kept.setdefault(info_keys, Program(jit_lightly(step), self, info_keys)),
+        )
+
+    @cached_property
+    def _programs(self) -> dict[Any, Program]:
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker compiles its own programs."""
+        return {name: x for name, x in vars(self).items() if name != "_programs"}
 
     def _restart_all(self, keys: Array, ended: Array, batch: Any) -> Any:
         """States, observations and masks, with new episodes where `ended`. Every one is reset."""
@@ -248,7 +260,7 @@ class SteppedFromPython:
 
     def __init__(self, env: JaxVectorEnv, size: int, *, one_by_one: bool = False) -> None:
         self.size, self.masks = size, env.masks
-        self._reset, self._step = env.jitted
+        self._env, self._steps = env, dict[tuple[str, ...], Executable]()
         self._one_by_one, self._continues = one_by_one, one_by_one and env.has_history
         self._key = key_data(0, Stream.EVALUATION)
         self._calls = 0
@@ -262,17 +274,24 @@ class SteppedFromPython:
         self._calls += 1
         if self._continues and self._timestep and self._timestep.first.all():
             return self._timestep  # `restart` has made it.
-        self._state, timestep = self._reset(self._key, np.uint32(self._calls), self.size)
+        self._state, timestep = self._reset(self._key, np.uint32(self._calls))
         return TimeStep(*jax.device_get(timestep))
 
     def step(self, actions: Tree, info_keys: tuple[str, ...] = ()) -> VectorStep:
         self._calls += 1
         counts = np.array([self._calls, 0 if self._one_by_one else self._calls], np.uint32)
-        self._state, *results = self._step(self._key, counts, self._state, actions, info_keys)
+        arguments = self._key, counts, self._state, actions
+        if info_keys not in self._steps:
+            self._steps[info_keys] = self._env.programs(self.size, info_keys)[1].compile(*arguments)
+        self._state, *results = self._steps[info_keys](*arguments)
         step_result, self._timestep, self._numbers = jax.tree.map(np.asarray, results)
         assert self._timestep
         infos = {i: self.last_numbers(i) for i in np.flatnonzero(self._timestep.first).tolist()}
         return VectorStep(step_result, self._timestep, infos)
+
+    @cached_property
+    def _reset(self) -> Executable:
+        return self._env.programs(self.size, ())[0].compile(self._key, np.uint32(0))
 
     def last_numbers(self, index: int) -> dict[str, float]:
         """Those in an environment's latest info."""

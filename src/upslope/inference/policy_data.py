@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from upslope.backend.jit import jit
+from upslope.backend.programs import Executable, Program
 from upslope.config.agent_config import AgentConfig
 from upslope.core.errors import UpslopeError
 from upslope.core.game import AGENT_ID, OBSERVATION, Game
@@ -166,7 +167,8 @@ class BatchedPolicy:
     def __init__(self, trained: PolicyData, size: int, seed: int) -> None:
         self._weights, structure = jax.tree.flatten(trained.snapshot)
         self._prepared, self._completed = trained.prepared, trained.completed
-        self._act = _jitted_act(trained.agent.actor, structure)
+        self._program = _act_program(trained.agent.actor, structure)
+        self._acts: dict[bool, Executable] = {}
         self._action = trained.agent.spaces.action
         self._carry = trained.agent.actor.init_carry(size)
         self.seed(seed)
@@ -189,12 +191,15 @@ class BatchedPolicy:
         timestep = self._completed(timestep._replace(obs=self._prepared(timestep.obs, 1, np)))
         self._calls = (self._calls + sample) % 2**32
         draw = np.array([*self._key, self._calls], np.uint32) if sample else None
-        action, after = self._act(self._weights, carry, timestep, draw)
+        arguments = self._weights, carry, timestep, draw
+        if sample not in self._acts:
+            self._acts[sample] = self._program.compile(*arguments)
+        action, after = self._acts[sample](*arguments)
         return self._action.map(lambda _, x: np.asarray(x), action), after or carry
 
 
 @functools.lru_cache(maxsize=16)
-def _jitted_act(actor: Actor, structure: Any) -> Any:
+def _act_program(actor: Actor, structure: Any) -> Program:
     """Each nested argument and each result, even an empty one, costs microseconds per call."""
 
     def act(weights: Any, carry: Any, timestep: TimeStep, draw: Any) -> Any:
@@ -207,7 +212,7 @@ def _jitted_act(actor: Actor, structure: Any) -> Any:
         action, carry, _ = actor.act(snapshot, carry, timestep, key, explore=draw is not None)
         return action, carry if any(x.size for x in jax.tree.leaves(carry)) else None
 
-    return jit(act)
+    return Program(jit(act), actor, str(structure))
 
 
 def critic_names(agent: BuiltAgent) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from upslope.runners.base import RESTARTS, Chunk
+from upslope.runners.base import RESTARTS, UNSPLIT, Chunk
 
 Row = dict[str, Any]
 
@@ -52,4 +52,5 @@ class MetricsAccumulator(NamedTuple):
         """Where the time went, and the speed."""
         speed = self.iterations * steps_per_iteration / max(sum(self.seconds.values()), 1e-9)
         parts = {f"time/{name}_seconds": round(x, 9) for name, x in self.seconds.items()}
+        parts = {} if UNSPLIT in self.seconds else parts
         return {**parts, "time/steps_per_second": round(speed, 1)}

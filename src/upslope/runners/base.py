@@ -11,6 +11,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from upslope.backend.jit import jit_loops
+from upslope.backend.programs import Executable, Program
 from upslope.config.schedules import Linear
 from upslope.core.counter import Counter
 from upslope.core.errors import DivergedError, UpslopeError
@@ -33,6 +34,9 @@ CHUNK_SECONDS = 0.25  # Long enough to hide the loop's cost, short enough for Ct
 
 RESTARTS = "env/restarts"
 """The measure whose count is the number of environments rebuilt after a crash."""
+
+UNSPLIT = "all"
+"""The key of a chunk's seconds before their split is known."""
 
 Measures = dict[str, NDArray[np.float64]]
 """For each quantity, rows that each hold a count of values, their mean, and their variance."""
@@ -78,7 +82,9 @@ class Chunk(NamedTuple):
     state: RunState
     measures: Measures
     seconds: dict[str, float]
-    """Time spent in "learn", and in "env" and "act" or else in "wait"."""
+    """Time spent in "learn", and in "env" and "act" or else in "wait". Or all in `UNSPLIT`."""
+    compile_seconds: float = 0.0
+    """Time spent waiting for a program that was compiling meanwhile."""
 
 
 class Runner(Protocol):
@@ -173,23 +179,43 @@ class Keys(NamedTuple):
 
 
 class DonatingJit:
-    """`jit_loops` for a function of a `RunState` and more. Only the replay buffer is donated."""
+    """`jit_loops` for a function of a `RunState` and more. Only the replay buffer is donated.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    `parts` are as for a `Program`.
+    """
+
+    def __init__(self, function: Callable[..., Any], *parts: Any) -> None:
         def program(replay: Any, state: RunState, *arguments: Any) -> Any:
             return function(state._replace(replay=replay), *arguments)
 
-        self._program = jit_loops(program, donate_argnums=0)
+        self._program = Program(jit_loops(program, donate_argnums=0), *parts or [function])
 
     def __call__(self, state: RunState, *arguments: Any) -> Any:
         """Run the function, which leaves `state` spent."""
-        return self._program(state.replay, state._replace(replay=None), *arguments)
+        return self._program.jitted(*_apart(state), *arguments)
+
+    def compile(self, state: RunState, *arguments: Any) -> "Donating":
+        return Donating(self._program.compile(*_apart(state), *arguments))
 
     def trace(self, state: RunState, *arguments: Any) -> Any:
-        return self._program.trace(state.replay, state._replace(replay=None), *arguments)
+        return self._program.jitted.trace(*_apart(state), *arguments)
 
     def lower(self, state: RunState, *arguments: Any) -> Any:
         return self.trace(state, *arguments).lower()
+
+
+class Donating:
+    """A `DonatingJit` for arguments of one form."""
+
+    def __init__(self, executable: Executable) -> None:
+        self._executable, self.wait = executable, executable.wait
+
+    def __call__(self, state: RunState, *arguments: Any) -> Any:
+        return self._executable(*_apart(state), *arguments)
+
+
+def _apart(state: RunState) -> tuple[Any, RunState]:
+    return state.replay, state._replace(replay=None)
 
 
 def start_state(

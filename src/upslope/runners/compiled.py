@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from upslope.backend.jit import jit
+from upslope.backend.jit import jit_lightly
+from upslope.backend.programs import Program
 from upslope.core.interfaces import BuiltAgent
 from upslope.core.machine import usable_cores
 from upslope.core.named_array import NamedArray
@@ -25,6 +26,8 @@ from upslope.runners.profiling import Profiler
 from upslope.runners.stacked_seeds import StackedSeeds, fits_stacked
 
 _LONGEST_CHUNK = 256
+_PROFILE_AFTER_SECONDS = 10.0
+"""Timing the environment and the actor takes a program of its own, which a short run is spared."""
 
 
 class _Result(NamedTuple):
@@ -41,8 +44,9 @@ class _Programs:
     def __init__(self, agent: BuiltAgent, env: JaxVectorEnv) -> None:
         self._agent, self._env = agent, env
         self.iterate = jax.jit(self._iteration)
-        self.start = jit(self._start)
-        self.chunk = base.DonatingJit(functools.partial(self._chunk, self.iterate))
+        self.start = Program(jit_lightly(self._start), agent, env)
+        chunk = functools.partial(self._chunk, self.iterate)
+        self.chunk = base.DonatingJit(chunk, "chunk", agent, env)
         together = jax.jit(jax.vmap(self.iterate, in_axes=(0, None)))
         self.chunks = base.DonatingJit(functools.partial(self._chunk, together))
         self.profiler = Profiler(agent, env)
@@ -125,41 +129,37 @@ class CompiledRunner:
         on_accelerator = jax.default_backend() != "cpu" and not placement.is_sharded
         self._vmap = on_accelerator if vmap is None else vmap
         self._stacked = StackedSeeds()
+        self._chunk: base.Donating | None = None
+        self._began: float | None = None
         # Two sharded programs at once could each wait for a device that the other holds.
         self._threads = ThreadPoolExecutor(1 if placement.is_sharded else usable_cores(), "upslope")
 
     def start(self, seed: int, snapshot: Any | None) -> RunState:
         arguments = key_data(seed, Stream.TRAINING), self._schedules, snapshot
-        start = self._programs.start.lower(*arguments)
-        compiling = self._threads.submit(start.compile)
-        if not self._placement.is_sharded:  # Tracing needs only shapes, so it need not wait.
-            self._programs.iterate.eval_shape(start.out_info, self._schedules)
-        compiling.result()
-        state: RunState = self._programs.start(*arguments)
+        start = self._programs.start.compile(*arguments)
+        if not (self._chunk or self._vmap or self._placement.moves_arrays):
+            self._compile(start.shapes)  # Tracing needs only shapes, so it need not wait.
+        state: RunState = start(*arguments)
         return state
 
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
-        profiler, light = self._programs.profiler, states[0]._replace(replay=None)
-        compiling = self._threads.submit(profiler.compile, light)  # On one device.
+        self._example = states[0]._replace(replay=None)
         self._vmap &= len(states) > 1 and fits_stacked(states[0].replay, len(states))
         if self._vmap:
             self._run(states, [0] * len(states))
         else:
-            program, count = self._programs.chunk, np.zeros((), np.int32)
-            self._placement.call(program.lower, states[0], count, self._schedules).compile()
-        compiling.result()
-        profiler.measure(light)
+            (self._chunk or self._compile(states[0])).wait()
 
     def advance(
         self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
     ) -> Iterator[Chunk]:
         """Ignores `stopping`: a chunk is too short to be worth abandoning."""
+        self._began = self._began or time.monotonic()
         for (result, seconds), count in zip(self._run(states, counts), counts, strict=True):
             self._check(result)
             table = np.asarray(result.measures.values)[:count].astype(np.float64)
             measures = dict(zip(result.measures.labels, table.swapaxes(0, 1), strict=True))
-            seconds_by_part = self._programs.profiler.split(seconds, count / self._placement.count)
-            yield Chunk(result.state, measures, seconds_by_part)
+            yield Chunk(result.state, measures, self._split(seconds, count))
 
     def reschedule(self, schedules: Schedules) -> None:
         self._schedules = schedules
@@ -170,13 +170,26 @@ class CompiledRunner:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
+    def _compile(self, state: RunState) -> base.Donating:
+        program, count = self._programs.chunk, np.zeros((), np.int32)
+        chunk: base.Donating = self._placement.call(program.compile, state, count, self._schedules)
+        self._chunk = chunk
+        return chunk
+
+    def _split(self, seconds: float, count: int) -> dict[str, float]:
+        if time.monotonic() - (self._began or 0) < _PROFILE_AFTER_SECONDS:
+            return {base.UNSPLIT: seconds}
+        self._programs.profiler.measure(self._example)  # On one device.
+        return self._programs.profiler.split(seconds, count / self._placement.count)
+
     def _run(
         self, states: Sequence[RunState], counts: Sequence[int]
     ) -> list[tuple[_Result, float]]:
+        chunk = self._chunk or self._programs.chunk
         if len(states) == 1:
-            return [self._timed(self._programs.chunk, states[0], counts[0])]
+            return [self._timed(chunk, states[0], counts[0])]
         if not self._vmap or len(set(counts)) > 1:
-            run = functools.partial(self._timed, self._programs.chunk)
+            run = functools.partial(self._timed, chunk)
             return list(self._threads.map(run, map(RunState.detached, states), counts))
         whole, seconds = self._timed(self._programs.chunks, self._stacked.stack(states), counts[0])
         measures, invalid, finite = jax.device_get(whole[1:])

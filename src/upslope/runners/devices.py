@@ -63,6 +63,11 @@ class Placement:
             )
         self._mesh = Mesh(np.array(devices[:count]), (AXIS,), axis_types=(AxisType.Auto,))
 
+    @property
+    def moves_arrays(self) -> bool:
+        """Whether programs depend on where their arguments lie, and not on shapes alone."""
+        return self.is_sharded or jax.default_backend() != "cpu"
+
     def call(self, program: Callable[..., Any], state: RunState, *arguments: Any) -> Any:
         """Run a program whose first argument is a seed's state."""
         if not self.is_sharded:

@@ -5,15 +5,18 @@ import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from upslope.backend.jit import jit
+from upslope.backend.jit import jit_lightly
+from upslope.backend.programs import Executable, Program
 from upslope.core.interfaces import BuiltAgent
 from upslope.core.machine import usable_cores
+from upslope.core.masks import MaskLayout
 from upslope.core.prng import Stream, key_data, training_seed
-from upslope.core.transitions import Rollout, StepResult
+from upslope.core.transitions import Rollout, StepResult, first_timestep
 from upslope.envs.vector_env import EnvCall, VectorEnv, blank_info
 from upslope.runners import base, collect_loop
 from upslope.runners.base import Chunk, Keys, RunState, Schedules
@@ -25,10 +28,23 @@ class _Programs:
     """The jitted functions for one agent, kept so that each is traced once."""
 
     def __init__(self, agent: BuiltAgent) -> None:
-        self.start = jit(functools.partial(base.start_state, agent))
+        def start(*arguments: Any) -> RunState:
+            return base.start_state(agent, *arguments)
+
+        self.start = Program(jit_lightly(start), agent)
         self.learn = base.DonatingJit(functools.partial(base.learn, agent))
-        self.act = collect_loop.jit_act(agent.actor)
-        self.act_key = jit(lambda *count: jax.random.key_data(Keys.of(*count).act))
+        self.act = Program(collect_loop.jit_act(agent.actor), agent.actor)
+        self.act_key = Program(jit_lightly(_act_key))
+
+
+def _act_key(root_key: Any, iteration: Any) -> Any:
+    return jax.random.key_data(Keys.of(root_key, iteration).act)
+
+
+class _Compiled(NamedTuple):
+    act_key: Executable
+    act: Executable
+    learn: base.Donating
 
 
 programs_for = functools.lru_cache(maxsize=16)(_Programs)
@@ -52,16 +68,20 @@ class HostRunner:
         self._open_envs = open_envs
         self._schedules = schedules
         self._collectors: list[Collector] = []
+        self._compiled: _Compiled | None = None
         self._batches = contextlib.ExitStack()
         self._threads = self._batches.enter_context(ThreadPoolExecutor(usable_cores(), "upslope"))
 
     def start(self, seed: int, snapshot: Any | None) -> RunState:
-        root_key = key_data(seed, Stream.TRAINING)
-        state: RunState = self._programs.start(root_key, self._schedules, snapshot)
+        arguments = key_data(seed, Stream.TRAINING), self._schedules, snapshot
+        start = self._programs.start.compile(*arguments)
+        if not (self._compiled or self._placement.moves_arrays):
+            self._compiled = self._compile(start.shapes)  # Tracing needs only shapes.
+        state: RunState = start(*arguments)
         return state
 
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
-        """Open and reset the environments, then compile."""
+        """Open and reset the environments. Learning compiles while the first rollout is made."""
         for seed, state in zip(seeds, states, strict=True):
             batch = self._batches.enter_context(contextlib.closing(self._open_envs()))
             iteration = int(state.iteration)
@@ -72,7 +92,9 @@ class HostRunner:
                 iteration * self._agent.rollout_shape[0],
             )
             self._collectors.append(collector)
-        self._compile(states[0], self._collectors[0])
+        self._compiled = self._compiled or self._compile(states[0])
+        self._compiled.act.wait()
+        self._compiled.act_key.wait()
 
     def advance(
         self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
@@ -105,34 +127,33 @@ class HostRunner:
         """Close the environments and their workers, and end the threads."""
         self._batches.close()
 
-    def _acting(self, state: RunState) -> Act:
-        snapshot, *count = self._placement.for_acting(
+    def _for_acting(self, state: RunState) -> Any:
+        return self._placement.for_acting(
             (self._agent.snapshot(state.agent), state.root_key, state.iteration)
         )
-        return collect_loop.bound(self._programs.act, snapshot, self._programs.act_key(*count))
 
-    def _compile(self, state: RunState, collector: Collector) -> None:
-        timestep, carry = collector.timestep, collector.carry
-        act = self._acting(state)
-        snapshot = self._agent.snapshot(state.agent)
-        action, _, extras = self._programs.act.eval_shape(
-            snapshot, state.root_key, carry, timestep, 0
-        )
-        info = blank_info(self._agent.info_keys, collector.batch.size)
-        step_result = StepResult(
-            timestep.last_reward, timestep.first, timestep.first, timestep.obs, timestep.mask, info
-        )
+    def _acting(self, state: RunState) -> Act:
+        assert self._compiled
+        snapshot, *count = self._for_acting(state)
+        return collect_loop.bound(self._compiled.act, snapshot, self._compiled.act_key(*count))
+
+    def _compile(self, state: RunState) -> _Compiled:
+        agent, programs, (steps, size) = self._agent, self._programs, self._agent.rollout_shape
+        obs = agent.spaces.observation.blank(size)
+        mask = MaskLayout(agent.spaces.action).read(None, (size,))
+        timestep, carry = first_timestep(obs, mask, np), agent.actor.init_carry(size)
+        snapshot, *count = self._for_acting(state)
+        act = programs.act.compile(snapshot, count[0], carry, timestep, 0)
+        action, _, extras = act.shapes
+        info = blank_info(agent.info_keys, size)
+        result = StepResult(timestep.last_reward, timestep.first, timestep.first, obs, mask, info)
         rows = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((self._agent.rollout_shape[0], *x.shape), x.dtype),
-            (timestep, action, extras, step_result),
+            lambda x: jax.ShapeDtypeStruct((steps, *x.shape), x.dtype),
+            (timestep, action, extras, result),
         )
-        with ThreadPoolExecutor(1) as thread:
-            acting = thread.submit(act, carry, timestep, 0)
-            rollout = Rollout.of(rows, carry)
-            self._placement.call(
-                self._programs.learn.lower, state, rollout, self._schedules
-            ).compile()
-            acting.result()
+        arguments = state, Rollout.of(rows, carry), self._schedules
+        learn = self._placement.call(programs.learn.compile, *arguments)
+        return _Compiled(programs.act_key.compile(*count), act, learn)
 
     def _collect(
         self, state: RunState, collector: Collector, stopping: Callable[[], bool]
@@ -143,9 +164,12 @@ class HostRunner:
         return functools.partial(self._learn, state, collected, time.perf_counter() - started)
 
     def _learn(self, state: RunState, collected: Collected, collecting_seconds: float) -> Chunk:
-        (rollout, _, act_seconds, _), started = collected, time.perf_counter()
+        (rollout, _, act_seconds, _), arrived = collected, time.perf_counter()
+        assert self._compiled
+        self._compiled.learn.wait()
+        started = time.perf_counter()
         state, metrics, _, finite = self._placement.call(
-            self._programs.learn, state, rollout, self._schedules
+            self._compiled.learn, state, rollout, self._schedules
         )
         if not finite:
             raise base.divergence_error(int(state.iteration) * rollout.reward.size)
@@ -155,4 +179,4 @@ class HostRunner:
             "act": act_seconds,
             "learn": time.perf_counter() - started,
         }
-        return Chunk(state, measures, seconds)
+        return Chunk(state, measures, seconds, started - arrived)

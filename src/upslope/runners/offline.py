@@ -26,6 +26,7 @@ class OfflineRunner:
         self._agent, self._schedules, self._placement = agent, schedules, placement
         self._start = jit(functools.partial(base.start_state, agent))
         self._learn = base.DonatingJit(functools.partial(base.learn, agent))
+        self._learning: Callable[..., Any] = self._learn
         self._threads = ThreadPoolExecutor(1 if placement.is_sharded else usable_cores(), "upslope")
 
     def start(self, seed: int, snapshot: Any | None) -> RunState:
@@ -33,7 +34,9 @@ class OfflineRunner:
         return state
 
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
-        self._placement.call(self._learn.lower, states[0], None, self._schedules).compile()
+        learn = self._placement.call(self._learn.compile, states[0], None, self._schedules)
+        learn.wait()
+        self._learning = learn
 
     def advance(
         self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
@@ -45,7 +48,8 @@ class OfflineRunner:
         if not count:
             return Chunk(state, {}, {})
         started = time.perf_counter()
-        state, metrics, _, finite = self._placement.call(self._learn, state, None, self._schedules)
+        learned = self._placement.call(self._learning, state, None, self._schedules)
+        state, metrics, _, finite = learned
         if not finite:
             raise base.divergence_error(int(state.iteration) * self._agent.rollout_shape[0])
         return Chunk(state, base.measures_in(metrics), {"learn": time.perf_counter() - started})

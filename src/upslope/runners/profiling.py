@@ -29,12 +29,10 @@ class Profiler:
         self._program = jit_loops(self._alone)
         self._seconds_per_rollout: dict[str, float] = {}
 
-    def compile(self, state: RunState) -> None:
-        self._time(state)
-
     def measure(self, state: RunState) -> None:
         """Take the timings, while nothing else is running."""
         if not self._seconds_per_rollout:
+            self._time(state)  # It compiles.
             self._seconds_per_rollout = {
                 part: self._seconds_per_step(state, part) * self._agent.rollout_shape[0]
                 for part in ("env", "act")

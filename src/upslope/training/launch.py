@@ -8,8 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from upslope.backend.cache import configure_jax
+from upslope.backend.programs import code_read_once
 from upslope.core.errors import CrashError, UpslopeError, UpslopeWarning
 from upslope.core.interfaces import BuiltAgent
+from upslope.core.machine import paused_collection
 from upslope.data import run_copy
 from upslope.data.dataset import contents_of
 from upslope.envs.probing import Probe, has_one_start
@@ -133,7 +135,8 @@ class _Session:
             if config.layout:
                 display.note("Starting Ray's workers...")
             display.compiling()
-            self._begin(earlier, resuming=resuming)
+            with paused_collection(), code_read_once():
+                self._begin(earlier, resuming=resuming)
             if self._tensorboard:
                 stack.callback(self._tensorboard.close)
                 self._tensorboard.begin(trainer)

@@ -54,6 +54,10 @@ class Timetable:
         if iteration:
             self._set(iteration, self._start[1], ())
 
+    def delay_start(self, seconds: float) -> None:
+        """So many of the seconds since `begin` went to compiling."""
+        self._start = self._start[0] + seconds, self._start[1]
+
     def read_clock(self, iteration: int, seconds: float) -> None:
         """Note what has fallen due by the end of this iteration."""
         if math.isinf(self._budget):

@@ -67,7 +67,7 @@ class Trainer:
         self.best = BestPolicies(limits, folder, is_stale=config.has_new_evaluation)
         self._saved: dict[int, tuple[tuple[int, int], float]] = {}
         self._clock = time.monotonic()
-        self._compile_seconds = 0.0
+        self._compile_seconds, self._is_starting = 0.0, False
 
     @property
     def config(self) -> RunConfig:
@@ -132,6 +132,7 @@ class Trainer:
         self._timetable.begin(
             self._iteration, self.seconds, idle, self.seconds + self._compile_seconds
         )
+        self._is_starting = True
 
     def chunks(self, stopping: Callable[[], bool]) -> Iterator[list[Row]]:
         """Train to the end, giving the new rows, if any, after each chunk."""
@@ -222,7 +223,9 @@ class Trainer:
         """After a kill some seeds may be ahead. They wait for the others."""
         counts = [max(0, goal - seed_state.iteration) for seed_state in self.positions]
         chunks = self._runner.advance([x.state for x in self.positions], counts, stopping)
+        waited = 0.0
         for index, (chunk, count) in enumerate(zip(chunks, counts, strict=True)):
+            waited = max(waited, chunk.compile_seconds)
             seed, _, before, metrics, seconds = self.positions[index]
             if count:
                 metrics, seconds = (
@@ -231,6 +234,9 @@ class Trainer:
                 )
             self.positions[index] = SeedState(seed, chunk.state, before + count, metrics, seconds)
         self._clock = time.monotonic()
+        if self._is_starting:
+            self._compile_seconds, self._is_starting = self._compile_seconds + waited, False
+            self._timetable.delay_start(waited)
 
     def _settle(self, stopping: Callable[[], bool]) -> list[Row]:
         """Write the rows and checkpoints that are due.
