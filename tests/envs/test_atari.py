@@ -10,6 +10,7 @@ from tests.support import drive
 from upslope.cli.main import main
 from upslope.envs import atari
 from upslope.envs.registry import factory_for
+from upslope.envs.spec import resolve
 from upslope.training.run_config import has_preset
 
 PONG = "ALE/Pong-v5"
@@ -42,6 +43,41 @@ def test_a_step_is_four_frames_with_the_brighter_of_the_last_two_and_raw_rewards
         flickered |= not np.array_equal(frame, atari.shrink(screens[3]))
     assert flickered
     assert max(rewards) > 1
+
+
+def test_ale_pys_own_batch_gives_a_single_games_steps_across_the_end_of_an_episode(monkeypatch):
+    monkeypatch.setattr(atari, "_MAX_NO_OPS", 0)
+    name = "BreakoutNoFrameskip-v4"  # Its actions never stick.
+    batch, single = resolve(name, None, None).open(2), factory_for(name)()
+    start, ends, points = atari.shrink(single.env.reset(seed=0)[0]), 0, 0
+    assert np.array_equal(batch.reset(0).obs[0], start)
+    for action in np.random.default_rng(0).integers(4, size=450):
+        stepped = batch.step(np.array([action, 0]))
+        frame, reward, terminated, truncated, info = single.step(action)
+        result, points = stepped.step_result, points + reward
+        assert [x[0] for x in result[:3]] == [reward, terminated, truncated]
+        assert np.all(stepped.real)
+        assert abs(result.next_obs[0].astype(int) - frame).max() <= 1 or terminated
+        assert list(stepped.infos) == [0] * terminated
+        if terminated:
+            assert stepped.infos[0]["lives"] == info["lives"] == 0
+            assert not np.array_equal(result.next_obs[0], start)
+            assert np.array_equal(stepped.timestep.obs[0], atari.shrink(single.env.reset()[0]))
+            ends += 1
+    assert ends
+    assert points
+
+
+def test_ale_pys_own_batch_depends_on_the_seed_and_not_on_how_it_is_divided():
+    def frames(seed, count, **options):
+        batch = resolve(PONG, None, None).open(count, **options)
+        batch.reset(seed)
+        return np.array([batch.step(np.full(count, 2 + t % 2)).timestep.obs for t in range(40)])
+
+    whole = frames(3, 2, workers=2)
+    assert np.array_equal(whole[:, 1:], frames(3, 1, workers=1, first_index=1))
+    assert not np.array_equal(whole[:, 0], whole[:, 1])
+    assert resolve(PONG, {"frameskip": 4}, None).make_batch is None
 
 
 @pytest.mark.parametrize("agent", drive.quick_only(["dqn", "ppo"], "ppo"))

@@ -116,7 +116,7 @@ def test_an_agent_and_its_environment_have_a_digest_unless_they_hold_own_code():
     assert len(set(others) - {None}) == 4
     assert digest(learning_rate=0.5) == others[0]
     assert digest(probes.JaxTrack) is digest(kind=Own) is None
-    assert digest(addons=[up.Reward(lambda batch: batch.reward)]) is None
+    assert digest(addons=[up.Reward("own", lambda batch: batch.reward)]) is None
 
 
 def test_a_method_replaced_between_two_runs_is_used(monkeypatch):

@@ -24,8 +24,9 @@ _READ = "upslope", "optax"
 _JAX = "jax", "jax.lax", "jax.nn", "jax.numpy", "jax.random", "jax.tree", "jax.scipy.special"
 _PLAIN = type(None), bool, int, float, complex, str, bytes, range, slice, np.dtype, re.Pattern
 _WRAPPED = "__wrapped__", "__func__", "fget", "func"
-_INERT = frozenset({"builtins", "typing", "types", "_abc", "abc", "logging", "__future__"}) | {
-    *("collections", "_collections", "dataclasses", "_thread", "numpy", "absl", "jaxlib", "jax")
+_INERT = {
+    *("__future__", "_abc", "_collections", "_contextvars", "_thread", "abc", "absl", "builtins"),
+    *("collections", "dataclasses", "jax", "jaxlib", "logging", "numpy", "types", "typing"),
 }
 """Packages whose other instances are markers, annotations or plumbing that a trace never reads."""
 _KNOWN = {*_READ, *_INERT, *sys.stdlib_module_names} - {"unittest"} | {

@@ -1,24 +1,46 @@
-"""A matrix product whose weights' gradient is quick on CPU."""
+"""The matrix product of dense layers: in float32 or bfloat16, with a quick gradient on CPU."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.lax import optimization_barrier as barrier
 
 _WIDEST = 64
+_NARROWEST_IN_BFLOAT16 = 64
+"""Below it, rounding the factors costs more than it saves. Inputs and outputs mostly are."""
+
+_dtype = ContextVar("matmul_dtype", default="float32")
+
+
+@contextlib.contextmanager
+def multiplying_in(dtype: str) -> Iterator[None]:
+    """The dtype of the factors of every wide `matmul` that is traced meanwhile."""
+    before = _dtype.set(dtype)
+    try:
+        yield
+    finally:
+        _dtype.reset(before)
 
 
 def matmul(rows: Array, weight: Array) -> Array:
     """Rows [N, inputs] times a weight [inputs, outputs].
 
-    The weight's gradient sums over the first axis of both its factors, for which XLA has only a
-    slow kernel on CPU. Where the outputs are few, it pays to transpose their gradient first.
+    The weight's gradient sums over the first axis of both its factors, for which XLA had only a
+    slow kernel on CPU before jax 0.12. Where the outputs are few, it pays there to transpose their
+    gradient first.
     """
     inputs, outputs = weight.shape
-    pays = jax.default_backend() == "cpu" and 1 < outputs <= min(inputs, _WIDEST)
+    if _dtype.get() == "bfloat16" and min(inputs, outputs) >= _NARROWEST_IN_BFLOAT16:
+        return _in_bfloat16(rows, weight)
+    pays = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 12)
+    pays &= 1 < outputs <= min(inputs, _WIDEST)
     return _jitted(rows, weight) if pays else rows @ weight
 
 
@@ -42,3 +64,21 @@ def _derivative(factors: tuple[Array, Array], changes: tuple[Any, Any]) -> tuple
 
 
 _jitted = jax.jit(_transposing)  # Under `vmap`, a bare `custom_jvp` fails on NumPy arrays.
+
+
+@jax.custom_jvp
+def _in_bfloat16(rows: Array, weight: Array) -> Array:
+    return jnp.matmul(_rounded(rows), _rounded(weight), preferred_element_type=jnp.float32)
+
+
+@functools.partial(_in_bfloat16.defjvp, symbolic_zeros=True)
+def _derivative_in_bfloat16(factors: tuple[Array, Array], changes: Any) -> tuple[Array, Array]:
+    """These products give bfloat16, so that their transposes are given it too."""
+    (rows, weight), (of_rows, of_weight) = factors, changes
+    pairs = (of_rows, weight), (rows, of_weight)
+    terms = [_rounded(x) @ _rounded(y) for x, y in pairs if SymbolicZero not in map(type, (x, y))]
+    return _in_bfloat16(rows, weight), functools.reduce(jax.lax.add, terms).astype(jnp.float32)
+
+
+def _rounded(factor: Array) -> Array:
+    return jnp.asarray(factor, jnp.bfloat16)

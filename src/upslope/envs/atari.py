@@ -7,7 +7,7 @@ Stacking frames and clipping rewards are the agent's settings. This module impor
 import functools
 import importlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +23,9 @@ _MAX_STEPS = 27_000
 _WIDTH = 160
 SCREEN = 210, _WIDTH, 3
 _MAX_NO_OPS = 30
+_BATCH_SETTINGS = {
+    *("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
+}
 _LUMINANCE = np.array([0.2989, 0.5870, 0.1140], np.float32)
 
 
@@ -70,8 +73,8 @@ class Atari(gym.Wrapper[Any, Any, Any, Any]):
         obs_type: str = "grayscale",
         **kwargs: Any,
     ) -> None:
-        self._skips = tuple(frameskip) if isinstance(frameskip, list | tuple) else (frameskip,)
-        counts = [("frameskip", x) for x in self._skips]
+        self.skips = tuple(frameskip) if isinstance(frameskip, list | tuple) else (frameskip,)
+        counts = [("frameskip", x) for x in self.skips]
         for name, count in (*counts, ("max_episode_steps", max_episode_steps)):
             if not isinstance(count, int) or count < 1:
                 raise ValueError(f"{name} must be a whole number from 1, not {count!r}")
@@ -95,7 +98,7 @@ class Atari(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
         """Repeat an action, and sum its rewards."""
         total, screens = 0.0, []
-        skips: Any = self._skips
+        skips: Any = self.skips
         for _ in range(self.np_random.integers(*skips) if len(skips) > 1 else skips[0]):
             screen, reward, terminated, truncated, info = self.env.step(action)
             total += float(reward)
@@ -105,6 +108,41 @@ class Atari(gym.Wrapper[Any, Any, Any, Any]):
         frame = shrink(functools.reduce(np.maximum, screens[-2:]), in_colour=self._in_colour)
         self._steps += 1
         return frame, total, terminated, truncated or self._steps >= self._max_episode_steps, info
+
+
+class AtariBatch(gym.vector.VectorEnv[Any, Any, Any]):
+    """Games with the same frames as `Atari` gives, stepped in ale-py's own threads."""
+
+    def __init__(self, settings: Mapping[str, Any], count: int, threads: int, first: int) -> None:
+        self._games = importlib.import_module("ale_py.vector_env").AtariVectorEnv(
+            num_envs=count,
+            num_threads=min(count, threads),
+            stack_num=1,
+            noop_max=_MAX_NO_OPS,
+            reward_clipping=False,
+            use_fire_reset=False,
+            **settings,
+        )
+        self.num_envs, self._first = count, first
+        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.DISABLED}
+
+    @classmethod
+    def like(cls, game: Atari) -> Callable[[int, int, int], "AtariBatch"] | None:
+        """What makes a batch of a game, if that has the usual settings."""
+        made_with = dict(game.env.spec.kwargs) if game.env.spec else {}
+        settings = {name: made_with.pop(name) for name in made_with.keys() & _BATCH_SETTINGS}
+        is_usual = made_with == {"frameskip": 1, "obs_type": "grayscale"} and game.skips == (4,)
+        return functools.partial(cls, settings) if is_usual else None
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        seed = None if seed is None else seed + self._first
+        frames, info = self._games.reset(seed=seed, options=options)
+        return frames[:, 0], info
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        frames, reward, terminated, truncated, info = self._games.step(actions)
+        del info["env_id"]
+        return frames[:, 0], reward, terminated, truncated, info
 
 
 def is_screen(shape: tuple[int, ...]) -> bool:

@@ -13,6 +13,7 @@ import jax
 
 from upslope.core.errors import UpslopeError, brief, wrap_user_error
 from upslope.core.game import Game
+from upslope.core.machine import usable_cores
 from upslope.core.observation_keys import ALL_KEYS, ObservationKeys
 from upslope.core.spaces import Spaces
 from upslope.envs import atari
@@ -69,6 +70,8 @@ class EnvSpec:
     """How the spaces were read."""
     game: Game | None = None
     """If it has several agents. The spaces and the environment are then the joint ones."""
+    make_batch: Callable[[int, int, int], Any] | None = None
+    """The package's own vector environment, from a count, threads and the first one's index."""
 
     @property
     def factory(self) -> Callable[[], Any] | None:
@@ -119,6 +122,9 @@ class EnvSpec:
             return SteppedFromPython(self.compiled, count)
         if self.is_vector:
             return GymnasiumVectorEnv(made(self.take), self.spaces, self.make, restarts)
+        if self.make_batch:
+            make = functools.partial(self.make_batch, count, workers or usable_cores(), first_index)
+            return GymnasiumVectorEnv(made(make), self.spaces, make, restarts)
         if not self.make:
             return SyncVectorEnv([self.instance], self.spaces)
         if workers:
@@ -170,7 +176,7 @@ def _with_options(source: EnvSpec, options: Mapping[str, Any]) -> EnvSpec:
     assert source.make
     make = functools.partial(WithResetOptions.made, source.make, options)
     spares = [WithResetOptions(env, options) for env in source.spares]
-    return dataclasses.replace(source, make=make, spares=spares)
+    return dataclasses.replace(source, make=make, spares=spares, make_batch=None)
 
 
 def _resolved(
@@ -199,6 +205,8 @@ def _resolved(
         source = _of_object(env_made, factory, keys, lineup)
         if isinstance(env, str):
             source = dataclasses.replace(source, package=package_of(env, kwargs or {}))
+            if source.is_standard and isinstance(env_made, atari.Atari) and not kwargs:
+                source = dataclasses.replace(source, make_batch=atari.AtariBatch.like(env_made))
     else:
         raise _not_an_environment(named)
     if compiled and not source.compiled:

@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -52,6 +52,9 @@ class Agent(EncoderConfig, AgentConfig):
     gamma: Scheduled = setting(0.99, "Discount factor.", least=0, most=1)
     reward_clip: float | None = setting(None, "Clip rewards to this size for learning.", above=0)
     scale_rewards: bool = setting(True, "Normalize rewards or returns by running statistics.")
+    matmul_dtype: Literal["float32", "bfloat16"] = setting(
+        "float32", "Mixed precision: what learning multiplies in, float32 or bfloat16."
+    )
     noise_hold_steps: int = setting(
         1, "Mean steps for which exploration noise is kept the same.", least=1, most=100_000
     )

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from upslope.backend.matmul import multiplying_in
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Hyperparameters, Mean, MetricMeans, Params
 from upslope.core.spaces import Spaces
@@ -167,7 +168,8 @@ class BaseLearner:
         """`Agent.prepare`, with each of its metrics averaged."""
         for addon in self.addons:
             batch = addon.prepare(net, batch, key)
-        result = net.agent.prepare(net.on(batch), batch, key)
+        with multiplying_in(net.agent.matmul_dtype):
+            result = net.agent.prepare(net.on(batch), batch, key)
         net, batch = result if isinstance(result, tuple) else (net, result)
         if not (isinstance(net, Net) and isinstance(batch, Batch)):
             raise UpslopeError(

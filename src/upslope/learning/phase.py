@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from upslope.backend.matmul import multiplying_in
 from upslope.core.errors import UpslopeError, one_of
 from upslope.core.interfaces import Metrics, Params
 from upslope.learning.batch import Batch
@@ -91,7 +92,8 @@ class Phase:
         return bool(getattr(self.rule, "fuse", None))
 
     def evaluate(self, net: Net, batch: Batch) -> LossOutput:
-        result = self.loss(net.on(batch), batch)
+        with multiplying_in(net.agent.matmul_dtype):
+            result = self.loss(net.on(batch), batch)
         parts = result if isinstance(result, tuple) else (result,)
         if not (0 < len(parts) < 4 and all(isinstance(x, Mapping) for x in parts) and parts[0]):
             raise UpslopeError(

@@ -3,15 +3,16 @@
 import math
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from upslope import remat
-from upslope.backend.matmul import matmul
+from upslope.backend.matmul import matmul, multiplying_in
 from upslope.core.interfaces import Params
 from upslope.nets.layers import dense, init_dense, normalize_layer, with_norm
 
@@ -31,6 +32,7 @@ def convolve_natively(images: Array, kernel: Array, stride: int) -> Array:
     )
 
 
+@multiplying_in("float32")
 def convolve_by_product(images: Array, kernel: Array, stride: int) -> Array:
     """`convolve_natively` as slices and one matrix product.
 
@@ -57,12 +59,29 @@ def convolve_by_product(images: Array, kernel: Array, stride: int) -> Array:
     return flat.reshape(count, height, width, filters)
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def convolve_on_cpu(images: Array, kernel: Array, stride: int) -> Array:
+    """The native form for the value, which copies least, and products for the derivatives."""
+    return convolve_natively(images, kernel, stride)
+
+
+@partial(convolve_on_cpu.defjvp, symbolic_zeros=True)
+def _derivative(stride: int, factors: tuple[Array, Array], changes: Any) -> tuple[Array, Array]:
+    (images, kernel), (of_images, of_kernel) = factors, changes
+    terms = [
+        convolve_by_product(*pair, stride)
+        for pair in ((of_images, kernel), (images, of_kernel))
+        if not any(isinstance(x, SymbolicZero) for x in pair)
+    ]
+    return convolve_natively(images, kernel, stride), reduce(jnp.add, terms)
+
+
 def convolve(images: Array, kernel: Array, stride: int) -> Array:
     """The convolution in whichever form is quicker on the platform."""
     convolved: Array = jax.lax.platform_dependent(
         images,
         kernel,
-        cpu=partial(convolve_by_product, stride=stride),
+        cpu=lambda *factors: convolve_on_cpu(*factors, stride),
         default=partial(convolve_natively, stride=stride),
     )
     return convolved

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from upslope import remat
+from upslope.backend.matmul import matmul
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Params
 from upslope.nets.layers import (
@@ -139,5 +140,5 @@ def _init_linear(key: Array, inputs: int, outputs: int, gain: float | None = Non
 
 
 def _linear(layer: Params, x: Array) -> Array:
-    y: Array = x @ layer["weight"]
+    y = matmul(jax.lax.collapse(x[None], 0, -1), layer["weight"]).reshape(*x.shape[:-1], -1)
     return y * jax.lax.broadcast_to_rank(layer["gain"], y.ndim) if "gain" in layer else y

@@ -131,8 +131,8 @@ def _choice(
 
 def _is_too_large(choices: DiscreteActions, spaces: Spaces) -> bool:
     """One long list of actions is no easier for PPO, which gains only where they factor."""
-    longest = max(leaf.counts.max() for leaf in spaces.action.leaves if leaf.kind != "box")
-    return bool(choices.size > max(_MOST_CHOICES, longest))
+    longest = max(int(leaf.counts.max()) for leaf in spaces.action.leaves if leaf.kind != "box")
+    return choices.size > max(_MOST_CHOICES, longest)
 
 
 def _ppo(*, has_images: bool) -> PPO:

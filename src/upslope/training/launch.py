@@ -318,7 +318,9 @@ def _introduction(setup: Setup, total: int, *, resuming: bool) -> str:
         where = f"the built-in JAX port of {config.env} (compiled=False steps Gymnasium's own)"
     else:
         where = "a compiled JAX environment" if env_spec.compiled else "a Python environment"
-    where += f" in {setup.workers} worker processes" * bool(setup.workers)
+    where += f" in {setup.workers} worker processes" * bool(
+        setup.workers and not env_spec.make_batch
+    )
     if config.data is not None and not config.is_offline:
         where += f" and {len(config.data):,} logged transitions"
     placement = f", over {config.options.devices} devices" if config.options.devices > 1 else ""

@@ -124,7 +124,12 @@ def _workers(
 ) -> tuple[int, list[str]]:
     """Workers import the environment afresh, so they start unasked only if that loses nothing."""
     options, count = config.options, config.agent.values().get("num_envs", 1)
-    if options.env_workers is not None or config.layout or not env_spec.factory:
+    if (
+        options.env_workers is not None
+        or config.layout
+        or env_spec.make_batch
+        or not env_spec.factory
+    ):
         return options.env_workers or 0, []
     most = min(count, usable_cores())
     saving = seconds_per_step * (1 - 1 / most)
