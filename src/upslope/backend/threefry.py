@@ -34,7 +34,10 @@ def threefry(key: Array, left: Array, right: Array, rounds: int = 13) -> tuple[A
     return left, right
 
 
-_hash = jax.jit(threefry)  # Traced once for each shape.
+@jax.jit  # Traced once for each shape.
+def _hash(key: Array, left: Array, right: Array) -> tuple[Array, Array]:
+    """Without the barrier XLA fuses chains of hashes, on which LLVM can take exponential time."""
+    return threefry(jax.lax.optimization_barrier(key), left, right)
 
 
 def _counters(shape: Sequence[int]) -> Array:
