@@ -19,7 +19,8 @@ for name, value in {
 # Compiling is most of the suite's time. These flags make it several times quicker and the programs
 # slower. `make test-slow` sets XLA_FLAGS itself, to test the compiler as users have it.
 _OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
-os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{_OLD_EMITTERS}")
+_QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", _QUICK + _OLD_EMITTERS)
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share any GPU.
 

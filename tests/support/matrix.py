@@ -176,9 +176,8 @@ def trace(case, agent):
         timestep, carry = state.env_state.timestep, state.env_state.carry
         programs, state = HostPrograms(agent), state._replace(env_state=None)
         snapshot = agent.snapshot(state.agent)
-        action, _, extras = programs.act.jitted.eval_shape(
-            snapshot, drive.root(0), carry, timestep, 0
-        )
+        act = functools.partial(agent.actor.act, explore=True)
+        action, _, extras = jax.eval_shape(act, snapshot, carry, timestep, drive.key())
         info = dict.fromkeys(agent.info_keys, timestep.last_reward) or None
         row = (
             timestep,

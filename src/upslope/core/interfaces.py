@@ -32,6 +32,10 @@ Inspect = Callable[[Any, list[Any]], Any]
 class Actor(Hashable, Protocol):
     """The half of an agent that a saved policy needs."""
 
+    @property
+    def spaces(self) -> Spaces:
+        """The spaces that it acts on."""
+
     def init_carry(self, num_envs: int) -> Any:
         """The initial hidden state of each environment."""
 

@@ -139,6 +139,9 @@ class Leaf:
 
     def conform(self, value: Any, lead: tuple[int, ...] = ()) -> NDArray[Any]:
         """A fresh copy of an observed value in the stored dtype, with `lead` as batch axes."""
+        is_plain = type(value) is np.ndarray and value.dtype is self.stored and self.offset is None
+        if is_plain and value.shape == lead + self.shape:
+            return value.copy()  # type: ignore[no-any-return]
         try:
             given = self._padded(value, lead) if self.is_sequence else np.asarray(value)
             if given.dtype == object and all(isinstance(x, _NUMBERS) for x in given.flat):

@@ -15,6 +15,8 @@ InvalidFlags = dict[str, Any]
 
 _BAD_MASK = "a mask with no legal action in a live episode (it must hold 0 or 1, and some 1)"
 _BAD_REWARD = "a non-finite reward (NaN or inf)"
+_FEW_LEAVES = 4
+"""More are first checked as one array."""
 
 
 class Validator:
@@ -24,6 +26,8 @@ class Validator:
         self._space = spaces.observation
         self._masks = MaskLayout(spaces.action)
         self._xp = xp
+        self._floats = [leaf for leaf in self._space.leaves if leaf.stored.kind == "f"]
+        self._others = tuple(leaf for leaf in self._space.leaves if leaf.stored.kind != "f")
         self._entries: dict[str, slice] = {}
         """For each leaf of the action, what an empty mask is called and the entries it covers."""
         start = 0
@@ -32,7 +36,7 @@ class Validator:
             self._entries[problem] = slice(start, start := start + leaf.size)
 
     def in_timestep(self, timestep: TimeStep) -> InvalidFlags:
-        invalid = self._in_observation(timestep.obs)
+        invalid = self.in_observation(timestep.obs)
         invalid[_BAD_REWARD] = ~self._xp.isfinite(timestep.last_reward)
         if self._masks.size:
             is_empty = self._masks.nothing_legal(timestep.mask, self._xp)
@@ -41,15 +45,18 @@ class Validator:
 
     def in_step_result(self, step_result: StepResult) -> InvalidFlags:
         """An empty `next_mask` is not flagged: it is harmless until someone must act on it."""
-        invalid = self._in_observation(step_result.next_obs)
+        invalid = self.in_observation(step_result.next_obs)
         invalid[_BAD_REWARD] = ~self._xp.isfinite(step_result.reward)
         for key, value in (step_result.info or {}).items():
             invalid[f'a non-finite info["{key}"] (NaN or inf)'] = ~self._xp.isfinite(value)
         return invalid
 
-    def _in_observation(self, obs: Tree) -> InvalidFlags:
-        invalid = {}
-        for leaf in self._space.leaves:
+    def in_observation(self, obs: Tree) -> InvalidFlags:
+        invalid, leaves = {}, self._space.leaves
+        if len(self._floats) > _FEW_LEAVES and self._xp is np:
+            values = np.concatenate([leaf.pick(obs) for leaf in self._floats], axis=None)
+            leaves = self._others if np.isfinite(values).all() else leaves
+        for leaf in leaves:
             value = leaf.pick(obs)
             if leaf.kind != "box":
                 lead = (None,) * (value.ndim - len(leaf.shape))

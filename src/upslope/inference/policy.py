@@ -54,6 +54,9 @@ class Policy:
         self._masks = MaskLayout(self._spaces.action)
         self._validator = Validator(self._spaces)
         self._first = True
+        legal, nothing = self._masks.read(None, (1,)), np.zeros(1, np.float32)
+        self._unmasked = [(legal, np.full(1, first), nothing) for first in (False, True)]
+        """The rest of the commonest timesteps, by whether they start an episode."""
 
     @property
     def agent(self) -> AgentConfig:
@@ -108,7 +111,7 @@ class Policy:
         """
         if reward is None and not self._first:
             self._require_no_reward()
-        timestep = self._timestep(obs, mask, self._first, 0 if reward is None else reward, ())
+        timestep = self._timestep(obs, mask, self._first, reward, ())
         action = self._play.act(timestep, sample=bool(sample))
         self._first = False
         return self._spaces.action.unbatch(self._spaces.action.to_env(action))[0]
@@ -137,7 +140,7 @@ class Policy:
         )
         lead = shape[:1] if len(shape) > axes else ()
         starts = state is None or (episode_start is not None and np.asarray(episode_start, bool))
-        timestep = self._timestep(observation, action_masks, starts, 0, lead)
+        timestep = self._timestep(observation, action_masks, starts, None, lead)
         carry = self.init_carry(len(timestep.first)) if state is None else state
         action, carry = self._play.act_from(carry, timestep, sample=not deterministic)
         action = self._spaces.action.to_env(action)
@@ -246,7 +249,7 @@ class Policy:
     def _asked(self, spaces: Spaces, obs: Any, mask: Any, reward: float | None) -> queries.Query:
         if reward is None and not self._first:
             self._require_no_reward()
-        timestep = self._timestep(obs, mask, self._first, reward or 0, (), spaces)
+        timestep = self._timestep(obs, mask, self._first, reward, (), spaces)
         timestep = self._trained.completed(timestep) if spaces is self._spaces else timestep
         return self._trained, self._play.carry, timestep
 
@@ -283,21 +286,25 @@ class Policy:
         obs: Any,
         mask: Any,
         first: Any,
-        reward: float,
+        reward: float | None,
         lead: tuple[int, ...],
         spaces: Spaces | None = None,
     ) -> TimeStep:
         """A checked batch, from values with no batch axis or with the one in `lead`."""
         size, obs = math.prod(lead), self._trained.given(obs, lead, np)
-        timestep = TimeStep(
-            (spaces or self._spaces).observation.map(
-                lambda leaf, x: leaf.conform(x, lead).reshape(size, *leaf.shape), obs
-            ),
-            self._masks.read(self._mask_of(obs, mask), lead).reshape(size, self._masks.size),
-            np.full(size, first),
-            np.full(size, reward, np.float32),
+        mask = self._mask_of(obs, mask)
+        obs = (spaces or self._spaces).observation.map(
+            lambda leaf, x: leaf.conform(x, lead).reshape(size, *leaf.shape), obs
         )
-        for flaw, flags in self._validator.in_timestep(timestep).items():
+        if mask is None and reward is None and type(first) is bool and not lead:
+            timestep = TimeStep(obs, *self._unmasked[first])
+            invalid = self._validator.in_observation(obs)
+        else:
+            mask = self._masks.read(mask, lead).reshape(size, self._masks.size)
+            rewards = np.full(size, 0 if reward is None else reward, np.float32)
+            timestep = TimeStep(obs, mask, np.full(size, first), rewards)
+            invalid = self._validator.in_timestep(timestep)
+        for flaw, flags in invalid.items():
             if np.count_nonzero(flags):
                 raise UpslopeError(f"The policy was given {flaw}.")
         return timestep

@@ -12,6 +12,7 @@ import numpy as np
 from upslope.backend.jit import jit
 from upslope.backend.programs import Executable, Program
 from upslope.config.agent_config import AgentConfig
+from upslope.core.bundling import Bundling
 from upslope.core.errors import UpslopeError
 from upslope.core.game import AGENT_ID, OBSERVATION, Game
 from upslope.core.interfaces import Actor, BuiltAgent, Params
@@ -168,6 +169,7 @@ class BatchedPolicy:
         self._weights, structure = jax.tree.flatten(trained.snapshot)
         self._prepared, self._completed = trained.prepared, trained.completed
         self._program = _act_program(trained.agent.actor, structure)
+        self._bundling = Bundling(trained.agent.spaces.observation)
         self._acts: dict[bool, Executable] = {}
         self._action = trained.agent.spaces.action
         self._carry = trained.agent.actor.init_carry(size)
@@ -188,10 +190,11 @@ class BatchedPolicy:
 
     def act_from(self, carry: Any, timestep: TimeStep, *, sample: bool) -> tuple[Tree, Any]:
         """Internal actions and the next carry, from the caller's carry."""
-        timestep = self._completed(timestep._replace(obs=self._prepared(timestep.obs, 1, np)))
+        timestep = self._completed(TimeStep(self._prepared(timestep.obs, 1, np), *timestep[1:]))
         self._calls = (self._calls + sample) % 2**32
         draw = np.array([*self._key, self._calls], np.uint32) if sample else None
-        arguments = self._weights, carry, timestep, draw
+        bundled = self._bundling.bundled(timestep.obs), *timestep[1:]
+        arguments = self._weights, carry, bundled, draw
         if sample not in self._acts:
             self._acts[sample] = self._program.compile(*arguments)
         action, after = self._acts[sample](*arguments)
@@ -202,8 +205,9 @@ class BatchedPolicy:
 def _act_program(actor: Actor, structure: Any) -> Program:
     """Each nested argument and each result, even an empty one, costs microseconds per call."""
 
-    def act(weights: Any, carry: Any, timestep: TimeStep, draw: Any) -> Any:
+    def act(weights: Any, carry: Any, bundled: Any, draw: Any) -> Any:
         """`draw` is a raw key and a count, or `None` for greedy actions."""
+        timestep = TimeStep(Bundling(actor.spaces.observation).apart(bundled[0]), *bundled[1:])
         words = np.zeros(3, np.uint32) if draw is None else draw
         key, snapshot = (
             jax.random.fold_in(as_key(words[:2]), words[2]),

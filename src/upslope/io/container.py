@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from upslope.core.errors import UpslopeError, brief
+from upslope.core.joined import as_lists, joined_like
 from upslope.io import migration, safetensors, sparse_arrays
 from upslope.io.saved_names import named_arrays
 
@@ -36,13 +37,14 @@ class Saved(NamedTuple):
 
     def fill(self, template: Any) -> Any:
         """The saved arrays in the structure of `template`, whose shapes they must have."""
+        listed = as_lists(template)
         leaves = [
             jax.random.wrap_key_data(jnp.asarray(found.whole()), impl=jax.random.key_impl(like))
             if _is_key(like)
             else found.whole()
-            for found, like in self._pairs(template, "")
+            for found, like in self._pairs(listed, "")
         ]
-        return jax.device_put(jax.tree.unflatten(jax.tree.structure(template), leaves))
+        return jax.device_put(joined_like(template, jax.tree.structure(listed).unflatten(leaves)))
 
     def restore_into(self, blank: Any) -> Any:
         """The saved replay buffer, read into an empty one, which is donated."""
@@ -143,7 +145,7 @@ def save(
     Those of its arrays that are in `sparse` are written without their zeros, if that is shorter.
     """
     arrays: dict[str, safetensors.Outgoing] = {}
-    for name, leaf in named_arrays(tree).items():
+    for name, leaf in named_arrays(as_lists(tree)).items():
         parts = sparse_arrays.split(leaf) if any(leaf is x for x in sparse) else {"": _raw(leaf)}
         arrays |= {name + suffix: safetensors.Outgoing(x) for suffix, x in parts.items()}
     arrays |= {

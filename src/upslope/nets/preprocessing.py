@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from upslope.core.errors import UpslopeError
+from upslope.core.joined import Joined
 from upslope.core.observation_keys import GOALS
 from upslope.core.spaces import Leaf, Space, Tree, has_goals
 from upslope.maths.normalizer import Normalizer
@@ -47,8 +48,41 @@ class Seen(NamedTuple):
 class InputStatistics(NamedTuple):
     """The running statistics of the observations."""
 
-    boxes: list[Normalizer]
-    choices: list[Seen]
+    boxes: Any
+    """A `Joined` of a `Normalizer` for each Box."""
+    choices: Any
+    """A `Joined` of a `Seen` for each other leaf."""
+
+
+class _Group:
+    """Leaves whose statistics are one `Joined`: vectors are in its `flat`, and others apart."""
+
+    def __init__(self, leaves: Sequence[Leaf], is_pooled: Callable[[Leaf], bool]) -> None:
+        self.shapes = tuple(x.shape if x.size and not is_pooled(x) else None for x in leaves)
+        pairs = list(zip(leaves, self.shapes, strict=True))
+        self.vectors = [leaf for leaf, shape in pairs if shape is not None]
+        self.others = [leaf for leaf, shape in pairs if shape is None]
+
+    def empty(self, make: Callable[[Any], Any], shape_of: Callable[[Leaf], Any]) -> Joined:
+        flat = make((sum(x.size for x in self.vectors),)) if self.vectors else None
+        return Joined(self.shapes, flat, [make(shape_of(x)) for x in self.others])
+
+    def join(self, obs: Tree, dtype: Any) -> Array:
+        """The vectors of a batch of observations, side by side."""
+        parts = [jnp.asarray(leaf.pick(obs)).astype(dtype) for leaf in self.vectors]
+        lead = parts[0].shape[: parts[0].ndim - len(self.vectors[0].shape)]
+        pairs = zip(self.vectors, parts, strict=True)
+        return jnp.concatenate([x.reshape(*lead, leaf.size) for leaf, x in pairs], axis=-1)
+
+    def split(self, values: Array) -> dict[Leaf, Array]:
+        """The inverse of `join`. XLA drops the pair where the parts are only joined again."""
+        ends = np.cumsum([leaf.size for leaf in self.vectors])
+        return {
+            leaf: jax.lax.slice_in_dim(values, end - leaf.size, end, axis=-1).reshape(
+                values.shape[:-1] + leaf.shape
+            )
+            for leaf, end in zip(self.vectors, ends.tolist(), strict=True)
+        }
 
 
 def layout_of(leaf: Leaf, wanted: ImageLayout) -> str | None:
@@ -95,8 +129,8 @@ class Inputs:
             for leaf in space.leaves
         }
         tracked = space.leaves if normalise else ()
-        self._boxes = [leaf for leaf in tracked if leaf.kind == "box"]
-        self._choices = [leaf for leaf in tracked if leaf.kind != "box"]
+        self._boxes = _Group([leaf for leaf in tracked if leaf.kind == "box"], self._is_pooled)
+        self._choices = _Group([leaf for leaf in tracked if leaf.kind != "box"], self._is_pooled)
         for leaf, layout in self.layouts.items():
             if len(leaf.shape) > 3 and leaf.size > 10_000 and image_layout != "flat" and not layout:
                 raise UpslopeError(
@@ -130,33 +164,40 @@ class Inputs:
         )
 
     def init(self) -> InputStatistics:
+        def tracked(leaf: Leaf) -> tuple[int, ...]:
+            return self.frame_shape(leaf)[-1 if self._is_pooled(leaf) else 0 :]
+
         return InputStatistics(
-            [
-                Normalizer.empty(self.frame_shape(leaf)[-1 if self._is_pooled(leaf) else 0 :])
-                for leaf in self._boxes
-            ],
-            [Seen.empty(self.frame_shape(leaf)) for leaf in self._choices],
+            self._boxes.empty(Normalizer.empty, tracked),
+            self._choices.empty(Seen.empty, self.frame_shape),
         )
 
     def observe(self, statistics: InputStatistics, obs: Tree, before: Array) -> InputStatistics:
         """Add a batch to the statistics of a count of `before` earlier observations."""
         if has_goals(self.space):
             obs, before = _with_both_goals(self.space, obs), 2 * before
-        boxes = dict(zip(self._boxes, statistics.boxes, strict=True))
-        for leaf in (x for x in self._boxes if x in self.sets):
+        boxes, choices = statistics
+        pooled = [
+            self._pooled_including(*pair, obs, before)
+            for pair in zip(self._boxes.others, boxes.others, strict=True)
+        ]
+        pairs = zip(self._choices.others, choices.others, strict=True)
+        seen = [old.including(self._arrange(leaf, obs)) for leaf, old in pairs]
+        vector = boxes.flat and boxes.flat.including(
+            self._boxes.join(obs, jnp.float32), before, _rounding(self._boxes.vectors)
+        )
+        ranges = choices.flat and choices.flat.including(self._choices.join(obs, jnp.int32))
+        return InputStatistics(
+            Joined(boxes.shapes, vector, pooled), Joined(choices.shapes, ranges, seen)
+        )
+
+    def _pooled_including(self, leaf: Leaf, old: Normalizer, obs: Tree, before: Array) -> Any:
+        if leaf in self.sets:
             samples, has_rows = self.sets[leaf].samples(obs)
-            old, new = boxes[leaf], boxes[leaf].including(samples, leaf.shape[0] * before)
-            boxes[leaf] = jax.tree.map(functools.partial(jnp.where, has_rows), new, old)
-        for leaf in (x for x in self._boxes if self.layouts[x]):
-            pixels = math.prod(self.frame_shape(leaf)[:2])
-            boxes[leaf] = boxes[leaf].including(self._arrange(leaf, obs), pixels * before)
-        if vectors := {
-            leaf: x for leaf, x in boxes.items() if leaf.size and not self._is_pooled(leaf)
-        }:
-            boxes |= _including(vectors, obs, before)
-        pairs = zip(self._choices, statistics.choices, strict=True)
-        choices = [old.including(self._arrange(leaf, obs)) for leaf, old in pairs]
-        return InputStatistics(list(boxes.values()), choices)
+            new = old.including(samples, leaf.shape[0] * before)
+            return jax.tree.map(functools.partial(jnp.where, has_rows), new, old)
+        pixels = math.prod(self.frame_shape(leaf)[:2])
+        return old.including(self._arrange(leaf, obs), pixels * before) if leaf.size else old
 
     def __call__(
         self, statistics: InputStatistics, obs: Tree, earlier: Sequence[Tree] = ()
@@ -194,17 +235,18 @@ class Inputs:
         return {name: pair for name, pair in pairs.items() if pair[0].size}
 
     def _frame(self, statistics: InputStatistics, obs: Tree) -> list[Array]:
-        normalizers = dict(zip(self._boxes, statistics.boxes, strict=True))
-        seen = dict(zip(self._choices, statistics.choices, strict=True))
+        tracked: dict[Leaf, Array] = {}
+        groups = zip((self._boxes, self._choices), statistics, ("float32", "int32"), strict=True)
+        for group, own, dtype in groups:
+            tracked |= group.split(own.flat(group.join(obs, dtype))) if group.vectors else {}
+            pairs = zip(group.others, own.others, strict=True)
+            tracked |= {leaf: apply(self._arrange(leaf, obs)) for leaf, apply in pairs}
         leaves = []
         for leaf in self.space.leaves:
-            value = self._arrange(leaf, obs)
-            value = seen[leaf](value) if leaf in seen else value
+            value = tracked[leaf] if leaf in tracked else self._arrange(leaf, obs)
             if leaf.kind == "discrete":
                 value = value - _to_rank_of(leaf.low.astype(np.int32), value)
-            elif leaf in normalizers:
-                value = normalizers[leaf](value)
-            elif self.layouts[leaf] and leaf.dtype == np.uint8:
+            elif self.layouts[leaf] and leaf.dtype == np.uint8 and leaf not in tracked:
                 value = value.astype(jnp.float32) / max(int(leaf.high.max()), 1)
             else:
                 value = value.astype(jnp.float32)
@@ -234,31 +276,10 @@ def _with_both_goals(space: Space, obs: Tree) -> Tree:
     return space.map(lambda leaf, x: both if leaf.path in GOALS else jnp.concatenate([x, x]), obs)
 
 
-def _including(
-    normalizers: dict[Leaf, Normalizer], obs: Tree, before: Array
-) -> dict[Leaf, Normalizer]:
-    """Leaves are updated as one vector, since each update takes half a second to compile."""
-
-    def joined(*parts: Array) -> Array:
-        return jnp.concatenate(
-            [
-                x.astype(jnp.float32).reshape(*x.shape[: x.ndim - len(leaf.shape)], leaf.size)
-                for leaf, x in zip(normalizers, parts, strict=True)
-            ],
-            axis=-1,
-        )
-
-    offsets = [np.zeros(x.size) if x.offset is None else abs(x.offset).ravel() for x in normalizers]
-    rounding = np.float32(_FLOAT64_ROUNDING * (1 + np.concatenate(offsets)))
-    values = joined(*(leaf.pick(obs) for leaf in normalizers))
-    new = jax.tree.map(joined, *normalizers.values()).including(values, before, rounding)
-    ends = np.cumsum([leaf.size for leaf in normalizers])
-    return {
-        leaf: Normalizer(
-            *(x[..., end - leaf.size : end].reshape(x.shape[:-1] + leaf.shape) for x in new)
-        )
-        for leaf, end in zip(normalizers, ends, strict=True)
-    }
+def _rounding(leaves: Sequence[Leaf]) -> Any:
+    """For each entry, the differences that taking off its offset may have made."""
+    offsets = [np.zeros(x.size) if x.offset is None else abs(x.offset).ravel() for x in leaves]
+    return np.float32(_FLOAT64_ROUNDING * (1 + np.concatenate(offsets)))
 
 
 def _described(leaf: Leaf, layout: str | None) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from upslope.backend.jit import jit
+from upslope.core.bundling import Bundling
 from upslope.core.interfaces import Actor, RolloutSpec
 from upslope.core.prng import as_key
 from upslope.core.spaces import Tree
@@ -23,14 +24,16 @@ from upslope.runners.columns import Columns, Row
 _LOG = logging.getLogger("upslope")
 
 Act = Callable[[Any, TimeStep, int], tuple[Tree, Any, Any]]
-"""From the carry, the timestep and its index in the rollout, to what `Actor.act` gives."""
+"""From the carry, the timestep (bundled) and its index, to what `Actor.act` gives."""
 
 
 def jit_act(actor: Actor) -> Any:
     """The program for one step, which `bound` turns into an `Act`."""
+    bundling = Bundling(actor.spaces.observation)
 
     def act(snapshot: Any, key: Array, carry: Any, timestep: TimeStep, t: Array) -> Any:
         step_key = jax.random.fold_in(as_key(key), t)
+        timestep = timestep._replace(obs=bundling.apart(timestep.obs))
         action, carry, extras = actor.act(snapshot, carry, timestep, step_key, explore=True)
         # Every result costs microseconds per call, even an empty one.
         return action, carry if any(x.size for x in jax.tree.leaves(carry)) else None, extras
@@ -83,6 +86,7 @@ class Collector:
         self._agent, self._first_index = agent, first_index
         self.batch = batch
         self._validator = Validator(agent.spaces)
+        self._bundling = Bundling(agent.spaces.observation)
         self._episode_statistics = EpisodeStatistics(batch.size)
         self._steps = np.full(batch.size, steps_before)
         self._columns: Columns | None = None
@@ -101,7 +105,8 @@ class Collector:
                 raise Abandoned
             check_values(self._validator.in_timestep(self.timestep), self._steps, self._first_index)
             started, carry = time.perf_counter(), self.carry
-            action, self.carry, extras = act(carry, self.timestep, len(rows))
+            bundled = TimeStep(self._bundling.bundled(self.timestep.obs), *self.timestep[1:])
+            action, self.carry, extras = act(carry, bundled, len(rows))
             action = space.map(_on_host, action)
             act_seconds += time.perf_counter() - started
             stepped = self.batch.step(space.to_env(action), info_keys)

@@ -12,6 +12,7 @@ import numpy as np
 
 from upslope.backend.jit import jit_lightly
 from upslope.backend.programs import Executable, Program
+from upslope.core.bundling import Bundling
 from upslope.core.interfaces import BuiltAgent
 from upslope.core.machine import usable_cores
 from upslope.core.masks import MaskLayout
@@ -143,7 +144,8 @@ class HostRunner:
         mask = MaskLayout(agent.spaces.action).read(None, (size,))
         timestep, carry = first_timestep(obs, mask, np), agent.actor.init_carry(size)
         snapshot, *count = self._for_acting(state)
-        act = programs.act.compile(snapshot, count[0], carry, timestep, 0)
+        bundled = timestep._replace(obs=Bundling(agent.spaces.observation).bundled(obs))
+        act = programs.act.compile(snapshot, count[0], carry, bundled, 0)
         action, _, extras = act.shapes
         info = blank_info(agent.info_keys, size)
         result = StepResult(timestep.last_reward, timestep.first, timestep.first, obs, mask, info)
