@@ -1,8 +1,10 @@
 # Needs only Python 3.11+ and make. uv is installed into .tools/ if it is not on the PATH.
 PYTHON ?= python3
 UV := $(or $(shell command -v uv 2>/dev/null),.tools/bin/uv)
-RUN := $(UV) run --locked
-PYTEST := $(RUN) pytest --quiet --numprocesses 2 --dist worksteal
+# The newest jax needs a newer Python than the oldest that upslope takes.
+NEWEST ?= $(shell bash .ci/newest-python)
+RUN = $(UV) run --locked --python $(NEWEST)
+PYTEST = $(RUN) pytest --quiet --numprocesses 2 --dist worksteal
 WITH_GYMNAX := $(UV) run --isolated --no-project --python $(PYTHON) --with-editable . \
 	--with 'gymnax>=1,<2' --with pytest --with hypothesis
 GYMNAX_PYTEST := $(WITH_GYMNAX) pytest --quiet tests/envs/test_gymnax.py
@@ -20,10 +22,10 @@ export UV_COMPILE_BYTECODE := 1
 .PHONY: test-gymnax test-install test-versions support-table reference docs lint format bench
 
 demo: $(UV)  ## Install, train CartPole on the compiled path and check the score.
-	$(RUN) --no-dev python examples/cartpole.py
+	$(UV) run --locked --no-dev python examples/cartpole.py
 
 install: $(UV)  ## Create .venv with the development tools.
-	$(UV) sync --locked
+	$(UV) sync --locked --python $(NEWEST)
 
 test: $(UV)  ## The tests that are quick and need only .venv.
 	$(PYTEST)
@@ -65,8 +67,8 @@ $(SIMULATORS): pyproject.toml | $(UV)  # These take 2 GB, so they stay out of .v
 test-install: $(UV)  ## A wheel and a git install each run the main job outside the checkout.
 	UV=$(abspath $(UV)) PYTHON=$(PYTHON) bash .ci/check-install
 
-test-versions: $(UV)  ## The oldest jax and gymnasium allowed, and the newest on a newer Python.
-	UV=$(abspath $(UV)) PYTHON=$(PYTHON) bash .ci/check-versions
+test-versions: $(UV)  ## The oldest jax and gymnasium allowed, and the newest.
+	UV=$(abspath $(UV)) PYTHON=$(PYTHON) NEWEST=$(NEWEST) bash .ci/check-versions
 
 support-table: $(UV)  ## Trace every combination, and write the table in docs/support.md.
 	$(RUN) python -m tests.support.matrix

@@ -20,14 +20,15 @@ from benchmarks.speed import off_policy, on_policy
 SB3 = "sb3-1", "sb3-2"
 BASELINES = *SB3, "sbx"
 THROUGHPUTS = {
-    "ppo-compiled": ("PPO, compiled CartPole", ["rejax"], 1.2),
-    "ppo-python": ("PPO, Python CartPole", BASELINES, 2.5),
-    "ppo-mujoco": ("PPO, HalfCheetah", BASELINES, 1.5),
-    "ppo-atari": ("PPO, Pong", SB3, 1),
+    "ppo-compiled": ("PPO, compiled CartPole", ["rejax"], 2),
+    "ppo-python": ("PPO, Python CartPole", BASELINES, 4),
+    "ppo-mujoco": ("PPO, HalfCheetah", BASELINES, 4.5),
+    "ppo-atari": ("PPO, Pong", SB3, 1.7),
     "trpo-python": ("TRPO, Python CartPole", SB3, 2.5),
-    "dqn-compiled": ("DQN, compiled CartPole", ["rejax"], 10),
+    "dqn-compiled": ("DQN, compiled CartPole", ["rejax"], 12),
     "dqn-python": ("DQN, Python CartPole", BASELINES, 1),
-    "sac-compiled": ("SAC, compiled Pendulum", ["rejax"], 1.25),
+    "sac-compiled": ("SAC, compiled Pendulum", ["rejax"], 1.1),
+    "sac-bfloat16": ("SAC, compiled Pendulum, upslope in bfloat16", ["rejax"], 1.5),
 }
 """Each workload's title, its peers, and the least ratio to the fastest of them."""
 
@@ -96,6 +97,38 @@ def time_to_solve(job: str, title: str, goal: float, targets: Sequence[float], r
     return all(verdicts)
 
 
+def short_run(rounds: int) -> bool:
+    """A whole process, from its start to the end of 30,000 steps."""
+    seconds: dict[str, list[float]] = {name: [] for name in ("empty", "second", *SB3)}
+    for seed in range(rounds):
+        with tempfile.TemporaryDirectory() as cache:
+            for name, values in seconds.items():
+                library = name if name in SB3 else "upslope"
+                values.append(
+                    peers.run("short-run", library, seed, UPSLOPE_CACHE_DIR=cache)["value"]
+                )
+    best, verdicts = min((seconds[x] for x in SB3), key=median), []
+    for name, title, target in (("empty", "Empty cache", 2.3), ("second", "Second run", 4.5)):
+        ratios = [theirs / ours for ours, theirs in zip(seconds[name], best, strict=True)]
+        times = (f"{median(x):.1f}" for x in (seconds[name], best))
+        record("short-run", title, *times, median_and_range(ratios, 2), rounds)
+        verdicts.append(judge(title, ratios, target))
+    return all(verdicts)
+
+
+def keys(rounds: int) -> bool:
+    """A Dict observation of 200 numbers, as 200 keys and as one."""
+    pairs = [
+        [peers.run(x, "upslope", seed, UPSLOPE_CACHE_DIR="off") for x in ("many-keys", "one-key")]
+        for seed in range(rounds)
+    ]
+    ratios = {x: [many[x] / one[x] for many, one in pairs] for x in ("compiling", "acting")}
+    for name, title in (("compiling", "Compile time"), ("acting", "Time of `policy.act`")):
+        shown = median_and_range(ratios[name], 2)
+        record("growth", f"{title}, 200 numbers as 200 keys / as one", shown, rounds)
+    return judge("compile time", ratios["compiling"], 2, at_most=True)
+
+
 def own_ratio(job: str, title: str, target: float, rounds: int, *, at_most: bool = True) -> bool:
     """A ratio between two ways of running upslope, both taken in one process."""
     ratios = [peers.run(job, "upslope", seed)["value"] for seed in range(rounds)]
@@ -141,11 +174,14 @@ def memory(_: int) -> bool:
 WORKLOADS = {
     **{job: partial(throughput, job) for job in THROUGHPUTS},
     "solve-cartpole": partial(
-        time_to_solve, "solve-cartpole", "PPO, CartPole to 475", on_policy.SOLVED, (1, 1 / 3)
+        time_to_solve, "solve-cartpole", "PPO, CartPole to 475", on_policy.SOLVED, (0.8, 0.33)
     ),
     "solve-pendulum": partial(
         time_to_solve, "solve-pendulum", "SAC, Pendulum to -200", off_policy.SOLVED, (1 / 3, 1 / 6)
     ),
+    "short-run": short_run,
+    "acting": partial(own_ratio, "acting", "Time of `policy.act` / the network in plain NumPy", 3),
+    "keys": keys,
     "seeds": partial(own_ratio, "seeds", "Time, ten seeds in one call / ten calls", 0.65),
     "workers": partial(
         own_ratio, "workers", "Speed at 1 ms a step, two cores / one", 1.6, at_most=False

@@ -13,16 +13,16 @@ import numpy as np
 
 from benchmarks.harness.bounds import judge
 from benchmarks.results import median_and_range, record
-from upslope.nets.cnn import convolve_by_product, convolve_natively
+from upslope.nets.cnn import convolve, convolve_natively
 
 STEPS, ROUNDS = 100, 5
 
 
-def descent(convolve: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+def descent(form: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """A program of `STEPS` gradient steps, each on other boards."""
 
     def loss(kernel: jax.Array, boards: jax.Array) -> jax.Array:
-        return jnp.square(jax.nn.relu(convolve(boards, kernel, 1)) - 1).mean()
+        return jnp.square(jax.nn.relu(form(boards, kernel, 1)) - 1).mean()
 
     def step(kernel: jax.Array, boards: jax.Array) -> tuple[jax.Array, None]:
         return kernel - 0.1 * jax.grad(loss)(kernel, boards), None
@@ -35,7 +35,7 @@ def main() -> int:
     draw = np.random.default_rng(0)
     kernel = jnp.float32(draw.normal(0, 0.2, (3, 3, 4, 16)))
     batches = jnp.float32(draw.random((STEPS, 128, 10, 10, 4)) < 0.1)
-    programs = {"upslope": descent(convolve_by_product), "plain": descent(convolve_natively)}
+    programs = {"upslope": descent(convolve), "plain": descent(convolve_natively)}
     np.testing.assert_allclose(*(x(kernel, batches) for x in programs.values()), atol=1e-4)
     speeds: dict[str, list[float]] = {name: [] for name in programs}
     for _ in range(ROUNDS):

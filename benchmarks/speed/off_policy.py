@@ -52,14 +52,14 @@ def dqn_speed(library: str, seed: int, *, bunch: int, compiled: bool) -> dict[st
     return timed_learning(model, 2 * WARM_UP, 10_000)
 
 
-def sac_speed(library: str, seed: int) -> dict[str, float]:
+def sac_speed(library: str, seed: int, dtype: str = "float32") -> dict[str, float]:
     """SAC on Pendulum. The replay buffer is small, as rejax's cost grows with its capacity."""
     rows = 4_096
     if library == "upslope":
         import upslope as up
         from upslope.agents.published_sac import PUBLISHED
 
-        sizes = {**PUBLISHED, "replay_capacity": rows}
+        sizes = {**PUBLISHED, "replay_capacity": rows, "matmul_dtype": dtype}
         agent = up.SAC(num_envs=ENVS, rollout_steps=1, warmup_steps=WARM_UP, **sizes)
         return timed_run(agent, PENDULUM, 2_000, seed, compiled=True, skip=WARM_UP)
     sizes = {"num_envs": ENVS, "num_epochs": ENVS, "batch_size": 256, "fill_buffer": 0}
@@ -129,6 +129,7 @@ JOBS = {
     "dqn-compiled": partial(dqn_speed, bunch=1, compiled=True),
     "dqn-python": partial(dqn_speed, bunch=16, compiled=False),
     "sac-compiled": sac_speed,
+    "sac-bfloat16": partial(sac_speed, dtype="bfloat16"),
     "solve-pendulum": sac_solve,
 }
 JOBS |= {job: partial(capacity_cost, job) for job in ("uniform", "prioritized")}

@@ -20,6 +20,8 @@ STEADY_STEPS = {
     "trpo-python": 30 * 1_024,
 }
 EVAL_EVERY, EVAL_EPISODES, SOLVED = 4_096, 10, 475
+ZOO = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
+ZOO |= {"learning_rate": 1e-3}
 
 
 def cartpole_ppo(**changes: Any) -> Any:
@@ -105,11 +107,8 @@ def baselines_solve(library: str, seed: int) -> dict[str, float]:
     from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
     from stable_baselines3.common.env_util import make_vec_env
 
-    zoo = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
     ours = {"n_steps": 128, "batch_size": 128, "n_epochs": 8, "clip_range": 0.3}
-    settings = (
-        ours | {"learning_rate": 2e-3} if has_our_settings() else zoo | {"learning_rate": 1e-3}
-    )
+    settings = ours | {"learning_rate": 2e-3} if has_our_settings() else ZOO
     env = make_vec_env(CARTPOLE, 8, seed=seed)
     model = baselines(library).PPO("MlpPolicy", env, seed=seed, device="cpu", **settings)
     judge = EvalCallback(
@@ -129,7 +128,22 @@ def ppo_solve(library: str, seed: int) -> dict[str, float]:
     return upslope_solve(seed) if library == "upslope" else baselines_solve(library, seed)
 
 
+def short_run(library: str, seed: int) -> dict[str, float]:
+    """When 30,000 steps of the Python CartPole are over: with the preset, or the Zoo's settings."""
+    if library == "upslope":
+        import upslope as up
+
+        up.train("ppo", CARTPOLE, steps=30_000, seed=seed, compiled=False, progress=False)
+    else:
+        from stable_baselines3.common.env_util import make_vec_env
+
+        env = make_vec_env(CARTPOLE, 8, seed=seed)
+        baselines(library).PPO("MlpPolicy", env, seed=seed, device="cpu", **ZOO).learn(30_000)
+    return {"solved_at": time.time()}
+
+
 JOBS = {
+    "short-run": short_run,
     "ppo-compiled": partial(ppo_speed, "ppo-compiled"),
     "ppo-python": partial(ppo_speed, "ppo-python"),
     "solve-cartpole": ppo_solve,

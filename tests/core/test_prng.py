@@ -35,3 +35,15 @@ def test_splitting_folding_and_drawing_give_unrelated_streams():
     samples = np.concatenate([draws(drive.key(0)), draws(drive.key(1))])
     assert np.abs(np.corrcoef(samples) - np.eye(10)).max() < 0.03
     assert stats.kstest(samples.ravel(), "uniform").pvalue > 0.001
+
+
+def test_no_kernel_holds_a_chain_of_hashes():
+    """LLVM's vectorizer takes exponential time on one, and never finishes SAC's program."""
+
+    def draw(key):
+        for count in range(5):
+            key = jax.random.split(jax.random.fold_in(key, count))[1]
+        return jax.random.normal(key, (128,))
+
+    text = jax.jit(draw).lower(drive.key()).compile().as_text()
+    assert 13 <= max(part.count(" xor(") for part in text.split("\n}")) < 3 * 13

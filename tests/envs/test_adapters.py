@@ -96,3 +96,36 @@ def test_an_environment_can_keep_a_key_from_the_actor():
     assert policy.value({"level": [1], "coin": [0]}) != policy.value({"level": [1], "coin": [1]})
     with pytest.raises(up.UpslopeError, match="critic_only"):
         drive.train(drive.small(up.DQN), Dear)
+
+
+class TwoStates(up.JaxEnv):
+    """State 0 pays 0 and leads to state 1, which pays 1 and stays, for ten steps in all."""
+
+    observation_space, action_space = spaces.Discrete(2), spaces.Discrete(2)
+
+    def __init__(self, terminates=False, shows_reset=False):
+        self.terminates, self.shows_reset = terminates, shows_reset
+
+    def reset(self, key):
+        return jnp.int32(0), jnp.int32(0), {}
+
+    def step(self, key, time, action):
+        is_last = time == 9
+        obs = 1 - (is_last & self.shows_reset)
+        flags = is_last & self.terminates, is_last & (not self.terminates)
+        return time + 1, obs, jnp.minimum(time, 1), *flags, {}
+
+
+@pytest.mark.parametrize(
+    ("fault", "value"),
+    [
+        ({}, 10),
+        pytest.param({"shows_reset": True}, 9.0909, marks=pytest.mark.slow),
+        pytest.param({"terminates": True}, 5, marks=pytest.mark.slow),
+    ],
+)
+def test_the_value_at_a_time_limit_comes_from_the_final_observation(fault, value):
+    rate = up.Linear(1e-2, 0)
+    agent = drive.small(up.A2C, gamma=0.9, gae_lambda=0, rollout_steps=10, learning_rate=rate)
+    run = drive.train(agent, TwoStates(**fault), steps=80_000)
+    assert run.policy.value(1) == pytest.approx(value, abs=0.05)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.support import drive
-from upslope.nets.cnn import ConvNet, convolve_by_product, convolve_natively
+from upslope.nets.cnn import ConvNet, convolve, convolve_natively
 from upslope.nets.layers import Layers
 from upslope.nets.rnn import RNN
 
@@ -26,13 +26,11 @@ def shaken(params):
 def test_both_forms_of_convolution_agree(size, stride, filters):
     images, kernel = noise(2, 19, 22, 3), noise(size, size, 3, filters)
 
-    def result(convolve):
-        output, pull_back = jax.vjp(lambda *x: convolve(*x, stride), images, kernel)
+    def result(form):
+        output, pull_back = jax.vjp(lambda *x: form(*x, stride), images, kernel)
         return output, *pull_back(jnp.cos(output))
 
-    results = (
-        jax.jit(result, static_argnums=0)(f) for f in (convolve_by_product, convolve_natively)
-    )
+    results = (jax.jit(result, static_argnums=0)(f) for f in (convolve, convolve_natively))
     for ours, native in zip(*results, strict=True):
         np.testing.assert_allclose(ours, native, atol=1e-3)
 

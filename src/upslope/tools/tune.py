@@ -44,7 +44,7 @@ BEST, JOURNAL = "best.yaml", "study.jsonl"
 _OPTIONAL = {
     *("env_restarts", "eval_sample", "eval_share", "max_episode_steps", "minutes", "eval_minutes"),
     *("actor_network", "critic_network", "critic_memory_scale", "body", "project_weights"),
-    *("scale_by_returns", "ignore", "critic_only", "sets"),
+    *("scale_by_returns", "ignore", "critic_only", "sets", "matmul_dtype"),
 }
 """Options that belong to a study's identity only if they are set."""
 _EVALUATIONS, _ENDED = 5, ("COMPLETE", "PRUNED")
