@@ -25,6 +25,7 @@ from upslope.runners.base import Keys, Schedules, start_state
 from upslope.runners.collect_loop import Collector
 from upslope.training.run_config import RunConfig
 from upslope.training.run_options import RunOptions
+from upslope.training.settling import settled
 from upslope.training.trainer import Trainer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -107,7 +108,7 @@ def learned(settings, env, steps, addons=(), **options):
     plan = RunConfig(
         agent=settings, env=env, options=RunOptions(steps=steps, **options), addons=addons
     )
-    plan = plan.settled(source)
+    plan = settled(plan, source)
     agent = build(plan.agent, source.spaces, plan.addons)
     with contextlib.closing(Trainer(plan, agent, source, source, None)) as trainer:
         trainer.begin(None)

@@ -124,7 +124,7 @@ def test_auto_chooses_for_data(data, teacher):
     def chosen(env, **options):
         init = options.pop("init", None)
         config = RunConfig(agent=up.preset("auto", ""), env=env, options=RunOptions(), **options)
-        return config.chosen(resolve(CHOICE, None, None), init and init.agent).agent.name
+        return chosen(config, resolve(CHOICE, None, None), init and init.agent).agent.name
 
     assert [chosen(data), chosen(without_rewards())] == ["iql", "bc"]
     assert [chosen(CHOICE, data=data), chosen(CHOICE, data=without_rewards())] == ["dqn", "sac"]

@@ -9,7 +9,8 @@ from jax import Array
 
 from upslope.backend.shuffle import permutations
 from upslope.core.interfaces import Params
-from upslope.core.spaces import Leaf, Space, Tree
+from upslope.core.leaf import Leaf, Tree
+from upslope.core.spaces import Space
 from upslope.maths.td import select
 from upslope.nets.decoder import ImageDecoder
 from upslope.nets.layers import MLP, Layers

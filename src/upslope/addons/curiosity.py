@@ -16,7 +16,7 @@ from upslope.backend.shuffle import permutations
 from upslope.config.fields import Requires, setting
 from upslope.config.schedules import Linear, Scheduled, as_schedule
 from upslope.core.interfaces import Params
-from upslope.core.spaces import Tree
+from upslope.core.leaf import Tree
 from upslope.core.transitions import Rollout
 from upslope.learning.addon import Bonus, BonusAddon
 from upslope.learning.batch import Batch

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from upslope.core.errors import UpslopeError
-from upslope.core.spaces import Leaf
+from upslope.core.leaf import Leaf
 
 
 @dataclass(frozen=True)

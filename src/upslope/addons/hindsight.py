@@ -14,8 +14,9 @@ from upslope.addons.named import NamedAddon
 from upslope.config.fields import setting
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import MetricMeans, Params
+from upslope.core.leaf import Leaf
 from upslope.core.observation_keys import GOALS
-from upslope.core.spaces import Leaf, Space, has_goals
+from upslope.core.spaces import Space, has_goals
 from upslope.core.transitions import Rollout
 from upslope.learning.batch import Batch
 from upslope.learning.net import Net

@@ -20,8 +20,8 @@ from upslope.io.config_file import ARGUMENTS, read_config
 from upslope.io.run_folder import BEST, POLICY, config_beside, policy_files
 from upslope.registry import AGENTS, given_agent
 from upslope.runners.devices import Devices
-from upslope.training.games import fixed_players
 from upslope.training.run_config import RunConfig, check_no_recorded_code
+from upslope.training.teams import fixed_players
 
 AGENT = f"auto, which chooses one; one of {', '.join(AGENTS)}; or your own, as file.py:Name."
 ENV = (

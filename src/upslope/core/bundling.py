@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from upslope.core.spaces import Leaf, Space, Tree
+from upslope.core.leaf import Leaf, Tree
+from upslope.core.spaces import Space
 
 _MOST_ENTRIES = 256
 """Larger leaves are not worth copying."""

@@ -19,9 +19,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from upslope.core.leaf import Leaf, Tree
 from upslope.core.masks import MaskLayout
 from upslope.core.observation_keys import Path, Set, key_of, nodes
-from upslope.core.spaces import Leaf, Space, Spaces, Tree
+from upslope.core.spaces import Space, Spaces
 from upslope.core.transitions import TimeStep
 
 ACTS, HAS_ACTED, TERMINATED, TRUNCATED = range(4)

@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 from jax import Array
 
 from upslope.core.game import Game, TeamView
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.leaf import Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import Rollout, TimeStep
 
 Params = dict[str, Any]
@@ -31,10 +32,6 @@ Inspect = Callable[[Any, list[Any]], Any]
 
 class Actor(Hashable, Protocol):
     """The half of an agent that a saved policy needs."""
-
-    @property
-    def spaces(self) -> Spaces:
-        """The spaces that it acts on."""
 
     def init_carry(self, num_envs: int) -> Any:
         """The initial hidden state of each environment."""

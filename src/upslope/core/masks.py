@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from upslope.core.errors import UpslopeError, brief
-from upslope.core.spaces import Leaf, Space
+from upslope.core.leaf import Leaf
+from upslope.core.spaces import Space
 
 MASK_KEYS = ("action_mask", "action_masks")
 

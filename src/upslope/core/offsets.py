@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from upslope.core.leaf import Leaf, Tree
 from upslope.core.observation_keys import GOALS
-from upslope.core.spaces import Leaf, Space, Tree, has_goals
+from upslope.core.spaces import Space, has_goals
 
 _MIN_RATIO = 1e3
 """Of a level to its typical deviation. Below this, float32 resolves that in 8,000 steps or more."""

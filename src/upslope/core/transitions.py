@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from upslope.core.spaces import Tree
+from upslope.core.leaf import Tree
 
 
 class TimeStep(NamedTuple):

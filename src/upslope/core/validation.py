@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from upslope.core.errors import UpslopeError
+from upslope.core.leaf import Tree
 from upslope.core.masks import MaskLayout
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import StepResult, TimeStep
 
 InvalidFlags = dict[str, Any]

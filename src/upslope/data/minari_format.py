@@ -11,8 +11,9 @@ import numpy as np
 
 from upslope.core.errors import UpslopeError
 from upslope.core.extras import import_extra
+from upslope.core.leaf import Leaf
 from upslope.core.masks import MaskLayout, mask_in
-from upslope.core.spaces import Leaf, Spaces
+from upslope.core.spaces import Spaces
 from upslope.data.rows import Episodes, Rows, episodes_of, require_memory
 from upslope.data.trajectory import flattened
 from upslope.io import container

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from upslope.core.errors import UpslopeError
+from upslope.core.leaf import Leaf, Tree
 from upslope.core.machine import usable_bytes
 from upslope.core.masks import MaskLayout, mask_in
-from upslope.core.spaces import Leaf, Spaces, Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import LoggedSteps
 
 PROBABILITY = "probability"

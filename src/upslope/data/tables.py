@@ -10,9 +10,10 @@ import numpy as np
 
 from upslope.config.fields import Config, setting
 from upslope.core.errors import UpslopeError, UpslopeWarning, brief
+from upslope.core.leaf import Leaf
 from upslope.core.masks import MaskLayout
 from upslope.core.observation_keys import key_of, unknown_key
-from upslope.core.spaces import Leaf, Space, Spaces
+from upslope.core.spaces import Space, Spaces
 from upslope.data.cells import Cells
 from upslope.data.rows import PROBABILITY, SLIGHT, Episodes, Rows, episodes_of, with_breaks
 from upslope.data.table_files import read_table

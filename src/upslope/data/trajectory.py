@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from upslope.core import offsets
 from upslope.core.errors import UpslopeError, brief
 from upslope.core.interfaces import BuiltAgent
+from upslope.core.leaf import Leaf, Tree
 from upslope.core.masks import MaskLayout, mask_in
-from upslope.core.spaces import Leaf, Space, Spaces, Tree
+from upslope.core.spaces import Space, Spaces
 from upslope.core.transitions import Rollout, StepResult, TimeStep
 from upslope.core.validation import InvalidFlags, Validator
 from upslope.data.rows import PROBABILITY, Episodes, Rows, episodes_of, with_breaks

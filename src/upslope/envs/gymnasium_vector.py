@@ -10,8 +10,9 @@ from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
 from upslope.core.errors import UpslopeError, wrap_user_error
+from upslope.core.leaf import Tree
 from upslope.core.masks import MASK_KEYS, MaskLayout, mask_in
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import StepResult, TimeStep, first_timestep, next_timestep, where_rows
 from upslope.envs.vector_env import (
     EnvCall,

@@ -14,9 +14,10 @@ from upslope.backend.jaxpr import values_computed
 from upslope.backend.jit import jit, jit_lightly
 from upslope.backend.programs import Executable, Program
 from upslope.core.errors import UpslopeError, wrap_user_error
+from upslope.core.leaf import Leaf, Tree
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.prng import Stream, as_key, key_data, standard_keys
-from upslope.core.spaces import Leaf, Spaces, Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import StepResult, TimeStep, first_timestep, next_timestep, where_rows
 from upslope.envs.jax_env import JaxEnv
 from upslope.envs.vector_env import (

@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 
 from upslope.core import offsets
 from upslope.core.errors import CrashError, UpslopeError
+from upslope.core.leaf import Tree
 from upslope.core.observation_keys import nodes
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.spaces import Spaces
 from upslope.envs.gymnasium_vector import GymnasiumVectorEnv
 from upslope.envs.random_play import random_steps
 from upslope.envs.spec import EnvSpec, made

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from upslope.core.leaf import Leaf
 from upslope.core.masks import MaskLayout
 from upslope.core.observation_keys import key_of
-from upslope.core.spaces import Leaf, Spaces
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import TimeStep
 from upslope.core.validation import Validator, check_values
 from upslope.envs.vector_env import VectorEnv, VectorStep

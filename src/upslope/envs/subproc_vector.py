@@ -19,8 +19,9 @@ from typing import Any
 import numpy as np
 
 from upslope.core.errors import CrashError, UpslopeError
+from upslope.core.leaf import Tree
 from upslope.core.pickling import module_state, pickled
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import StepResult, TimeStep
 from upslope.envs.vector_env import EnvCall, Restarts, VectorStep, restart_seed
 

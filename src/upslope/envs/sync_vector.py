@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from upslope.core.errors import UpslopeError, brief, wrap_user_error
+from upslope.core.leaf import Tree
 from upslope.core.masks import MaskLayout, mask_in
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import StepResult, TimeStep, first_timestep, next_timestep
 from upslope.envs.vector_env import (
     EnvCall,

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from upslope.core.errors import CrashError, UpslopeError, brief, unknown_name, wrap_user_error
+from upslope.core.leaf import Tree
 from upslope.core.masks import MASK_KEYS
-from upslope.core.spaces import Tree
 from upslope.core.transitions import StepResult, TimeStep
 
 _MAX_INFO_DEPTH = 3

@@ -9,9 +9,9 @@ import numpy as np
 
 from upslope.backend.jit import jit
 from upslope.core.errors import UpslopeError, wrap_user_error
+from upslope.core.leaf import Tree
 from upslope.core.masks import MaskLayout
 from upslope.core.prng import Stream, as_key, key_data
-from upslope.core.spaces import Tree
 from upslope.core.transitions import TimeStep
 from upslope.data.dataset import Dataset, contents_of, steps_for
 from upslope.inference.players import Controller, checked_action

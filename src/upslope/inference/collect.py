@@ -12,9 +12,10 @@ import numpy as np
 from upslope.backend.cache import configure_jax
 from upslope.core import offsets
 from upslope.core.errors import UpslopeError, UpslopeWarning
+from upslope.core.leaf import Leaf, Tree
 from upslope.core.observation_keys import ObservationKeys, Set, key_of
 from upslope.core.prng import Stream, env_seed
-from upslope.core.spaces import Leaf, Space, Tree
+from upslope.core.spaces import Space
 from upslope.core.transitions import StepResult, TimeStep
 from upslope.core.validation import Validator
 from upslope.data.dataset import Dataset

@@ -11,8 +11,8 @@ import numpy as np
 
 from upslope.backend.jit import jit
 from upslope.core.errors import UpslopeError
+from upslope.core.leaf import Tree
 from upslope.core.observation_keys import ObservationKeys
-from upslope.core.spaces import Tree
 from upslope.core.transitions import LoggedSteps
 from upslope.data.dataset import Dataset, contents_of, spaces_for, steps_for
 from upslope.data.fitting import fit

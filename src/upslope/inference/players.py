@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from upslope.core.errors import UpslopeError, brief, wrap_user_error
+from upslope.core.leaf import Leaf, Tree
 from upslope.core.observation_keys import key_of
-from upslope.core.spaces import Leaf, Space, Spaces, Tree
+from upslope.core.spaces import Space, Spaces
 from upslope.core.transitions import TimeStep
 from upslope.envs.episodes import Episodes
 from upslope.inference.policy_data import BatchedPolicy, PolicyData

@@ -16,9 +16,10 @@ from upslope.core.bundling import Bundling
 from upslope.core.errors import UpslopeError
 from upslope.core.game import AGENT_ID, OBSERVATION, Game
 from upslope.core.interfaces import Actor, BuiltAgent, Params
+from upslope.core.leaf import Leaf, Tree
 from upslope.core.observation_keys import is_under, key_of
 from upslope.core.prng import Stream, as_key, key_data
-from upslope.core.spaces import Leaf, Space, Spaces, Tree
+from upslope.core.spaces import Space, Spaces
 from upslope.core.transitions import TimeStep
 from upslope.envs import atari
 from upslope.learning.joint import JointAgent
@@ -168,7 +169,7 @@ class BatchedPolicy:
     def __init__(self, trained: PolicyData, size: int, seed: int) -> None:
         self._weights, structure = jax.tree.flatten(trained.snapshot)
         self._prepared, self._completed = trained.prepared, trained.completed
-        self._program = _act_program(trained.agent.actor, structure)
+        self._program = _act_program(trained.agent.actor, trained.agent.spaces, structure)
         self._bundling = Bundling(trained.agent.spaces.observation)
         self._acts: dict[bool, Executable] = {}
         self._action = trained.agent.spaces.action
@@ -202,12 +203,12 @@ class BatchedPolicy:
 
 
 @functools.lru_cache(maxsize=16)
-def _act_program(actor: Actor, structure: Any) -> Program:
+def _act_program(actor: Actor, spaces: Spaces, structure: Any) -> Program:
     """Each nested argument and each result, even an empty one, costs microseconds per call."""
 
     def act(weights: Any, carry: Any, bundled: Any, draw: Any) -> Any:
         """`draw` is a raw key and a count, or `None` for greedy actions."""
-        timestep = TimeStep(Bundling(actor.spaces.observation).apart(bundled[0]), *bundled[1:])
+        timestep = TimeStep(Bundling(spaces.observation).apart(bundled[0]), *bundled[1:])
         words = np.zeros(3, np.uint32) if draw is None else draw
         key, snapshot = (
             jax.random.fold_in(as_key(words[:2]), words[2]),
@@ -216,7 +217,7 @@ def _act_program(actor: Actor, structure: Any) -> Program:
         action, carry, _ = actor.act(snapshot, carry, timestep, key, explore=draw is not None)
         return action, carry if any(x.size for x in jax.tree.leaves(carry)) else None
 
-    return Program(jit(act), actor, str(structure))
+    return Program(jit(act), actor, spaces, str(structure))
 
 
 def critic_names(agent: BuiltAgent) -> list[str]:

@@ -44,7 +44,8 @@ class Saved(NamedTuple):
             else found.whole()
             for found, like in self._pairs(listed, "")
         ]
-        return jax.device_put(joined_like(template, jax.tree.structure(listed).unflatten(leaves)))
+        filled = jax.tree.unflatten(jax.tree.structure(listed), leaves)
+        return jax.device_put(joined_like(template, filled))
 
     def restore_into(self, blank: Any) -> Any:
         """The saved replay buffer, read into an empty one, which is donated."""

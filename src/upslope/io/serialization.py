@@ -13,8 +13,9 @@ from upslope.config.convert import Code
 from upslope.config.fields import Config
 from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError, UpslopeWarning
+from upslope.core.leaf import Leaf
 from upslope.core.observation_keys import MAX_DEPTH, PaddedRows, Set
-from upslope.core.spaces import Leaf, Spaces
+from upslope.core.spaces import Spaces
 from upslope.registry import defaults_of
 
 MAX_VALUE_DEPTH = 16

@@ -13,9 +13,10 @@ from jax import Array
 
 from upslope.core.errors import UpslopeError, wrap_user_error
 from upslope.core.interfaces import Hyperparameters
+from upslope.core.leaf import Tree
 from upslope.core.masks import MaskLayout
 from upslope.core.prng import as_key
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import TimeStep, first_timestep
 from upslope.learning.agent import Agent
 from upslope.learning.batch import BUILT_IN_FIELDS, Step

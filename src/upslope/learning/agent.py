@@ -14,7 +14,8 @@ from upslope.config.agent_config import AgentConfig
 from upslope.config.fields import setting
 from upslope.config.schedules import Scheduled
 from upslope.core.errors import UpslopeError
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.leaf import Tree
+from upslope.core.spaces import Spaces
 from upslope.learning.batch import Batch, Rows, Step
 from upslope.learning.net import Net
 from upslope.learning.phase import Phase

@@ -11,7 +11,8 @@ from jax import Array
 
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import MetricMeans
-from upslope.core.spaces import Space, Tree
+from upslope.core.leaf import Tree
+from upslope.core.spaces import Space
 from upslope.nets.encoder import Encoder, EncoderInput, InputNormalizer
 
 BUILT_IN_FIELDS = {"obs", "action", "reward", "terminated", "truncated", "next_obs", "mask"}

@@ -10,7 +10,8 @@ from jax import Array
 
 from upslope.config.fields import with_default
 from upslope.config.schedules import Linear, Scheduled
-from upslope.core.spaces import Leaf, Spaces, Tree
+from upslope.core.leaf import Leaf, Tree
+from upslope.core.spaces import Spaces
 from upslope.learning.agent import Agent
 from upslope.learning.batch import Batch, Step
 from upslope.learning.net import Net

@@ -9,7 +9,8 @@ from jax import Array
 
 from upslope.config.fields import setting, with_default
 from upslope.config.schedules import Linear, Scheduled
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.leaf import Tree
+from upslope.core.spaces import Spaces
 from upslope.learning.batch import Batch, Rows, Step
 from upslope.learning.net import Net
 from upslope.learning.offline import Offline

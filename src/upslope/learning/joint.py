@@ -12,7 +12,8 @@ from jax import Array
 
 from upslope.core.game import ACTS, Game, TeamView
 from upslope.core.interfaces import Actor, BuiltAgent, Hyperparameters, Params
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.leaf import Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import TimeStep, where_rows
 
 _DRAW_STREAM, _TEAM_STREAM = 2**25, 2**26

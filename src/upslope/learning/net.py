@@ -13,7 +13,8 @@ from jax import Array
 from upslope import remat
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Hyperparameters, Params
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.leaf import Tree
+from upslope.core.spaces import Spaces
 from upslope.learning.batch import Batch, MissingFieldError, Rows, Step
 from upslope.learning.normalizers import Model
 from upslope.nets.encoder import EncoderInput

@@ -11,7 +11,8 @@ from jax import Array
 from upslope.config.fields import Requires, setting
 from upslope.config.schedules import Linear, Scheduled
 from upslope.core.interfaces import BuiltAgent, Mode
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.leaf import Tree
+from upslope.core.spaces import Spaces
 from upslope.learning.acting import checked_output
 from upslope.learning.batch import Batch, Step
 from upslope.learning.net import Net

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 
 from upslope.core.errors import UpslopeError
+from upslope.core.leaf import Tree
 from upslope.core.masks import MaskLayout
 from upslope.core.prng import standard_keys
 from upslope.core.sharding import replicate
-from upslope.core.spaces import Tree
 from upslope.core.transitions import Rollout, StepResult
 from upslope.learning.base_learner import BaseLearner
 from upslope.learning.batch import Batch, Bootstrap, Step, at_times, transition_fields

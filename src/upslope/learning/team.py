@@ -13,7 +13,8 @@ from jax import Array
 
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import ActorLearnerSplit, Hyperparameters, Inspect, MetricMeans, Params
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.leaf import Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import Rollout, TimeStep
 from upslope.learning.acting import NetworkActor
 from upslope.learning.addon import Addon

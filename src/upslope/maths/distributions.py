@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.core.spaces import Space, Tree
+from upslope.core.leaf import Tree
+from upslope.core.spaces import Space
 
 # Finite, so that 0 * log p and its gradient are 0, and a row with nothing legal is uniform.
 _ILLEGAL = -1e9

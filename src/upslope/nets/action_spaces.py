@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from upslope.core.errors import UpslopeError
-from upslope.core.spaces import Leaf, Space, Tree
+from upslope.core.leaf import Leaf, Tree
+from upslope.core.spaces import Space
 from upslope.maths.td import epsilon_greedy, greedy
 from upslope.nets.features import Pick
 from upslope.nets.layers import Layers, RowScorer

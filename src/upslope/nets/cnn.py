@@ -69,9 +69,9 @@ def convolve_on_cpu(images: Array, kernel: Array, stride: int) -> Array:
 def _derivative(stride: int, factors: tuple[Array, Array], changes: Any) -> tuple[Array, Array]:
     (images, kernel), (of_images, of_kernel) = factors, changes
     terms = [
-        convolve_by_product(*pair, stride)
-        for pair in ((of_images, kernel), (images, of_kernel))
-        if not any(isinstance(x, SymbolicZero) for x in pair)
+        convolve_by_product(x, y, stride)
+        for x, y in ((of_images, kernel), (images, of_kernel))
+        if SymbolicZero not in (type(x), type(y))
     ]
     return convolve_natively(images, kernel, stride), reduce(jnp.add, terms)
 

@@ -10,7 +10,8 @@ from jax import Array
 
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Params
-from upslope.core.spaces import Space, Tree
+from upslope.core.leaf import Tree
+from upslope.core.spaces import Space
 from upslope.maths.td import select
 from upslope.maths.value_distributions import ScalarValue
 from upslope.nets.action_spaces import (

@@ -12,8 +12,9 @@ from jax import Array
 from upslope.config.fields import Config, Requires, setting
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Params
+from upslope.core.leaf import Tree
 from upslope.core.observation_keys import Key, ObservationKeys, Set, is_under
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import Rollout, TimeStep
 from upslope.maths.normalizer import Normalizer
 from upslope.maths.reward_range import RewardRange

@@ -11,9 +11,9 @@ from upslope import remat
 from upslope.config.convert import Code
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Params
+from upslope.core.leaf import Leaf
 from upslope.core.observation_keys import key_of
 from upslope.core.prng import standard_keys
-from upslope.core.spaces import Leaf
 from upslope.nets.cnn import ConvNet
 from upslope.nets.module import PytreeWeights, map_vectors
 from upslope.nets.preprocessing import Inputs, flat_features, flat_size

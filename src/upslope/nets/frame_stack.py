@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.core.spaces import Tree
+from upslope.core.leaf import Tree
 
 Frames = tuple[Tree, ...]
 

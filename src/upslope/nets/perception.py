@@ -8,9 +8,9 @@ from jax import Array
 
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Params
+from upslope.core.leaf import Leaf, Tree
 from upslope.core.masks import MASK_KEYS
 from upslope.core.observation_keys import is_under, key_of, nodes, unknown_key
-from upslope.core.spaces import Leaf, Tree
 from upslope.nets.extractors import CustomExtractor, FeatureExtractor
 from upslope.nets.features import Pick
 from upslope.nets.preprocessing import Inputs

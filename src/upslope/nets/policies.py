@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import Params
+from upslope.core.leaf import Leaf, Tree
 from upslope.core.masks import MaskLayout
-from upslope.core.spaces import Leaf, Space, Tree
+from upslope.core.spaces import Space
 from upslope.maths.distributions import Categorical, Gaussian, Joint
 from upslope.maths.td import select
 from upslope.nets.action_spaces import BoxActions, DiscreteActions

@@ -12,8 +12,9 @@ from jax import Array
 
 from upslope.core.errors import UpslopeError
 from upslope.core.joined import Joined
+from upslope.core.leaf import Leaf, Tree
 from upslope.core.observation_keys import GOALS
-from upslope.core.spaces import Leaf, Space, Tree, has_goals
+from upslope.core.spaces import Space, has_goals
 from upslope.maths.normalizer import Normalizer
 from upslope.nets.set_rows import SetRows
 

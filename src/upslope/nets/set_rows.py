@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from upslope.core.errors import UpslopeError
+from upslope.core.leaf import Leaf, Tree
 from upslope.core.masks import MASK_KEYS, MaskLayout
 from upslope.core.observation_keys import Set, key_of, unknown_key
-from upslope.core.spaces import Leaf, Space, Spaces, Tree
+from upslope.core.spaces import Space, Spaces
 
 
 class SetRows(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.core.spaces import Tree
+from upslope.core.leaf import Tree
 from upslope.maths.distributions import Categorical, Gaussian, squash, squashed_log_prob
 from upslope.nets.action_spaces import (
     Actions,

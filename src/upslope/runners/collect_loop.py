@@ -13,8 +13,9 @@ from jax import Array
 from upslope.backend.jit import jit
 from upslope.core.bundling import Bundling
 from upslope.core.interfaces import Actor, RolloutSpec
+from upslope.core.leaf import Tree
 from upslope.core.prng import as_key
-from upslope.core.spaces import Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import Rollout, StepResult, TimeStep
 from upslope.core.validation import Validator, check_values
 from upslope.envs.vector_env import Episode, EpisodeStatistics, VectorEnv
@@ -24,12 +25,12 @@ from upslope.runners.columns import Columns, Row
 _LOG = logging.getLogger("upslope")
 
 Act = Callable[[Any, TimeStep, int], tuple[Tree, Any, Any]]
-"""From the carry, the timestep (bundled) and its index, to what `Actor.act` gives."""
+"""From the carry, the timestep and its index in the rollout, to what `Actor.act` gives."""
 
 
-def jit_act(actor: Actor) -> Any:
+def jit_act(actor: Actor, spaces: Spaces) -> Any:
     """The program for one step, which `bound` turns into an `Act`."""
-    bundling = Bundling(actor.spaces.observation)
+    bundling = Bundling(spaces.observation)
 
     def act(snapshot: Any, key: Array, carry: Any, timestep: TimeStep, t: Array) -> Any:
         step_key = jax.random.fold_in(as_key(key), t)
@@ -41,11 +42,13 @@ def jit_act(actor: Actor) -> Any:
     return jit(act)
 
 
-def bound(program: Any, snapshot: Any, key: Array) -> Act:
+def bound(program: Any, spaces: Spaces, snapshot: Any, key: Array) -> Act:
     """Acting for one rollout, under a key in its raw form."""
+    bundling = Bundling(spaces.observation)
 
     def act(carry: Any, timestep: TimeStep, t: int) -> tuple[Tree, Any, Any]:
-        action, next_carry, extras = program(snapshot, key, carry, timestep, t)
+        bundled = TimeStep(bundling.bundled(timestep.obs), *timestep[1:])
+        action, next_carry, extras = program(snapshot, key, carry, bundled, t)
         return action, carry if next_carry is None else next_carry, extras
 
     return act
@@ -86,7 +89,6 @@ class Collector:
         self._agent, self._first_index = agent, first_index
         self.batch = batch
         self._validator = Validator(agent.spaces)
-        self._bundling = Bundling(agent.spaces.observation)
         self._episode_statistics = EpisodeStatistics(batch.size)
         self._steps = np.full(batch.size, steps_before)
         self._columns: Columns | None = None
@@ -105,8 +107,7 @@ class Collector:
                 raise Abandoned
             check_values(self._validator.in_timestep(self.timestep), self._steps, self._first_index)
             started, carry = time.perf_counter(), self.carry
-            bundled = TimeStep(self._bundling.bundled(self.timestep.obs), *self.timestep[1:])
-            action, self.carry, extras = act(carry, bundled, len(rows))
+            action, self.carry, extras = act(carry, self.timestep, len(rows))
             action = space.map(_on_host, action)
             act_seconds += time.perf_counter() - started
             stepped = self.batch.step(space.to_env(action), info_keys)

@@ -111,7 +111,8 @@ class _LoopSource:
             (self._part.snapshot(state.agent), state.root_key, state.iteration)
         )
         key, length = _jit_keys()(*count, 0)[0], self._part.rollout_shape[0]
-        act = collect_loop.bound(_jit_act(self._part.actor), snapshot, key)
+        spaces = self._part.spaces
+        act = collect_loop.bound(_jit_act(self._part.actor, spaces), spaces, snapshot, key)
 
         def play(part: int) -> tuple[Rollout, Measures, float]:
             def later(carry: Any, timestep: Any, t: int) -> Any:

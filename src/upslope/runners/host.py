@@ -34,7 +34,7 @@ class _Programs:
 
         self.start = Program(jit_lightly(start), agent)
         self.learn = base.DonatingJit(functools.partial(base.learn, agent))
-        self.act = Program(collect_loop.jit_act(agent.actor), agent.actor)
+        self.act = Program(collect_loop.jit_act(agent.actor, agent.spaces), agent)
         self.act_key = Program(jit_lightly(_act_key))
 
 
@@ -136,7 +136,8 @@ class HostRunner:
     def _acting(self, state: RunState) -> Act:
         assert self._compiled
         snapshot, *count = self._for_acting(state)
-        return collect_loop.bound(self._compiled.act, snapshot, self._compiled.act_key(*count))
+        key = self._compiled.act_key(*count)
+        return collect_loop.bound(self._compiled.act, self._agent.spaces, snapshot, key)
 
     def _compile(self, state: RunState) -> _Compiled:
         agent, programs, (steps, size) = self._agent, self._programs, self._agent.rollout_shape

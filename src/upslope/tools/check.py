@@ -15,9 +15,10 @@ from upslope.config.agent_config import AgentConfig
 from upslope.config.fields import Config, setting
 from upslope.core.errors import UpslopeError
 from upslope.core.game import OBSERVATION, RETURN, STATE, Game, is_zero_sum
+from upslope.core.leaf import Leaf, Tree
 from upslope.core.masks import MaskLayout
 from upslope.core.observation_keys import ObservationKeys, Set
-from upslope.core.spaces import Leaf, Space, Spaces, Tree
+from upslope.core.spaces import Space, Spaces
 from upslope.data.dataset import Dataset, as_dataset, contents_of, names_data, spaces_for
 from upslope.envs.games.lineup import Lineup
 from upslope.envs.observed import ObservedEnv, Watch

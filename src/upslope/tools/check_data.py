@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from upslope.core.leaf import Leaf
 from upslope.core.observation_keys import key_of
-from upslope.core.spaces import Leaf
 from upslope.data.dataset import Dataset, contents_of, time_limit_warning
 
 _BINS, _MOST_SHOWN = 20, 12

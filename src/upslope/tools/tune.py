@@ -29,6 +29,7 @@ from upslope.logging.metrics import Row
 from upslope.logging.progress import Progress
 from upslope.registry import all_schedules, build
 from upslope.tools.search_space import SearchSpace
+from upslope.training import settling
 from upslope.training.auto import Auto
 from upslope.training.goals import with_goal_functions
 from upslope.training.intervals import Intervals
@@ -252,11 +253,11 @@ class _Objective:
                 f"Tuning needs many environments, but {self._env_spec.only_one}. If separate "
                 "processes are independent, run upslope tune with --env-workers 1."
             )
-        config = config.chosen(self._env_spec)
+        config = settling.chosen(config, self._env_spec)
         steps = self._require_sound(config)
         timing = config.options.changed(steps=steps, eval_every=-(-steps // _EVALUATIONS))
         self.config = dataclasses.replace(config, options=timing)
-        self.config.settled(self._env_spec).refuse_unused(has_folder=False)
+        settling.refuse_unused(settling.settled(self.config, self._env_spec), has_folder=False)
 
     def try_out(self, trial: Any, changes: dict[str, Any]) -> tuple[str, float | None]:
         """How the trial ended, and its score if it was completed."""
@@ -319,7 +320,7 @@ class _Objective:
 
     def _require_sound(self, config: RunConfig) -> int:
         """Run a launch's checks of the settings, not of the environment. Returns the steps."""
-        config, spaces = config.settled(self._env_spec), self._env_spec.spaces
+        config, spaces = settling.settled(config, self._env_spec), self._env_spec.spaces
         addons = with_goal_functions(config.addons, spaces, self._env_spec)
         agent, steps = build(config.agent, spaces, addons), config.options.steps or 0
         check_memory(agent, all_schedules(config.agent, config.addons), config.options.seeds)

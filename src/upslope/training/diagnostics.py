@@ -42,7 +42,7 @@ class Diagnostics:
         # Rematerialisation changes no value, and would hide layers inside loops.
         self._agent = build(config.agent.changed(remat=None), env_spec.spaces, config.all_addons)
         self._env_spec, self._acts = env_spec, set(kinds) != {"weights"} and not config.is_offline
-        self._act = collect_loop.jit_act(self._agent.actor)
+        self._act = collect_loop.jit_act(self._agent.actor, self._agent.spaces)
         self._examine = jit(functools.partial(_examine, self._agent, frozenset(kinds)))
         self._collectors: dict[int, collect_loop.Collector] = {}
         self._batches = contextlib.ExitStack()
@@ -54,7 +54,8 @@ class Diagnostics:
         key = key_data(seed, Stream.EVALUATION, _PURPOSE, seed_state.iteration)
         rollout = None
         if self._acts:
-            act = collect_loop.bound(self._act, self._agent.snapshot(state.agent), key)  # type: ignore[arg-type]
+            snapshot = self._agent.snapshot(state.agent)
+            act = collect_loop.bound(self._act, self._agent.spaces, snapshot, key)  # type: ignore[arg-type]
             rollout = self._collector(seed).collect(act, stopping).rollout
         diagnostics: DiagnosticArrays = jax.device_get(
             self._examine(state.agent, state.detached().replay, rollout, hyperparameters, key)

@@ -13,7 +13,8 @@ import numpy as np
 from upslope.addons.goal_functions import GoalFunctions
 from upslope.addons.hindsight import ACHIEVED, DESIRED, Hindsight, goal_leaf
 from upslope.core.errors import CrashError, UpslopeError, wrap_user_error
-from upslope.core.spaces import Leaf, Spaces
+from upslope.core.leaf import Leaf
+from upslope.core.spaces import Spaces
 from upslope.envs.random_play import random_steps
 from upslope.envs.spec import EnvSpec, made
 from upslope.envs.wrappers import innermost

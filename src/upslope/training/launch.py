@@ -33,6 +33,7 @@ from upslope.training.memory_check import check_memory, out_of_memory_errors
 from upslope.training.run import Run, kept_by
 from upslope.training.run_config import RunConfig
 from upslope.training.scoreboard import Scoreboard
+from upslope.training.settling import refuse_unused
 from upslope.training.setup import Setup, probed, set_up
 from upslope.training.signals import HeldSignals
 from upslope.training.tensorboard import TensorBoardLogger
@@ -62,7 +63,7 @@ def launch(
         setup = set_up(config, found or probed(config, stack), resumed, stack)
         config = setup.config
         if not resuming:
-            config.refuse_unused(has_folder=folder is not None)
+            refuse_unused(config, has_folder=folder is not None)
         agent = built(config.agent, setup.env_spec.spaces, config.all_addons, config.game)
         hyperparameters = all_schedules(config.agent, config.all_addons)
         teams = list(agent.teams.values()) if config.game else [agent]

@@ -20,8 +20,9 @@ from upslope.config.fields import Config
 from upslope.core import offsets
 from upslope.core.errors import UpslopeError
 from upslope.core.interfaces import BuiltAgent
+from upslope.core.leaf import Tree
 from upslope.core.prng import Stream, as_key, key_data
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import Rollout, StepResult, TimeStep, next_timestep
 from upslope.data.trajectory import Reader, Trajectory, as_rollout, lead_of
 from upslope.inference.policy import Policy, required_mask

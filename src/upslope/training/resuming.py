@@ -13,13 +13,13 @@ from upslope.io.addon_serialization import recall_addons, record_addons
 from upslope.io.config_file import ARGUMENTS, read_config
 from upslope.io.run_folder import CONFIG, RunFolder
 from upslope.training.auto import Auto
-from upslope.training.games import roles
 from upslope.training.run_config import (
     Change,
     RunConfig,
     check_no_recorded_code,
 )
 from upslope.training.run_options import RAY_OPTIONS, RunOptions
+from upslope.training.teams import roles
 
 ENVIRONMENT = "env", "eval_env", "teams", *ARGUMENTS
 

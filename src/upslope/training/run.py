@@ -7,8 +7,8 @@ from typing import Any
 from upslope.core.errors import UpslopeError
 from upslope.inference.policy import Policy
 from upslope.logging.metrics import Row
-from upslope.training.games import fixed_players
 from upslope.training.in_memory import InMemory
+from upslope.training.teams import fixed_players
 
 
 @dataclass(frozen=True)

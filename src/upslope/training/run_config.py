@@ -1,7 +1,6 @@
 """A run as the user asked for it, and as its config records it."""
 
 import dataclasses
-import math
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,14 +9,13 @@ from typing import Any, NamedTuple
 from upslope.addons.listing import NAMED, checked_addons, named_addons
 from upslope.config.agent_config import AgentConfig
 from upslope.config.aliases import OTHER_LIBRARIES, unknown_setting
-from upslope.config.fields import Config
 from upslope.core.errors import UpslopeError, brief
 from upslope.core.game import Game
-from upslope.data.dataset import Dataset, as_dataset, contents_of, names_data
+from upslope.data.dataset import Dataset, as_dataset, names_data
 from upslope.envs.games.lineup import Lineup
 from upslope.envs.grid_task import pinned
 from upslope.envs.registry import names_code
-from upslope.envs.spec import EnvSpec, check_names
+from upslope.envs.spec import check_names
 from upslope.io import serialization
 from upslope.io.addon_serialization import record_addons
 from upslope.io.config_file import ARGUMENTS
@@ -25,24 +23,12 @@ from upslope.io.run_folder import DATA
 from upslope.learning.addon import Addon
 from upslope.registry import AGENTS, given_agent
 from upslope.runners.ray.config import Layout
-from upslope.training.auto import DEFAULT_STEPS, GAME_STEPS, OFFLINE_STEPS, Auto, Choice
-from upslope.training.conflicts import check_conflicts
+from upslope.training.auto import Auto
 from upslope.training.data_source import described_data
-from upslope.training.games import (
-    Teams,
-    check_game,
-    checked_teams,
-    code_in_teams,
-    game_layout,
-    lineup_of,
-    record_teams,
-    self_play_in,
-)
+from upslope.training.games import game_layout, self_play_in
 from upslope.training.presets import preset, tuned_for
-from upslope.training.run_options import EVAL_OPTIONS, RunOptions
-
-_EVAL_SHARE = 0.2
-_AUTOMATIC_SIZES = "num_envs", "rollout_steps", "replay_capacity"
+from upslope.training.run_options import RunOptions
+from upslope.training.teams import Teams, checked_teams, code_in_teams, lineup_of, record_teams
 
 
 class Change(NamedTuple):
@@ -208,104 +194,11 @@ class RunConfig:
     def lineup(self) -> Lineup:
         return lineup_of(self.teams, self.agent.values().get("critic_only", ()))
 
-    def chosen(self, env_spec: EnvSpec, init: AgentConfig | None = None) -> "RunConfig":
-        """With the choice of "auto" in its place. `init` is the agent of the initial policy."""
-        if not isinstance(self.agent, Auto):
-            return self
-        steps = self.options.steps or (None if self.options.minutes else DEFAULT_STEPS)
-        has_rewards = None if self.data is None else contents_of(self.data).has_rewards
-        if self.is_offline:
-            steps = self.options.steps or (None if self.options.minutes else OFFLINE_STEPS)
-            choice = self.agent.choose_offline(has_rewards=bool(has_rewards))
-        elif self.game and not init:
-            steps = self.options.steps or (None if self.options.minutes else GAME_STEPS)
-            choice = self.agent.choose_for_games(env_spec.spaces)
-        elif init and not init.is_offline:
-            sizes = dict.fromkeys(init.values().keys() & _AUTOMATIC_SIZES)
-            choice = self.agent.applied_to(
-                Choice(init.changed(**sizes), "it trained the init policy")
-            )
-        else:
-            choice = self.agent.choose(
-                env_spec.spaces,
-                steps,
-                compiled=bool(env_spec.compiled),
-                addons=self.addons,
-                has_rewards=has_rewards,
-                needs_actor=init is not None or bool(env_spec.critic_only),
-            )
-        options = dataclasses.replace(self.options, steps=steps)
-        evaluates = self.evaluates or bool(self.game and not options.evaluates)
-        return dataclasses.replace(
-            self, agent=choice.agent, reason=choice.reason, options=options, evaluates=evaluates
-        )
-
-    def settled(self, env_spec: EnvSpec, *, is_new: bool = True) -> "RunConfig":
-        """With every automatic value filled in. Raises on a conflict with the environment."""
-        check_game(self, env_spec.game)
-        check_conflicts(self, env_spec)
-        agent = (self._for_workers(env_spec) if is_new else self.agent).resolved(
-            max(1, self.processes) if env_spec.only_one else env_spec.count,
-            frame_stack=env_spec.frame_stack,
-            observation_bytes=env_spec.spaces.observation.stored_bytes,
-        )
-        if hidden := [x for x in env_spec.critic_only if x not in agent.values()["ignore"]]:
-            agent = agent.changed(
-                critic_only=[*dict.fromkeys([*agent.values()["critic_only"], *hidden])]
-            )
-        if (self.options.env_workers or 0) > (num_envs := agent.values().get("num_envs", 0)):
-            raise UpslopeError(
-                f"env_workers={self.options.env_workers} is more than num_envs={num_envs}, "
-                "and each worker needs an environment. Lower one or raise the other."
-            )
-        steps = self._steps()
-        by_default = self._wants_evaluations and not self.has_own_evaluation
-        by_default &= self._has_spare_env(env_spec)
-        needs_interval = (self.has_own_evaluation or by_default) and not self.options.evaluates
-        minutes = self.options.minutes
-        share = _EVAL_SHARE if by_default and not env_spec.compiled else None
-        options = dataclasses.replace(
-            self.options,
-            steps=steps,
-            compiled=env_spec.compiled is not None,
-            eval_every=max(1, steps // 10)
-            if needs_interval and steps and not minutes
-            else self.options.eval_every,
-            eval_minutes=minutes / 10 if needs_interval and minutes else self.options.eval_minutes,
-            eval_share=self.options.eval_share or share,
-        )
-        return dataclasses.replace(self, agent=agent, options=options)
-
-    def refuse_unused(self, *, has_folder: bool) -> None:
-        """Raise for a setting that would silently do nothing. The config must be `settled`."""
-        for settings in (self.agent, *self.addons):
-            if isinstance(settings, Config):
-                settings.refuse_unused()
-        defaults = {field.name: field.default for field in self.agent.fields()}
-        has_rewards = self.data is not None and contents_of(self.data).has_rewards
-        for name in () if has_rewards else self.agent.member.data_settings:
-            if self.agent.values()[name] != defaults[name]:
-                raise UpslopeError(
-                    f"{name} has no effect without data that have rewards. Give data, or leave "
-                    f"{name} out."
-                )
-        if self.options.checkpoint_every and not has_folder:
-            raise UpslopeError(
-                "checkpoint_every has no effect without a folder. Name one with out=."
-            )
-        is_team = self.agent.member is not self.agent  # Its best member is found by evaluating.
-        for name in () if self.options.evaluates or is_team else EVAL_OPTIONS:
-            if getattr(self.options, name) != getattr(RunOptions, name):
-                raise UpslopeError(
-                    f"{name} is for evaluations, and this run has none. Set eval_every too, or "
-                    f"leave {name} out."
-                )
-
     @property
     def needs_several_envs(self) -> bool:
         """Whether more than one instance of the environment would be open at once."""
         options = self.options
-        evaluates = options.evaluates or self._wants_evaluations or options.tensorboard_details
+        evaluates = options.evaluates or self.wants_evaluations or options.tensorboard_details
         has_more = self.agent.values().get("num_envs") != 1 or options.seeds > 1
         return bool(has_more or evaluates or self.has_own_evaluation)
 
@@ -318,35 +211,9 @@ class RunConfig:
         )
 
     @property
-    def _wants_evaluations(self) -> bool:
+    def wants_evaluations(self) -> bool:
         """The returns of self-play say nothing of skill."""
         return self.evaluates or bool(self_play_in(self) and not self.options.evaluates)
-
-    def _has_spare_env(self, env_spec: EnvSpec) -> bool:
-        is_clonable = not (env_spec.is_borrowed or self.is_offline)
-        return is_clonable and bool(self.processes or not env_spec.only_one)
-
-    def _for_workers(self, env_spec: EnvSpec) -> AgentConfig:
-        """An automatic `num_envs` is multiplied until each worker has an environment."""
-        if not (layout := self.layout) or layout.mode == "seeds":
-            return self.agent
-        agent = self.agent.for_lagging_workers() if layout.lags else self.agent
-        if agent.values()["num_envs"] or env_spec.count or env_spec.only_one:
-            return agent
-        usual = agent.resolved(None).values()["num_envs"]
-        return agent.changed(num_envs=usual * math.ceil(layout.workers / usual))
-
-    def _steps(self) -> int | None:
-        if self.options.steps or self.options.minutes:
-            return self.options.steps
-        if self.is_offline:
-            return OFFLINE_STEPS
-        if not (tuned := tuned_for(self.agent.name, self.env, self.env_kwargs)):
-            raise UpslopeError(
-                f"There is no {self.agent.name} preset for this environment, so say how long to "
-                "train: steps=200_000, or --steps 2e5; or minutes=10."
-            )
-        return tuned.steps
 
 
 def eval_setting_of(values: Mapping[str, Any]) -> tuple[Any, Any, Any]:

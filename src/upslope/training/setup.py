@@ -23,6 +23,7 @@ from upslope.nets.encoder import observation_keys
 from upslope.training.games import check_game_init
 from upslope.training.goals import with_goal_functions
 from upslope.training.run_config import RunConfig
+from upslope.training.settling import chosen, settled
 from upslope.training.warm_start import WarmStart
 
 # Workers take about a second to start, and each exchange with them costs a fraction of this step.
@@ -63,7 +64,7 @@ def set_up(
     """Observations are stored as the checkpoint or the init policy has them, or else as probed."""
     env_spec, init = found.source, _starting_policy(config)
     config = dataclasses.replace(config, game=env_spec.game)
-    config = config.chosen(env_spec, parts_of(init).settings if init else None)
+    config = chosen(config, env_spec, parts_of(init).settings if init else None)
     checkpoint = (
         resumed.file(config.options.seed, CHECKPOINT) if isinstance(resumed, RunFolder) else None
     )
@@ -77,7 +78,7 @@ def set_up(
     elif not config.agent.values()["normalize_observations"]:  # The network is to see raw values.
         raw = env_spec.spaces.observation.changed(lambda _: {"offset": None})
         env_spec = env_spec.with_spaces(env_spec.spaces._replace(observation=raw))
-    config = config.settled(env_spec, is_new=not resumed)
+    config = settled(config, env_spec, is_new=not resumed)
     warm_start = WarmStart(config, env_spec, parts_of(init) if init else None)
     warm_start.check()
     addons = config.addons

@@ -14,6 +14,7 @@ from upslope.cli.main import main
 from upslope.envs.spec import resolve
 from upslope.registry import ONLINE_AGENTS
 from upslope.runners.ray.serialization import SerializedCode
+from upslope.training import settling
 from upslope.training.run_config import RunConfig
 from upslope.training.run_options import RunOptions
 
@@ -25,7 +26,7 @@ def _without_ray(monkeypatch):
 
 def settled(agent, is_new=True, **options):
     plan = RunConfig(agent=agent, env="CartPole-v1", options=RunOptions(steps=1, **options))
-    return plan.settled(resolve(plan.env, None, None), is_new=is_new).agent
+    return settling.settled(plan, resolve(plan.env, None, None), is_new=is_new).agent
 
 
 def test_each_agent_has_its_mode():

@@ -9,8 +9,9 @@ from jax import Array
 
 from upslope.core.errors import UpslopeError, wrap_user_error
 from upslope.core.game import DECISIONS, INFO, OBSERVATION, RETURN, STATE
+from upslope.core.leaf import Leaf
 from upslope.core.masks import MaskLayout, mask_in
-from upslope.core.spaces import Leaf, Space
+from upslope.core.spaces import Space
 from upslope.envs.games.lineup import Seating
 from upslope.envs.jax_env import JaxEnv
 from upslope.envs.jax_vector import expect, numbers_of, scalar

@@ -12,8 +12,9 @@ from jax import Array
 from upslope.backend.jit import jit, jit_loops
 from upslope.core.counter import Counter
 from upslope.core.interfaces import Actor, ActorLearnerSplit, ActorOutput, BuiltAgent
+from upslope.core.leaf import Tree
 from upslope.core.prng import Stream, as_key, key_data, training_seed
-from upslope.core.spaces import Spaces, Tree
+from upslope.core.spaces import Spaces
 from upslope.core.transitions import Rollout, TimeStep
 from upslope.envs.spec import EnvSpec
 from upslope.envs.vector_env import EnvCall
@@ -178,10 +179,10 @@ class _LoopCollector:
     ) -> None:
         batch = source.open(spec.rollout_shape[1], first_index=first, restarts=restarts)
         self.close, self.call = batch.close, batch.call
-        self._act = collect_loop.jit_act(spec.actor)
+        self._act, self._spaces = collect_loop.jit_act(spec.actor, spec.spaces), spec.spaces
         self._collector = collect_loop.Collector(spec, batch, seed, steps, first)
 
     def collect(self, snapshot: Any, keys: Keys) -> tuple[Rollout, Measures]:
-        act = collect_loop.bound(self._act, jax.device_put(snapshot), keys.act)
+        act = collect_loop.bound(self._act, self._spaces, jax.device_put(snapshot), keys.act)
         collected = self._collector.collect(act, lambda: False)
         return collected.rollout, collected.measures

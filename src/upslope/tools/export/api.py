@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 import upslope
 from upslope.config.convert import convert
 from upslope.core.errors import UpslopeError
+from upslope.core.leaf import Leaf
 from upslope.core.masks import MaskLayout, mask_in
-from upslope.core.spaces import Leaf, Spaces
+from upslope.core.spaces import Spaces
 from upslope.inference.policy import Policy, parts_of
 from upslope.inference.policy_data import PolicyData
 from upslope.io import container

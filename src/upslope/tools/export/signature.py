@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 
 from upslope.core.errors import UpslopeError
+from upslope.core.leaf import Leaf
 from upslope.core.masks import MASK_KEYS, MaskLayout
-from upslope.core.spaces import Leaf, Space
+from upslope.core.spaces import Space
 from upslope.envs import atari
 from upslope.inference.policy import Policy, parts_of
 from upslope.registry import build

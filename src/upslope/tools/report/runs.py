@@ -20,9 +20,9 @@ from upslope.io.config_file import ARGUMENTS, read_config
 from upslope.io.run_folder import CONFIG, INIT, RunFolder, policy_files
 from upslope.logging.metrics import Row
 from upslope.tools.tune import JOURNAL
-from upslope.training.games import fixed_players
 from upslope.training.run import Run, kept_by
 from upslope.training.run_config import check_no_recorded_code, eval_setting_of
+from upslope.training.teams import fixed_players
 
 _MOST_POINTS = 300
 
