@@ -4,7 +4,6 @@ import functools
 import math
 import re
 from collections.abc import Sequence
-from inspect import isfunction
 from typing import Any
 
 import jax
@@ -28,6 +27,7 @@ from upslope.agents.simba_v2 import SimbaV2
 from upslope.agents.td3 import DDPG, TD3
 from upslope.agents.tqc import TQC
 from upslope.agents.trpo import TRPO
+from upslope.backend import patches
 from upslope.config.agent_config import REGISTERED, AgentConfig, is_built_in
 from upslope.config.convert import plain_name
 from upslope.config.schedules import Linear
@@ -110,7 +110,8 @@ def build(agent: AgentConfig, spaces: Spaces, addons: Sequence[Addon] = ()) -> B
     structure = agent.structure()
     is_ours = is_built_in(type(agent)) and is_built_in(type(agent.member))
     is_ours &= not any(map(callable, structure.values().values()))
-    built = _build_once(structure, spaces, _methods(agent)) if is_ours else structure.build(spaces)
+    patched = patches.count()
+    built = _build_once(structure, spaces, patched) if is_ours else structure.build(spaces)
     if addons:
         built = built.with_addons(addons)
         starts = {name: np.float32(x.start) for name, x in all_schedules(agent, addons).items()}
@@ -171,12 +172,6 @@ def team_settings(agent: AgentConfig, game: Game, view: TeamView) -> AgentConfig
     ).resolved(None)
 
 
-def _methods(agent: AgentConfig) -> tuple[Any, ...]:
-    """Those of a built-in agent may have been replaced since its last run, as in a notebook."""
-    kinds = *type(agent).__mro__, *type(agent.member).__mro__
-    return tuple(x.__code__ for kind in kinds for x in vars(kind).values() if isfunction(x))
-
-
 @functools.lru_cache(maxsize=16)
-def _build_once(structure: AgentConfig, spaces: Spaces, _methods: Any) -> BuiltAgent:
+def _build_once(structure: AgentConfig, spaces: Spaces, _patches: int) -> BuiltAgent:
     return structure.build(spaces)

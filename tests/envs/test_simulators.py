@@ -75,6 +75,13 @@ def test_each_episode_starts_afresh_with_physics_of_its_own_that_the_simulation_
     np.testing.assert_allclose(speed - states[..., 3], expected, atol=2e-3)
 
 
+def test_critic_only_takes_one_key_and_refuses_an_unknown_one():
+    kwargs = SHORT | {"randomize": heavier}
+    assert resolve(BALANCE, kwargs | {"critic_only": "physics"}, None).critic_only == ["physics"]
+    with pytest.raises(up.UpslopeError, match="physics"):
+        resolve(BALANCE, kwargs | {"critic_only": ["physic"]}, None)
+
+
 def test_privileged_state_is_for_the_critic_alone():
     wrapper = importlib.import_module("mujoco_playground").wrapper
 

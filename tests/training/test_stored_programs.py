@@ -87,6 +87,9 @@ edit("own method", up.PPO, "surrogate", lambda *_: 0)
 edit("own wrapper", layers, "dense", functools.wraps(layers.dense)(lambda *_: 0))
 edit("own jitted", jax.nn, "relu", jax.jit(lambda x: x))
 edit("own mock", layers, "dense", unittest.mock.Mock())
+edit("linalg", jax.numpy.linalg, "norm", jax.numpy.sum)
+edit("own derivative", jax.nn.relu, "jvp", lambda *_: 0)
+(package / ".#lock.py").symlink_to("nowhere")
 digests["undone"] = of_code()
 with (package / "tools" / "tune.py").open("a") as file:
     file.write("#")
@@ -99,8 +102,8 @@ def test_every_kind_of_edit_changes_the_digest_and_own_code_has_none(tmp_path):
     digests = output(EDITS, "off", tmp_path)
     assert digests["none"] == digests.pop("again") == digests.pop("undone")
     own = [digests.pop(name) for name in list(digests) if name.startswith("own")]
-    assert own == [None] * 4
-    assert len(set(digests.values()) - {None}) == len(digests) == 8
+    assert own == [None] * 5
+    assert len(set(digests.values()) - {None}) == len(digests) == 9
 
 
 def test_an_agent_and_its_environment_have_a_digest_unless_they_hold_own_code():
@@ -116,14 +119,34 @@ def test_an_agent_and_its_environment_have_a_digest_unless_they_hold_own_code():
     assert len(set(others) - {None}) == 4
     assert digest(learning_rate=0.5) == others[0]
     assert digest(probes.JaxTrack) is digest(kind=Own) is None
+    made = type("Made", (type(resolve("CartPole-v1", None, None).compiled.env),), {})
+    made.__module__ = "abc"  # As that of any class which `type` makes from an abstract one.
+    assert fingerprint.of_objects(made) is None
     assert digest(addons=[up.Reward("own", lambda batch: batch.reward)]) is None
 
 
-def test_a_method_replaced_between_two_runs_is_used(monkeypatch):
-    before = drive.train(drive.small(), probes.Constant, steps=1).history[-1]
-    monkeypatch.setattr(up.PPO, "surrogate", lambda self, ratio, _: 0 * ratio - 7)
-    after = drive.train(drive.small(), probes.Constant, steps=1).history[-1]
-    assert before["loss/policy"] != after["loss/policy"] == pytest.approx(7)
+PATCHED = """
+import json, jax, upslope as up
+from upslope.backend import threefry
+from upslope.inference.policy import parts_of
+
+def weights():
+    agent = up.A2C(num_envs=2, rollout_steps=8, hidden=(4,))
+    policy = up.train(agent, "CartPole-v1", steps=16, progress=False).policy
+    return sum(float(x.sum()) for x in jax.tree.leaves(parts_of(policy).snapshot.params))
+
+found = [weights()]
+for _ in range(2):
+    threefry._PARITY ^= 1
+    found.append(weights())
+print(json.dumps(found))
+"""
+
+
+@pytest.mark.slow
+def test_a_patch_between_runs_of_one_process_counts_and_leaves_nothing_behind(tmp_path):
+    before, patched, undone = output(PATCHED, tmp_path)
+    assert before == undone != patched
 
 
 def test_the_first_rollout_is_made_while_learning_compiles(monkeypatch):

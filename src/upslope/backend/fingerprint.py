@@ -19,11 +19,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from upslope.backend.patches import JAX_MODULES
+from upslope.core.pickling import is_installed
+
 _READ = "upslope", "optax"
 """Packages whose functions, classes and constants are all read."""
-_JAX = "jax", "jax.lax", "jax.nn", "jax.numpy", "jax.random", "jax.tree", "jax.scipy.special"
 _PLAIN = type(None), bool, int, float, complex, str, bytes, range, slice, np.dtype, re.Pattern
 _WRAPPED = "__wrapped__", "__func__", "fget", "func"
+_ALSO_CALLED = "__self__", "jvp", "fwd", "bwd"
 _INERT = {
     *("__future__", "_abc", "_collections", "_contextvars", "_thread", "abc", "absl", "builtins"),
     *("collections", "dataclasses", "jax", "jaxlib", "logging", "numpy", "types", "typing"),
@@ -48,7 +51,7 @@ def of_code() -> str | None:
 
     def read(reader: _Reader) -> None:
         for name, module in sorted(sys.modules.copy().items()):
-            if name in _JAX or name.partition(".")[0] in _READ:
+            if name in JAX_MODULES or name.partition(".")[0] in _READ:
                 reader.read_namespace(name, vars(module))
         for name in (*_READ, "jax"):
             reader.parts.append(repr(sorted(_files(Path(sys.modules[name].__path__[0])))))
@@ -61,14 +64,14 @@ def _digest(read: Callable[["_Reader"], None]) -> str | None:
     reader = _Reader()
     try:
         read(reader)
-    except (_UnknownCodeError, RecursionError, TypeError, ValueError):
+    except (_UnknownCodeError, OSError, RecursionError, TypeError, ValueError):
         return None
     return hashlib.sha256(marshal.dumps(reader.parts, 2)).hexdigest()
 
 
 def _files(folder: str | Path) -> Iterator[tuple[str, int, int]]:
     for entry in os.scandir(folder):
-        if entry.name.endswith(".py"):
+        if entry.name.endswith(".py") and entry.is_file():
             yield entry.path, (status := entry.stat()).st_size, status.st_ctime_ns
         elif entry.is_dir() and entry.name != "__pycache__":
             yield from _files(entry.path)
@@ -106,9 +109,8 @@ class _Reader:
                 self._read_instance(value)
 
     def _read_function(self, function: Any) -> None:
-        module = function.__globals__.get("__name__", "")  # `__module__` is copied by wrappers.
-        package = "collections" if module.startswith("namedtuple_") else _package(module)
-        self.parts += [module, function.__qualname__]
+        package = _package_of(function)
+        self.parts += [function.__globals__["__name__"], function.__qualname__]
         if package in _READ:
             self.parts.append(function.__code__)
         elif hasattr(function, "__wrapped__"):
@@ -123,6 +125,12 @@ class _Reader:
         if _package(kind.__module__) in _READ:
             self.read(kind.__bases__)
             self.read_namespace("", vars(kind))
+            return
+        # A class that `type` or `exec` has made claims to be of the standard library.
+        if any(_package(base.__module__) in _READ for base in kind.__mro__):
+            raise _UnknownCodeError(kind)
+        for method in (x for x in vars(kind).values() if isinstance(x, types.FunctionType)):
+            _package_of(method)
 
     def _read_instance(self, value: Any) -> None:
         self.read(kind := type(value))
@@ -140,7 +148,7 @@ class _Reader:
         elif package in (*_READ, "gymnasium") or kind is types.SimpleNamespace:
             self.read_namespace("", _attributes(value))
         elif inner := [getattr(value, x) for x in _WRAPPED if hasattr(value, x)]:
-            self.read([inner[0], getattr(value, "__self__", None)])
+            self.read([inner[0], *(getattr(value, x, None) for x in _ALSO_CALLED)])
         elif package in _INERT:
             self.parts.append(str(getattr(value, "__name__", "")))
         else:
@@ -164,9 +172,16 @@ def _attributes(value: Any) -> dict[str, Any]:
     }
 
 
+def _package_of(function: Any) -> str:
+    module = function.__globals__.get("__name__", "")  # `__module__` is copied by wrappers.
+    return "collections" if module.startswith("namedtuple_") else _package(module)
+
+
+@functools.cache
 def _package(module: str) -> str:
     """The top-level package of a module, which must be one that upslope is built on."""
     package = module.partition(".")[0]
-    if package not in _KNOWN:
+    file = getattr(sys.modules.get(package), "__file__", None)
+    if package not in _KNOWN or (file and package not in _READ and not is_installed(file)):
         raise _UnknownCodeError(module)
     return package

@@ -14,7 +14,7 @@ import jax
 from jax.experimental import serialize_executable
 from jaxlib import xla_client
 
-from upslope.backend import cache, fingerprint
+from upslope.backend import cache, fingerprint, patches
 
 _readings: list[str | None] = []
 
@@ -31,10 +31,11 @@ class Executable:
         thread.shutdown(wait=False)
 
     def __call__(self, *arguments: Any) -> Any:
+        call = self._call
         try:
-            return self._call(*arguments)
+            return call(*arguments)
         except TypeError:  # A loaded program takes no other form, and `jit` takes any.
-            if self._call is self._jitted:
+            if call is self._jitted:
                 raise
         self._call = self._jitted
         return self._call(*arguments)
@@ -52,22 +53,23 @@ class Program:
 
     def __init__(self, jitted: Any, *parts: Any) -> None:
         self.jitted, self._parts = jitted, parts
-        self._loaded: dict[str, Executable] = {}
+        self._loaded: dict[tuple[str, int], Executable] = {}
         self._lock = threading.Lock()
 
     def compile(self, *arguments: Any) -> Executable:
         """Trace it now, unless the cache has it. The arguments may be shapes."""
+        patched = patches.count()
         if not (cache.folder() and jax.default_backend() == "cpu" and jax.device_count() == 1):
             return self._traced(arguments, None)
         leaves, structure = jax.tree.flatten(arguments)
         options = sorted(jax.config.values.items()), os.environ.get("XLA_FLAGS")
         form = repr((structure, [jax.typeof(x) for x in leaves], options))
         with self._lock:
-            if form not in self._loaded:
+            if (form, patched) not in self._loaded:
                 name = self._name(form)
                 stored = self._stored(name) if name else None
-                self._loaded[form] = stored or self._traced(arguments, name)
-            return self._loaded[form]
+                self._loaded[form, patched] = stored or self._traced(arguments, name)
+            return self._loaded[form, patched]
 
     def _name(self, form: str) -> str | None:
         """In the cache. A program with any of the user's code in it has none."""

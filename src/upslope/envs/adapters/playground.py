@@ -37,7 +37,7 @@ def make(
     name: str,
     *,
     randomize: bool | Randomizer = True,
-    critic_only: Sequence[str] = _CRITIC_ONLY,
+    critic_only: Sequence[str] | None = None,
     **overrides: Any,
 ) -> "Playground":
     registry = imported("mujoco_playground", "playground").registry
@@ -48,8 +48,8 @@ def make(
     env = registry.load(name, config_overrides={"impl": "jax"} | overrides)
     if randomize is True:
         with contextlib.redirect_stdout(None):  # It prints if there is none.
-            randomize = registry.get_domain_randomizer(name)
-    return Playground(env, randomize or None, critic_only)
+            randomize = registry.get_domain_randomizer(name) or True
+    return Playground(env, randomize, critic_only)
 
 
 class Playground(JaxEnv):
@@ -58,12 +58,12 @@ class Playground(JaxEnv):
     def __init__(
         self,
         env: Any,
-        randomize: Randomizer | None = None,
-        critic_only: Sequence[str] = _CRITIC_ONLY,
+        randomize: bool | Randomizer = True,
+        critic_only: Sequence[str] | None = None,
     ) -> None:
         _require_bare(env)
         self._env, self._model = env, env.mjx_model
-        self._randomize = randomize or getattr(env, "domain_randomize", None)
+        self._randomize = getattr(env, "domain_randomize", None) if randomize is True else randomize
         config = env.unwrapped._config  # noqa: SLF001
         self._length, self._repeat = config.episode_length, config.get("action_repeat", 1)
         draws = self._drawn(jax.random.PRNGKey(0), _DRAWS_TO_FIND_CHANGES)
@@ -72,7 +72,7 @@ class Playground(JaxEnv):
         boxes = jax.tree.map(lambda x: gym.spaces.Box(-np.inf, np.inf, x.shape), obs)
         self.observation_space = gym.spaces.Dict(boxes) if isinstance(obs, dict) else boxes
         self.action_space = gym.spaces.Box(-1, 1, (env.action_size,))
-        self.critic_only = [x for x in critic_only if isinstance(obs, dict) and x in obs]
+        self.critic_only = _hidden(critic_only, list(obs) if isinstance(obs, dict) else [])
 
     def reset(self, key: Array) -> tuple[Any, Any, dict[str, Any]]:
         fields = self._drawn(jax.random.key_data(jax.random.fold_in(key, 2**31)), 1)
@@ -120,6 +120,15 @@ class Playground(JaxEnv):
             return obs
         physics = jnp.concatenate([x.ravel()[self._varied[i]] for i, x in fields.items()])
         return {**(obs if isinstance(obs, dict) else {"state": obs}), _PHYSICS: physics}
+
+
+def _hidden(given: Sequence[str] | None, keys: list[str]) -> list[str]:
+    if given is None:
+        return [x for x in _CRITIC_ONLY if x in keys]
+    named = [given] if isinstance(given, str) else list(given)
+    for key in (x for x in named if x not in keys):
+        raise unknown_name("key in critic_only", key, keys)
+    return named
 
 
 def _require_bare(env: Any) -> None:
