@@ -16,7 +16,7 @@ RAY_PYTEST := $(SEALED) .venv/bin/pytest --quiet -rfEs
 
 export UV_COMPILE_BYTECODE := 1
 
-.PHONY: demo install test test-agents test-docs test-slow test-breadth test-learning test-minatar
+.PHONY: demo install test test-integration test-agents test-docs test-slow test-breadth test-learning test-minatar
 .PHONY: test-ray test-ray-slow bench-ray bench-scores bench-efficiency bench-defaults
 .PHONY: test-simulators bench-simulators bench-gpu
 .PHONY: test-gymnax test-install test-versions support-table reference docs lint format bench
@@ -29,6 +29,9 @@ install: $(UV)  ## Create .venv with the development tools.
 
 test: $(UV)  ## The tests that are quick and need only .venv.
 	$(PYTEST)
+
+test-integration: $(UV)  ## The tests that compile whole runs of their own.
+	$(PYTEST) -m 'integration and not slow'
 
 test-agents: $(UV)  ## Every agent through check_agent.
 	$(PYTEST) -m agents
@@ -108,7 +111,7 @@ bench-simulators: $(SIMULATORS)  ## Playground's score, EnvPool's speed and the 
 
 bench-gpu:  ## The contracts, and speed beside rejax, in the Python that has the GPU's jax.
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest --quiet --numprocesses auto --maxprocesses 14 \
-		--dist worksteal tests/contracts tests/runners/test_runners.py
+		--dist worksteal -m 'not slow and not agents' tests/contracts tests/runners/test_runners.py
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.speed.gpu
 
 bench-ray: install  ## Scaling on Ray, and speed beside RLlib.

@@ -52,6 +52,7 @@ def test_segments_grow_like_the_square_root(measure):
     assert plain[-1] >= 5 * saved[-1]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("mode", drive.quick_only(["marked", "products"], "products"))
 def test_the_other_modes_save_a_constant_factor(mode):
     assert remat_memory.agent_bytes(256, mode) < 0.75 * remat_memory.agent_bytes(256, None)

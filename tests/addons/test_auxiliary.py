@@ -43,6 +43,7 @@ def one_batch(settings, addon):
     return agent.actor.net(model, hyperparameters), phases, batch.replace(key=drive.key())
 
 
+@pytest.mark.integration
 @pytest.mark.exact
 @pytest.mark.parametrize("kind", drive.quick_only(KINDS, up.PPO))
 def test_with_every_weight_at_zero_the_run_is_the_plain_agents(kind):
@@ -70,6 +71,7 @@ def test_a_probe_learns_and_leaves_the_run_alone_but_a_term_does_not(kind):
     assert abs(one - other).max() > 0.01
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("kind", "memory", "phase", "reached"),
     [
@@ -108,6 +110,7 @@ def test_the_next_features_are_those_of_the_next_row_within_an_episode(kind):
     assert (abs(later[:-1] - now[1:]).max(axis=-1) > 0.01)[~goes_on].all()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", drive.quick_only([up.PPO, up.TD3], up.PPO))
 def test_pretraining_comes_first_and_alone(kind):
     addon = up.Auxiliary(inverse=1, training="pretraining", pretraining_share=0.5)

@@ -181,6 +181,7 @@ def test_the_reward_head_fits_a_linear_reward():
     assert 1 - error / reward.var() > 0.99
 
 
+@pytest.mark.integration
 def test_an_image_is_rebuilt_on_the_scale_of_minus_one_to_one():
     space = spaces.Dict(a=spaces.Box(0, 255, (1, 6, 5), np.uint8), b=spaces.Discrete(2, start=3))
     pixels = RANDOM.choice(np.uint8([0, 51, 255]), (2, 1, 6, 5))

@@ -94,6 +94,7 @@ def test_advantages_are_those_of_the_lagrangian():
     assert metrics["cost/cost"].value == pytest.approx(cost[:15].sum() / 12, rel=1e-5)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", drive.quick_only([up.PPO, up.SAC, up.DQN], up.PPO))
 def test_the_units_of_reward_and_cost_do_not_matter(kind):
     def multipliers(pay, price):
@@ -130,6 +131,7 @@ def test_the_limit_is_held_and_used(agent, env, steps):
         assert np.median([x.mean for x in found]) > 2.2
 
 
+@pytest.mark.integration
 def test_the_best_policy_is_within_the_limits_and_a_missed_limit_is_said():
     agent, options = drive.small(learning_rate=0.02), {"steps": 1_280, "eval_every": 64}
     fixed = {"proportional_gain": 0, "integral_gain": 0, "derivative_gain": 0}
@@ -166,6 +168,7 @@ def test_what_cannot_work_is_refused():
             drive.train(agent, Throttle(), addons=addons)
 
 
+@pytest.mark.integration
 def test_a_resumed_episode_does_not_inherit_the_cost_of_one_left_open():
     class Costly(probes.Constant):
         def step(self, action):

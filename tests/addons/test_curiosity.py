@@ -69,6 +69,7 @@ def elliptical(state, first, now, after):
     return bonus
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", drive.quick_only(["lifelong", "episodic", "both"], "both"))
 def test_the_bonus_of_a_new_rollout(kind):
     bench = Bench(kind)
@@ -85,6 +86,7 @@ def test_the_bonus_of_a_new_rollout(kind):
         assert distillation(learned, after).mean() < distillation(bench.before, after).mean()
 
 
+@pytest.mark.integration
 def test_episodes_are_followed_across_rollouts_and_columns_laid_end_to_end():
     bench = Bench("episodic")
     whole = bench.observe(bench.state.model, bench.rollout)[2]["episodic_bonus"]
@@ -97,6 +99,7 @@ def test_episodes_are_followed_across_rollouts_and_columns_laid_end_to_end():
     close(np.concatenate(np.split(found, 2, axis=1)), whole, rtol=1e-3)
 
 
+@pytest.mark.integration
 def test_replay_keeps_the_episodic_bonus_and_works_the_lifelong_one_out_again():
     bench = Bench("both", scale_rewards=True, return_steps=2)
     agent, rollout = bench.agent, bench.rollout
@@ -119,6 +122,7 @@ def test_replay_keeps_the_episodic_bonus_and_works_the_lifelong_one_out_again():
     close(returns(model).reshape(T, B)[:-1], expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.integration
 def test_return_scaling_counts_the_bonus():
     def scale(weight):
         addons = [up.Curiosity(weight=weight, **SMALL)]
@@ -140,6 +144,7 @@ class Late(probes.JaxCounter):
         return self.unit * (time > 36) * (1 + action)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "settings",
     [
@@ -154,6 +159,7 @@ def test_the_units_of_a_reward_that_comes_late_do_not_matter(settings):
     assert small.history[-1][name] == pytest.approx(one.history[-1][name], rel=1e-2)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "kind",
     [

@@ -14,6 +14,7 @@ def prefer_zero(net, batch):
     return -net.policy().log_prob(jnp.zeros_like(batch.action))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", drive.quick_only([up.PPO, up.TRPO, up.A2C], up.PPO))
 def test_a_loss_steers_the_policy_and_at_weight_zero_changes_nothing(kind):
     def run(*addons):
@@ -27,6 +28,7 @@ def test_a_loss_steers_the_policy_and_at_weight_zero_changes_nothing(kind):
     drive.assert_trees_close(drive.weights(weightless.policy), drive.weights(plain.policy), 1e-3)
 
 
+@pytest.mark.integration
 def test_a_loss_sees_raw_rows_and_the_networks():
     checks = {
         "successor": lambda net, b: (b.next_obs - b.obs)[..., 0] * b.reward,
@@ -79,6 +81,7 @@ def test_a_rule_goes_on_any_phase(kind, phase, steps):
     assert moved == (phase == "critic")
 
 
+@pytest.mark.integration
 def test_the_agents_own_rule_written_out_gives_the_same_run():
     plain = drive.train(drive.small(learning_rate=0.01, max_grad_norm=None), probes.Lottery)
     addons = [up.UseRule("main", optax.adam(0.01, eps=1e-5))]
@@ -86,12 +89,14 @@ def test_the_agents_own_rule_written_out_gives_the_same_run():
     drive.assert_trees_close(drive.weights(same.policy), drive.weights(plain.policy), 1e-5)
 
 
+@pytest.mark.integration
 def test_a_trust_region_bounds_another_agent():
     addons = [up.UseRule("main", rules.trust_region(0.002))]
     rows = drive.train(drive.small(up.A2C), probes.Lottery, addons=addons).history
     assert all(row["main/accepted"] == 1 and 0 < row["main/kl"] <= 0.002 for row in rows)
 
 
+@pytest.mark.integration
 def test_a_fused_run_reports_its_angle_and_resumes_exactly(tmp_path):
     rule = rules.descend(optax.adam(1e-2), fuse=rules.bisector, against="zero", scope="actor")
     addons = [up.UseRule("main", rule), up.Loss("zero", prefer_zero)]

@@ -51,6 +51,7 @@ def columns(batch):
     return (x[0, :, 0] for x in (batch.obs["achieved_goal"], batch.obs["desired_goal"]))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("strategy", "drawn"),
     [
@@ -72,6 +73,7 @@ def test_goals_are_drawn_evenly_from_what_the_same_episode_achieved(strategy, dr
     np.testing.assert_array_equal(batch.next_obs["desired_goal"], batch.obs["desired_goal"])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("length", "share"), [(3, 11 / 18), (50, 0.0900)])
 def test_the_share_of_relabelled_rows_that_succeed(length, share):
     episode = range(length + 1), "truncated"
@@ -84,6 +86,7 @@ def test_204_rows_of_256_are_relabelled():
     assert (batch.obs["desired_goal"] != -1).sum() == 204
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("ends", [{"compute_terminated": on_goal}, {}], ids=["told", "inferred"])
 def test_n_step_returns_and_endings_follow_the_new_goal(ends):
     """The first episode ends on its goal, and the second by a fall."""
@@ -102,6 +105,7 @@ def test_n_step_returns_and_endings_follow_the_new_goal(ends):
         assert (following["achieved_goal"][0, i], following["desired_goal"][0, i]) == (now, goal)
 
 
+@pytest.mark.integration
 def test_an_ending_near_the_goal_is_inferred_from_dense_rewards():
     def distance(achieved, desired, _):
         return -abs(achieved - desired)[..., 0]
@@ -112,6 +116,7 @@ def test_an_ending_near_the_goal_is_inferred_from_dense_rewards():
     assert (batch.truncated & ~batch.terminated).any()
 
 
+@pytest.mark.integration
 def test_stacked_frames_burn_in_and_the_last_reward_are_relabelled():
     settings = {"memory": "gru", "memory_size": 2, "memory_steps": 2, "frame_stack": 2}
     hindsight = up.Hindsight("episode", compute_reward=sparse)
@@ -123,6 +128,7 @@ def test_stacked_frames_burn_in_and_the_last_reward_are_relabelled():
     np.testing.assert_array_equal(inputs.last_reward[:, :160], expected[:, :160])
 
 
+@pytest.mark.integration
 @pytest.mark.exact
 def test_with_no_goals_the_run_is_plain_replay():
     agent, options = drive.small(up.DQN), {"env_kwargs": {"bits": 3}}
@@ -163,6 +169,7 @@ class EndingCorridor(Corridor):
         return achieved == desired
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("env", "gamma", "place", "expected"),
     [(Corridor, 0.95, 0, -2.8525), (EndingCorridor, 0.9, 3, 1.0)],
@@ -179,6 +186,7 @@ def test_values_of_a_goal_that_was_never_desired(env, gamma, place, expected):
         assert (values < max(expected, 0) + 0.2).all()
 
 
+@pytest.mark.integration
 def test_both_goals_share_their_statistics_and_a_run_resumes(tmp_path):
     agent, kwargs = drive.small(up.TD3), {"difficulty": 0}
     run = drive.train(agent, Reach, addons=[up.Hindsight()], env_kwargs=kwargs, out=tmp_path)
@@ -239,6 +247,7 @@ class LateBonus(BitFlipping):
         return obs, reward + (self.time == 10), *rest
 
 
+@pytest.mark.integration
 def test_a_reward_that_differs_only_later_is_reported():
     with pytest.warns(up.UpslopeWarning, match="Hindsight taught another task"):
         up.train(drive.small(up.DQN), LateBonus, steps=256, addons=[up.Hindsight()], progress=False)

@@ -14,6 +14,7 @@ def matrices(params):
     return {name: np.asarray(x) for name, x in by_name(params).items() if x.ndim > 1}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", drive.quick_only([up.DQN, up.TD3, up.SAC], up.DQN))
 def test_targets_hold_masked_weights(kind):
     settings = drive.small(kind, hidden=(32, 32), activation="tanh", target_period_updates=10**6)
@@ -39,6 +40,7 @@ def test_a_frozen_target_stays_frozen_while_masks_change():
     drive.assert_trees_close(params["target"], start["target"])
 
 
+@pytest.mark.integration
 def test_a_sparse_policy_reports_acts_and_shrinks(tmp_path):
     agent = drive.small(hidden=(64, 64), learning_rate=0.01)
     run = drive.train(agent, "CartPole-v1", steps=1_280, addons=[up.Prune(sparsity=0.9)])

@@ -143,6 +143,7 @@ def test_reading_a_rollout_in_parts_changes_nothing(monkeypatch):
     drive.assert_trees_close(prepared(settings)[3:], whole, 1e-5)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("memory", [None, "lstm"])
 def test_every_update_starts_from_ratios_of_one(memory):
     """Large steps make the policy depend on the statistics, which are still moving."""

@@ -100,6 +100,7 @@ def test_the_diversity_reward_by_hand():
     assert [diversity_reward(x, pool, i) for i, x in enumerate(pool)] == [5, 2.5, 6.5]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("delay", "rewards"),
     [(True, [10 / 3, 5 / 3, 13 / 3]), pytest.param(False, [5, 2.5, 6.5], marks=slow)],
@@ -250,6 +251,7 @@ def test_after_each_rollout_the_kl_weight_adapts_and_the_target_policies_move(ta
     drive.assert_trees_close(after["target"]["actor"], expected, 1e-6)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("steps", drive.quick_only([1, 3], 1))
 def test_sacs_diversity_reward_and_target(steps):
     settings = up.DiCE(
@@ -341,6 +343,7 @@ def test_a_random_member_ignores_its_actor(env):
     assert (actions.reshape(16, 3, 2).std(axis=(0, 2)) > 0.3).tolist() == [True, False, False]
 
 
+@pytest.mark.integration
 def test_a_run_counts_the_whole_team_and_keeps_the_member_that_other_episodes_chose(tmp_path):
     seeds = []
 

@@ -22,6 +22,7 @@ def greedy_value(learned, obs):
     return float(values.max())
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("ending", "huber_delta", "expected"),
     [("truncated", 1, 10), ("terminated", 1, 80 / 9), ("terminated", 1e9, 1 / 0.19)],

@@ -17,6 +17,7 @@ def prepared_rows(agent, model, rollout, settings):
     return drive.rows_of(windows, rollout.reward.shape)
 
 
+@pytest.mark.integration
 def test_each_cap_reaches_its_own_term():
     caps = {"error_cap": 2, "trace_cap": 0.7, "policy_cap": 1.5}
     settings = drive.small(up.IMPALA, gae_lambda=1, lag_rollouts=0, gamma=0.9, **caps, **RAW)

@@ -43,6 +43,7 @@ def test_an_entropy_that_no_policy_has_is_refused(space, goal):
         up.Learner(up.SAC(target_entropy=goal), BOX, space, steps=1)
 
 
+@pytest.mark.integration
 def test_a_run_that_ends_within_warm_up_says_so():
     with pytest.warns(up.UpslopeWarning, match="Nothing was learned: .* warmup_steps=100"):
         drive.train(drive.small(up.DQN, warmup_steps=100), probes.JaxConstant, steps=64)
@@ -52,6 +53,7 @@ def test_a_tiny_capacity_is_recorded_as_the_two_rollouts_that_it_becomes():
     assert up.DQN(replay_capacity=10).resolved(None).replay_capacity == 128
 
 
+@pytest.mark.integration
 def test_updates_begin_after_warm_up_and_keep_their_pace():
     settings = drive.small(up.DQN, warmup_steps=100, updates_per_step=0.3)
     learned = drive.learned(settings, probes.JaxConstant, 640)
@@ -59,6 +61,7 @@ def test_updates_begin_after_warm_up_and_keep_their_pace():
     assert ["loss/q" in row for row in learned.history[:3]] == [False, True, True]
 
 
+@pytest.mark.integration
 def test_actions_are_uniform_during_warm_up_and_not_after():
     settings = drive.small(up.TD3, num_envs=500, rollout_steps=1, warmup_steps=1_000)
     learner = up.Learner(settings, BOX, spaces.Box(0, 12, (1,)), steps=1)
@@ -70,6 +73,7 @@ def test_actions_are_uniform_during_warm_up_and_not_after():
     assert spreads == pytest.approx([12**0.5, 12**0.5, 0.6], rel=0.1)
 
 
+@pytest.mark.integration
 def test_the_users_loss_and_rule_join_a_phase():
     def pull(net, batch):
         return jnp.square(net.policy().mode()[..., 0] + 0.5)
@@ -84,6 +88,7 @@ def test_the_users_loss_and_rule_join_a_phase():
     assert run.history[-1]["q/mean"] == 0
 
 
+@pytest.mark.integration
 def test_dqn_learns_from_data_made_elsewhere_and_obeys_the_next_mask():
     """From state 0 every action leads to state 1, where the better action is ruled out."""
     plain = {"return_steps": 1, "scale_rewards": False}

@@ -26,6 +26,7 @@ def trained(agent, data, steps=1_000, **options):
     return drive.train(agent, data, steps=steps, **options)
 
 
+@pytest.mark.integration
 def test_bc_learns_the_logged_shares():
     run = trained(up.BC(**SMALL, **WHOLE), one_step([0] * 6 + [1] * 3 + [2], space=Discrete(3)))
     assert run.policy.probabilities(ZERO) == approx([0.6, 0.3, 0.1], abs=0.01)
@@ -53,6 +54,7 @@ def test_the_expectile_and_the_weights():
     assert weights == approx([0.0498, 1, 4.4817, 100, 100], abs=1e-4)
 
 
+@pytest.mark.integration
 def test_iql_on_one_step():
     agent = up.IQL(**SMALL, inverse_temperature=3, normalize_advantages=False)
     policy = trained(agent, one_step([0, 1], [0, 1])).policy
@@ -60,6 +62,7 @@ def test_iql_on_one_step():
     assert policy.probabilities(ZERO)[1] == approx(0.9526, abs=0.005)
 
 
+@pytest.mark.integration
 def test_iql_does_not_depend_on_the_units_of_reward():
     agent, rewards = up.IQL(**SMALL, inverse_temperature=1), np.array([0, 1])
     policies = [trained(agent, one_step([0, 1], x)).policy for x in (rewards, 1e4 * rewards + 5e4)]
@@ -68,6 +71,7 @@ def test_iql_does_not_depend_on_the_units_of_reward():
     )
 
 
+@pytest.mark.integration
 def test_iql_stitches_and_bc_does_not():
     a, b, c = np.eye(3)
     rows = [a, b, c, b], [0, 0, 0, 1], [0, 0, 0, 1], [0, 1, 0, 1], [b] * 4
@@ -79,6 +83,7 @@ def test_iql_stitches_and_bc_does_not():
     assert bc.probabilities(b)[1] == approx(0.5, abs=0.02)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", drive.quick_only([up.BC, up.IQL], up.IQL))
 def test_unbounded_and_huge_action_spaces(kind):
     space = Dict(push=Box(-np.inf, np.inf, (1,)), many=MultiDiscrete([9] * 6))
@@ -97,6 +102,7 @@ def test_unbounded_and_huge_action_spaces(kind):
         trained(kind(**SMALL), data())
 
 
+@pytest.mark.integration
 def test_memory_reaches_further_back_than_a_window():
     """The cue is 20 steps before the end, and a window with its burn-in spans 6."""
     cues = np.arange(16) % 2

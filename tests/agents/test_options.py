@@ -180,6 +180,7 @@ def bench():
     return Bench(EIGEN.changed(epsilon=0.6, deliberation_cost=0.2, gae_lambda=0.9))
 
 
+@pytest.mark.integration
 def test_only_prediction_trains_the_features_and_primitive_steps_feed_only_the_critic(bench):
     assert 0.2 < bench.is_learned.mean() < 0.8
     always = {

@@ -237,6 +237,7 @@ def test_with_one_choice_mixed_sac_is_box_sac():
     )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", drive.quick_only([up.SAC, up.TQC, up.CrossQ, up.SimbaV2], up.SAC))
 def test_mixed_actions_are_learned(kind):
     settings = drive.small(kind, hidden=(32,), learning_rate=up.Linear(1e-2, 1e-3), batch_size=64)
@@ -247,6 +248,7 @@ def test_mixed_actions_are_learned(kind):
         assert action["c"][1] == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.integration
 def test_projection_counts_only_the_weights_that_pruning_keeps():
     settings = drive.small(up.SAC, layer_norm=True, project_weights=True, hidden=(16, 16))
     run = drive.train(settings, "Pendulum-v1", addons=[up.Prune(sparsity=0.6)], steps=1_024)
@@ -255,6 +257,7 @@ def test_projection_counts_only_the_weights_that_pruning_keeps():
     close(np.linalg.norm(weight, axis=0)[weight.any(axis=0)], 1)
 
 
+@pytest.mark.integration
 def test_return_scaling_follows_each_environment_through_time_limits():
     env = probes.fitted(probes.JaxConstant, "boxes")
     learned = drive.learned(drive.small(up.SimbaV2, gamma=0.9), env(), 256)
@@ -263,6 +266,7 @@ def test_return_scaling_follows_each_environment_through_time_limits():
     close(learned.state.model.normalizer.reward_size, max(sums.std(), sums.max() / 5))
 
 
+@pytest.mark.integration
 def test_a_categorical_critic_reaches_the_value_beyond_a_time_limit():
     env = probes.fitted(probes.JaxConstant, "boxes")
     settings = drive.small(up.SimbaV2, gamma=0.9, learning_rate=0.03, temperature_learning_rate=0)
@@ -277,6 +281,7 @@ class Glitch(probes.fitted(probes.JaxConstant, "boxes")):
         return jnp.where(time == 16, 1e6, time % 17 == 0)
 
 
+@pytest.mark.integration
 def test_an_outlier_that_comes_first_counts_in_the_return_scale_as_if_clipped():
     learned = drive.learned(drive.small(up.SimbaV2, gamma=0.9), Glitch(10_000), 256)
     assert learned.state.model.normalizer.returns.largest == pytest.approx(100, rel=0.01)

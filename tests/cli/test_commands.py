@@ -54,6 +54,7 @@ def test_a_wrong_addon_flag_is_refused(flags, words, capsys):
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.integration
 def test_train_resume_and_eval(tmp_path, capsys):
     flags = ["--steps", "2.56e2", "--seeds=2", "--learning-rate", "Linear(1e-3, 1e-4)"]
     assert main(["train", "ppo", "CartPole-v1", *flags, *SMALL]) == 0
@@ -106,6 +107,7 @@ def test_code_is_named_on_the_command_line_each_time(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["mean"] == 3
 
 
+@pytest.mark.integration
 def test_an_encoder_can_be_named(tmp_path, capsys):
     (tmp_path / "net.py").write_text("def doubled(space, key): return lambda obs: 2 * obs")
     encoder = ["--encoder", "net.py:doubled"]
@@ -116,6 +118,7 @@ def test_an_encoder_can_be_named(tmp_path, capsys):
         assert main([command, "run", "--env", PROBE, *encoder]) == 0
 
 
+@pytest.mark.integration
 def test_add_ons_can_be_named(tmp_path):
     (tmp_path / "more.py").write_text("import upslope as up; one = up.Loss('one', lambda *_: 1)")
     addons = ["--addons", "more.py:one"]

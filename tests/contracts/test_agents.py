@@ -186,6 +186,7 @@ def test_values_bootstrap_through_a_time_limit(contract, adapter):
     assert value_at(learned, 0) == pytest.approx(10, rel=0.03)
 
 
+@pytest.mark.integration
 def test_values_reach_the_same_level_by_gradient_alone(contract):
     settings = contract.for_values(scale_rewards=False, **FAST)
     learned = drive.learned(settings, contract.env(probes.Constant), PROBE_STEPS)
@@ -207,6 +208,7 @@ def test_values_are_discounted_and_stop_at_a_termination(contract, env, ending):
     assert values == pytest.approx([2.71, 1.9, 1.0], abs=0.05)
 
 
+@pytest.mark.integration
 def test_the_action_follows_the_observation(anyone):
     run = drive.train(anyone.settings(gamma=0.5), anyone.env(probes.Lottery), steps=PROBE_STEPS)
     assert [run.policy.act([x]) > 0 for x in (-2, -0.5, 0.5, 2)] == [False, False, True, True]
@@ -235,6 +237,7 @@ def test_evaluating_and_saving_do_not_disturb_training(contract, env, tmp_path):
     assert drive.same_weights(plain.policy, watched.policy)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("compiled", [True, False])
 def test_each_program_is_traced_once(contract, compiled, tmp_path, monkeypatch):
     settings = contract.settings(hidden=(5 + compiled,))  # No other test has traced this shape.
@@ -251,10 +254,11 @@ def test_each_program_is_traced_once(contract, compiled, tmp_path, monkeypatch):
 
         monkeypatch.setattr(type(owner), method, counted)
 
+    monkeypatch.setattr("upslope.runners.compiled._PROFILE_AFTER_SECONDS", np.inf)
     count(agent, "learn")
     count(agent.actor, "act")
     drive.train(settings, env, compiled=compiled, steps=1_000, seeds=2, out=tmp_path)
-    once = ["act", "act", "learn"] if compiled else ["act", "learn"]  # The second is for timing.
+    once = ["act", "learn"]
     assert sorted(traces) == once
 
     drive.resume(tmp_path, steps=1_500)
@@ -263,6 +267,7 @@ def test_each_program_is_traced_once(contract, compiled, tmp_path, monkeypatch):
     assert sorted(traces) == once
 
 
+@pytest.mark.integration
 def test_a_saved_policy_acts_the_same(contract, tmp_path):
     env = contract.env(probes.Track)
     run = drive.train(contract.settings(memory="gru"), env)
@@ -274,6 +279,7 @@ def test_a_saved_policy_acts_the_same(contract, tmp_path):
         drive.assert_trees_close(*actions)
 
 
+@pytest.mark.integration
 def test_a_stopped_run_resumes_to_the_same_weights(contract, tmp_path):
     settings = contract.settings(memory="lstm", learning_rate=up.Linear(1e-3, 0))
     env = contract.env(probes.CueAndRecall)()
@@ -332,6 +338,7 @@ def test_degenerate_batches_stay_finite(contract, shape):
     assert all(np.isfinite(list(row.values())).all() for row in run.history)
 
 
+@pytest.mark.integration
 def test_every_kind_of_space_with_masks_and_memory(contract, tmp_path):
     settings = contract.settings(memory="lstm", see_last_action=True, see_last_reward=True)
     env = contract.env(probes.Everything)
@@ -341,6 +348,7 @@ def test_every_kind_of_space_with_masks_and_memory(contract, tmp_path):
     drive.assert_trees_close(*(drive.play(x, env(), True) for x in (run.policy, loaded)))
 
 
+@pytest.mark.integration
 @pytest.mark.exact
 def test_both_collectors_give_the_same_weights_and_metrics(contract):
     settings = contract.settings(memory="gru", **contract.steady)
@@ -354,6 +362,7 @@ def test_both_collectors_give_the_same_weights_and_metrics(contract):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(jax.local_device_count() < 4, reason="An accelerator has no spare devices.")
 def test_one_device_and_four_agree(contract):
     settings = contract.settings(
@@ -367,6 +376,7 @@ def test_one_device_and_four_agree(contract):
     )
 
 
+@pytest.mark.integration
 def test_a_learner_learns_and_goes_on_exactly_from_its_file(contract, tmp_path):
     env = contract.env(probes.Lottery)()
     settings = contract.settings(num_envs=1, rollout_steps=32, gamma=0.5, learning_rate=5e-3)

@@ -151,6 +151,7 @@ def test_a_changed_function_is_never_replaced_by_the_default(tmp_path):
     assert up.load(tmp_path, agent=agent).agent.squash is agent.squash
 
 
+@pytest.mark.integration
 def test_own_state_is_exported(counted, tmp_path):
     assert "state" in up.export(counted.policy, tmp_path / "policy.onnx").inputs
 
@@ -248,6 +249,7 @@ def test_a_network_of_the_wrong_size_is_refused():
         drive.train(agent, "CartPole-v1")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", [up.PPO, up.DQN])
 def test_a_reward_addon_trains_as_if_the_environment_paid_it(kind):
     class Paying(probes.JaxCounter):
@@ -261,6 +263,7 @@ def test_a_reward_addon_trains_as_if_the_environment_paid_it(kind):
     assert shaped.history[-1]["episode/return"] == 5 < paid.history[-1]["episode/return"]
 
 
+@pytest.mark.integration
 def test_a_loss_can_replace_a_built_in_one_and_read_q_at_any_action():
     def imitate(net, batch):
         policy = net.policy()
@@ -338,6 +341,7 @@ def test_dice_refuses_a_base_whose_changes_it_would_undo():
             up.DiCE(base, 2)
 
 
+@pytest.mark.integration
 def test_sac_takes_more_critics_by_their_names():
     kind = register("many")(type("Many", (up.SAC,), {"critics": ["critic_1", "critic_2", "third"]}))
     assert "loss/q3" in drive.train(drive.small(kind), "Pendulum-v1", steps=128).history[-1]
@@ -349,6 +353,7 @@ def test_info_that_was_not_asked_for_is_named():
         drive.train(drive.small(), "CartPole-v1", addons=[cost])
 
 
+@pytest.mark.integration
 def test_loading_names_every_missing_network_and_warns_of_another(tmp_path):
     def other(inputs, outputs, key):
         return network(inputs, outputs, key)

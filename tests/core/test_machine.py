@@ -57,6 +57,7 @@ for name in sys.argv[1:]:
 """
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("names", drive.quick_only(["dqn", " ".join(ONLINE_AGENTS)], "dqn"))
 def test_agents_train_in_64_bit_mode(names, monkeypatch):
     monkeypatch.setenv("JAX_ENABLE_X64", "1")

@@ -112,6 +112,7 @@ def test_collect_truncates_at_max_episode_steps():
     assert (steps.truncated.tolist(), steps.terminated.any()) == ([0, 0, 0, 1, 0] * 2, False)
 
 
+@pytest.mark.integration
 def test_collect_takes_every_kind_of_space():
     policy = drive.train(drive.small(), probes.Everything, env_workers=0).policy
     data = up.collect(policy, probes.Everything, episodes=3, sample=True)

@@ -28,6 +28,7 @@ def lab():
     del ADAPTERS["lab"]
 
 
+@pytest.mark.integration
 @pytest.mark.usefixtures("lab")
 def test_a_users_adapter_takes_ids_objects_and_factories():
     for env, kwargs in (
@@ -116,6 +117,7 @@ class TwoStates(up.JaxEnv):
         return time + 1, obs, jnp.minimum(time, 1), *flags, {}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("fault", "value"),
     [

@@ -80,6 +80,7 @@ def test_ale_pys_own_batch_depends_on_the_seed_and_not_on_how_it_is_divided():
     assert resolve(PONG, {"frameskip": 4}, None).make_batch is None
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("agent", drive.quick_only(["dqn", "ppo"], "ppo"))
 def test_the_command_trains_and_the_policy_keeps_the_preprocessing(agent, tmp_path):
     sizes = {"dqn": "--warmup-steps 32 --batch-size 4 --replay-capacity 200", "ppo": "--epochs 1"}

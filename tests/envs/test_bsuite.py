@@ -75,6 +75,7 @@ def test_the_memory_score_matches():
     assert bsuite.memory_score(map(history, wins)) == memory_analysis.score(theirs) == 0.6
 
 
+@pytest.mark.integration
 def test_they_are_known_by_name_and_take_arguments():
     run = drive.train(drive.small(up.A2C), "MemoryChain-v0", env_kwargs={"length": 3})
     assert run.compiled

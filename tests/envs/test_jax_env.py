@@ -24,6 +24,7 @@ class Shop(probes.JaxConstant):
         return jnp.array([False, True])
 
 
+@pytest.mark.integration
 def test_loose_dtypes_keys_masks_and_infos(tmp_path):
     drive.train(drive.small(), Shop, out=tmp_path)
     row = drive.resume(tmp_path, env=Shop, steps=512).history[-1]

@@ -86,6 +86,7 @@ up.train("ppo", lambda: Stuck(), steps=100, env_workers=2)
 """
 
 
+@pytest.mark.integration
 def test_workers_of_a_killed_unguarded_script_leave_even_when_stuck(tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED)
     environment = {**os.environ, "PYTHONPATH": str(processes.ROOT)}
@@ -96,6 +97,7 @@ def test_workers_of_a_killed_unguarded_script_leave_even_when_stuck(tmp_path):
     assert [path.read_text() for path in tmp_path.glob("*.pid")] == ["cpu", "cpu"]
 
 
+@pytest.mark.integration
 def test_results_do_not_depend_on_the_workers():
     runs = [drive.train(drive.small(), probes.Lottery, env_workers=n) for n in (0, None, 3)]
     assert all(drive.same_weights(run.policy, runs[0].policy) for run in runs)

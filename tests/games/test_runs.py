@@ -55,6 +55,7 @@ def test_policies_are_saved_joint_or_by_agent_and_need_their_masks(crowd, tmp_pa
         crowd.policy.act(OBS)
 
 
+@pytest.mark.integration
 @pytest.mark.exact
 def test_seeds_and_workers_change_no_weight(crowd):
     several = drive.train(drive.small(), games.Crowd, steps=384, seeds=2, env_workers=2)
@@ -62,6 +63,7 @@ def test_seeds_and_workers_change_no_weight(crowd):
     assert not drive.same_weights(*several.policies)
 
 
+@pytest.mark.integration
 def test_an_instance_a_file_and_ids_are_games():
     assert teams_of(drive.train(drive.small(num_envs=None), games.Turns())) == {"x": ["x", "o"]}
     named = {
@@ -112,6 +114,7 @@ def test_teams_learn_apart_beside_a_script_and_count_only_their_own_decisions(en
     assert (result.agents["ant_2"].mean, result.mean) == (4, 3)
 
 
+@pytest.mark.integration
 def test_a_saved_policy_plays_a_fixed_agent_and_resumes_unnamed(tmp_path):
     old = drive.train(drive.small(), games.LastWord, out=tmp_path / "old", steps=128)
     played = []
@@ -178,6 +181,7 @@ def test_the_pool_is_bounded_holds_the_latest_copies_and_is_checkpointed(states,
     assert parts_of(up.load(tmp_path / "run")).snapshot.pool is None
 
 
+@pytest.mark.integration
 def test_self_play_learns_only_from_the_live_policy_and_reports_by_seat():
     """The pool never gains a copy, so a frozen X plays uniformly, and wins one game in three."""
     agent, addons = drive.small(learning_rate=0.02), [up.SelfPlay(share=1, period_steps=10**9)]
@@ -229,6 +233,7 @@ def test_a_team_that_has_not_learned_is_named_and_still_needs_its_masks():
         run.agents["ant_0"].act(OBS)
 
 
+@pytest.mark.integration
 def test_a_shared_policy_breaks_a_symmetry_only_with_ids():
     agent = drive.small(learning_rate=0.01)
     run = drive.train(agent, games.Differ, steps=5_000)
@@ -239,6 +244,7 @@ def test_a_shared_policy_breaks_a_symmetry_only_with_ids():
     assert sampled.mean == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "kind", drive.quick_only([up.DQN, up.SAC, up.PQN, up.IMPALA, up.TRPO, Reinforce], up.DQN)
 )
@@ -283,6 +289,7 @@ def test_two_greedy_players_repeat_one_game_unless_the_opening_is_random():
     assert evaluate(opening_moves=3).agents["x"].wins == pytest.approx(1 / 3, abs=0.2)
 
 
+@pytest.mark.integration
 def test_a_game_of_format_2_acts_as_it_did_and_resumes(tmp_path):
     folder, expected = fixture("format-2-game", tmp_path)
     agents = up.load(folder).agents | {"alone": up.load(folder / "o.safetensors")}

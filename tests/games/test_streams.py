@@ -98,6 +98,7 @@ class Haunted(games.JaxCrowd):
         return time, observations, rewards, *rest
 
 
+@pytest.mark.integration
 def test_a_central_critic_sees_an_ended_agents_last_observation():
     for env in (games.Crowd, Haunted):
         (rollout,) = seen_in(env, drive.small(critic_only=["state"]), steps=192)
@@ -150,6 +151,7 @@ def test_columns_are_continuous_between_starts_and_lose_and_repeat_no_row(kind, 
         assert min(missing, default=np.inf) > counts.max() - 32  # The latest rows may be waiting.
 
 
+@pytest.mark.integration
 def test_memory_belongs_to_the_stream():
     """With the weights held still, each row's log-probability is that of its episode alone."""
     agent = drive.small(memory="gru", learning_rate=0, normalize_observations=False)
@@ -183,6 +185,7 @@ def test_a_game_of_one_gives_the_weights_of_its_environment_alone(agent, make):
     assert drive.same_weights(alone.policy, wrapped.agents["me"])
 
 
+@pytest.mark.integration
 def test_a_central_critic_reads_the_state_before_any_reset_and_policies_do_without_it():
     agent = drive.small(critic_only=["state"])
     with games.rollouts() as seen:

@@ -23,6 +23,7 @@ def endless(action):
     return logs.log(0.0, action, action, False, 0.0, Discrete(3), truncated=np.ones(len(action)))
 
 
+@pytest.mark.integration
 def test_the_value_runs_through_time_limits_under_any_log_with_both_actions():
     choices = itertools.cycle([1] * 6 + [0] * 2)
     action = np.random.default_rng(0).permutation(np.arange(2_000) % 5 == 0).astype(int)
@@ -33,6 +34,7 @@ def test_the_value_runs_through_time_limits_under_any_log_with_both_actions():
     assert "keeps to what the log covers" in str(found)
 
 
+@pytest.mark.integration
 def test_fitted_q_has_the_exact_value_of_each_action():
     data = endless((np.arange(2_000) % 5 == 0).astype(int))
     spaces, steps, _ = contents_of(data)
@@ -70,6 +72,7 @@ def test_logged_probabilities_give_importance_sampling_and_terminations_end_valu
     assert found.logged_mean == pytest.approx(0.3, abs=0.03)
 
 
+@pytest.mark.integration
 def test_a_policys_memory_follows_the_log():
     generator = np.random.default_rng(0)
     obs, action = generator.normal(size=41), generator.uniform(-1, 1, (40, 1))

@@ -26,6 +26,7 @@ def saved(policy, tmp_path):
     return tmp_path / "policy.safetensors"
 
 
+@pytest.mark.integration
 def test_statistics_travel_to_a_process_with_no_environment(tmp_path):
     drive.train("ppo", awkward_envs.Barometer, steps=10_000).policy.save(tmp_path / "p")
     script = f"import upslope as up; p = up.load({str(tmp_path / 'p')!r}); "

@@ -27,6 +27,7 @@ class Pays(probes.JaxConstant):
         return 100.0 + 50 * action
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", [up.PPO, up.DQN, pytest.param(up.SAC, marks=pytest.mark.slow)])
 def test_values_are_in_the_rewards_units_and_are_saved(kind, tmp_path):
     agent = drive.small(kind, gamma=0.5, learning_rate=up.Linear(1e-2, 0), **PLAIN.get(kind, {}))
@@ -46,6 +47,7 @@ PLAIN = {
 }
 
 
+@pytest.mark.integration
 def test_asking_leaves_the_hidden_state_as_it_is():
     agent = drive.small(memory="gru", memory_size=4, learning_rate=1e-2)
     policy = drive.train(agent, probes.JaxTrack()).policy

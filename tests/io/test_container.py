@@ -47,6 +47,7 @@ def test_a_save_waits_for_a_reader_that_blocks_it(tmp_path, monkeypatch):
     assert container.read(tmp_path / "f", "policy").header == {"saved": True}
 
 
+@pytest.mark.integration
 def test_shared_files_hold_numbers_and_flags_and_only_the_config_holds_the_rest(tmp_path):
     def make(limit, token, login):
         return probes.Constant(limit)
@@ -74,6 +75,7 @@ class Cautious(up.PPO):
         return reward.clip(max=0.5)
 
 
+@pytest.mark.integration
 def test_a_subclass_is_on_record_and_no_other_class_takes_its_place(tmp_path):
     agent = drive.small(Cautious)
     own = drive.train(agent, "CartPole-v1", steps=128, out=tmp_path / "own").path
@@ -103,6 +105,7 @@ def test_metrics_are_mended_or_their_gap_is_said(tmp_path):
     assert [json.loads(x)["steps"] for x in log.read_text().splitlines()] == [64, 128, 448]
 
 
+@pytest.mark.integration
 def test_loading_changes_nothing_in_jax(tmp_path):
     script = "import jax, upslope as up; load = up.load; before = dict(jax.config.values); "
     script += f"load({str(drive.FIXTURES / 'format-1')!r}); print(before == jax.config.values)"

@@ -44,6 +44,7 @@ def test_a_run_of_format_1_acts_as_it_did_and_resumes(tmp_path):
     assert [row["steps"] for row in run.history] == [64, 128, 192]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", drive.quick_only(BOXES + CHOICES, "dqn", "sac", "dice-pruned"))
 def test_so_do_the_other_agents_runs_of_format_1(name, tmp_path):
     folder, expected = fixture(f"format-1-{name}", tmp_path)
@@ -53,6 +54,7 @@ def test_so_do_the_other_agents_runs_of_format_1(name, tmp_path):
     assert drive.resume(folder, env=probes.fitted(probes.JaxTrack, kind), steps=48).steps == 48
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["meters-ppo", "meters-sac"])
 def test_runs_of_format_1_on_a_python_environment_in_raw_units(name, tmp_path):
     folder, expected = fixture(f"format-1-{name}", tmp_path)
@@ -64,6 +66,7 @@ def test_runs_of_format_1_on_a_python_environment_in_raw_units(name, tmp_path):
     assert drive.resume(folder, env=probes.Meters, steps=3072).steps == 3072
 
 
+@pytest.mark.integration
 def test_a_learner_with_replay_of_format_1_goes_on(tmp_path):
     folder, expected = fixture("format-1-learner", tmp_path)
     learner, env = up.Learner.load(folder / "learner.safetensors"), probes.Meters()

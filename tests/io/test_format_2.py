@@ -8,6 +8,7 @@ from tests.io.test_format_1 import fixture, on_meters
 from tests.support import drive, probes
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", drive.quick_only(["ppo", "sac"], "sac"))
 def test_a_run_acts_as_it_did_and_resumes(name, tmp_path):
     folder, expected = fixture(f"format-2-{name}", tmp_path)
@@ -23,6 +24,7 @@ def test_a_compiled_run_resumes(tmp_path):
     assert [row["steps"] for row in run.history] == [64, 128, 192]
 
 
+@pytest.mark.integration
 def test_a_learner_goes_on(tmp_path):
     folder, expected = fixture("format-2-learner", tmp_path)
     learner, env = up.Learner.load(folder / "learner.safetensors"), probes.Meters()
@@ -35,6 +37,7 @@ def test_a_learner_goes_on(tmp_path):
     assert learner.steps == 20
 
 
+@pytest.mark.integration
 def test_a_run_with_a_set_a_critic_and_a_changed_setting_opens(tmp_path):
     folder, expected = fixture("format-2-sets", tmp_path)
     policy, obs = up.load(folder), Jobs().reset(seed=0)[0]

@@ -48,6 +48,7 @@ def test_past_the_warm_up_holding_leaves_the_std_as_it_was(kind):
     assert np.diff(held, axis=0).std() < 0.6 * np.diff(fresh, axis=0).std()
 
 
+@pytest.mark.integration
 def test_a_sample_after_a_greedy_start_takes_a_new_key():
     policy = drive.train(drive.small(noise_hold_steps=100_000), CONTINUOUS).policy
     obs, samples = np.zeros(3, np.float32), set()
@@ -70,6 +71,7 @@ def test_an_episode_starts_with_a_new_key():
     assert len(set(actions.ravel().tolist())) == 3  # The two that go on have one key.
 
 
+@pytest.mark.integration
 def test_a_resumed_run_keeps_its_keys(tmp_path):
     agent = drive.small(noise_hold_steps=50)
     whole = drive.train(agent, CONTINUOUS)

@@ -34,6 +34,7 @@ def test_one_worker_that_always_pulls_is_the_plain_learner():
     drive.assert_trees_close(ours, tuple(theirs))
 
 
+@pytest.mark.integration
 def test_workers_gradients_are_taken_at_the_copy_and_applied_in_turn_to_one_optimizer():
     agent, state, (rollout,), hyperparameters = setup(gradient_workers=2)
     optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.5, momentum=0.9))

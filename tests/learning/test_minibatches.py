@@ -92,6 +92,7 @@ def test_windows_are_consecutive_and_their_padding_has_no_weight():
     assert windows.weight.T.tolist() == [[1, 1, 1], [1, 1, 1], [1, 1, 0], [1, 1, 0]]
 
 
+@pytest.mark.integration
 def test_each_window_starts_from_the_hidden_state_that_acting_had():
     """TRPO has two RNNs, and a second rollout starts in the middle of an episode."""
     rnn = {"memory": "gru", "memory_size": 3, "memory_steps": 6, "frame_stack": 2}

@@ -48,6 +48,7 @@ PUSHERS = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", drive.quick_only(PUSHERS, "a3c"))
 def test_one_worker_that_sends_gradients_is_the_plain_learner(name):
     kind, changes, addons = PUSHERS[name]
@@ -69,6 +70,7 @@ def test_one_worker_that_sends_gradients_is_the_plain_learner(name):
         drive.assert_trees_close(pushed, metrics, 2e-3)
 
 
+@pytest.mark.integration
 def test_a_stale_gradient_is_applied_where_the_shared_weights_have_got_to():
     settings = drive.small(up.A3C, gradient_workers=2, scale_rewards=False)
     plain, state = drive.fresh(settings, SOURCE.spaces)
@@ -101,6 +103,7 @@ def test_a_stale_gradient_is_applied_where_the_shared_weights_have_got_to():
     drive.assert_trees_close(push_twice(state), by_hand(state.model), 1e-4)
 
 
+@pytest.mark.integration
 def test_many_workers_who_all_started_from_a_new_critic_set_its_level_once():
     settings = drive.small(up.A3C, gamma=0.9, learning_rate=0)
     source = resolve(probes.JaxConstant, None, None)

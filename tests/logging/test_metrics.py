@@ -6,6 +6,7 @@ from upslope.runners import compiled
 from upslope.runners.profiling import Profiler
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("env", [probes.Track, probes.JaxTrack])
 def test_rows_hold_every_metric(env, monkeypatch):
     monkeypatch.setattr(compiled, "_PROFILE_AFTER_SECONDS", 0)

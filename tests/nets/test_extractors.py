@@ -22,6 +22,7 @@ class TrackEncoder(eqx.Module):
         return jnp.concatenate([self.clock(obs["clock"]), self.place(obs["place"])])
 
 
+@pytest.mark.integration
 def test_it_is_trained_and_must_be_passed_again(tmp_path):
     agent = drive.small(encoder=TrackEncoder)
     first = drive.train(agent, probes.Track, out=tmp_path)

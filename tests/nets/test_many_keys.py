@@ -40,6 +40,7 @@ class Gauges(gym.Env):
         return self.observe(), float(action[0]), self.np_random.random() < 0.1, False, {}
 
 
+@pytest.mark.integration
 def test_keys_give_the_policy_of_one_box_and_are_saved_one_by_one(tmp_path):
     envs = [Gauges(keys=x) for x in (False, True)]
     runs = [

@@ -39,6 +39,7 @@ def test_factors_are_rounded_and_sums_are_not():
     np.testing.assert_allclose(narrow, rows @ weight[:, :3], atol=1e-4)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", drive.quick_only([up.PPO, up.TRPO, up.DQN, up.SAC], up.PPO))
 def test_learning_differs_by_rounding_and_the_policy_acts_in_float32(kind, tmp_path):
     agent = drive.small(kind, hidden=(64, 64))

@@ -37,6 +37,7 @@ class Coin(probes.Constant):
         return self.coin
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "kind", drive.quick_only([up.PPO, up.TRPO, up.SAC, up.TD3], up.PPO, up.SAC)
 )
@@ -57,6 +58,7 @@ def test_the_critic_reads_what_the_policy_does_without(kind, tmp_path):
         policy.value({"place": [0.3], "sim": {"Coin": [1]}})
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "settings",
     [

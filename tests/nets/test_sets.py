@@ -56,6 +56,7 @@ def drawn(seed, count):
 each_agent = pytest.mark.parametrize("name", drive.quick_only(CASES, "ppo-attention", "dqn", "sac"))
 
 
+@pytest.mark.integration
 @each_agent
 @settings(max_examples=10)
 @given(st.integers(0, 99), st.integers(0, ROWS))
@@ -116,6 +117,7 @@ class Queue(probes.Constant):
         return self.observe(), reward, True, False, {}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "kwargs", [{}, pytest.param({"level": 1.7e9, "padded": True}, marks=pytest.mark.slow)]
 )

@@ -26,6 +26,7 @@ def test_a_million_stacked_atari_frames_fit_in_eight_gigabytes():
     assert 84 * 84 * 10**6 < memory_check.replay_bytes(agent) < 8e9
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("prioritized", [False, True])
 @pytest.mark.exact
 def test_a_compiled_run_never_copies_its_replay(prioritized):

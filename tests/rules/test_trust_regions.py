@@ -83,7 +83,7 @@ def test_the_damping_is_linear_and_matches_a_dense_solve(float64):
         return jnp.sum(jax.nn.softmax(logits(params)) * costs)
 
     def divergence(params):
-        return jax.vmap(kl)(logits(start), logits(params)).mean()
+        return jax.vmap(kl)(jnp.asarray(logits(start)), logits(params)).mean()
 
     fisher = jax.jit(jax.hessian(lambda x: divergence(unravel(x))))(flat) + 0.1 * np.eye(30)
     direction = np.linalg.solve(fisher, jax.jit(jax.grad(lambda x: loss(unravel(x))))(flat))

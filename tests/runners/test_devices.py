@@ -53,6 +53,7 @@ def start():
     return drive.train(drive.small(learning_rate=0.01), Uneven).policy
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", drive.quick_only(RULES, "global clip"))
 def test_one_batch_gives_the_same_weights_on_one_two_and_four_devices(name, start):
     sure = up.Loss("sure", lambda net, batch: net.policy().entropy(), weight=0.3)
@@ -67,6 +68,7 @@ def test_one_batch_gives_the_same_weights_on_one_two_and_four_devices(name, star
         assert run.history[0]["policy/clipped_share"] == row["policy/clipped_share"]
 
 
+@pytest.mark.integration
 def test_environments_and_minibatches_are_really_split():
     settings, source = (
         drive.small(num_envs=12, minibatch_size=96),
@@ -115,6 +117,7 @@ def test_a_count_that_cannot_work_is_refused(changes, count, words):
         drive.train(drive.small(**changes), "CartPole-v1", runner=up.Devices(count))
 
 
+@pytest.mark.integration
 def test_the_command_line_creates_cpu_devices(tmp_path):
     arguments = "train a2c CartPole-v1 --steps 64 --hidden 4 --devices 2 --eval-every none --out"
     process = processes.python("-m", "upslope", *arguments.split(), tmp_path)

@@ -147,6 +147,7 @@ def test_results_do_not_depend_on_where_chunks_are_cut():
     drive.assert_trees_close(*finals)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", drive.quick_only([up.DQN, up.PPO], up.DQN))
 def test_seeds_under_vmap_follow_their_solo_runs(kind):
     finals, settings = [], drive.small(kind).resolved(None)

@@ -124,6 +124,7 @@ def test_every_agent(name, tmp_path):
     play_both(policy, Noise(*arguments), tmp_path / "p.onnx")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", quick_only(["sac", "crossq", "simba-v2"], "sac"))
 def test_mixed_actions_of_the_sac_family(name, tmp_path):
     policy = shaken(tiny(name), lambda: Noise(FAR, MIXED))

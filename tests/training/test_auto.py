@@ -62,6 +62,7 @@ def test_images_get_fewer_updates():
     assert chosen(BOX, observation=IMAGE).updates_per_step == 0.25 < chosen(BOX).updates_per_step
 
 
+@pytest.mark.integration
 def test_the_command_chooses_says_and_records_and_resuming_keeps_it(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["train", PROBE, "--steps", "128", "--hidden", "8", "--gamma", "0.5"]) == 0

@@ -77,6 +77,7 @@ def test_on_the_host(field, tmp_path):
     assert_last_good_files(tmp_path)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("field", FLAWS)
 def test_compiled(field, tmp_path):
     with pytest.raises(
@@ -86,6 +87,7 @@ def test_compiled(field, tmp_path):
     assert_last_good_files(tmp_path)
 
 
+@pytest.mark.integration
 def test_the_compiled_runner_names_the_same_environment_as_the_host():
     class Risky(probes.Constant):
         def pay(self, action):

@@ -106,6 +106,7 @@ def test_a_compiled_run_keeps_to_its_minutes():
     assert run.history[-1]["steps"] == run.steps
 
 
+@pytest.mark.integration
 @pytest.mark.exact
 @pytest.mark.parametrize("kind", [up.PPO, up.SAC])
 def test_a_run_in_memory_goes_on_exactly_and_stays_whole(kind):

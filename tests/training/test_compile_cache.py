@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from jax._src.lru_cache import LRUCache
 
 from tests.support import processes
@@ -17,6 +18,7 @@ print(events.count("/jax/compilation_cache/cache_hits"), jax.config.jax_compilat
 """
 
 
+@pytest.mark.integration
 def test_a_second_process_finds_its_programs_in_the_bounded_cache(tmp_path):
     inherited = {name: x for name, x in os.environ.items() if "CACHE" not in name}
     environment = {**inherited, "XDG_CACHE_HOME": str(tmp_path)}

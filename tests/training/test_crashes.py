@@ -119,6 +119,7 @@ RESTARTED = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "name", drive.quick_only(RESTARTED, "step", "reset", "vector", "dying workers")
 )
@@ -204,6 +205,7 @@ drive.train(drive.small(), lambda: Hanging(folder, native), out=f"{folder}/run",
 """
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("native", "workers"),
     drive.quick_only([(False, 0)], (False, 0))

@@ -36,6 +36,7 @@ def without_rewards():
     return up.Dataset.read(table, env=CHOICE, obs=["cue", "goes_on"], action="choice")
 
 
+@pytest.mark.integration
 def test_seeds_equal_their_solo_runs_and_a_run_resumes_from_its_own_copy(data, tmp_path):
     both = drive.train(BC, data, steps=200, seeds=2)
     drive.train(BC, data, steps=200, seed=1, out=tmp_path, callback=lambda row: row["steps"] == 100)
@@ -47,6 +48,7 @@ def test_seeds_equal_their_solo_runs_and_a_run_resumes_from_its_own_copy(data, t
     assert "validation/loss" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", drive.quick_only(["dqn", "sac", "td3"], "dqn"))
 def test_an_agent_with_replay_draws_its_share_from_the_data(name):
     env = NUMBER if name == "td3" else CHOICE
@@ -70,6 +72,7 @@ def test_the_margin_makes_dqn_follow_demonstrations_against_the_reward():
     assert [up.evaluate(x.policy, CHOICE).mean for x in runs] == [1, 0]
 
 
+@pytest.mark.integration
 def test_ppo_starts_as_a_clone_and_its_actor_waits_for_the_critic():
     actors = []
 
@@ -107,6 +110,7 @@ def test_the_scale_of_returns_knows_the_data():
     assert parts_of(run.policy).snapshot.normalizer.reward_size > 15
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", drive.quick_only(ONLINE_AGENTS, "sac"))
 def test_a_policy_of_another_agent_is_distilled(name, teacher):
     agent = matrix.Case(name, "None", "", None, "", False).settings()
@@ -120,6 +124,7 @@ def test_a_policy_of_another_agent_is_distilled(name, teacher):
     assert up.evaluate(run.policy, env).mean > 0.95
 
 
+@pytest.mark.integration
 def test_auto_chooses_for_data(data, teacher):
     def chosen(env, **options):
         init = options.pop("init", None)
@@ -180,6 +185,7 @@ def command(text):
     return main(text.split())
 
 
+@pytest.mark.integration
 def test_the_commands_take_data(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "rule.py").write_text("def lean(obs):\n    return int(obs[2] > 0)\n")
@@ -202,6 +208,7 @@ def test_the_commands_take_data(tmp_path, monkeypatch, capsys):
     assert "no environment on record" in capsys.readouterr().err
 
 
+@pytest.mark.integration
 def test_the_flag_puts_a_table_beside_an_environment(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "log.csv").write_text("x,v,a,w,push,pay\n" + "0,0,0,0,0,7\n0,0,0.1,0,1,7\n" * 20)
@@ -215,6 +222,7 @@ def test_the_flag_puts_a_table_beside_an_environment(tmp_path, monkeypatch, caps
     assert up.load("a").q_values(np.zeros(4))[0] > 3  # CartPole itself pays only 1.
 
 
+@pytest.mark.integration
 def test_replayed_data_without_masks_stop_a_run_at_the_first_mask():
     class Masked(gym.Wrapper):
         def action_masks(self):

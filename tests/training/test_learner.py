@@ -57,6 +57,7 @@ def observed(env, steps=16, **changes):
     return learner, Loop(env).run(learner, steps, update=False).batch()
 
 
+@pytest.mark.integration
 def test_ppo_learns_through_act_observe_and_update():
     env = probes.Lottery()
     learner = up.Learner("ppo", env.observation_space, env.action_space, steps=3_000)
@@ -71,6 +72,7 @@ def test_ppo_learns_through_act_observe_and_update():
     )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", drive.quick_only([up.PPO, up.TRPO, up.A2C], up.PPO))
 def test_a_batch_made_elsewhere_gives_the_same_update(kind):
     settings = {**RICH, "initial_std": 0.2}  # A loop sees only what is left of a clipped action.
@@ -98,6 +100,7 @@ def test_steps_wait_for_a_whole_rollout_and_none_is_lost():
 RAW = {"scale_rewards": False, "normalize_advantages": False, "gamma": 0.9, "gae_lambda": 0.5}
 
 
+@pytest.mark.integration
 def test_raw_rewards_and_ready_advantages_give_the_same_update():
     _, batch = observed(probes.Lottery(), 20)
     advantages = np.zeros(21)  # A new critic says 0, so each TD error is the reward.
@@ -112,6 +115,7 @@ def test_raw_rewards_and_ready_advantages_give_the_same_update():
     assert np.abs(first.item_losses["policy"]).max() > 1
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("memory", drive.quick_only([None, "gru"], "gru"))
 def test_stale_log_probabilities_set_each_rows_ratio(memory):
     """In the environment's units a new policy is uniform over the moves, and N(2, 2) for tips."""
@@ -125,6 +129,7 @@ def test_stale_log_probabilities_set_each_rows_ratio(memory):
     np.testing.assert_allclose(learner.update(fresh).item_losses["policy"], -1, rtol=1e-5)
 
 
+@pytest.mark.integration
 def test_several_streams_at_once():
     env = gym.vector.SyncVectorEnv([probes.Lottery] * 4, autoreset_mode="Disabled")
     learner, (obs, _) = learner_for(probes.Lottery(), num_envs=4), env.reset(seed=0)
@@ -215,6 +220,7 @@ def stacks_in_replay(learner):
     return np.concatenate(read(state.replay), axis=-1)[0].tolist()
 
 
+@pytest.mark.integration
 def test_replay_joins_only_rows_that_follow_each_other():
     changes = {"rollout_steps": 2, "frame_stack": 2, "return_steps": 1}
     learner = learner_for(probes.Constant(), up.DQN, **changes)
@@ -313,6 +319,7 @@ def observe_costs(learner, costs):
         learner.observe([0], 1, False, False, info=info)
 
 
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore:The loss .* trains nothing")
 def test_chosen_info_values_reach_losses_and_survive_a_save(tmp_path):
     learner = learner_for(probes.Constant(), addons=READS_INFO, rollout_steps=2)

@@ -60,6 +60,7 @@ def network_inputs(table, rows):
     return np.asarray(normalised(plain, rows)(np.array(stored)))
 
 
+@pytest.mark.integration
 @settings(max_examples=40)
 @given(
     seed=st.integers(0, 2**32 - 1),
@@ -145,6 +146,7 @@ def test_an_offset_is_taken_out_in_training_resuming_the_policy_and_the_export(n
     assert session.run(None, {"obs": obs})[0].tolist() == [0, 1]
 
 
+@pytest.mark.integration
 def test_a_learner_takes_the_offset_out_and_its_losses_see_raw_observations(tmp_path):
     env = Clock()
     level = up.Loss("level", lambda net, batch: batch.obs[..., 0] / 1e9 + 0 * net.value(batch.obs))
@@ -193,6 +195,7 @@ class Gamble(probes.JaxConstant):
         return state, self.observe(0), reward, True, False, {}
 
 
+@pytest.mark.integration
 def test_a_large_penalty_that_recurs_counts_in_full():
     agent = drive.small(up.DQN, replay_capacity=20_000, epsilon=1.0, batch_size=64)
     trained = parts_of(drive.train(agent, Gamble, steps=20_000).policy)

@@ -88,6 +88,7 @@ def test_kills_at_random_moments_and_in_mid_save_change_nothing(unbroken, tmp_pa
     assert_same_as(unbroken, tmp_path)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "number", drive.quick_only([signal.SIGINT, signal.SIGTERM, signal.SIGHUP], signal.SIGTERM)
 )

@@ -40,6 +40,7 @@ def output(script, folder, *arguments):
     return json.loads(processes.finish(process))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", ["compiled", pytest.param("python", marks=pytest.mark.slow)])
 def test_a_repeat_run_traces_nothing_and_has_the_same_result(tmp_path, kind):
     lowered, result = output(RUN, tmp_path, kind, "")
@@ -149,6 +150,7 @@ def test_a_patch_between_runs_of_one_process_counts_and_leaves_nothing_behind(tm
     assert before == undone != patched
 
 
+@pytest.mark.integration
 def test_the_first_rollout_is_made_while_learning_compiles(monkeypatch):
     stepped, real, waits = threading.Event(), jax.stages.Lowered.compile, []
 

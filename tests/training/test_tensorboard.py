@@ -68,7 +68,7 @@ def test_gradients_and_activations_are_those_of_the_phase():
     params = {"net": jax.tree.map(lambda x: np.float32(noise.normal(size=x.shape)), mlp.params)}
     spaces = drive.spaces_of(probes.Constant)
     encoder = Encoder(small().resolved(None), spaces).init(jax.random.key(0))
-    net = Net(None, spaces, Networks(encoder=encoder, net=mlp), params, None)
+    net = Net(small(), spaces, Networks(encoder=encoder, net=mlp), params, None)
     x = noise.normal(size=(1, 6, 3)).astype(np.float32)
     phase = Phase(
         "main", ["net"], lambda net, batch: {"mean": net["net"](batch.x)[..., 0]}, optax.sgd(0)

@@ -15,6 +15,7 @@ from upslope.training.presets import PRESETS
 from upslope.training.run_config import RunConfig
 
 
+@pytest.mark.integration
 def test_the_main_job(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with warnings.catch_warnings(action="error"):
@@ -82,6 +83,7 @@ def test_a_callback_sees_every_row_and_can_stop_all_seeds():
     assert (run.steps, len(seen), len(run.policies)) == (128, 4, 2)
 
 
+@pytest.mark.integration
 def test_training_can_start_from_a_policy(tmp_path):
     first = drive.train(drive.small(), probes.Lottery, steps=20_000).policy
     first.save(tmp_path / "first.safetensors")
@@ -121,6 +123,7 @@ def test_a_good_start_or_rising_evaluations_are_no_lack_of_progress():
         up.train(drive.small(), probes.Constant, steps=256, init=init, progress=False)
 
 
+@pytest.mark.integration
 def test_a_run_says_whether_it_uses_a_preset(capsys):
     for name, words in (("CartPole-v1", "the preset for CartPole-v1"), ("Catch-v0", "No preset")):
         config = RunConfig.from_values(

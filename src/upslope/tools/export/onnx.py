@@ -24,6 +24,7 @@ from upslope.tools.export.signature import Signature, TensorSpec
 
 OPSET, _IR_VERSION = 21, 10
 _BATCH = "batch"
+_NEEDING_FLAX = "jax2onnx.plugins.flax.", "jax2onnx.plugins.jax.nn.silu"
 _POOLS = {"reduce_window_max": (jax.lax.max, -np.inf), "reduce_window_sum": (jax.lax.add, 0.0)}
 
 
@@ -45,7 +46,7 @@ def to_onnx(signature: Signature) -> Any:
     example = [jax.ShapeDtypeStruct(*row) for row in rows]
     plain = retraced(retraced(for_one, _simplified, *example), bind, *example)
     batches = [jax.ShapeDtypeStruct((_BATCH, *shape), dtype) for shape, dtype in rows]
-    with _hushed(), jax.numpy_rank_promotion("allow"):
+    with _hushed(), _without_flax(), jax.numpy_rank_promotion("allow"):
         model = jax2onnx.to_onnx(jax.vmap(plain), batches, model_name="policy", opset=OPSET)
     model.ir_version = _IR_VERSION
     _connect(model.graph, signature)
@@ -138,6 +139,21 @@ def _connect(graph: Any, signature: Signature) -> None:
             onnx.helper.make_tensor_value_info(name, code(x.dtype), (_BATCH, *x.shape))
             for name, x in named.items()
         )
+
+
+@contextlib.contextmanager
+def _without_flax() -> Iterator[None]:
+    """jax2onnx would patch Flax, which no policy reaches it as, and which lags behind jax."""
+    system = import_onnx("jax2onnx.plugins.plugin_system")
+    system.import_all_plugins()
+    plugins, before = system.PLUGIN_REGISTRY, dict(system.PLUGIN_REGISTRY)
+    for name, plugin in before.items():
+        if type(plugin).__module__.startswith(_NEEDING_FLAX):
+            del plugins[name]
+    try:
+        yield
+    finally:
+        plugins.update(before)
 
 
 @contextlib.contextmanager
