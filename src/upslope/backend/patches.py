@@ -17,7 +17,6 @@ JAX_MODULES = {
 _NEVER_TRACED = tuple(
     f"upslope.{x}" for x in ("cli", "data", "io", "logging", "runners.ray", "tools", "training")
 )
-_CODE = attrgetter("__code__"), attrgetter("__defaults__")
 
 
 class _Watch:
@@ -36,7 +35,8 @@ class _Watch:
             entries = table.copy().items()
             keys = [key for key, x in entries if callable(x) or not str(key).startswith("__")]
             functions = [x for _, x in entries if isinstance(x, FunctionType)]
-            for find, things in ((table.get, keys), *((find, functions) for find in _CODE)):
+            parts = ((attrgetter(name), functions) for name in ("__code__", "__defaults__"))
+            for find, things in ((table.get, keys), *parts):
                 self.seen.append((find, things, list(map(find, things))))
 
 
