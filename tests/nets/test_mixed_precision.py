@@ -55,3 +55,18 @@ def test_learning_differs_by_rounding_and_the_policy_acts_in_float32(kind, tmp_p
     assert policy.agent.matmul_dtype == "bfloat16"
     step = jax.make_jaxpr(policy.step)(policy.init_carry(1), obs[None], np.ones(1, bool))
     assert "bf16" not in str(step)
+
+
+@pytest.mark.slow
+@pytest.mark.learning
+@pytest.mark.parametrize(
+    ("name", "env", "goal"), [("sac", "Pendulum-v1", -200), ("ppo", "CartPole-v1", 475)]
+)
+def test_scores_hold_beside_float32(name, env, goal):
+    for dtype in ("float32", "bfloat16"):
+        agent = up.preset(name, env, hidden=(128, 128), matmul_dtype=dtype)
+        steps = 8_000 if name == "sac" else 100_000
+        run = up.train(agent, env, steps=steps, seeds=3, progress=False)
+        scores = [up.evaluate(policy, env, episodes=50).mean for policy in run.policies]
+        print(dtype, scores)
+        assert np.median(scores) >= goal

@@ -14,6 +14,7 @@ from upslope.envs.spec import resolve
 from upslope.inference.policy import parts_of
 from upslope.registry import ONLINE_AGENTS
 from upslope.testing.probe_envs import CORRIDOR_ACTIONS, CUE_ACTIONS, Corridor, Cue
+from upslope.training import settling
 from upslope.training.run_config import RunConfig
 from upslope.training.run_options import RunOptions
 
@@ -129,7 +130,7 @@ def test_auto_chooses_for_data(data, teacher):
     def chosen(env, **options):
         init = options.pop("init", None)
         config = RunConfig(agent=up.preset("auto", ""), env=env, options=RunOptions(), **options)
-        return chosen(config, resolve(CHOICE, None, None), init and init.agent).agent.name
+        return settling.chosen(config, resolve(CHOICE, None, None), init and init.agent).agent.name
 
     assert [chosen(data), chosen(without_rewards())] == ["iql", "bc"]
     assert [chosen(CHOICE, data=data), chosen(CHOICE, data=without_rewards())] == ["dqn", "sac"]
