@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.support import drive
-from upslope.nets.cnn import ConvNet, convolve, convolve_natively
+from upslope.nets.cnn import ConvNet, convolve_by_product, convolve_large_on_cpu, convolve_natively
 from upslope.nets.layers import Layers
 from upslope.nets.rnn import RNN
 
@@ -23,16 +23,17 @@ def shaken(params):
 
 @pytest.mark.parametrize(("size", "stride"), [(8, 4), (4, 2), (3, 1)])
 @pytest.mark.parametrize("filters", [2, 40])  # Sliced after the product, and before it.
-def test_both_forms_of_convolution_agree(size, stride, filters):
+@pytest.mark.parametrize("ours", [convolve_by_product, convolve_large_on_cpu])
+def test_the_forms_of_convolution_agree(size, stride, filters, ours):
     images, kernel = noise(2, 19, 22, 3), noise(size, size, 3, filters)
 
     def result(form):
         output, pull_back = jax.vjp(lambda *x: form(*x, stride), images, kernel)
         return output, *pull_back(jnp.cos(output))
 
-    results = (jax.jit(result, static_argnums=0)(f) for f in (convolve, convolve_natively))
-    for ours, native in zip(*results, strict=True):
-        np.testing.assert_allclose(ours, native, atol=1e-3)
+    results = (jax.jit(result, static_argnums=0)(f) for f in (ours, convolve_natively))
+    for value, native in zip(*results, strict=True):
+        np.testing.assert_allclose(value, native, atol=1e-3)
 
 
 @pytest.mark.parametrize("shape", [(5, 7, 1), (19, 17, 2), (43, 40, 1)])

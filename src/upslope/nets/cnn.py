@@ -16,6 +16,9 @@ from upslope.backend.matmul import matmul, multiplying_in
 from upslope.core.interfaces import Params
 from upslope.nets.layers import dense, init_dense, normalize_layer, with_norm
 
+_LARGE_IMAGE = 10_000
+"""With fewer numbers, copying slices costs little."""
+
 
 class Filter(NamedTuple):
     """One square convolution. `size` is a multiple of `stride`."""
@@ -60,12 +63,12 @@ def convolve_by_product(images: Array, kernel: Array, stride: int) -> Array:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
-def convolve_on_cpu(images: Array, kernel: Array, stride: int) -> Array:
+def convolve_large_on_cpu(images: Array, kernel: Array, stride: int) -> Array:
     """The native form for the value, which copies least, and products for the derivatives."""
     return convolve_natively(images, kernel, stride)
 
 
-@partial(convolve_on_cpu.defjvp, symbolic_zeros=True)
+@partial(convolve_large_on_cpu.defjvp, symbolic_zeros=True)
 def _derivative(stride: int, factors: tuple[Array, Array], changes: Any) -> tuple[Array, Array]:
     (images, kernel), (of_images, of_kernel) = factors, changes
     terms = [
@@ -78,10 +81,12 @@ def _derivative(stride: int, factors: tuple[Array, Array], changes: Any) -> tupl
 
 def convolve(images: Array, kernel: Array, stride: int) -> Array:
     """The convolution in whichever form is quicker on the platform."""
+    is_large = math.prod(images.shape[1:]) >= _LARGE_IMAGE
+    on_cpu: Any = convolve_large_on_cpu if is_large else convolve_by_product
     convolved: Array = jax.lax.platform_dependent(
         images,
         kernel,
-        cpu=lambda *factors: convolve_on_cpu(*factors, stride),
+        cpu=lambda *factors: on_cpu(*factors, stride),
         default=partial(convolve_natively, stride=stride),
     )
     return convolved
