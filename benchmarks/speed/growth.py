@@ -42,10 +42,9 @@ class Busy(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def workers_gain(_: str, seed: int) -> dict[str, float]:
-    """The speed with `env_workers` left to choose, over that with none."""
+    """The speed with two `env_workers`, over that with none."""
     one, two = (
-        timed_run(cartpole_ppo(), Busy, 4 * ROLLOUT, seed, env_workers=x)["value"]
-        for x in (0, None)
+        timed_run(cartpole_ppo(), Busy, 4 * ROLLOUT, seed, env_workers=x)["value"] for x in (0, 2)
     )
     return {"value": two / one}
 

@@ -28,7 +28,9 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 agent = up.A2C(num_envs=2, rollout_steps=8, hidden=(4,))
 options = {"eval_every": 64, "eval_episodes": 2, "compiled": sys.argv[1] == "compiled"}
 run = up.train(agent, "CartPole-v1", steps=64, progress=False, **options)
-weights = b"".join(x.tobytes() for x in jax.tree.leaves(parts_of(run.policy).snapshot))
+arrays = jax.tree.leaves(parts_of(run.policy).snapshot)
+assert all(jax.typeof(x) == jax.typeof(jax.device_get(x)) for x in arrays)
+weights = b"".join(x.tobytes() for x in arrays)
 print(json.dumps([lowered, [hashlib.md5(weights).hexdigest(), run.history[-1]["eval/return"]]]))
 """
 

@@ -1,8 +1,10 @@
 """The two process-wide JAX options that upslope sets, unless the user has set them."""
 
 import contextlib
+import copyreg
 import functools
 import os
+import pickle
 import re
 import stat
 import threading
@@ -15,6 +17,7 @@ import filelock
 import jax
 from jax.experimental import serialize_executable
 from jax.experimental.compilation_cache import compilation_cache
+from jax.experimental.layout import Layout
 
 from upslope.core.errors import UpslopeWarning
 
@@ -62,7 +65,9 @@ def compiled_and_serialized(lowered: Any) -> Any:
     compiled = lowered.compile()
     with contextlib.suppress(Exception):  # It has a callback, or was compiled on another thread.
         _lookup.stand_in = _lookup.hit
-        return serialize_executable.serialize(compiled)
+        if pickle.loads(pickle.dumps(kind := jax.typeof(0.0))) == kind:
+            return serialize_executable.serialize(compiled)
+    return None
 
 
 def _stamp(name: str) -> None:
@@ -108,10 +113,11 @@ def _is_private(folder: Path) -> bool:
 
 
 def _watch_reads(folder: Path) -> None:
-    """Two corrections, for which JAX has no public hook.
+    """Three corrections, for which JAX has no public hook.
 
-    After a damaged entry it would compile again at every start, and leave the entry. And a program
-    that it has loaded is serialized without its machine code, so the entry has to stand in.
+    After a damaged entry it would compile again at every start, and leave the entry. A program
+    that it has loaded is serialized without its machine code, so the entry has to stand in. And
+    pickling copies a singleton in each array type, so a loaded program's results would fit no loop.
     """
     from jax._src import compilation_cache as cache
 
@@ -138,6 +144,7 @@ def _watch_reads(folder: Path) -> None:
 
     cache.get_executable_and_time = load_or_remove  # type: ignore[assignment]
     pickler.persistent_id = persistent_id
+    copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
 
 
 def tidy_cache(folder: Path) -> None:
