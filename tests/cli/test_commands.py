@@ -217,3 +217,10 @@ def test_a_newcomers_slip_is_named(command, words, tmp_path, monkeypatch, capsys
     (tmp_path / "best.yaml").touch()
     assert main(command.split()) == 1
     assert words in "".join(capsys.readouterr())
+
+
+def test_check_blames_a_data_set_for_its_own_error(tmp_path, capsys):
+    data = up.collect(lambda _: 0, "CartPole-v1", episodes=2)
+    data.save(tmp_path / "pole")
+    assert main(["check", str(tmp_path / "pole"), "--sets", "absent"]) == 1
+    assert "The data set has an error" in capsys.readouterr().err

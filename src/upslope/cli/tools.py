@@ -1,4 +1,4 @@
-"""The commands around training."""
+"""The commands `check`, `collect`, `tune`, `report`, `record` and `export`."""
 
 import dataclasses
 import warnings
@@ -56,7 +56,8 @@ def run_check(arguments: Sequence[str]) -> None:
     parser.fields(CheckOptions(), "options")
     parser.fields(EncoderConfig(), "as an agent would have them", only=["ignore", "sets"])
     given = with_objects(parser.read(arguments))
-    if names_data(source := given.pop("source")):
+    source = given.pop("source")
+    if is_data := names_data(source):
         env = {name: given.pop(name, None) for name in ("env", "env_kwargs")}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* are terminated at step")  # It is a finding.
@@ -66,7 +67,8 @@ def run_check(arguments: Sequence[str]) -> None:
     checkup = check(source, **given)
     print(checkup)
     if not checkup.ok:
-        raise UpslopeError("The environment has an error, which is named above.")
+        what = "data set" if is_data else "environment"
+        raise UpslopeError(f"The {what} has an error, which is named above.")
 
 
 def run_collect(arguments: Sequence[str]) -> None:
