@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from upslope.addons.listing import NAMED, settings_of
-from upslope.cli.parser import Parser, parse_yaml
+from upslope.cli.parser import Parser, flag_for, parse_yaml
 from upslope.config.convert import plain_name
 from upslope.core.errors import UpslopeError, brief
 
@@ -14,8 +14,8 @@ from upslope.core.errors import UpslopeError, brief
 def add(parser: Parser) -> None:
     for name, kind in NAMED.items():
         settings = ", ".join(field.name for field in dataclasses.fields(kind))
-        flag = name.replace("_", "-")
-        doc = f"Add up.{kind.__name__}, as in --{flag} {kind.example}. Settings: {settings}."
+        flag = flag_for(name)
+        doc = f"Add up.{kind.__name__}, as in {flag} {kind.example}. Settings: {settings}."
         parser.flag(name, doc, "NAME=VALUE", nargs="*", action="extend")
 
 
@@ -40,12 +40,12 @@ def _parsed(name: str, text: str) -> Any:
         return {}
     if text.startswith("{"):
         return parse_yaml(name, text)
-    flag = name.replace("_", "-")
+    flag = flag_for(name)
     stray, *parts = re.split(r"(?<![\w-])([\w-]+)=", text)
     if stray or not parts:
         raise UpslopeError(
-            f"--{flag} takes settings such as {NAMED[name].example}, not {brief(text)}."
+            f"{flag} takes settings such as {NAMED[name].example}, not {brief(text)}."
         )
     if re.search(r"\s[\w./-]+\s+[A-Z]\S*-v\d+$", text):
-        raise UpslopeError(f"--{flag} took the agent and the environment too. Put them first.")
+        raise UpslopeError(f"{flag} took the agent and the environment too. Put them first.")
     return {key: value.strip(" ,") for key, value in zip(parts[::2], parts[1::2], strict=True)}

@@ -45,6 +45,10 @@ def add_evaluation_flags(parser: Parser) -> None:
     parser.flag("eval_reset_options", "The options of every reset in evaluations.", "YAML")
 
 
+def add_addons_flag(parser: Parser) -> None:
+    parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
+
+
 def add_teams_flag(parser: Parser) -> None:
     example = "'{red: [red_0, red_1], blue: {agents: [blue_0], player: random}}'"
     parser.flag("teams", f"In a game, who shares a policy or is fixed, as in {example}.", "YAML")
@@ -73,7 +77,7 @@ def columns_of(given: dict[str, Any]) -> Any:
 
 
 def create_devices(arguments: Sequence[str]) -> None:
-    """Call this before a user's file is imported, since that may compute something with JAX."""
+    """Create the CPU devices of `--devices`, before importing a user's file can start JAX."""
     words = [part for word in arguments for part in word.split("=", 1)]
     for flag, count in itertools.pairwise(words):
         if flag.lower() == "--devices":
@@ -81,7 +85,7 @@ def create_devices(arguments: Sequence[str]) -> None:
 
 
 def with_objects(given: dict[str, Any]) -> dict[str, Any]:
-    """Flags with the values that text cannot be. Only the command line may name code to import."""
+    """Parse the flags that hold YAML, and import the code that flags name. Files never may."""
     for name in given.keys() & {*ARGUMENTS, "space", "columns", "teams"}:
         given[name] = parse_yaml(name, given[name])
     if given.get("sets", "").lstrip().startswith(("{", "[")):
@@ -127,7 +131,7 @@ def environment_of(policy: Policy, given: Mapping[str, Any]) -> tuple[Any, Any]:
 
 
 def new_folder(config: RunConfig, prefix: str = "") -> Path:
-    """A short name that is legal on every system. The config keeps the real id."""
+    """An unused folder under runs/, with a short name that is legal on every system."""
     name = "map" if grid_task.is_map(config.env) else serialization.short_name(config.env)
     name = "data" if config.is_offline else name
     env = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40]

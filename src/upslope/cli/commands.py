@@ -1,4 +1,4 @@
-"""The commands."""
+"""The commands `train`, `resume`, `eval` and `list`."""
 
 import dataclasses
 import json
@@ -15,6 +15,7 @@ from upslope.cli.arguments import (
     DATA,
     ENV,
     QUIET,
+    add_addons_flag,
     add_code_flags,
     add_columns_flag,
     add_environment_flags,
@@ -32,7 +33,7 @@ from upslope.cli.arguments import (
     taken,
     with_objects,
 )
-from upslope.cli.parser import Parser
+from upslope.cli.parser import Parser, flag_for
 from upslope.core.errors import UpslopeError, UpslopeWarning
 from upslope.data.dataset import names_data
 from upslope.envs import bsuite, grid_task
@@ -58,6 +59,7 @@ _DERIVED = (
     ("env", "compiled"),
     ("eval_every", "eval_share"),
 )
+"""Pairs of a setting and another whose recorded value was worked out from it."""
 _SCORES = {
     "training": "episode/return",
     "evaluation": "eval/return",
@@ -82,7 +84,7 @@ def run_train(arguments: Sequence[str]) -> None:
     add_environment_flags(parser)
     add_evaluation_flags(parser)
     add_teams_flag(parser)
-    parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
+    add_addons_flag(parser)
     addon_flags.add(parser)
     parser.flag("quiet", QUIET, action="store_true")
     parser.fields(RunOptions(), "run options")
@@ -100,7 +102,7 @@ def run_train(arguments: Sequence[str]) -> None:
     given |= addon_flags.read(given, values)
     for name, value in values.items():
         if name not in given:
-            check_no_recorded_code(value, name, f"--{name.replace('_', '-')} on the command line.")
+            check_no_recorded_code(value, name, f"{flag_for(name)} on the command line.")
     for name, derived in _DERIVED:
         if given.get(name, values.get(name)) != values.get(name) and name in values:
             values.pop(derived, None)  # It was worked out for the value that is being replaced.
@@ -131,7 +133,7 @@ def run_resume(arguments: Sequence[str]) -> None:
     add_evaluation_flags(parser)
     add_teams_flag(parser)
     add_code_flags(parser)
-    parser.flag("addons", "An add-on, or a list of them, from your own file.", "FILE.py:NAME")
+    add_addons_flag(parser)
     parser.flag("quiet", QUIET, action="store_true")
     parser.fields(
         RunOptions(),
@@ -205,7 +207,7 @@ def run_eval(arguments: Sequence[str]) -> None:
 
 def _print_estimates(given: dict[str, Any], options: dict[str, Any]) -> None:
     for name in given.keys() & {"env", "env_kwargs", "reset_options", "player"}:
-        raise UpslopeError(f"--{name.replace('_', '-')} has no effect with --data. Leave it out.")
+        raise UpslopeError(f"{flag_for(name)} has no effect with --data. Leave it out.")
     policies = dict(saved_policies(given))
     first = next(iter(policies.values()))
     spaces = {"observation_space": first.observation_space, "action_space": first.action_space}

@@ -35,7 +35,7 @@ class Parser(argparse.ArgumentParser):
         self, name: str, doc: str, metavar: str = "VALUE", group: Any = None, **how: Any
     ) -> None:
         """Add `--name`. Several agents may declare the same one."""
-        flag = f"--{name.replace('_', '-')}"
+        flag = flag_for(name)
         if flag not in self._flags:
             self._flags.add(flag)
             self._joined |= set() if how.get("action") == "append" else {name}
@@ -102,13 +102,18 @@ class Parser(argparse.ArgumentParser):
         if flag == "--env":
             self.error("unknown flag --env")
         if ours := OTHER_LIBRARIES.get(flag[2:].replace("-", "_")):
-            meant = " or ".join(repr(f"--{name.replace('_', '-')}") for name in ours)
+            meant = " or ".join(repr(flag_for(name)) for name in ours)
             raise UpslopeError(f"Unknown flag {word!r}. Did you mean {meant}?")
         for name, kind in NAMED.items():
             if (key := flag[2:].replace("-", "_")) in kind.__dataclass_fields__:
-                meant = f"--{name.replace('_', '-')}"
+                meant = flag_for(name)
                 raise UpslopeError(f"Unknown flag {word!r}. Did you mean '{meant} {key}=...'?")
         raise unknown_name("flag", flag, self._flags)
+
+
+def flag_for(name: str) -> str:
+    """A setting's name as a flag: `--env-kwargs` for `env_kwargs`."""
+    return f"--{name.replace('_', '-')}"
 
 
 def parse_yaml(name: str, text: str) -> Any:
@@ -123,7 +128,7 @@ def parse_yaml(name: str, text: str) -> Any:
             config_file.check_unambiguous(value)
         return config_file.as_text(value)
     except UpslopeError as error:
-        raise UpslopeError(f"--{name.replace('_', '-')}: {error}") from None
+        raise UpslopeError(f"{flag_for(name)}: {error}") from None
 
 
 def shown(default: Any) -> str:
