@@ -111,18 +111,18 @@ def build(agent: AgentConfig, spaces: Spaces, addons: Sequence[Addon] = ()) -> B
     is_ours = is_built_in(type(agent)) and is_built_in(type(agent.member))
     is_ours &= not any(map(callable, structure.values().values()))
     patched = patches.count()
-    built = _build_once(structure, spaces, patched) if is_ours else structure.build(spaces)
+    result = _build_once(structure, spaces, patched) if is_ours else structure.build(spaces)
     if addons:
-        built = built.with_addons(addons)
+        result = result.with_addons(addons)
         starts = {name: np.float32(x.start) for name, x in all_schedules(agent, addons).items()}
-        jax.eval_shape(built.init, as_key(np.zeros(2, np.uint32)), starts)  # Raises if unsound.
-    return built
+        jax.eval_shape(result.init, as_key(np.zeros(2, np.uint32)), starts)  # Raises if unsound.
+    return result
 
 
 def built(
     agent: AgentConfig, spaces: Spaces, addons: Sequence[Addon] = (), game: Game | None = None
 ) -> Any:
-    """`build`, or for a game `build_joint`."""
+    """The agent from `build`, or for a game the `JointAgent` from `build_joint`."""
     return build_joint(agent, game, spaces, addons) if game else build(agent, spaces, addons)
 
 
@@ -156,7 +156,11 @@ def build_joint(
 
 
 def team_settings(agent: AgentConfig, game: Game, view: TeamView) -> AgentConfig:
-    """A team has a column for each stream. Smaller teams have longer ones, to hold as many rows."""
+    """The agent's settings for one team of a game.
+
+    Its rollouts have a column for each member in each game. Smaller teams have longer rollouts, so
+    that all hold as many rows.
+    """
     values, sizes = agent.values(), [len(members) for _, members in game.teams]
     unit, size = math.lcm(*sizes), len(view.members)
     rows = unit * math.ceil(values["rollout_steps"] * max(sizes) / unit)

@@ -99,7 +99,7 @@ def _in_branch(function: Callable[[Any], Any], x: Any) -> Any:
 def _recomputed(function: Callable[..., Any], mode: Mode | None, prevent_cse: bool = True) -> Any:
     if mode is None:
         return function
-    policy = _POLICIES[one_of("rematerialisation mode", mode, _POLICIES)]
+    policy = _POLICIES[one_of("rematerialization mode", mode, _POLICIES)]
     return jax.checkpoint(function, policy=policy, prevent_cse=prevent_cse)
 
 

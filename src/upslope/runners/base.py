@@ -105,7 +105,7 @@ class Runner(Protocol):
         """Compile, and open whatever `advance` needs. Each resume meets new episodes."""
 
     def reschedule(self, schedules: "Schedules") -> None:
-        """Use these from the next `advance` on."""
+        """Use these schedules from the next `advance` on."""
 
     def call(self, index: int, request: EnvCall) -> list[Any]:
         """Apply a request to the training environments of the seed at this index."""
@@ -192,29 +192,29 @@ class DonatingJit:
 
     def __call__(self, state: RunState, *arguments: Any) -> Any:
         """Run the function, which leaves `state` spent."""
-        return self._program.jitted(*_apart(state), *arguments)
+        return self._program.jitted(*_split_replay(state), *arguments)
 
     def compile(self, state: RunState, *arguments: Any) -> "Donating":
-        return Donating(self._program.compile(*_apart(state), *arguments))
+        return Donating(self._program.compile(*_split_replay(state), *arguments))
 
     def trace(self, state: RunState, *arguments: Any) -> Any:
-        return self._program.jitted.trace(*_apart(state), *arguments)
+        return self._program.jitted.trace(*_split_replay(state), *arguments)
 
     def lower(self, state: RunState, *arguments: Any) -> Any:
         return self.trace(state, *arguments).lower()
 
 
 class Donating:
-    """A `DonatingJit` for arguments of one form."""
+    """A `DonatingJit` that has been compiled for arguments of certain shapes."""
 
     def __init__(self, executable: Executable) -> None:
         self._executable, self.wait = executable, executable.wait
 
     def __call__(self, state: RunState, *arguments: Any) -> Any:
-        return self._executable(*_apart(state), *arguments)
+        return self._executable(*_split_replay(state), *arguments)
 
 
-def _apart(state: RunState) -> tuple[Any, RunState]:
+def _split_replay(state: RunState) -> tuple[Any, RunState]:
     return state.replay, state._replace(replay=None)
 
 

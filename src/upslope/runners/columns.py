@@ -1,8 +1,9 @@
 """Full columns of a rollout, from environments that do not all make a transition at every step.
 
 Each column takes whole episodes, so hidden states and traces stay true. A column that has run dry
-takes the next episode of an environment that is ahead, so that no transition is dropped. One gains
-a step for each reset of the others, and its backlog is shared out when its episode ends.
+takes the next episode of an environment that is ahead, so that no transition is dropped. An
+environment gains a step for each reset of the others, and its backlog is shared out when its
+episode ends.
 """
 
 import itertools
@@ -40,7 +41,7 @@ class Columns:
         self._open = [_Episode(env) for env in range(size)]
         self._reading = list(self._open)
         self._waiting: dict[_Episode, None] = {}
-        """Those that no column has begun, oldest first."""
+        """The episodes that no column has begun, oldest first."""
         self._waiting_by_env: list[list[_Episode]] = [[] for _ in range(size)]
         self._columns: list[list[tuple[Row, int]]] = [[] for _ in range(size)]
         self._rows = 0

@@ -28,15 +28,15 @@ _METRICS = {RETURN: "episode/return/", DECISIONS: "episode/decisions/", INFO: "i
 
 
 class GameRunner:
-    """Seeds take turns. `copy_steps` is the period of the copies for any pool of opponents."""
+    """Seeds take turns. In self-play the pool gets a copy of the policy every `period_steps`."""
 
     longest_chunk, chunk_seconds = 1, base.CHUNK_SECONDS
 
     def __init__(
-        self, agent: JointSpec, open_source: OpenSource, schedules: Schedules, copy_steps: int
+        self, agent: JointSpec, open_source: OpenSource, schedules: Schedules, period_steps: int
     ) -> None:
         self._agent, self._open_source, self._schedules = agent, open_source, schedules
-        self._copy_steps, self._with_copy = copy_steps, jit(agent.with_copy)
+        self._period_steps, self._with_copy = period_steps, jit(agent.with_copy)
         self._start = jit(functools.partial(base.start_state, agent))
         self._learn = {name: programs_for(team).learn for name, team in agent.teams.items()}
         self._seeds: list[tuple[Source, dict[str, Streams]]] = []
@@ -91,7 +91,7 @@ class GameRunner:
                 raise UpslopeError(f"No learning agent has had a turn in {idle:,} steps.")
             parts += [{_renamed(name): x for name, x in measures.items()}, self._outcomes(joint)]
         collected = time.perf_counter()
-        state, measures = self._learned(state, ready[0], streams[ready[0]].take())
+        state, measures = self._update_team(state, ready[0], streams[ready[0]].take())
         seen = {
             x: y | streams[x].saw_masks for x, y in jax.device_get(state.agent.saw_masks).items()
         }
@@ -105,7 +105,9 @@ class GameRunner:
         }
         return Chunk(state, base.joined([*parts, measures]), seconds_by_part)
 
-    def _learned(self, state: RunState, name: str, rollout: Rollout) -> tuple[RunState, Measures]:
+    def _update_team(
+        self, state: RunState, name: str, rollout: Rollout
+    ) -> tuple[RunState, Measures]:
         joint, replays = state.agent, state.replay
         own = state._replace(agent=joint.teams[name], replay=replays and replays[name])
         own, metrics, _, finite = self._learn[name](own, rollout, self._schedules)
@@ -113,7 +115,7 @@ class GameRunner:
         if not finite:
             raise base.divergence_error(steps)
         joint = joint._replace(teams=joint.teams | {name: own.agent})
-        if joint.pool and steps % self._copy_steps < rollout.reward.size:
+        if joint.pool and steps % self._period_steps < rollout.reward.size:
             joint = self._with_copy(joint)
         state = own._replace(agent=joint, replay=replays and replays | {name: own.replay})
         suffix = f"/{name}" * (len(self._learn) > 1)

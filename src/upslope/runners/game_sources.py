@@ -39,12 +39,15 @@ class Source(Protocol):
 
 
 OpenSource = Callable[[contextlib.ExitStack, int], Callable[[int, int, int], Source]]
-"""From a stack and the number of seeds, to what opens a seed's at an iteration after resumes."""
+"""`(exit_stack, number_of_seeds)` gives a function `(seed, iteration, resumes) -> Source`."""
 
 
 @dataclass(frozen=True)
 class Part:
-    """A few joint steps. Play stops only after a whole part, whose rest goes to a later rollout."""
+    """The joint agent as a collector sees it, with short rollouts that are called parts.
+
+    Play stops only after a whole part. Steps that a team does not need yet go to a later rollout.
+    """
 
     agent: JointSpec
     info_keys = ()

@@ -40,17 +40,15 @@ class StackedSeeds:
         return RunState(*jax.tree.map(lambda *x: jnp.stack(x), *(x.detached() for x in states)))
 
     def unstack(self, stack: RunState) -> Sequence[RunState]:
-        """All but the replay buffer comes to the host in one transfer."""
+        """Each seed's state. All but the replay buffer comes to the host in one transfer."""
         fetched = jax.device_get(stack._replace(replay=None))
-        self._stack, self._states = (
-            stack,
-            [
-                jax.tree.map(operator.itemgetter(i), fetched)._replace(
-                    replay=jax.tree.map(lambda x, i=i: _Slice(x, i), stack.replay)
-                )
-                for i in range(len(stack.root_key))
-            ],
-        )
+        self._states = [
+            jax.tree.map(operator.itemgetter(i), fetched)._replace(
+                replay=jax.tree.map(lambda x, i=i: _Slice(x, i), stack.replay)
+            )
+            for i in range(len(stack.root_key))
+        ]
+        self._stack = stack
         return self._states
 
 

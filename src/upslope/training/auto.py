@@ -62,9 +62,9 @@ class Auto(AgentConfig):
         has_rewards: bool | None = None,
         needs_actor: bool = False,
     ) -> Choice:
-        """The same inputs give the same choice on every machine.
+        """The choice for one agent's environment, which is the same on every machine.
 
-        `steps` is `None` for a budget of minutes, and `has_rewards` if there are no data.
+        `steps` is `None` for a budget of minutes. `has_rewards` is `None` if there are no data.
         """
         layout = self.given.get("image_layout", "auto")
         has_images = any(layout_of(leaf, layout) for leaf in spaces.observation.leaves)

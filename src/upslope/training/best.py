@@ -11,7 +11,7 @@ from upslope.logging.metrics import Row
 
 
 class BestPolicies(dict[int, Policy]):
-    """By seed. Only a policy whose evaluation is within the cost `limits` counts."""
+    """The best policy by seed. Only one whose evaluation is within the cost `limits` counts."""
 
     def __init__(
         self, limits: Mapping[str, float], folder: RunFolder | None, *, is_stale: bool

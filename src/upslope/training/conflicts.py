@@ -1,22 +1,25 @@
 """The options of a run that its environment rules out."""
 
-from typing import Any
-
 from upslope.core.errors import UpslopeError
 from upslope.envs.spec import EnvSpec
 from upslope.learning.addon import BonusAddon
 from upslope.runners.ray.config import Layout
+from upslope.training.run_config import RunConfig
 
 
-def check_conflicts(config: Any, env_spec: EnvSpec) -> None:
-    """Raise if a `RunConfig` asks for what its environment, or the lack of one, rules out."""
+def check_conflicts(config: RunConfig, env_spec: EnvSpec) -> None:
+    """Raise if a config asks for what its environment, or the lack of one, rules out."""
     if config.is_offline or config.agent.is_offline:
         _check_offline(config)
     else:
         _check_online(config, env_spec)
 
 
-def _check_online(config: Any, env_spec: EnvSpec) -> None:
+def _evaluates(config: RunConfig) -> bool:
+    return config.options.evaluates or config.has_own_evaluation
+
+
+def _check_online(config: RunConfig, env_spec: EnvSpec) -> None:
     options, num_envs = config.options, config.agent.values()["num_envs"]
     advice = "or pass the environment's class or a factory."
     if env_spec.count and num_envs not in (None, env_spec.count):
@@ -42,7 +45,7 @@ def _check_online(config: Any, env_spec: EnvSpec) -> None:
     if env_spec.only_one:
         _require_one_env(config, env_spec.only_one)
     if (layout := config.layout) and env_spec.count:
-        _require_room_for(layout, env_spec)
+        _require_ray_can_clone(layout, env_spec)
     episodic = [x.label for x in config.addons if isinstance(x, BonusAddon) and x.stored_fields]
     if episodic and layout and layout.lags:
         raise UpslopeError(
@@ -54,10 +57,9 @@ def _check_online(config: Any, env_spec: EnvSpec) -> None:
             f"seeds={options.seeds} needs an environment for each seed, and an instance is "
             f"never cloned. Run one seed, {advice}"
         )
-    evaluates = options.evaluates or config.has_own_evaluation
     if (
         env_spec.is_borrowed
-        and evaluates
+        and _evaluates(config)
         and (config.eval_env is None or config.eval_env is config.env)
     ):
         raise UpslopeError(
@@ -66,16 +68,14 @@ def _check_online(config: Any, env_spec: EnvSpec) -> None:
         )
 
 
-def _require_one_env(config: Any, reason: str) -> None:
+def _require_one_env(config: RunConfig, reason: str) -> None:
     """Each worker is a process of its own, and so can hold one environment."""
     options, most = config.options, max(1, config.processes)
     num_envs, is_here = config.agent.values()["num_envs"], not config.processes
     needs = {
         f"num_envs={num_envs}": num_envs not in (None, most),
         f"seeds={options.seeds}": is_here and options.seeds > 1,
-        "eval_every": is_here
-        and (options.evaluates or config.has_own_evaluation)
-        and config.eval_env is None,
+        "eval_every": is_here and _evaluates(config) and config.eval_env is None,
         "tensorboard": is_here and set(options.tensorboard_details) - {"weights"},
     }
     for name in (name for name, is_needed in needs.items() if is_needed):
@@ -86,7 +86,7 @@ def _require_one_env(config: Any, reason: str) -> None:
         )
 
 
-def _require_room_for(layout: Layout, env_spec: EnvSpec) -> None:
+def _require_ray_can_clone(layout: Layout, env_spec: EnvSpec) -> None:
     if env_spec.is_borrowed:
         raise UpslopeError(
             "An instance is never cloned, so it cannot go to Ray's workers. Pass the environment's "
@@ -99,7 +99,7 @@ def _require_room_for(layout: Layout, env_spec: EnvSpec) -> None:
         )
 
 
-def _check_offline(config: Any) -> None:
+def _check_offline(config: RunConfig) -> None:
     name, options = config.agent.name, config.options
     if not config.agent.is_offline:
         raise UpslopeError(
@@ -118,7 +118,7 @@ def _check_offline(config: Any) -> None:
     }
     for option in (x for x in given if given[x]):
         raise UpslopeError(f"{option} is for environments, and {name} steps none. Leave it out.")
-    if config.eval_env is None and (options.evaluates or config.has_own_evaluation):
+    if config.eval_env is None and _evaluates(config):
         raise UpslopeError(
             "Evaluations in a run play an environment. Give eval_env, or afterwards estimate the "
             "policy's value with up.evaluate(policy, data)."

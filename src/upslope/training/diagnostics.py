@@ -39,7 +39,7 @@ class Diagnostics:
     """Weights, gradients, activations and predicted frames. Of a team, the first member's."""
 
     def __init__(self, config: RunConfig, env_spec: EnvSpec, kinds: Collection[str]) -> None:
-        # Rematerialisation changes no value, and would hide layers inside loops.
+        # Rematerialization changes no value, and would hide layers inside loops.
         self._agent = build(config.agent.changed(remat=None), env_spec.spaces, config.all_addons)
         self._env_spec, self._acts = env_spec, set(kinds) != {"weights"} and not config.is_offline
         self._act = collect_loop.jit_act(self._agent.actor, self._agent.spaces)
@@ -66,7 +66,7 @@ class Diagnostics:
         self._batches.close()
 
     def _collector(self, seed: int) -> collect_loop.Collector:
-        """Its episodes continue from one call to the next, or only their starts would be seen."""
+        """A seed's collector. It is kept between calls, or only episodes' starts would be seen."""
         if seed not in self._collectors:
             batch = self._env_spec.open(self._agent.rollout_shape[1])
             self._batches.callback(batch.close)

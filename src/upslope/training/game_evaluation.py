@@ -1,4 +1,4 @@
-"""The evaluations of a run on a game. Where returns cancel, each side meets random play instead."""
+"""The evaluations of a run on a game. In a zero-sum game, each side plays random opponents."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from upslope.core.game import OUTCOMES
 from upslope.envs.spec import EnvSpec
 from upslope.inference.policy_data import PolicyData
 from upslope.logging.metrics import Row
-from upslope.training.games import returns_cancel, self_play_in
+from upslope.training.games import returns_cancel
 from upslope.training.periodic_evaluation import PeriodicEvaluator
 from upslope.training.run_config import RunConfig
 from upslope.training.run_options import RunOptions
@@ -19,7 +19,7 @@ from upslope.training.setup import against_random
 
 
 def evaluator_for(config: RunConfig, env_spec: EnvSpec, eval_spec: EnvSpec) -> PeriodicEvaluator:
-    """A run's evaluator, of whichever kind."""
+    """The evaluator for a run on a single agent's environment or on a game."""
     options, is_separate = config.options, eval_spec is not env_spec
     if not config.game:
         limits = config.cost_limits
@@ -29,7 +29,7 @@ def evaluator_for(config: RunConfig, env_spec: EnvSpec, eval_spec: EnvSpec) -> P
         eval_spec,
         functools.partial(against_random, config, env_spec),
         is_separate=is_separate,
-        is_self_play=bool(self_play_in(config)),
+        is_self_play=bool(config.self_play),
     )
 
 
@@ -74,7 +74,7 @@ class GameEvaluator(PeriodicEvaluator):
         steps, by_side, found = 0, list[Row](), {}
         for side in self._game.sides:
             allowed = (most_steps - steps) / (len(self._game.sides) - len(by_side))
-            row, result = self._side(side).scored(trained, allowed, stopping)
+            row, result = self._side(side).score_with_episodes(trained, allowed, stopping)
             steps += row["eval/steps"]
             if result is None or not len(result.returns):
                 return row | {"eval/steps": steps}

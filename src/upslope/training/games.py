@@ -2,53 +2,36 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from upslope.addons.self_play import SelfPlay
 from upslope.core.errors import UpslopeError
 from upslope.core.game import Game
 from upslope.inference.policy_data import PolicyData
 from upslope.logging.metrics import Row
-from upslope.runners.ray.config import Layout
+from upslope.training.run_config import RunConfig
 
-_COPY_STEPS_IN_TIME = 50_000
-
-
-def self_play_in(config: Any) -> SelfPlay | None:
-    return next((x for x in config.addons if isinstance(x, SelfPlay)), None)
+_COPY_PERIOD_STEPS = 50_000
+"""For a run with a budget of minutes, whose total steps are not known."""
 
 
-def copy_steps(config: Any) -> int:
-    """The steps between the copies of a `RunConfig`'s pool."""
-    self_play, steps = self_play_in(config), config.options.schedule_steps or config.options.steps
-    if self_play and (self_play.period_steps or steps):
-        return self_play.period_steps or math.ceil(steps / (2 * self_play.pool))
-    return _COPY_STEPS_IN_TIME
+def copy_period_steps(config: RunConfig) -> int:
+    """The steps between copies of the policy into self-play's pool of opponents."""
+    self_play, steps = config.self_play, config.options.schedule_steps or config.options.steps
+    if self_play and self_play.period_steps:
+        return self_play.period_steps
+    return math.ceil(steps / (2 * self_play.pool)) if self_play and steps else _COPY_PERIOD_STEPS
 
 
-def game_layout(config: Any) -> Layout:
-    """Workers always keep in step, whatever the agent's usual mode."""
-    ray, seeds = config.options.ray, config.options.seeds
-    if ray.mode not in (None, "sync"):
-        raise UpslopeError(
-            "In a game, teams learn in turn from the play of their latest policies, so Ray runs "
-            f"only in the mode sync, not {ray.mode}. Leave the mode out."
-        )
-    layout: Layout = ray.changed(mode="sync").layout(config.agent, seeds)
-    return layout
-
-
-def check_game(config: Any, game: Game | None) -> None:
-    """Raise if a `RunConfig` asks for what a game, or the lack of one, rules out."""
+def check_game(config: RunConfig, game: Game | None) -> None:
+    """Raise if a config asks for what a game, or the lack of one, rules out."""
     if game is None:
         if config.teams:
             raise UpslopeError("teams is for a multi-agent game, and this is none. Leave it out.")
         return
     if not game.teams:
         raise UpslopeError("Every agent is fixed, so none would learn. To play them, use evaluate.")
-    if self_play_in(config) and len(game.learners) < 2:
+    if config.self_play and len(game.learners) < 2:
         raise UpslopeError("SelfPlay needs at least two learning agents, to play each other.")
     options = config.options
     refused = {
@@ -62,7 +45,7 @@ def check_game(config: Any, game: Game | None) -> None:
             raise UpslopeError(f"A multi-agent game cannot take {name}: {reason}.")
 
 
-def check_game_init(config: Any, init: PolicyData) -> None:
+def check_game_init(config: RunConfig, init: PolicyData) -> None:
     """A game starts only from a joint policy of its own teams and networks."""
     if not (config.game or init.game):
         return
@@ -85,7 +68,7 @@ def returns_cancel(rows: Sequence[Row], game: Game) -> bool:
 
 
 def game_warnings(rows: Sequence[Row], game: Game) -> Iterator[str]:
-    """What a seed's rows show to be amiss at the end of a run."""
+    """The warnings at the end of a run on a game, from one seed's rows."""
     names = set[str]().union(*rows)
     if returns_cancel(rows, game) and "eval/return" not in names:
         yield (

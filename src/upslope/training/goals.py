@@ -74,7 +74,7 @@ def _bound(addon: Hindsight, spaces: Spaces, env_spec: EnvSpec | None) -> Hindsi
     blank = np.zeros((2, *leaf.shape), leaf.stored)
     achieved, *desired, rewards = _real_steps(env_spec) if env_spec else (blank, blank, None)
     try:
-        functions = _working(functions, leaf, achieved, desired[0])
+        functions = _batched_if_sound(functions, leaf, achieved, desired[0])
         found = np.array([_rewards(functions, leaf, achieved, x) for x in desired])
     except Exception as error:
         who = "compute_reward or compute_terminated, given two goals and an empty info,"
@@ -122,12 +122,16 @@ def _real_steps(env_spec: EnvSpec) -> tuple[Any, ...]:
     return tuple(map(np.concatenate, zip(*rows, strict=True)))
 
 
-def _working(functions: GoalFunctions, leaf: Leaf, achieved: Any, desired: Any) -> GoalFunctions:
+def _batched_if_sound(
+    functions: GoalFunctions, leaf: Leaf, achieved: Any, desired: Any
+) -> GoalFunctions:
     """Batches are used only if they give what single rows give, on the goal and off it."""
     if functions.is_traced:
         return functions
-    goals = np.concatenate([achieved, desired, achieved[:1]]), np.concatenate([desired] * 2)
-    goals = goals[0], np.concatenate([goals[1], achieved[:1]])
+    goals = (
+        np.concatenate([achieved, desired, achieved[:1]]),
+        np.concatenate([desired, desired, achieved[:1]]),
+    )
     by_row = dataclasses.replace(functions, takes_batches=False)
     batched, single = (_attempt(x, leaf, goals) for x in (functions, by_row))
     is_sound = batched is not None and (single is None or np.allclose(batched, single))

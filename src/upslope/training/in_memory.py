@@ -15,6 +15,8 @@ from upslope.training.run_config import RunConfig
 
 
 class InMemory(NamedTuple):
+    """A finished run's config and state."""
+
     config: RunConfig
     spaces: Spaces
     positions: Sequence[SeedState]
@@ -39,7 +41,7 @@ class InMemory(NamedTuple):
 
 
 def compact(seed_state: SeedState) -> SeedState:
-    """Without the empty rows of a replay buffer that is mostly empty."""
+    """A seed's state without the unused rows of its replay buffer, if those are most of it."""
     state = seed_state.state
     if state.is_spent:
         return seed_state

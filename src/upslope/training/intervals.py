@@ -23,7 +23,7 @@ class Intervals:
     checkpoint_every: int | None
     _: KW_ONLY
     steps_in_time: int = ENDLESS
-    """Those that the budget of minutes allows, at the pace so far."""
+    """The steps that the budget of minutes allows, at the pace so far."""
     keeps_span: bool = False
     """Whether schedules span `schedule_steps` whatever the clock says."""
     evaluates_last: bool = False

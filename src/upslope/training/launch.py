@@ -156,25 +156,19 @@ class _Session:
                     display.note(f"Saved at step {trainer.steps:,}. Go on with: {hint}")
 
     def _begin(self, earlier: Run | None, *, resuming: bool) -> None:
-        trainer, kept = self._trainer, None
+        trainer, folder, kept = self._trainer, self._folder, None
         if earlier:
             kept = kept_by(earlier)
             trainer.history += earlier.history
             trainer.best |= kept.best
             self._resumes = kept.resumes + 1
-        elif self._folder and resuming:
-            self._resumes = self._folder.count_resume()
+        elif folder and resuming:
+            self._resumes = folder.count_resume()
         trainer.begin(self._setup.warm_start, self._resumes, kept)
-        if resuming:
-            folder = self._folder
-            before = (
-                kept.config.options.values()
-                if kept
-                else read_config(folder.path / CONFIG)
-                if folder
-                else {}
-            )
-            _finish_resuming(trainer, folder, self._display, before)
+        if kept:
+            _finish_resuming(trainer, folder, self._display, kept.config.options.values())
+        elif folder and resuming:
+            _finish_resuming(trainer, folder, self._display, read_config(folder.path / CONFIG))
 
     def result(self) -> Run:
         trainer = self._trainer
@@ -193,10 +187,9 @@ class _Session:
     def attach_run(self, error: BaseException) -> None:
         """Set `error.run` to the run so far, and add advice to the error's message."""
         config, trainer, advice = self._config, self._trainer, []
-        if isinstance(error, CrashError) and self._setup.env_spec.make:
-            is_unused = not config.options.env_restarts and trainer.positions
-            if is_unused:
-                advice.append("env_restarts=N restarts a crashed environment, up to N times.")
+        can_restart = isinstance(error, CrashError) and self._setup.env_spec.make
+        if can_restart and not config.options.env_restarts and trainer.positions:
+            advice.append("env_restarts=N restarts a crashed environment, up to N times.")
         if trainer.has_learned and len(trainer.positions) == config.options.seeds:
             error.run = self.result()  # type: ignore[attr-defined]
             advice.append(
@@ -227,12 +220,12 @@ class _Session:
         for seed_state in trainer.positions:
             if not (rows := trainer.rows_of(seed_state.seed)):
                 continue
-            was_trained = config.init is not None or self._setup.warm_start.clones
-            # A limit may well lower the return, and so may an opponent that learns.
-            found = [final_checks.lack_of_progress(rows, num_envs, was_trained=was_trained)] * (
-                not (config.cost_limits or config.is_offline or config.game)
-            )
-            found += game_warnings(rows, config.game) if config.game else []
+            found: list[str | None] = []
+            if config.game:  # An opponent that learns may well lower the return.
+                found += game_warnings(rows, config.game)
+            elif not (config.cost_limits or config.is_offline):  # So may a cost limit.
+                was_trained = config.init is not None or self._setup.warm_start.clones
+                found.append(final_checks.lack_of_progress(rows, num_envs, was_trained=was_trained))
             found += [text for addon in config.addons for text in addon.final_warnings(rows)]
             if is_greedy and (score := rows[-1].get("eval/return")) is not None:
                 found += greedy_shortfall(score, final_checks.recent_returns(rows), "eval_sample")
@@ -274,7 +267,10 @@ class _Session:
         return CallbackRow(row, envs, functools.partial(trainer.policy, seed_state))
 
     def _warn_of_one_start(self) -> bool:
-        """Called while no episode has ended. Returns whether it need not be called again."""
+        """Warn if all environments start alike, and the run may end before any episode does.
+
+        It is called while no episode has ended, and returns whether the check is over.
+        """
         env_spec, num_envs = self._setup.env_spec, self._agent.rollout_shape[1]
         each, limit = self._total // num_envs, env_spec.time_limit
         if num_envs == 1 or (limit and limit <= each) or env_spec.game:  # Its steps are decisions.
@@ -319,9 +315,8 @@ def _introduction(setup: Setup, total: int, *, resuming: bool) -> str:
         where = f"the built-in JAX port of {config.env} (compiled=False steps Gymnasium's own)"
     else:
         where = "a compiled JAX environment" if env_spec.compiled else "a Python environment"
-    where += f" in {setup.workers} worker processes" * bool(
-        setup.workers and not env_spec.make_batch
-    )
+    if setup.workers and not env_spec.make_batch:
+        where += f" in {setup.workers} worker processes"
     if config.data is not None and not config.is_offline:
         where += f" and {len(config.data):,} logged transitions"
     placement = f", over {config.options.devices} devices" if config.options.devices > 1 else ""

@@ -180,7 +180,7 @@ class Learner:
         if space != spaces.observation and self._settings.values()["normalize_observations"]:
             self._build(spaces._replace(observation=space))
 
-    def _note_for_offsets(self, obs: Any) -> None:
+    def _refine_offsets(self, obs: Any) -> None:
         """The very first observation may be a placeholder, so offsets are chosen again later."""
         seen, rows = self._first_obs, self._rows
         is_unbroken = len(seen) + 1 == self._act_calls + len(rows)
@@ -237,7 +237,7 @@ class Learner:
         self._pending = _Transition(timestep, action, extras, carry, None)
         self._episodes = self._episodes._replace(carry=next_carry)
         self._act_calls += 1
-        self._note_for_offsets(obs)
+        self._refine_offsets(obs)
         space = self._agent.spaces.action
         return space.to_env(action) if self._lead else space.unbatch(space.to_env(action))[0]
 
@@ -264,7 +264,7 @@ class Learner:
         self._rows.append(self._pending._replace(step_result=step_result))
         self._episodes = _EpisodeState(self._episodes.carry, following.first, following.last_reward)
         self._pending = None
-        self._note_for_offsets(next_obs)
+        self._refine_offsets(next_obs)
 
     def reset(self) -> None:
         """Abandon the open episodes, as if a time limit had ended them at the last `observe`."""

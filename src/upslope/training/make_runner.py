@@ -6,11 +6,12 @@ from typing import Any
 
 from upslope.backend.cache import configure_jax
 from upslope.config.agent_config import AgentConfig
+from upslope.core.game import Game
 from upslope.core.interfaces import BuiltAgent
 from upslope.core.spaces import Spaces
 from upslope.envs.spec import EnvSpec
 from upslope.learning.addon import Addon
-from upslope.registry import build, built
+from upslope.registry import built
 from upslope.runners.base import Runner, Schedules
 from upslope.runners.compiled import CompiledRunner
 from upslope.runners.devices import Placement
@@ -19,7 +20,7 @@ from upslope.runners.game_sources import Part, local_sources
 from upslope.runners.host import HostRunner
 from upslope.runners.offline import OfflineRunner
 from upslope.runners.ray.session import import_ray
-from upslope.training.games import copy_steps
+from upslope.training.games import copy_period_steps
 from upslope.training.run_config import RunConfig
 
 
@@ -37,9 +38,11 @@ def make_runner(
     if config.is_offline:
         return OfflineRunner(agent, schedules, placement)
     if config.game:
-        return _for_game(config, agent, env_spec, schedules, workers)
+        return _game_runner(config, agent, env_spec, schedules, workers)
     if not (ray := options.ray):
-        return _local(lambda: agent, env_spec, schedules, placement, options.env_restarts, workers)
+        return _local_runner(
+            lambda: agent, env_spec, schedules, placement, options.env_restarts, workers
+        )
     import_ray()
     env_spec.close()  # Its spare environments cannot be sent to workers.
     from upslope.runners.ray.runner import RayRunner
@@ -60,14 +63,14 @@ def make_runner(
             last_iteration,
             options.env_restarts,
         )
-    make_runner = functools.partial(
-        _local, make_agent, env_spec, schedules, placement, options.env_restarts
+    make_local = functools.partial(
+        _local_runner, make_agent, env_spec, schedules, placement, options.env_restarts
     )
-    local = _local(lambda: agent, env_spec, schedules, placement)
-    return SeedsRunner(make_runner, local, ray.address, layout.workers)
+    local = _local_runner(lambda: agent, env_spec, schedules, placement)
+    return SeedsRunner(make_local, local, ray.address, layout.workers)
 
 
-def _for_game(
+def _game_runner(
     config: RunConfig, agent: Any, env_spec: EnvSpec, schedules: Schedules, workers: int
 ) -> Runner:
     options = config.options
@@ -83,15 +86,14 @@ def _for_game(
         layout = layout.fitted(options.seeds, agent.rollout_shape[1])
         own = WorkerConfig(make, env_spec, schedules, layout, 0, 0, restarts=options.env_restarts)
         sources = ray_sources(Part(agent), own, options.ray.address)
-    return GameRunner(agent, sources, schedules, copy_steps(config))
+    return GameRunner(agent, sources, schedules, copy_period_steps(config))
 
 
 def _part_on_a_worker(*arguments: Any) -> Part:
-    configure_jax()
-    return Part(built(*arguments))
+    return Part(_built_on_a_worker(*arguments))
 
 
-def _local(
+def _local_runner(
     make_agent: Callable[[], BuiltAgent],
     env_spec: EnvSpec,
     schedules: Schedules,
@@ -109,7 +111,7 @@ def _local(
 
 
 def _built_on_a_worker(
-    settings: AgentConfig, spaces: Spaces, addons: Sequence[Addon]
-) -> BuiltAgent:
+    settings: AgentConfig, spaces: Spaces, addons: Sequence[Addon], game: Game | None = None
+) -> Any:
     configure_jax()
-    return build(settings, spaces, addons)
+    return built(settings, spaces, addons, game)

@@ -72,12 +72,12 @@ class PeriodicEvaluator:
         stopping: Callable[[], bool],
     ) -> Row:
         """The entries that an evaluation adds to a seed's last row; no return if it failed."""
-        return self.scored(trained, most_steps, stopping)[0]
+        return self.score_with_episodes(trained, most_steps, stopping)[0]
 
-    def scored(
+    def score_with_episodes(
         self, trained: PolicyData, most_steps: float, stopping: Callable[[], bool]
     ) -> tuple[Row, Evaluation | None]:
-        """Those entries, and the episodes behind them."""
+        """What `score` returns, and the evaluation behind it unless that failed."""
         before = self._evaluator.steps
         result = self._play(trained, _SCORING, stopping, most_steps)
         row: Row = {"eval/steps": self._evaluator.steps - before}

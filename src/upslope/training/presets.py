@@ -44,7 +44,7 @@ _BSUITE = {
 """bsuite's recurrent actor-critic, with normalized observations. Budgets are 10,000 episodes."""
 
 _CARTPOLE = {"learning_rate": Linear(1e-3, 0), "normalize_advantages": False}
-"""Once every episode scores 500, standardised advantages are noise that some seeds follow."""
+"""Once every episode scores 500, normalized advantages are noise that some seeds follow."""
 
 _PENDULUM = {
     "hidden": (64, 64),

@@ -36,27 +36,28 @@ def recorded_config(
     `code` holds settings that a file cannot, and `kind` is an agent of the run's class.
     """
     folder.require_run()
+    agent_hint = "up.resume(path, agent={})"
     values = read_config(folder.path / CONFIG)
     for name in (x for x in ENVIRONMENT if x not in given):
         flag = name.replace("_", "-")
         how = f"up.resume(path, {name}=...), or --{flag}" + " FILE.py:NAME" * name.endswith("env")
         check_no_recorded_code(values.get(name), name, how)
-    values = {name: x for name, x in values.items() if name not in _placement(given)}
+    values = {name: x for name, x in values.items() if name not in _options_to_reset(given)}
     recorded = {name: values.pop(name, None) for name in ("addons", *NAMED)}
     with container.header_errors(folder.path / CONFIG):
         if "agent" in values:
-            kind = serialization.recall_class(values, kind or agent, "up.resume(path, agent={})")
+            kind = serialization.recall_class(values, kind or agent, agent_hint)
             values["agent"] = kind if "agent_class" in values else values["agent"]
         addons = recall_addons(recorded, given.get("addons", ()))
         before = RunConfig.from_values(values)
-    settings = serialization.with_code(before.agent, agent, "up.resume(path, agent={})", code)
+    settings = serialization.with_code(before.agent, agent, agent_hint, code)
     before = dataclasses.replace(before, agent=settings, addons=addons)
     return continued(before, {x: y for x, y in given.items() if x != "addons"}, agent)
 
 
 def continued(before: RunConfig, given: Mapping[str, Any], agent: Any = None) -> RunConfig:
     """A config with another budget, placement or environment, or other real-valued settings."""
-    options = {name: getattr(RunOptions, name) for name in _placement(given)}
+    options = {name: getattr(RunOptions, name) for name in _options_to_reset(given)}
     options |= {name: x for name, x in given.items() if name in before.options.values()}
     if given.keys() & {"steps", "minutes"}:  # A new budget takes the place of the whole old one.
         options = {"steps": None, "minutes": None, **options}
@@ -80,7 +81,7 @@ def continued(before: RunConfig, given: Mapping[str, Any], agent: Any = None) ->
     if "addons" in given:
         recorded = serialization.recall(record_addons(before.addons))
         config = dataclasses.replace(config, addons=recall_addons(recorded, given["addons"]))
-    if before.is_offline and "env" in given and given["env"] is not None:
+    if before.is_offline and given.get("env") is not None:
         raise UpslopeError(
             "This run learns from its own copy of its data, and takes no env. Pass eval_env, or "
             "start a new run from its policy with init."
@@ -99,8 +100,11 @@ def continued(before: RunConfig, given: Mapping[str, Any], agent: Any = None) ->
     return dataclasses.replace(config, has_new_evaluation=is_new)
 
 
-def _placement(given: Mapping[str, Any]) -> tuple[str, ...]:
-    """A record never decides which cluster is trusted, and Ray takes the place of the other two."""
+def _options_to_reset(given: Mapping[str, Any]) -> tuple[str, ...]:
+    """The recorded options that a resumed run drops.
+
+    A file never decides which cluster is trusted, and Ray replaces `devices` and `env_workers`.
+    """
     return *RAY_OPTIONS, *(("devices", "env_workers") if "ray_workers" in given else ())
 
 
@@ -147,7 +151,7 @@ def changed_settings(recorded: AgentConfig, given: Any) -> dict[str, Any]:
     if getattr(given, "name", None) != recorded.name or not isinstance(given, AgentConfig):
         raise UpslopeError(f"agent must be up.{type(recorded).__name__}(...), not {brief(given)}.")
     defaults, before = {x.name: x.default for x in given.fields()}, recorded.values()
-    unused = {x.name for x in recorded.changed(**_switched(recorded, given)).unused()}
+    unused = {x.name for x in recorded.changed(**_conditional_values(recorded, given)).unused()}
     return {
         name: value
         for name, value in given.values().items()
@@ -165,7 +169,7 @@ def check_same_settings(recorded: AgentConfig, given: Any) -> None:
         )
 
 
-def _switched(recorded: AgentConfig, given: AgentConfig) -> dict[str, Any]:
-    """The given values of the settings that need a switch. A config drops those that lack it."""
-    needy = {x.name for x in recorded.fields() if x.metadata.get("needs")}
-    return {name: value for name, value in given.values().items() if name in needy}
+def _conditional_values(recorded: AgentConfig, given: AgentConfig) -> dict[str, Any]:
+    """The given values of the settings that have an effect only if another is on."""
+    conditional = {x.name for x in recorded.fields() if x.metadata.get("needs")}
+    return {name: value for name, value in given.values().items() if name in conditional}

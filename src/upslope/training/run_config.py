@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from upslope.addons.listing import NAMED, checked_addons, named_addons
+from upslope.addons.self_play import SelfPlay
 from upslope.config.agent_config import AgentConfig
 from upslope.config.aliases import OTHER_LIBRARIES, unknown_setting
 from upslope.core.errors import UpslopeError, brief
@@ -25,7 +26,6 @@ from upslope.registry import AGENTS, given_agent
 from upslope.runners.ray.config import Layout
 from upslope.training.auto import Auto
 from upslope.training.data_source import described_data
-from upslope.training.games import game_layout, self_play_in
 from upslope.training.presets import preset, tuned_for
 from upslope.training.run_options import RunOptions
 from upslope.training.teams import Teams, checked_teams, code_in_teams, lineup_of, record_teams
@@ -56,13 +56,13 @@ class RunConfig:
     changes: tuple[Change, ...] = ()
     init: Any = None
     data: Dataset | None = None
-    """Beside `env`, or in its place, which is then `None`."""
+    """Logged data to learn from. In an offline run `env` is `None`."""
     teams: Teams | None = None
     game: Game | None = None
-    """Who is in the environment, once that has proved to be a multi-agent game."""
+    """The agents and teams, once the environment has proved to be a multi-agent game."""
     addons: tuple[Addon, ...] = ()
     start_addons: tuple[Addon, ...] = ()
-    """Those that follow from `data` and `init`, and so are not recorded."""
+    """The add-ons that follow from `data` and `init`, and so are not recorded."""
     evaluates: bool = False
     """Whether to evaluate every tenth of the run even with no `eval_every` or `eval_env`."""
     is_command: bool = False
@@ -104,10 +104,8 @@ class RunConfig:
         start = settings_for(agent, None)
         kinds = AGENTS.values() if isinstance(start, Auto) else [start]
         agent_fields = {name for kind in kinds for name in kind.values()}
-        option_fields, own_fields = (
-            _field_names(RunOptions),
-            {"env", "eval_env", "init", "data", "teams", "addons", "changes", *ARGUMENTS},
-        )
+        option_fields = {field.name for field in dataclasses.fields(RunOptions)}
+        own_fields = {"env", "eval_env", "init", "data", "teams", "addons", "changes", *ARGUMENTS}
         known = {"agent", "agent_class", *agent_fields, *option_fields, *own_fields, *NAMED}
         for name in sorted(values.keys() - known):
             if (owners := [x.name for x in AGENTS.values() if name in x.values()]) and not any(
@@ -178,7 +176,7 @@ class RunConfig:
     def cost_limits(self) -> dict[str, float]:
         return {key: x for addon in self.addons for key, x in addon.cost_limits.items()}
 
-    def dated(self, step: int) -> "RunConfig":
+    def with_changes_at(self, step: int) -> "RunConfig":
         """With the step at which its new `changes` take effect."""
         now: dict[str, Any] = {"step": step, "until": self.options.steps}
         changes = (x._replace(**now) if x.step < 0 else x for x in self.changes)
@@ -189,7 +187,18 @@ class RunConfig:
         """How the run uses Ray, if it does."""
         if not (ray := self.options.ray):
             return None
-        return game_layout(self) if self.game else ray.layout(self.agent, self.options.seeds)
+        if self.game:  # Workers are synchronous, whatever the agent's usual mode.
+            if ray.mode not in (None, "sync"):
+                raise UpslopeError(
+                    "In a game, teams learn in turn from the play of their latest policies, so Ray "
+                    f"runs only in the mode sync, not {ray.mode}. Leave the mode out."
+                )
+            ray = ray.changed(mode="sync")
+        return ray.layout(self.agent, self.options.seeds)
+
+    @property
+    def self_play(self) -> SelfPlay | None:
+        return next((x for x in self.addons if isinstance(x, SelfPlay)), None)
 
     def lineup(self) -> Lineup:
         return lineup_of(self.teams, self.agent.values().get("critic_only", ()))
@@ -212,8 +221,8 @@ class RunConfig:
 
     @property
     def wants_evaluations(self) -> bool:
-        """The returns of self-play say nothing of skill."""
-        return self.evaluates or bool(self_play_in(self) and not self.options.evaluates)
+        """Whether to evaluate by default. Self-play does, as its returns say nothing of skill."""
+        return self.evaluates or bool(self.self_play and not self.options.evaluates)
 
 
 def eval_setting_of(values: Mapping[str, Any]) -> tuple[Any, Any, Any]:
@@ -276,7 +285,3 @@ def _changes(entries: Any) -> tuple[Change, ...]:
         return tuple(x._replace(step=int(x.step), until=x.until and int(x.until)) for x in changes)
     except (TypeError, ValueError):
         raise UpslopeError(f"changes is what resume records, not {brief(entries)}.") from None
-
-
-def _field_names(kind: Any) -> set[str]:
-    return {field.name for field in dataclasses.fields(kind)}

@@ -27,12 +27,13 @@ class Scoreboard:
     def has_return(self) -> bool:
         return "episode/return" in self._latest
 
-    def add(self, rows: Sequence[Row], positions: Sequence[SeedState]) -> None:
+    def add(self, rows: Sequence[Row], seed_states: Sequence[SeedState]) -> None:
         for row in rows:
             for name, value in row.items():
                 self._latest[name][row["seed"]] = value
-        for position in (x for x in positions if x.metrics.mean_return is not None):
-            self._latest["episode/return"][position.seed] = position.metrics.mean_return or 0.0
+        for seed_state in seed_states:
+            if (mean := seed_state.metrics.mean_return) is not None:
+                self._latest["episode/return"][seed_state.seed] = mean
 
     def scores(self) -> dict[str, str]:
         scores = {}

@@ -20,16 +20,16 @@ _AUTOMATIC_SIZES = "num_envs", "rollout_steps", "replay_capacity"
 
 
 def chosen(config: RunConfig, env_spec: EnvSpec, init: AgentConfig | None = None) -> RunConfig:
-    """With the choice of "auto" in its place. `init` is the agent of the initial policy."""
+    """The config with "auto" replaced by its choice. `init` is the initial policy's agent."""
     if not isinstance(config.agent, Auto):
         return config
-    steps = config.options.steps or (None if config.options.minutes else DEFAULT_STEPS)
+    steps = _steps_or(config.options, DEFAULT_STEPS)
     has_rewards = None if config.data is None else contents_of(config.data).has_rewards
     if config.is_offline:
-        steps = config.options.steps or (None if config.options.minutes else OFFLINE_STEPS)
+        steps = _steps_or(config.options, OFFLINE_STEPS)
         choice = config.agent.choose_offline(has_rewards=bool(has_rewards))
     elif config.game and not init:
-        steps = config.options.steps or (None if config.options.minutes else GAME_STEPS)
+        steps = _steps_or(config.options, GAME_STEPS)
         choice = config.agent.choose_for_games(env_spec.spaces)
     elif init and not init.is_offline:
         sizes = dict.fromkeys(init.values().keys() & _AUTOMATIC_SIZES)
@@ -53,7 +53,7 @@ def chosen(config: RunConfig, env_spec: EnvSpec, init: AgentConfig | None = None
 
 
 def settled(config: RunConfig, env_spec: EnvSpec, *, is_new: bool = True) -> RunConfig:
-    """With every automatic value filled in. Raises on a conflict with the environment."""
+    """The config with every automatic value filled in. Raises if the environment rules it out."""
     check_game(config, env_spec.game)
     check_conflicts(config, env_spec)
     agent = (_for_workers(config, env_spec) if is_new else config.agent).resolved(
@@ -127,6 +127,11 @@ def _for_workers(config: RunConfig, env_spec: EnvSpec) -> AgentConfig:
         return agent
     usual = agent.resolved(None).values()["num_envs"]
     return agent.changed(num_envs=usual * math.ceil(layout.workers / usual))
+
+
+def _steps_or(options: RunOptions, default: int) -> int | None:
+    """The budget of steps, which is `default` only if no budget of either kind is given."""
+    return options.steps or (None if options.minutes else default)
 
 
 def _steps(config: RunConfig) -> int | None:

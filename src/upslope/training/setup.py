@@ -61,7 +61,10 @@ def probed(config: RunConfig, stack: contextlib.ExitStack) -> Probe:
 def set_up(
     config: RunConfig, found: Probe, resumed: RunFolder | Spaces | None, stack: contextlib.ExitStack
 ) -> Setup:
-    """Observations are stored as the checkpoint or the init policy has them, or else as probed."""
+    """Fill in and check a config, for its probed environment and any run that it resumes.
+
+    Observations are stored as the checkpoint or the init policy has them, or else as probed.
+    """
     env_spec, init = found.source, _starting_policy(config)
     config = dataclasses.replace(config, game=env_spec.game)
     config = chosen(config, env_spec, parts_of(init).settings if init else None)
@@ -74,7 +77,7 @@ def set_up(
         env_spec = _read_like(env_spec, saved_spaces(checkpoint), "The checkpoint")
     elif init:
         check_game_init(config, parts_of(init))
-        env_spec = _read_like(env_spec, _shared(parts_of(init), env_spec), "The init policy")
+        env_spec = _read_like(env_spec, _init_spaces(parts_of(init), env_spec), "The init policy")
     elif not config.agent.values()["normalize_observations"]:  # The network is to see raw values.
         raw = env_spec.spaces.observation.changed(lambda _: {"offset": None})
         env_spec = env_spec.with_spaces(env_spec.spaces._replace(observation=raw))
@@ -82,14 +85,12 @@ def set_up(
     warm_start = WarmStart(config, env_spec, parts_of(init) if init else None)
     warm_start.check()
     addons = config.addons
-    addons = (
-        addons
-        if config.is_offline or config.game
-        else with_goal_functions(addons, env_spec.spaces, env_spec)
-    )
+    if not (config.is_offline or config.game):
+        addons = with_goal_functions(addons, env_spec.spaces, env_spec)
     config = dataclasses.replace(config, addons=addons, start_addons=warm_start.addons)
     workers, notes = _workers(config, env_spec, found.seconds_per_step)
-    notes += [] if resumed else warm_start.notes + [x.description for x in [config.game] if x]
+    if not resumed:
+        notes += warm_start.notes + ([config.game.description] if config.game else [])
     if env_spec.only_one and not (workers or config.layout):
         notes.append(f"Only one environment is used, since {env_spec.only_one}.")
     if found.crash:
@@ -100,7 +101,7 @@ def set_up(
     return Setup(config, env_spec, eval_spec, init, warm_start, workers, notes, found.has_one_start)
 
 
-def _shared(init: PolicyData, env_spec: EnvSpec) -> Spaces:
+def _init_spaces(init: PolicyData, env_spec: EnvSpec) -> Spaces:
     """The init policy's spaces, unless it reads only a part of the run's and must be distilled."""
     ours, theirs = ({x.path for x in y.observation.leaves} for y in (env_spec.spaces, init.spaces))
     whole = {x.path for x in init.agent.spaces.observation.leaves}
@@ -123,7 +124,10 @@ def _starting_policy(config: RunConfig) -> Policy | None:
 def _workers(
     config: RunConfig, env_spec: EnvSpec, seconds_per_step: float
 ) -> tuple[int, list[str]]:
-    """Workers import the environment afresh, so they start unasked only if that loses nothing."""
+    """The number of environment workers, and any note that suggests some.
+
+    Workers import the environment afresh, so they start unasked only if that loses nothing.
+    """
     options, count = config.options, config.agent.values().get("num_envs", 1)
     if (
         options.env_workers is not None

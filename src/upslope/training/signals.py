@@ -104,7 +104,11 @@ if hasattr(os, "register_at_fork"):  # A child's signals are not for the watchin
 
 
 def _held() -> list[int]:
-    """Not a handler set outside Python, which could not be put back, nor a hang-up under nohup."""
+    """The signals to hold back.
+
+    Left out are SIGHUP under nohup, and any whose handler was set outside Python and so could not
+    be put back.
+    """
     numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)

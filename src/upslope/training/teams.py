@@ -53,12 +53,12 @@ def _team(name: str, given: Any) -> tuple[str, ...] | Fixed:
         )
     if not isinstance(given, Fixed):
         return names_in(given)
-    if is_a_file(given.player):  # Environments may change the working directory.
+    if _is_a_file(given.player):  # Environments may change the working directory.
         return dataclasses.replace(given, player=str(Path(given.player).expanduser().absolute()))
     return given
 
 
-def is_a_file(player: Any) -> bool:
+def _is_a_file(player: Any) -> bool:
     is_text = isinstance(player, str) and player != RANDOM and ".py:" not in player
     return is_text or isinstance(player, os.PathLike)
 
@@ -68,7 +68,7 @@ def record_teams(teams: Teams) -> dict[str, Any]:
 
     def recorded(team: Fixed) -> dict[str, Any]:
         player = team.player
-        if not (player == RANDOM or is_a_file(player)):
+        if not (player == RANDOM or _is_a_file(player)):
             name = player if isinstance(player, str) else Code.of(player).name
             player = serialization.record(Code(name))
         return {"agents": list(team.agents), "player": player, "sample": bool(team.sample)}

@@ -14,7 +14,7 @@ class Timetable:
 
     def __init__(self, config: RunConfig, steps_per_iteration: int) -> None:
         self._options = options = config.options
-        self.lines = all_schedules(config.agent, config.all_addons)
+        self.hyperparameters = all_schedules(config.agent, config.all_addons)
         steps = options.steps or ENDLESS
         self.intervals = self._by_steps = Intervals(
             steps_per_iteration,
@@ -40,7 +40,7 @@ class Timetable:
             for name, (first, until) in self._changed.items()
         }
         total = intervals.iterations_in(intervals.expected_steps)
-        return Schedules.of(self.lines, intervals.span, total, spans)
+        return Schedules.of(self.hyperparameters, intervals.span, total, spans)
 
     @property
     def longest_wait(self) -> float:
@@ -48,14 +48,17 @@ class Timetable:
         return self._budget / REPORTS
 
     def begin(self, iteration: int, earlier: float, idle: float, seconds: float) -> None:
-        """Training starts after `seconds`. Earlier starts took `earlier`, `idle` compiling."""
+        """Start the clock, when the run's wall time is `seconds`.
+
+        Before it was resumed the run took `earlier` seconds, of which `idle` went to compiling.
+        """
         share = max(earlier - idle, 0) / max(self._budget - idle, 1e-9)
         self._start = self._last = seconds, 1 if earlier >= self._budget else share
         if iteration:
             self._set(iteration, self._start[1], ())
 
     def delay_start(self, seconds: float) -> None:
-        """So many of the seconds since `begin` went to compiling."""
+        """Leave out of the pace these seconds since `begin`, which went to compiling."""
         self._start = self._start[0] + seconds, self._start[1]
 
     def read_clock(self, iteration: int, seconds: float) -> None:

@@ -71,7 +71,7 @@ class Trainer:
 
     @property
     def config(self) -> RunConfig:
-        """As it is to be recorded. Once time has run out, schedules keep the span that they had."""
+        """The config to record. Once time has run out, schedules keep the span that they had."""
         config, intervals = self._config, self.intervals
         if config.options.minutes and self.positions and self._iteration >= intervals.last:
             span = intervals.span * intervals.steps_per_iteration
@@ -116,7 +116,7 @@ class Trainer:
                 self.history += self._rows_on_file(self._folder, seed_state)
             self.history.sort(key=lambda row: (row["steps"], row["seed"]))
         self._chosen = {x["seed"]: x["eval/member"] for x in self.history if "eval/member" in x}
-        self._config = self._config.dated(self.steps)
+        self._config = self._config.with_changes_at(self.steps)
         self._timetable = Timetable(self._config, self.intervals.steps_per_iteration)
         idle = self.history[0].get("time/compile_seconds", 0) if self.history else 0
         self._timetable.begin(self._iteration, self.seconds, idle, self.seconds)
@@ -138,7 +138,7 @@ class Trainer:
         """Train to the end, giving the new rows, if any, after each chunk."""
         length = 1
         with contextlib.suppress(Abandoned):
-            if due := self._settle(stopping):
+            if due := self._write_due(stopping):
                 yield due
             while (now := self._iteration) < self.intervals.last and not stopping():
                 goal = min(
@@ -154,7 +154,7 @@ class Trainer:
                 if self._config.options.minutes:
                     self._timetable.read_clock(self._iteration, self.seconds)
                     self._runner.reschedule(self._timetable.schedules)
-                yield self._settle(stopping)
+                yield self._write_due(stopping)
 
     def save(self) -> None:
         """Checkpoint every seed that has moved since its last checkpoint."""
@@ -220,7 +220,7 @@ class Trainer:
         return max(seed_state.seconds for seed_state in self.positions)
 
     def _advance_to(self, goal: int, stopping: Callable[[], bool]) -> None:
-        """After a kill some seeds may be ahead. They wait for the others."""
+        """Bring every seed to iteration `goal`. After a kill some may be ahead, and they wait."""
         counts = [max(0, goal - seed_state.iteration) for seed_state in self.positions]
         chunks = self._runner.advance([x.state for x in self.positions], counts, stopping)
         waited = 0.0
@@ -228,17 +228,15 @@ class Trainer:
             waited = max(waited, chunk.compile_seconds)
             seed, _, before, metrics, seconds = self.positions[index]
             if count:
-                metrics, seconds = (
-                    metrics.plus(chunk, count),
-                    seconds + time.monotonic() - self._clock,
-                )
+                metrics = metrics.plus(chunk, count)
+                seconds = seconds + time.monotonic() - self._clock
             self.positions[index] = SeedState(seed, chunk.state, before + count, metrics, seconds)
         self._clock = time.monotonic()
         if self._is_starting:
             self._compile_seconds, self._is_starting = self._compile_seconds + waited, False
             self._timetable.delay_start(waited)
 
-    def _settle(self, stopping: Callable[[], bool]) -> list[Row]:
+    def _write_due(self, stopping: Callable[[], bool]) -> list[Row]:
         """Write the rows and checkpoints that are due.
 
         A row is due until its metrics are cleared, so one that a stop prevents is made on resume.
@@ -267,7 +265,7 @@ class Trainer:
         hyperparameters = self.hyperparameters(seed_state)
         scheduled = [
             name
-            for name, schedule in self._timetable.lines.items()
+            for name, schedule in self._timetable.hyperparameters.items()
             if schedule.start != schedule.end
         ]
         return {
@@ -311,7 +309,7 @@ class Trainer:
         return team
 
     def _save(self, seed_state: SeedState) -> None:
-        """The checkpoint goes last, so whatever it implies is already on disk.
+        """Write a seed's files, the checkpoint last so that whatever it implies is on disk.
 
         A state is spent if its replay buffer was donated to a chunk that failed. Its policy is
         still good, and its last checkpoint is kept.

@@ -35,7 +35,7 @@ _UNBOUNDED_SCALE = 0.1, 10.0
 
 @dataclasses.dataclass(frozen=True)
 class WarmStart:
-    """It decides by the config alone, so that a resumed run is built as it was at its start."""
+    """How each seed starts. The config alone decides, so a resumed run is built as it began."""
 
     config: RunConfig
     env_spec: EnvSpec
@@ -66,6 +66,7 @@ class WarmStart:
 
     @property
     def clones(self) -> bool:
+        """Whether the policy starts by behaviour cloning, of the init policy or of the data."""
         return self.distills or not (self.config.data is None or self.stores_data or self.init)
 
     @property
@@ -130,9 +131,8 @@ class WarmStart:
     def state(self, runner: Runner, agent: Any, seed: int, schedules: Schedules) -> RunState:
         """The first state of a seed."""
         snapshot = self._clone(seed) if self.clones else self.init and self.init.snapshot
-        state = runner.start(
-            seed, jax.device_get(snapshot)
-        )  # Or its device would become the run's.
+        snapshot = jax.device_get(snapshot)  # Or its device would become the run's.
+        state = runner.start(seed, snapshot)
         return with_data(agent, state, self._steps, schedules) if self.stores_data else state
 
     @functools.cached_property

@@ -79,7 +79,7 @@ class Layout(NamedTuple):
         return self.mode in ("async", "gradients")
 
     def fitted(self, seeds: int, num_envs: int) -> "Layout":
-        """Without the workers who would have nothing to do."""
+        """The layout without the workers that would have nothing to do."""
         most, what = (seeds, "seeds") if self.mode == "seeds" else (num_envs, "num_envs")
         if self.workers > most:
             message = f"{what}={most} is work for only {most} of the {self.workers} Ray workers."

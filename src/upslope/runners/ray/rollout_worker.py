@@ -27,7 +27,7 @@ class WorkerConfig(NamedTuple):
     """All that the workers of one seed are told when they start."""
 
     make_agent: Callable[[], BuiltAgent]
-    source: EnvSpec
+    env_spec: EnvSpec
     schedules: Schedules
     layout: Layout
     seed: int
@@ -57,7 +57,7 @@ class RolloutBatch(NamedTuple):
 
 
 def split_for(agent: BuiltAgent, layout: Layout) -> ActorLearnerSplit:
-    """Without policy lag, workers only act."""
+    """How work is divided between workers and learner. Without policy lag, workers only act."""
     return agent.actor_learner_split() if layout.lags else ActorLearnerSplit(agent)
 
 
@@ -76,13 +76,13 @@ class RolloutWorker:
         self._begin, self._report = jit(self._snapshot_and_keys), jit_loops(self._output)
         actor = _PaddedActor(agent.actor, None if config.layout.lags else total)
         spec = _WorkerSpec(actor, agent.spaces, (steps, stop - first), agent.info_keys)
-        source = config.source
+        env_spec = config.env_spec
         seed = training_seed(config.seed, config.iteration, config.resumes, generation)
         start = seed, config.iteration * steps, first
         self._collector = (
-            collect_scan.ScanCollector(spec, source.compiled, *start)
-            if source.compiled
-            else _LoopCollector(spec, source, config.restarts, *start)
+            collect_scan.ScanCollector(spec, env_spec.compiled, *start)
+            if env_spec.compiled
+            else _LoopCollector(spec, env_spec, config.restarts, *start)
         )
 
     def answer(self, weights: Any, request: Request) -> RolloutBatch:
@@ -175,9 +175,9 @@ class _WorkerSpec:
 
 class _LoopCollector:
     def __init__(
-        self, spec: _WorkerSpec, source: EnvSpec, restarts: int, seed: int, steps: int, first: int
+        self, spec: _WorkerSpec, env_spec: EnvSpec, restarts: int, seed: int, steps: int, first: int
     ) -> None:
-        batch = source.open(spec.rollout_shape[1], first_index=first, restarts=restarts)
+        batch = env_spec.open(spec.rollout_shape[1], first_index=first, restarts=restarts)
         self.close, self.call = batch.close, batch.call
         self._act, self._spaces = collect_loop.jit_act(spec.actor, spec.spaces), spec.spaces
         self._collector = collect_loop.Collector(spec, batch, seed, steps, first)

@@ -64,14 +64,16 @@ class RayRunner:
         self,
         make_agent: Callable[[], BuiltAgent],
         agent: BuiltAgent,
-        source: EnvSpec,
+        env_spec: EnvSpec,
         schedules: Schedules,
         ray: Ray,
         layout: Layout,
         last_iteration: int,
         restarts: int,
     ) -> None:
-        self._config = WorkerConfig(make_agent, source, schedules, layout, 0, 0, restarts=restarts)
+        self._config = WorkerConfig(
+            make_agent, env_spec, schedules, layout, 0, 0, restarts=restarts
+        )
         self._programs, self._ray = _programs(agent, layout), ray
         self._last_iteration = last_iteration
         self._learners: list[_Learner] = []
@@ -213,7 +215,7 @@ class _Learner:
         return self._arrived.popleft()
 
     def _batch(self) -> Rollout:
-        """Columns that are left over wait for the next iteration."""
+        """The next `num_envs` columns. Any that are left over wait for the next iteration."""
         rollout, width = joined_columns(self._taken), self._shape[1]
         self._taken = [_columns(rollout, slice(width, None))] * (rollout.reward.shape[1] > width)
         return _columns(rollout, slice(width)) if self._taken else rollout
@@ -239,6 +241,7 @@ class _Learner:
 
 
 def joined_columns(rollouts: Sequence[Rollout]) -> Rollout:
+    """Concatenate rollouts along the axis of the environments."""
     rows: Rollout = jax.tree.map(
         lambda *x: np.concatenate(x, 1), *(x._replace(carry=None) for x in rollouts)
     )

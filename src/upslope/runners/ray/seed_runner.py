@@ -17,7 +17,7 @@ class _Request(NamedTuple):
     seed: int
     iterations: int
     schedules: Schedules | None
-    """Any that have taken the place of those that the worker began with."""
+    """New schedules, or `None` to keep those that the worker began with."""
 
 
 class _Reply(NamedTuple):
