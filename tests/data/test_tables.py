@@ -229,6 +229,14 @@ def test_nested_spaces_and_masks():
         up.Dataset.read(table, **spaces, **given, mask={"z": ["yes", "ok"]})
 
 
+def test_next_mask_is_read_from_its_own_columns():
+    table = pd.DataFrame({"x": [0.0, 1], "next_x": [1.0, 2], "a": [0, 1], "yes": True})
+    table = table.assign(ok=[1, 0], next_ok=[0, 0])
+    given = {"obs": "x", "next_obs": "next_x", "action": "a", "action_space": Discrete(2)}
+    data = up.Dataset.read(table, **given, mask=["ok", "yes"], next_mask=["next_ok", "yes"])
+    assert contents_of(data).steps.mask.tolist() == [[1, 1], [0, 1], [0, 1]]
+
+
 def test_a_unix_time_keeps_its_changes():
     table = pd.DataFrame({"t": 1.7e9 + np.arange(9.0), "a": 0})
     data = up.Dataset.read(table, obs="t", action="a", action_space=Discrete(2))

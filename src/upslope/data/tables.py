@@ -116,8 +116,9 @@ class _OrderedTable:
         self.singles = {field: str(name) for field, name in singles.items() if name is not None}
         """The column of each field that is one number."""
         numeric = _names([columns.obs, columns.action, columns.next_obs, self.singles])
-        others = columns.mask, columns.episode, columns.order, columns.terminated, columns.truncated
-        self._cells = Cells(read_table(source, numeric + _names(others)), numeric, columns.decimal)
+        flags = columns.mask, columns.next_mask, columns.terminated, columns.truncated
+        others = _names([flags, columns.episode, columns.order])
+        self._cells = Cells(read_table(source, numeric + others), numeric, columns.decimal)
         self._order, self.is_last, self.is_cut = _ordered(self._cells, columns)
 
     def joined(self, names: list[str], size: int, what: str, *, are_flags: bool = False) -> Any:
