@@ -85,6 +85,13 @@ def test_saved_data_open_in_minari_and_come_back_whole(tmp_path):
         data.save(tmp_path / "corridor-v0")
 
 
+@pytest.mark.parametrize("name", ["log.csv", "log.pq"])
+def test_data_are_not_saved_under_a_name_that_would_be_read_as_a_table(name, tmp_path):
+    data = up.collect(lambda _: 0, "CartPole-v1", episodes=1)
+    with pytest.raises(up.UpslopeError, match="saved as a folder"):
+        data.save(tmp_path / name)
+
+
 def test_saved_images_lose_nothing(tmp_path):
     space = gym.spaces.Box(0, 255, (32, 32, 3), np.uint8)
     frames = np.random.default_rng(0).integers(0, 256, (3, *space.shape), np.uint8)

@@ -19,11 +19,11 @@ from upslope.core.spaces import Spaces
 from upslope.core.transitions import LoggedSteps
 from upslope.data import minari_format, run_copy, tables, trajectory
 from upslope.data.rows import Episodes
-from upslope.data.table_files import PARQUET_SUFFIXES, TEXT_SUFFIXES
+from upslope.data.table_files import TABLE_SUFFIXES
 from upslope.envs.spec import resolve
 from upslope.io import container
 
-_TABLES, _COPY = (*TEXT_SUFFIXES, *PARQUET_SUFFIXES), ".safetensors"
+_RUN_COPY = ".safetensors"
 _SPREADSHEETS = ".xlsx", ".xls", ".ods"
 _OFFSET_ROWS = 1_024
 
@@ -115,7 +115,7 @@ def contents_of(data: Dataset) -> Episodes:
 
 def is_table(source: Any) -> bool:
     if isinstance(source, str | os.PathLike):
-        return Path(source).suffix.lower() in _TABLES
+        return Path(source).suffix.lower() in TABLE_SUFFIXES
     return any(
         kind.__name__ == "DataFrame" and "pandas" in kind.__module__
         for kind in type(source).__mro__
@@ -129,7 +129,7 @@ def names_data(value: Any) -> bool:
     if str(value).startswith(minari_format.PREFIX):
         return True
     with contextlib.suppress(OSError, RuntimeError, ValueError):  # A map's text is no path.
-        is_file = Path(value).suffix.lower() in (*_TABLES, _COPY, *_SPREADSHEETS)
+        is_file = Path(value).suffix.lower() in (*TABLE_SUFFIXES, _RUN_COPY, *_SPREADSHEETS)
         return is_file or bool(minari_format.folder_of(Path(value)))
     return False
 

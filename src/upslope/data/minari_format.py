@@ -15,6 +15,7 @@ from upslope.core.leaf import Leaf
 from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.spaces import Spaces
 from upslope.data.rows import Episodes, Rows, episodes_of, require_memory
+from upslope.data.table_files import TABLE_SUFFIXES
 from upslope.data.trajectory import flattened
 from upslope.io import container
 
@@ -155,7 +156,7 @@ def write_episodes(episodes: Episodes, path: Path) -> None:
 def require_free(path: Path) -> None:
     """Raise unless a data set can be written there without replacing anything."""
     _imported()
-    if path.suffix.lower() in (".csv", ".tsv", ".parquet"):
+    if path.suffix.lower() in TABLE_SUFFIXES:
         raise UpslopeError(
             f"A data set is saved as a folder in Minari's format, not as {path.name}."
         )

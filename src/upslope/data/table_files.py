@@ -13,7 +13,8 @@ from upslope.core.errors import UpslopeError, brief, unknown_name
 from upslope.core.extras import import_extra
 from upslope.data.rows import require_memory
 
-TEXT_SUFFIXES, PARQUET_SUFFIXES = (".csv", ".tsv"), (".parquet", ".pq")
+_TEXT_SUFFIXES = ".csv", ".tsv"
+TABLE_SUFFIXES = *_TEXT_SUFFIXES, ".parquet", ".pq"
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 100
 _LONGEST_LINE = 2**24
@@ -39,7 +40,7 @@ def read_table(source: Any, names: Sequence[str]) -> Table:
         table = _of_frame("The DataFrame", source, names)
     else:
         with _reading(source):
-            is_text = source.suffix.lower() in TEXT_SUFFIXES
+            is_text = source.suffix.lower() in _TEXT_SUFFIXES
             table = _of_text(source, names) if is_text else _of_parquet(source, names)
     frame = table.frame.dropna(how="all")
     if frame.empty:
