@@ -50,8 +50,8 @@ class Cells:
 
     def flags(self, name: str) -> NDArray[np.bool_]:
         values = self.numbers(name)
-        is_odd = (values * values != values).reshape(len(values), -1).any(axis=1)
-        self._refuse(name, is_odd, "is neither true nor false")
+        is_invalid = (values * values != values).reshape(len(values), -1).any(axis=1)
+        self._refuse(name, is_invalid, "is neither true nor false")
         return values.astype(bool)
 
     def groups(self, name: str) -> NDArray[np.int64]:
@@ -59,7 +59,7 @@ class Cells:
         codes, labels = self._pandas.factorize(self._filled(name))
         if self._is_text(name):
             labels = self._pandas.Series(labels).astype(str).str.strip()
-            for reading in (self._pandas.to_numeric, lambda x: self._readings(x)[0]):
+            for reading in (self._pandas.to_numeric, lambda x: self._date_readings(x)[0]):
                 with contextlib.suppress(ValueError, IndexError):
                     if len(np.unique(values := reading(labels))) == labels.nunique():
                         labels = values
@@ -74,20 +74,20 @@ class Cells:
         if column.dtype.kind == "f":
             return [self.numbers(name)]
         text = column.astype("string[pyarrow]").str.strip()
-        if text.str.fullmatch(_COMPACT_DATE).all() and (readings := self._readings(text)):
+        if text.str.fullmatch(_COMPACT_DATE).all() and (readings := self._date_readings(text)):
             return readings
         with contextlib.suppress(ValueError, OverflowError):
             return [text.astype("int64[pyarrow]").to_numpy(np.int64)]
         is_dotted_date = text.str.fullmatch(r"\d\d?\.\d\d?\.\d\d(\d\d)?").iloc[0]
         if text.iloc[:1].str.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?").all() and not is_dotted_date:
             return [self.numbers(name)]
-        if readings := self._readings(text):
+        if readings := self._date_readings(text):
             return readings
         with warnings.catch_warnings(action="ignore"):
             parsed = self._pandas.to_datetime(text, errors="coerce", utc=True)
-        is_odd = parsed.isna().to_numpy()
+        is_invalid = parsed.isna().to_numpy()
         advice = "is no number, and no date in the form of the others. Write it as 2025-01-31 14:00"
-        self._refuse(name, is_odd if is_odd.any() else ~is_odd, advice)
+        self._refuse(name, is_invalid if is_invalid.any() else ~is_invalid, advice)
         raise AssertionError
 
     def time_kind(self, name: str) -> Literal["number", "clock", "date"]:
@@ -96,7 +96,7 @@ class Cells:
             return "clock"
         return "number" if re.fullmatch(r"[-+]?\d*[.,]?\d+", first) else "date"
 
-    def _readings(self, text: Any) -> list[NDArray[np.int64]]:
+    def _date_readings(self, text: Any) -> list[NDArray[np.int64]]:
         """Dates as ISO 8601, or else with the day first and with the month first."""
         pandas, (codes, dates) = self._pandas, self._pandas.factorize(text)
         guess, readings = pandas.tseries.api.guess_datetime_format, []
@@ -129,7 +129,7 @@ class Cells:
         return self.table.frame[name].dropna().astype("string[pyarrow]")
 
     def _parsed(self, name: str) -> NDArray[np.float64]:
-        """NaN stands for what is no number."""
+        """A column as floats, with NaN for each cell that is not a number."""
         column = self.table.frame[name]
         if column.dtype.kind in "mM":
             return np.full(len(column), np.nan)
@@ -150,7 +150,7 @@ class Cells:
         return np.asarray(numbers.to_numpy(np.float64, na_value=np.nan))
 
     def _decimal_mark(self, name: str) -> str:
-        """The column's own; or if it has only numbers such as 1,234, that of the table."""
+        """The column's decimal mark, or the table's if it has only numbers such as 1,234."""
         if self._decimal:
             return self._decimal
         if known := self._marks(name) or (self._all_marks if len(self._all_marks) == 1 else None):
@@ -177,8 +177,8 @@ class Cells:
                     break
         return found
 
-    def _refuse(self, name: str, is_odd: Any, flaw: str) -> None:
-        if is_odd.any():
-            row = int(is_odd.argmax())
+    def _refuse(self, name: str, is_invalid: Any, flaw: str) -> None:
+        if is_invalid.any():
+            row = int(is_invalid.argmax())
             value = brief(str(self.table.frame[name].iloc[row]))
             raise UpslopeError(f"{self.table.place(row, name)}: {value} {flaw}.")

@@ -62,7 +62,7 @@ class Dataset:
         """
         spaces = _spaces_from(env, env_kwargs, observation_space, action_space)
         if not is_table(source):
-            return _read_whole(source, spaces, columns)
+            return _read_non_table(source, spaces, columns)
         named = tables.Columns(**columns)
         if spaces[1] is None:
             raise UpslopeError(
@@ -87,12 +87,13 @@ class Dataset:
     @property
     def lengths(self) -> NDArray[np.int64]:
         """The transitions in each episode."""
-        return self._by_episode(self._episodes.steps.acted).astype(np.int64)
+        return self._episodes.sums(self._episodes.steps.acted).astype(np.int64)
 
     @property
     def returns(self) -> NDArray[np.float64] | None:
         """The sum of each episode's logged rewards, or `None` if there are no rewards."""
-        return self._by_episode(self._episodes.steps.reward) if self._episodes.has_rewards else None
+        episodes = self._episodes
+        return episodes.sums(episodes.steps.reward) if episodes.has_rewards else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a new folder in Minari's format."""
@@ -103,9 +104,6 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"Dataset({len(self):,} transitions, {len(self.lengths):,} episodes)"
-
-    def _by_episode(self, values: Any) -> NDArray[np.float64]:
-        return np.asarray(np.bincount(self._episodes.steps.first.cumsum() - 1, values), np.float64)
 
 
 def contents_of(data: Dataset) -> Episodes:
@@ -143,10 +141,8 @@ def spaces_for(data: Dataset, keys: ObservationKeys) -> Spaces:
     """The spaces as an agent with these keys reads them, with any offsets."""
     known = {key_of(path) for path, _ in nodes(data.observation_space)}
     keys = ObservationKeys(tuple(x for x in keys.ignore if x in known), keys.sets)
-    spaces, obs = (
-        Spaces.of(data.observation_space, data.action_space, keys),
-        contents_of(data).steps.obs,
-    )
+    spaces = Spaces.of(data.observation_space, data.action_space, keys)
+    obs = contents_of(data).steps.obs
     space = offsets.precise(spaces.observation)
     sample = space.map(lambda _, x: x[:: -(-len(x) // _OFFSET_ROWS)], obs)
     sample = space.map(lambda leaf, x: leaf.conform(x, (len(x),)), sample)
@@ -162,14 +158,20 @@ def steps_for(data: Dataset, spaces: Spaces) -> LoggedSteps:
     return LoggedSteps(*jax.tree.map(np.asarray, steps._replace(obs=obs, action=action)))
 
 
+def looks_like_time_limit(lengths: NDArray[np.int64], terminated: NDArray[np.bool_]) -> bool:
+    """Whether many episodes share the greatest length, and all of those are `terminated`."""
+    longest = lengths == lengths.max()
+    is_common = longest.sum() >= max(3, len(lengths) / 4) and lengths.max() > 2
+    return bool(is_common and terminated[longest].all())
+
+
 def time_limit_warning(data: Dataset) -> str | None:
     """A message if terminations look like a time limit."""
-    steps, lengths = contents_of(data).steps, data.lengths
-    terminated = np.bincount(steps.first.cumsum() - 1, steps.terminated) > 0
-    longest = lengths == lengths.max()
-    is_a_wall = longest.sum() >= max(3, len(lengths) / 4) and lengths.max() > 2
-    if not (is_a_wall and terminated[longest].all() and contents_of(data).has_rewards):
+    episodes, lengths = contents_of(data), data.lengths
+    terminated = episodes.sums(episodes.steps.terminated) > 0
+    if not (episodes.has_rewards and looks_like_time_limit(lengths, terminated)):
         return None
+    longest = lengths == lengths.max()
     return (
         f"{longest.sum():,} of {len(lengths):,} episodes are terminated at step "
         f"{lengths.max():,}, and none lasts longer. If that is a time limit which the observation "
@@ -177,8 +179,8 @@ def time_limit_warning(data: Dataset) -> str | None:
     )
 
 
-def _read_whole(source: Any, spaces: tuple[Any, Any], columns: Mapping[str, Any]) -> Dataset:
-    """A source that says itself what it holds."""
+def _read_non_table(source: Any, spaces: tuple[Any, Any], columns: Mapping[str, Any]) -> Dataset:
+    """Read any source but a table: a `Trajectory`, a Minari folder or a run's copy of its data."""
     if not names_data(source) or isinstance(source, Dataset):
         raise UpslopeError(
             f"{brief(source)} is no .csv, .tsv or .parquet file, folder in Minari's format, pandas "
@@ -205,7 +207,7 @@ def _read_whole(source: Any, spaces: tuple[Any, Any], columns: Mapping[str, Any]
 
 
 def _require_fit(data: Dataset, spaces: Spaces) -> None:
-    """The data may have more keys."""
+    """Raise unless the data have these spaces, apart from extra observation keys."""
     own, read = contents_of(data).spaces, {leaf.path for leaf in spaces.observation.leaves}
     spare = tuple(key_of(x.path) for x in own.observation.leaves if x.path not in read)
     if len(spare) < len(own.observation.leaves):

@@ -16,7 +16,7 @@ from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.spaces import Spaces
 from upslope.data.rows import Episodes, Rows, episodes_of, require_memory
 from upslope.data.table_files import TABLE_SUFFIXES
-from upslope.data.trajectory import flattened
+from upslope.data.trajectory import flattened_info
 from upslope.io import container
 
 PREFIX, _METADATA = "minari:", "metadata.json"
@@ -43,7 +43,7 @@ def folder_of(source: str | Path) -> Path | None:
 
 
 def read_episodes(folder: Path, title: str) -> Episodes:
-    """Nothing is imported or made, so a data set must record its spaces."""
+    """Read a Minari folder. It must record its spaces, since its environment is never made."""
     storage = _imported(".dataset.minari_storage").MinariStorage
     try:
         metadata = storage.read_raw_metadata(folder)
@@ -88,7 +88,7 @@ def _rows(spaces: Spaces, episode: dict[str, Any]) -> Rows:
     mask = MaskLayout(spaces.action).read(mask_in(infos, obs), (count + 1,))
     is_last, arrays = (
         np.arange(count) == count - 1,
-        jax.tree.map(np.asarray, dict(flattened(infos))),
+        jax.tree.map(np.asarray, dict(flattened_info(infos))),
     )
     info = {
         key: x[-count:].astype(np.float32)
@@ -111,7 +111,7 @@ def _rows(spaces: Spaces, episode: dict[str, Any]) -> Rows:
 
 
 def write_episodes(episodes: Episodes, path: Path) -> None:
-    """Write a new folder, whole or not at all. Images lose nothing."""
+    """Write a new Minari folder, whole or not at all. Images are stored without JPEG."""
     minari, (spaces, steps, has_rewards) = _imported(), episodes
     require_free(path)
     layout, starts = MaskLayout(spaces.action), np.flatnonzero(steps.first)

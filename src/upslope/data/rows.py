@@ -17,8 +17,8 @@ from upslope.core.transitions import LoggedSteps
 PROBABILITY = "probability"
 """The key in `info` of the probability with which each logged action was chosen."""
 _COPIES = 6
-"""Values as parsed, in order, as episodes, as a run reads them, and packed for sampling."""
-SLIGHT = 0.01
+"""Copies of the data in memory: parsed, sorted, as episodes, as a run reads them, and in replay."""
+BOUND_TOLERANCE = 0.01
 """The share of a Box's range by which a logged value may pass its bound."""
 _LARGEST = float(np.finfo(np.float32).max)
 _PRECISE_LEVEL, _ROUNDING = 2**16, 1e-6
@@ -51,6 +51,10 @@ class Episodes(NamedTuple):
     steps: LoggedSteps
     has_rewards: bool
 
+    def sums(self, values: Any) -> NDArray[np.float64]:
+        """Each episode's sum of `values`, which have one number for each of the steps."""
+        return np.asarray(np.bincount(self.steps.first.cumsum() - 1, values), np.float64)
+
 
 def require_memory(size: float, source: object) -> None:
     """Raise if data of `size` bytes could not be loaded and learned from."""
@@ -73,7 +77,10 @@ def with_breaks(rows: Rows, next_obs: Tree, next_mask: Any = None) -> Rows:
 
 
 def episodes_of(spaces: Spaces, rows: Rows, where: Where) -> Episodes:
-    """With no final observation, the last row of a truncated episode starts no transition."""
+    """Check rows, and lay them out as the replay buffer does.
+
+    With no final observation, the last row of a truncated episode starts no transition.
+    """
     layout, count = MaskLayout(spaces.action), len(rows.is_last)
     everywhere, ends = np.arange(count), np.flatnonzero(rows.is_last)
 
@@ -118,6 +125,8 @@ def episodes_of(spaces: Spaces, rows: Rows, where: Where) -> Episodes:
 
 
 class _Check(NamedTuple):
+    """Validates one field of `Rows`. `places` are the rows that its values came from."""
+
     where: Where
     field: str
     places: NDArray[np.int64]
@@ -131,14 +140,14 @@ class _Check(NamedTuple):
         leaf.check_shape(np.shape(values), (len(self.places),))
         values = np.reshape(values, (len(self.places), *leaf.shape))
         if values.dtype.kind == "f":
-            is_odd = ~np.isfinite(values) | (abs(values) > np.float64(_LARGEST))
-            self._refuse(leaf, values, is_odd, "is not a finite number")
+            is_invalid = ~np.isfinite(values) | (abs(values) > np.float64(_LARGEST))
+            self._refuse(leaf, values, is_invalid, "is not a finite number")
         if leaf.kind != "box":
-            is_odd = (values < leaf.low) | (values > leaf.high) | (values % 1 != 0)
-            self._refuse(leaf, values, is_odd, "is not one of the choices {low:g} to {high:g}")
+            is_invalid = (values < leaf.low) | (values > leaf.high) | (values % 1 != 0)
+            self._refuse(leaf, values, is_invalid, "is not one of the choices {low:g} to {high:g}")
         elif leaf.dtype == np.uint8 != values.dtype:
-            is_odd = (values < 0) | (values > 255) | (values % 1 != 0)
-            self._refuse(leaf, values, is_odd, "is not a whole number from 0 to 255")
+            is_invalid = (values < 0) | (values > 255) | (values % 1 != 0)
+            self._refuse(leaf, values, is_invalid, "is not a whole number from 0 to 255")
         elif leaf.dtype.kind in "iu" and values.dtype.kind == "f":
             self._refuse(leaf, values, values % 1 != 0, "is not a whole number, as its Box needs")
         return values
@@ -146,9 +155,9 @@ class _Check(NamedTuple):
     def action(self, leaf: Leaf, values: Any) -> Any:
         values = self.values(leaf, values)
         if leaf.kind == "box":
-            margin = 2 * SLIGHT * leaf.unit[1] + 1e-6 * abs(leaf.unit[0])
-            is_odd = (values < leaf.low - margin) | (values > leaf.high + margin)
-            self._refuse(leaf, values, is_odd, "is outside the bounds {low:g} to {high:g}")
+            margin = 2 * BOUND_TOLERANCE * leaf.unit[1] + 1e-6 * abs(leaf.unit[0])
+            is_invalid = (values < leaf.low - margin) | (values > leaf.high + margin)
+            self._refuse(leaf, values, is_invalid, "is outside the bounds {low:g} to {high:g}")
             values = values.clip(leaf.low, leaf.high)
         return leaf.from_env(values, (len(values),))
 
@@ -159,9 +168,9 @@ class _Check(NamedTuple):
             is_masked = ~np.take_along_axis(mask, starts + chosen, axis=1)
             self._refuse(leaf, chosen + leaf.low.ravel(), is_masked, "is ruled out by its mask")
 
-    def _refuse(self, leaf: Leaf | None, values: Any, is_odd: Any, flaw: str) -> None:
-        if is_odd.any():
-            row, entry = np.argwhere(is_odd.reshape(len(values), -1))[0].tolist()
+    def _refuse(self, leaf: Leaf | None, values: Any, is_invalid: Any, flaw: str) -> None:
+        if is_invalid.any():
+            row, entry = np.argwhere(is_invalid.reshape(len(values), -1))[0].tolist()
             bounds = {"low": leaf.low.flat[entry], "high": leaf.high.flat[entry]} if leaf else {}
             place = self.where(self.field, leaf, entry, int(self.places[row]))
             value = np.ravel(values[row])[entry]

@@ -34,7 +34,7 @@ class Table(NamedTuple):
 
 
 def read_table(source: Any, names: Sequence[str]) -> Table:
-    """Names match in any letter case, and whatever the spaces around them."""
+    """The named columns. Names match in any letter case, whatever the spaces around them."""
     pandas, names = _imported("pandas"), list(dict.fromkeys(names))
     if isinstance(source, pandas.DataFrame):
         table = _of_frame("The DataFrame", source, names)
@@ -108,7 +108,7 @@ def _of_parquet(path: Path, names: Sequence[str]) -> Table:
 
 
 def _of_text(path: Path, names: Sequence[str]) -> Table:
-    """Cells stay text, since the decimal mark is not known yet."""
+    """A CSV file's columns. Cells stay text, since the decimal mark is not known yet."""
     require_memory(path.stat().st_size, path)
     line, delimiter, header = _header(path, names)
     arrow, compute = _imported("pyarrow.csv"), _imported("pyarrow.compute")

@@ -15,7 +15,7 @@ from upslope.core.masks import MaskLayout
 from upslope.core.observation_keys import key_of, unknown_key
 from upslope.core.spaces import Space, Spaces
 from upslope.data.cells import Cells
-from upslope.data.rows import PROBABILITY, SLIGHT, Episodes, Rows, episodes_of, with_breaks
+from upslope.data.rows import BOUND_TOLERANCE, PROBABILITY, Episodes, Rows, episodes_of, with_breaks
 from upslope.data.table_files import read_table
 
 _REGULAR_SHARE, _GAP, _WRAP = 0.9, 1.5, 3
@@ -64,7 +64,7 @@ class Columns(Config):
 
 
 def read_episodes(source: Any, columns: Columns, observation: Any, action: Any) -> Episodes:
-    """With no `observation` space, each column is a real number."""
+    """A table's episodes. With no `observation` space, each column is a real number."""
     observation = _unbounded(columns.obs) if observation is None else observation
     spaces = Spaces.of(observation, action, None)
     table = _OrderedTable(source, columns, spaces)
@@ -82,8 +82,8 @@ def read_episodes(source: Any, columns: Columns, observation: Any, action: Any) 
         None if columns.mask is None else table.mask(columns.mask, MaskLayout(spaces.action)),
         info={field.removeprefix("info/"): x for field, x in numbers.items()},
     )
-    if (chances := rows.info.get(PROBABILITY)) is not None:
-        for row in np.flatnonzero((chances <= 0) | (chances > 1)):
+    if (probabilities := rows.info.get(PROBABILITY)) is not None:
+        for row in np.flatnonzero((probabilities <= 0) | (probabilities > 1)):
             place = table.where(f"info/{PROBABILITY}", None, 0, int(row))
             raise UpslopeError(f"{place}: a probability must be above 0 and at most 1.")
     if columns.next_obs is not None:
@@ -137,13 +137,15 @@ class _OrderedTable:
         return space.map(lambda x: self.joined(names[x], x.size, x.name).reshape(count, *x.shape))
 
     def observations(self, space: Space) -> Any:
-        """Values far outside a Box are swapped columns, other units or a code for no reading."""
+        """Raises for values far outside a Box: swapped columns, other units or a sentinel."""
         obs = self.tree("obs", space)
         for leaf in (x for x in space.leaves if x.kind == "box"):
             values = leaf.pick(obs).reshape(len(self._order), -1)
             low, high = (x.astype(np.float64).ravel() for x in (leaf.low, leaf.high))
             with np.errstate(invalid="ignore"):
-                margin = SLIGHT * np.where(leaf.bounded.ravel(), high - low, np.ptp(values, axis=0))
+                margin = BOUND_TOLERANCE * np.where(
+                    leaf.bounded.ravel(), high - low, np.ptp(values, axis=0)
+                )
                 is_far = (values < low - margin) | (values > high + margin)
             for row, entry in np.argwhere(is_far)[:1]:
                 raise UpslopeError(
@@ -154,7 +156,7 @@ class _OrderedTable:
         return obs
 
     def refuse_stray_flags(self, ends: Any, name: Any) -> None:
-        """A flag on an episode's first row, or on two rows running, is seldom meant."""
+        """Raise for an end flag on an episode's first row, or on two rows running."""
         is_stray = ends & ~self.is_last & np.roll(ends | self.is_last, 1)
         if is_stray.any():
             raise UpslopeError(
@@ -202,19 +204,19 @@ def _ordered(cells: Cells, columns: Columns) -> tuple[Any, Any, Any]:
             f"{cells.table.place(row, name)}: {cells.table.frame[name].iloc[row]} could have the "
             "year, the day or the month first, which decides the order. Write it as 2025-01-31."
         )
-    goes_on = np.ones(count - 1, bool)
+    same_episode = np.ones(count - 1, bool)
     for key in keys:
-        goes_on &= np.diff(key[order]) == 0
+        same_episode &= np.diff(key[order]) == 0
     intervals = [np.diff(times[order]) for times in readings]
-    for row in np.flatnonzero(goes_on & (intervals[0] == 0)):
+    for row in np.flatnonzero(same_episode & (intervals[0] == 0)):
         raise UpslopeError(
             f"{cells.table.place(order[row + 1], name)} repeats the time of another row of its "
             "episode. Remove one, or name the columns that tell them apart in episode."
         )
     if columns.order is None:
-        return order, np.append(~goes_on, True), np.zeros(count, bool)
-    _refuse_wrapping(cells, name, order, goes_on, intervals[0])
-    is_gap = min((_gaps(x, goes_on) for x in intervals), key=np.count_nonzero)
+        return order, np.append(~same_episode, True), np.zeros(count, bool)
+    _refuse_wrapping(cells, name, order, same_episode, intervals[0])
+    is_gap = min((_gaps(x, same_episode) for x in intervals), key=np.count_nonzero)
     if is_gap.any():
         warnings.warn(
             f"{cells.table.place(order[is_gap.argmax() + 1], name)} follows a gap in time. "
@@ -222,18 +224,20 @@ def _ordered(cells: Cells, columns: Columns) -> tuple[Any, Any, Any]:
             UpslopeWarning,
             stacklevel=4,
         )
-    return order, np.append(~goes_on, True), np.append(is_gap, False)
+    return order, np.append(~same_episode, True), np.append(is_gap, False)
 
 
-def _refuse_wrapping(cells: Cells, name: str, order: Any, goes_on: Any, intervals: Any) -> None:
+def _refuse_wrapping(
+    cells: Cells, name: str, order: Any, same_episode: Any, intervals: Any
+) -> None:
     """Raise if sorting would only swap an episode's two halves, as a clock does at midnight."""
-    if (kind := cells.time_kind(name)) == "date" or not goes_on.any():
+    if (kind := cells.time_kind(name)) == "date" or not same_episode.any():
         return
-    episode, is_swap = np.cumsum(~goes_on), goes_on & (np.diff(order) < 0)
-    swaps, steps = (np.bincount(episode, x)[episode] for x in (is_swap, goes_on))
-    is_odd = is_swap & (swaps == 1) & (steps > 1)
-    is_odd &= (kind == "clock") | (intervals > _WRAP * np.median(intervals[goes_on]))
-    for row in order[np.flatnonzero(is_odd)[:1]]:
+    episode, is_swap = np.cumsum(~same_episode), same_episode & (np.diff(order) < 0)
+    swaps, steps = (np.bincount(episode, x)[episode] for x in (is_swap, same_episode))
+    is_wrapped = is_swap & (swaps == 1) & (steps > 1)
+    is_wrapped &= (kind == "clock") | (intervals > _WRAP * np.median(intervals[same_episode]))
+    for row in order[np.flatnonzero(is_wrapped)[:1]]:
         raise UpslopeError(
             f"{cells.table.place(row, name)}: {cells.table.frame[name].iloc[row]} is written after "
             "greater values of its episode, as if the time had started again. Write whole dates, "
@@ -241,12 +245,14 @@ def _refuse_wrapping(cells: Cells, name: str, order: Any, goes_on: Any, interval
         )
 
 
-def _gaps(intervals: Any, goes_on: Any) -> Any:
+def _gaps(intervals: Any, same_episode: Any) -> Any:
     """In a log with a regular interval, where rows are missing."""
-    usual = np.median(intervals[goes_on]) if goes_on.any() else 0
-    is_regular = abs(intervals[goes_on] - usual) <= 0.2 * usual
+    usual = np.median(intervals[same_episode]) if same_episode.any() else 0
+    is_regular = abs(intervals[same_episode] - usual) <= 0.2 * usual
     return (
-        goes_on & (intervals > _GAP * usual) & (is_regular.sum() >= _REGULAR_SHARE * goes_on.sum())
+        same_episode
+        & (intervals > _GAP * usual)
+        & (is_regular.sum() >= _REGULAR_SHARE * same_episode.sum())
     )
 
 

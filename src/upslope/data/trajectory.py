@@ -106,7 +106,7 @@ class Reader:
                 f"The agent or an add-on reads {', '.join(map(repr, keys))} from each step's info. "
                 f"Pass that dict as info=, not {brief(info)}."
             )
-        flat, values = dict(flattened(info)), {}
+        flat, values = dict(flattened_info(info)), {}
         for key in keys:
             if key not in flat:
                 raise UpslopeError(
@@ -150,10 +150,10 @@ class Reader:
         return values.reshape(self._shape + values.shape[len(self._lead) :])
 
 
-def flattened(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened_info(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in info.items():
         if isinstance(value, Mapping):
-            yield from flattened(value, f"{prefix}{key}/")
+            yield from flattened_info(value, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value
 
@@ -197,7 +197,7 @@ def as_rollout(batch: Any, agent: BuiltAgent, for_replay: bool) -> tuple[Rollout
         batch.reward, batch.terminated, batch.truncated, batch.next_obs, batch.next_mask
     )._replace(info=read.info(batch.info, agent.info_keys))
     if for_replay:
-        step_result.truncated[:-1] |= _gaps(
+        step_result.truncated[:-1] |= _breaks(
             read.observation("obs", batch.obs), step_result.next_obs
         )
     first = np.vstack(
@@ -240,13 +240,13 @@ def read_episodes(batch: Trajectory, spaces: Spaces) -> Episodes:
     )
     is_last = result.terminated | result.truncated
     is_last[-1] = True
-    info = read.info(batch.info, list(dict(flattened(batch.info or {})))) or {}
+    info = read.info(batch.info, list(dict(flattened_info(batch.info or {})))) or {}
     if batch.log_prob is not None:
         info[PROBABILITY] = np.exp(read.numbers("log_prob", batch.log_prob))
     read.action(batch.action)
     action = spaces.action.map(lambda x, y: np.reshape(y, (steps, streams, *x.shape)), batch.action)
     obs, mask = read.observation("obs", batch.obs), read.mask(batch.mask, batch.obs)
-    mask[1:] &= result.next_mask[:-1] | (is_last[:-1] | _gaps(obs, result.next_obs))[..., None]
+    mask[1:] &= result.next_mask[:-1] | (is_last[:-1] | _breaks(obs, result.next_obs))[..., None]
     rows = Rows(obs, action, result.reward, result.terminated, is_last, mask, info=info)
     by_stream = jax.tree.map(
         lambda x: x.swapaxes(0, 1).reshape(steps * streams, *x.shape[2:]),
@@ -267,7 +267,7 @@ def with_later_masks(step_result: StepResult, timestep: TimeStep) -> StepResult:
     return step_result._replace(next_mask=step_result.next_mask & later)
 
 
-def _gaps(obs: Tree, next_obs: Tree) -> NDArray[np.bool_]:
+def _breaks(obs: Tree, next_obs: Tree) -> NDArray[np.bool_]:
     """[T - 1, B]: whether the next row starts somewhere else than a row ended."""
     pairs = zip(*map(jax.tree.leaves, (obs, next_obs)), strict=True)
     differs = [(x[1:] != y[:-1]).any(axis=tuple(range(2, x.ndim))) for x, y in pairs]

@@ -8,7 +8,7 @@ from upslope.registry import team_settings
 
 
 def by_team(joint: PolicyData) -> dict[str, PolicyData]:
-    """Each reads a member's observation with what the team adds, such as the member's index."""
+    """Each team's policy. It reads a member's observation and any additions, such as its index."""
     agent: Any = joint.agent
     return {
         view.name: PolicyData(
@@ -27,7 +27,7 @@ def by_team(joint: PolicyData) -> dict[str, PolicyData]:
 
 
 def by_agent(joint: PolicyData) -> dict[str, PolicyData]:
-    """Members of a team share their arrays, and differ in the index that they give the network."""
+    """Each agent's policy. Members of a team share weights, and differ only in their index."""
     agent: Any = joint.agent
     found = {}
     for view, team in zip(agent.views, by_team(joint).values(), strict=True):

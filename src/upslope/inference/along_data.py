@@ -26,7 +26,7 @@ def actions_along(
     """Internal actions within their bounds. A policy's memory follows what the log did."""
     space = contents_of(data).spaces.action
     actions = (
-        _followed(_program(policy.agent.actor, sample), policy, data, seed)
+        _scan_over_data(_program(policy.agent.actor, sample), policy, data, seed)
         if isinstance(policy, PolicyData)
         else _of_function(policy, data)
     )
@@ -38,10 +38,10 @@ def probabilities_along(policy: PolicyData, data: Dataset) -> Any:
     actor: Any = policy.agent.actor
     if "actor" not in actor.networks.groups:
         return None
-    return np.exp(_followed(_program(actor, None), policy, data, 0), dtype=np.float64)
+    return np.exp(_scan_over_data(_program(actor, None), policy, data, 0), dtype=np.float64)
 
 
-def _followed(program: Any, policy: PolicyData, data: Dataset, seed: int) -> Tree:
+def _scan_over_data(program: Any, policy: PolicyData, data: Dataset, seed: int) -> Tree:
     steps = steps_for(data, policy.spaces)
     if policy.metadata.saw_masks and steps.mask.all():
         raise UpslopeError(
@@ -63,7 +63,7 @@ def _followed(program: Any, policy: PolicyData, data: Dataset, seed: int) -> Tre
 
 @functools.lru_cache(maxsize=16)
 def _program(actor: Any, sample: bool | None) -> Any:
-    """It gives greedy or sampled actions, or with `None` the logged ones' log-probabilities."""
+    """A scan that gives greedy or sampled actions, or for `None` logged ones' log-probabilities."""
 
     def follow(snapshot: Any, carry: Any, rows: Any, root: Any) -> Any:
         def step(carry: Any, row: Any) -> tuple[Any, Tree]:

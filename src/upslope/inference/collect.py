@@ -11,7 +11,7 @@ import numpy as np
 
 from upslope.backend.cache import configure_jax
 from upslope.core import offsets
-from upslope.core.errors import UpslopeError, UpslopeWarning
+from upslope.core.errors import UpslopeWarning
 from upslope.core.leaf import Leaf, Tree
 from upslope.core.observation_keys import ObservationKeys, Set, key_of
 from upslope.core.prng import Stream, env_seed
@@ -22,14 +22,18 @@ from upslope.data.dataset import Dataset
 from upslope.data.rows import Rows, episodes_of, require_memory
 from upslope.envs.episodes import Episodes
 from upslope.envs.spec import EnvSpec, resolve
-from upslope.inference.evaluate import acting_keys, arguments_for
+from upslope.inference.evaluate import (
+    acting_keys,
+    arguments_for,
+    check_sampling,
+    policy_or_function,
+)
 from upslope.inference.evaluation import EvalOptions
-from upslope.inference.evaluator import ENDLESS_STEPS, check_playing
+from upslope.inference.evaluator import ENDLESS_STEPS, PATIENCE, check_playing
 from upslope.inference.players import Controller, player_for
-from upslope.inference.policy import Policy, parts_of
+from upslope.inference.policy import Policy
 from upslope.inference.policy_data import PolicyData
 
-_PATIENCE = 10
 _Step = tuple[TimeStep, Tree, StepResult, Any]
 """What a batch of environments saw, did and got, and flags for those that still play."""
 
@@ -54,13 +58,12 @@ def collect(
     """
     playing: dict[str, Any] = {"episodes": episodes, "seed": seed, "sample": sample, "costs": info}
     options = EvalOptions(**playing, max_episode_steps=max_episode_steps)
-    player = policy if callable(policy) else parts_of(policy, "policy, unless it is a function,")
+    check_sampling(policy, options)
+    player = policy_or_function(policy)
     keys = ObservationKeys((), tuple(sets)) if sets else None
     if isinstance(player, PolicyData):
         env_kwargs, own = arguments_for(player.metadata, env, env_kwargs), acting_keys(player)
         keys = ObservationKeys((), own.sets, player.settings.values()["ignore"])
-    elif options.sample:
-        raise UpslopeError("sample is for a Policy. A function acts as it is written.")
     configure_jax()
     with contextlib.closing(resolve(env, env_kwargs, False, keys, reset_options)) as spec:
         precise = spec.spaces._replace(observation=offsets.precise(spec.spaces.observation))
@@ -86,7 +89,9 @@ def collect_in(
     space, parts, count = spec.spaces.observation, list[Rows](), 0
     with contextlib.closing(Episodes(spec, most_envs or options.episodes)) as rounds:
         while len(parts) < options.episodes and count < most_steps:
-            steps = list(_round(spec, rounds, policy, options, len(parts), most_steps - count))
+            steps = list(
+                _steps_of_round(spec, rounds, policy, options, len(parts), most_steps - count)
+            )
             timesteps, actions, results, playing = jax.tree.map(lambda *x: np.stack(x), *steps)
             for i in np.flatnonzero(playing[0]):
                 played = jax.tree.map(
@@ -103,7 +108,7 @@ def collect_in(
     return Dataset(episodes_of(spec.spaces._replace(observation=raw), rows, _where))
 
 
-def _round(
+def _steps_of_round(
     spec: EnvSpec,
     rounds: Episodes,
     policy: PolicyData | Controller,
@@ -111,17 +116,17 @@ def _round(
     played: int,
     most_steps: float,
 ) -> Iterator[_Step]:
-    """One episode in each environment that is still needed."""
+    """The steps of one episode in each environment that is still needed."""
     seed, validator = env_seed(options.seed, Stream.EVALUATION), Validator(spec.spaces)
     player = player_for(policy, rounds, spec.spaces.action, seed + played, options.sample)
     timestep, made = rounds.begin(seed, played, options.episodes), np.zeros(rounds.size, int)
     playing = np.arange(rounds.size) < options.episodes - played
-    cap = options.max_episode_steps or max(_PATIENCE * ENDLESS_STEPS, spec.time_limit or 0)
+    cap = options.max_episode_steps or max(PATIENCE * ENDLESS_STEPS, spec.time_limit or 0)
     while playing.any() and made.max() < cap and made.sum() < most_steps:
         check_playing(validator.in_timestep(timestep), playing, made)
         seen = timestep
         if isinstance(policy, PolicyData):
-            raw = _raw(spec.spaces.observation, timestep.obs)
+            raw = _in_env_units(spec.spaces.observation, timestep.obs)
             obs = policy.spaces.observation.map(lambda x, y: x.conform(y, (len(y),)), raw)
             seen = timestep._replace(obs=obs)
         action = player(seen, playing)
@@ -143,12 +148,14 @@ def _where(field: str, leaf: Leaf | None, _: int, row: int) -> str:
     return f"{leaf.name if leaf else field} at step {row:,}"
 
 
-def _raw(space: Space, obs: Tree) -> Tree:
+def _in_env_units(space: Space, obs: Tree) -> Tree:
     return space.map(lambda x, y: y if x.offset is None else x.shifted(y.astype("f8"), 1), obs)
 
 
 def _rows(space: Space, timestep: TimeStep, action: Tree, result: StepResult) -> Rows:
     is_last = np.arange(len(result.reward)) == len(result.reward) - 1
-    final = jax.tree.map(lambda x: x[-1:].copy(), (_raw(space, result.next_obs), result.next_mask))
-    head = _raw(space, timestep.obs), action, result.reward, result.terminated, is_last
+    final = jax.tree.map(
+        lambda x: x[-1:].copy(), (_in_env_units(space, result.next_obs), result.next_mask)
+    )
+    head = _in_env_units(space, timestep.obs), action, result.reward, result.terminated, is_last
     return Rows(*head, timestep.mask, final[0], final[1], result.info or {})

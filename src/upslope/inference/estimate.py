@@ -27,7 +27,7 @@ from upslope.nets.encoder import EncoderConfig
 MOST_UNCOVERED = 0.05
 _LEAST_EFFECTIVE_SIZE = 30
 _T_QUANTILE = 2.776
-"""Student's, at 0.975 with `MEMBERS` - 1 degrees of freedom."""
+"""The 0.975 quantile of Student's t, with `MEMBERS` - 1 degrees of freedom."""
 _RARE = 0.02
 """An action is rare in a log if it is this much less likely than the most likely one there."""
 _UPDATES_PER_HORIZON, _UPDATE_RANGE = 100, (3_000, 100_000)
@@ -123,9 +123,8 @@ def estimate(
     agent = (agent if gamma is None else agent.changed(gamma=gamma)).resolved(None)
     if not (isinstance(gamma := agent.gamma, float) and gamma < 1):
         raise UpslopeError(f"An estimate from data needs a gamma below 1, not {gamma}. Give one.")
-    spaces = spaces_for(
-        data, ObservationKeys((), agent.sets)
-    )  # All that the log may have acted on.
+    # No key is ignored, since the behaviour policy may have read any of them.
+    spaces = spaces_for(data, ObservationKeys((), agent.sets))
     steps, action = steps_for(data, spaces), actions_along(policy, data, sample=sample, seed=seed)
     rewards = steps.reward[steps.acted].astype(np.float64)
     unit = float(np.sqrt(np.square(rewards[rewards != 0]).mean())) if rewards.any() else 1.0
@@ -140,13 +139,13 @@ def estimate(
     updates = int(np.clip(_UPDATES_PER_HORIZON * horizon, *_UPDATE_RANGE))
     scaled = steps._replace(reward=steps.reward / np.float32(unit), extras=extras)
     learner, net, state = fit(agent, spaces, scaled, updates, seed)
-    read = _Reader(learner, net, state.replay.slots)
-    starts = _spaced(np.flatnonzero(steps.first & steps.acted))
+    read = _FittedCritics(learner, net, state.replay.slots)
+    starts = _subsampled(np.flatnonzero(steps.first & steps.acted))
     values = unit * read(starts)[0]
     members, logged = values[:, :-1].mean(axis=0), values[:, -1].mean()
     variance = members.var(ddof=1) * (1 + 1 / MEMBERS) + values[:, :-1].mean(1).var() / len(starts)
     mean, margin = members.mean(), _T_QUANTILE * np.sqrt(variance)
-    _, own_rarity, rarity = read(_spaced(np.flatnonzero(steps.acted)))
+    _, own_rarity, rarity = read(_subsampled(np.flatnonzero(steps.acted)))
     is_rare = rarity > max(-math.log(_RARE), np.quantile(own_rarity, 0.99)) + 1e-4
     return Estimate(
         float(mean),
@@ -158,8 +157,8 @@ def estimate(
     )
 
 
-class _Reader:
-    """At some rows: the estimates, and how rare the log's action and the policy's are."""
+class _FittedCritics:
+    """Called on rows, gives their values and the rarity of the logged and the policy's action."""
 
     def __init__(self, learner: Any, net: Net, slots: Any) -> None:
         def read(model: Any, slots: Any, indices: Any) -> Any:
@@ -183,7 +182,7 @@ class _Reader:
         ]
 
 
-def _spaced(rows: Any) -> Any:
+def _subsampled(rows: Any) -> Any:
     return rows if len(rows) <= _ROWS else np.random.default_rng(0).choice(rows, _ROWS, False)
 
 

@@ -67,8 +67,7 @@ def evaluate(  # type: ignore[misc]
     playing: dict[str, Any] = {"episodes": episodes, "seed": seed, "sample": sample, "costs": costs}
     playing["opening_moves"] = opening_moves
     options = EvalOptions(**playing, max_episode_steps=max_episode_steps, compiled=compiled)
-    if callable(policy) and options.sample:
-        raise UpslopeError("sample is for a Policy. A function acts as it is written.")
+    check_sampling(policy, options)
     if names_data(env):
         return _estimate(
             policy, as_dataset(env), Setting(None, env_kwargs, reset_options, options), gamma
@@ -79,7 +78,7 @@ def evaluate(  # type: ignore[misc]
     arguments = arguments_for(metadata, env, env_kwargs) if metadata else env_kwargs
     result = evaluate_in(Setting(env, arguments, reset_options, options), policy)
     messages = list(_repeated_games(result, policy, options))
-    is_as_trained = metadata and _is_same(metadata, env) and env_kwargs is None
+    is_as_trained = metadata and _is_training_env(metadata, env) and env_kwargs is None
     is_changed = reset_options or options.sample or options.max_episode_steps or result.agents
     if metadata and is_as_trained and not is_changed:
         messages += greedy_shortfall(result.mean, metadata.training_returns, "sample")
@@ -88,8 +87,19 @@ def evaluate(  # type: ignore[misc]
     return result
 
 
+def policy_or_function(policy: Policy | Controller) -> PolicyData | Controller:
+    """Read a `policy` argument that may also be a plain function."""
+    return policy if callable(policy) else parts_of(policy, "policy, unless it is a function,")
+
+
+def check_sampling(policy: Any, options: EvalOptions) -> None:
+    """Raise if a plain function is asked to sample its actions."""
+    if callable(policy) and options.sample:
+        raise UpslopeError("sample is for a Policy. A function acts as it is written.")
+
+
 def metadata_of(given: Any) -> PolicyMetadata | None:
-    """That of a policy, or of the first among a game's players."""
+    """The metadata of a policy, or of the first among a game's players."""
     return next((parts_of(x).metadata for x in _players_in(given) if isinstance(x, Policy)), None)
 
 
@@ -121,7 +131,7 @@ def _estimate(policy: Any, data: Dataset, setting: Setting, gamma: float | None)
             f"{name} is for playing episodes, and data are not played. Leave it out."
         )
     configure_jax()
-    player = policy if callable(policy) else parts_of(policy, "policy, unless it is a function,")
+    player = policy_or_function(policy)
     if isinstance(player, PolicyData):
         player.require_one_agent()
     result = estimate(player, data, gamma=gamma, sample=options.sample, seed=options.seed)
@@ -139,7 +149,7 @@ def evaluate_in(setting: Setting, given: Any) -> Evaluation:
 
 @contextlib.contextmanager
 def opened(setting: Setting, given: Any) -> Iterator[tuple[Any, EnvSpec]]:
-    """The arguments of `play_episodes`. A game has its players inside it."""
+    """The player and the open environment for `play_episodes`. A game holds its own players."""
     configure_jax()
     env, kwargs, reset_options, options = setting
     trained = parts_of(given) if isinstance(given, Policy) else None
@@ -181,7 +191,7 @@ def greedy_shortfall(score: float, training: Sequence[float] | None, option: str
 
 def arguments_for(metadata: PolicyMetadata, env: Any, given: Mapping[str, Any] | None) -> Any:
     """The `env_kwargs` given, or for the environment of training, those of training."""
-    if given is not None or not _is_same(metadata, env):
+    if given is not None or not _is_training_env(metadata, env):
         return given
     if missing := [
         name for name, value in metadata.env_kwargs.items() if any(serialization.code_in(value))
@@ -193,7 +203,7 @@ def arguments_for(metadata: PolicyMetadata, env: Any, given: Mapping[str, Any] |
     return metadata.env_kwargs
 
 
-def _is_same(metadata: PolicyMetadata, env: Any) -> bool:
+def _is_training_env(metadata: PolicyMetadata, env: Any) -> bool:
     return takes_arguments(env) and serialization.is_same_env(
         metadata.env, serialization.record_env(env)
     )

@@ -20,8 +20,8 @@ from upslope.runners.base import Abandoned
 
 ENDLESS_STEPS = 10_000
 """Where episodes that show no sign of ending are truncated."""
-_PATIENCE = 10
-"""The first such episode is played this many times longer, to find that out."""
+PATIENCE = 10
+"""An episode is first played at least this many times longer, to see that it does not end."""
 
 
 class Evaluator:
@@ -69,7 +69,7 @@ class Evaluator:
                 timestep = self._episodes.begin(seed, len(played) + dropped, wanted + dropped)
                 playing = np.arange(size) < wanted - len(played)
                 traced = trace if traces and not played else None
-                ended = self._round(player, timestep, playing, last_step, stopping, traced)
+                ended = self._play_round(player, timestep, playing, last_step, stopping, traced)
                 played += ended
             except CrashError:
                 if dropped >= restarts * size:
@@ -94,7 +94,7 @@ class Evaluator:
         """Release the environments. Playing again makes new ones."""
         self._episodes.close()
 
-    def _round(
+    def _play_round(
         self,
         player: Player,
         timestep: TimeStep,
@@ -139,7 +139,7 @@ class Evaluator:
         if given := self._options.max_episode_steps:
             return given, given
         cap = int(max(ENDLESS_STEPS, 2 * self._longest, self._env_spec.time_limit or 0))
-        return cap, cap * (max(_PATIENCE, self._options.episodes) if self._is_patient else 1)
+        return cap, cap * (max(PATIENCE, self._options.episodes) if self._is_patient else 1)
 
     def _note_cut(self, cap: int) -> None:
         if not (self.has_cut or self._options.max_episode_steps):
@@ -154,5 +154,6 @@ class Evaluator:
 
 
 def check_playing(flaws: InvalidFlags, playing: Any, steps: Any) -> None:
+    """Raise for an invalid value in any environment that is still playing."""
     found = {name: (flags.T & playing).T for name, flags in flaws.items() if flags.any()}
     check_values(found, steps)

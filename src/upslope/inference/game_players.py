@@ -11,7 +11,7 @@ from upslope.inference.policy import Policy, load, parts_of
 
 
 def player_of(given: Any, agent: str | None, *, sample: bool) -> Player:
-    """Of a game's joint policy, the agent's own is taken."""
+    """Read what the user gave to play `agent`. Of a joint policy, the agent's own is taken."""
     if isinstance(given, Fixed):
         return player_of(given.player, agent, sample=bool(given.sample))._replace(is_scored=False)
     if isinstance(given, str) and ".py:" in given:

@@ -29,7 +29,7 @@ def player_for(
     seed: int,
     sample: bool,
 ) -> Player:
-    """`None` is for a game in which every agent has a player of its own."""
+    """The `Player` of a policy or a function, or for `None` of a game that holds all its own."""
     if policy is None:
         return lambda *_: space.to_env(space.blank(episodes.size))
     if isinstance(policy, PolicyData):

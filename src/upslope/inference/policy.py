@@ -56,7 +56,7 @@ class Policy:
         self._first = True
         legal, nothing = self._masks.read(None, (1,)), np.zeros(1, np.float32)
         self._unmasked = [(legal, np.full(1, first), nothing) for first in (False, True)]
-        """The rest of the commonest timesteps, by whether they start an episode."""
+        """The mask, `first` and reward of a timestep with no mask or reward, indexed by `first`."""
 
     @property
     def agent(self) -> AgentConfig:
@@ -98,7 +98,7 @@ class Policy:
         """Clear the hidden state at an episode's start. A seed makes sampling repeatable."""
         self._first = True
         if seed is not None:
-            self._play.seed(checked_seed(seed))
+            self._batched.seed(checked_seed(seed))
 
     def act(
         self, obs: Any, *, mask: Any = None, sample: bool = False, reward: float | None = None
@@ -112,7 +112,7 @@ class Policy:
         if reward is None and not self._first:
             self._require_no_reward()
         timestep = self._timestep(obs, mask, self._first, reward, ())
-        action = self._play.act(timestep, sample=bool(sample))
+        action = self._batched.act(timestep, sample=bool(sample))
         self._first = False
         return self._spaces.action.unbatch(self._spaces.action.to_env(action))[0]
 
@@ -142,7 +142,7 @@ class Policy:
         starts = state is None or (episode_start is not None and np.asarray(episode_start, bool))
         timestep = self._timestep(observation, action_masks, starts, None, lead)
         carry = self.init_carry(len(timestep.first)) if state is None else state
-        action, carry = self._play.act_from(carry, timestep, sample=not deterministic)
+        action, carry = self._batched.act_from(carry, timestep, sample=not deterministic)
         action = self._spaces.action.to_env(action)
         return action if lead else self._spaces.action.unbatch(action)[0], carry
 
@@ -152,21 +152,21 @@ class Policy:
         Like `log_prob`, `value` and `q_values`, it reads `obs` as `act` would next, and leaves
         the hidden state as it is.
         """
-        return queries.probabilities(*self._asked(self._spaces, obs, mask, reward))
+        return queries.probabilities(*self._query(self._spaces, obs, mask, reward))
 
     def log_prob(
         self, obs: Any, action: Any, mask: Any = None, *, reward: float | None = None
     ) -> float:
         """The log-probability of an action, or its log-density in the environment's units."""
-        return queries.log_prob(*self._asked(self._spaces, obs, mask, reward), action)
+        return queries.log_prob(*self._query(self._spaces, obs, mask, reward), action)
 
     def value(self, obs: Any, mask: Any = None, *, reward: float | None = None) -> float:
         """The critic's discounted return: V(s), or Q at the greedy action."""
-        return queries.value(*self._asked(self._trained.agent.spaces, obs, mask, reward))
+        return queries.value(*self._query(self._trained.agent.spaces, obs, mask, reward))
 
     def q_values(self, obs: Any, *, reward: float | None = None) -> Any:
         """The critic's discounted return after each discrete action, legal or not."""
-        return queries.q_values(*self._asked(self._trained.agent.spaces, obs, True, reward))
+        return queries.q_values(*self._query(self._trained.agent.spaces, obs, True, reward))
 
     def init_carry(self, batch_size: int) -> Any:
         """The initial hidden state for `step`."""
@@ -243,15 +243,15 @@ class Policy:
         return f"Policy({self.agent.name}, {self._trained.metadata.steps:,} steps)"
 
     @functools.cached_property
-    def _play(self) -> BatchedPolicy:
+    def _batched(self) -> BatchedPolicy:
         return BatchedPolicy(self._trained, 1, secrets.randbits(63))
 
-    def _asked(self, spaces: Spaces, obs: Any, mask: Any, reward: float | None) -> queries.Query:
+    def _query(self, spaces: Spaces, obs: Any, mask: Any, reward: float | None) -> queries.Query:
         if reward is None and not self._first:
             self._require_no_reward()
         timestep = self._timestep(obs, mask, self._first, reward, (), spaces)
         timestep = self._trained.completed(timestep) if spaces is self._spaces else timestep
-        return self._trained, self._play.carry, timestep
+        return self._trained, self._batched.carry, timestep
 
     def _pruned(self) -> list[Array]:
         snapshot, pruned = self._trained.snapshot, self._trained.metadata.pruned

@@ -53,7 +53,7 @@ class PolicyMetadata(NamedTuple):
     """For one agent of a game: any "index" in its team, and if its observation "is_wrapped"."""
 
     def values(self) -> dict[str, Any]:
-        """As a file holds them, in which only games have those two."""
+        """The fields as a file holds them, with `game` and `role` left out unless they are set."""
         unused = {name for name in ("game", "role") if getattr(self, name) is None}
         return {name: x for name, x in self._asdict().items() if name not in unused}
 
@@ -70,7 +70,7 @@ class PolicyData(NamedTuple):
 
     @property
     def game(self) -> Game | None:
-        """If it is the joint policy of a game, whose agent is a `JointAgent`."""
+        """The game, if this is its joint policy. `agent` is then a `JointAgent`."""
         return None if self.metadata.game is None else Game.of(self.metadata.game)
 
     @property
@@ -107,7 +107,7 @@ class PolicyData(NamedTuple):
 
     @property
     def spaces(self) -> Spaces:
-        """Those that it acts on, which lack what only critics read."""
+        """The spaces that the policy acts on, without the keys that only critics read."""
         spaces = self.agent.spaces
         return spaces._replace(observation=spaces.observation.without(self.critic_only))
 
@@ -116,7 +116,7 @@ class PolicyData(NamedTuple):
         return with_groups(self.snapshot, self.critics or {}, by_team=bool(self.metadata.game))
 
     def completed(self, timestep: TimeStep) -> TimeStep:
-        """With zeros for what only critics read."""
+        """The timestep, with zeros for the keys that only critics read."""
         if not (keys := self.critic_only):
             return timestep
         space = self.agent.spaces.observation
@@ -125,7 +125,7 @@ class PolicyData(NamedTuple):
         return timestep._replace(obs=obs)
 
     def prepared(self, obs: Any, batch_axes: int, xp: ModuleType) -> Any:
-        """Observations as the agent reads them, which they may be already."""
+        """Observations after any Atari preprocessing, unless they have had it already."""
         if self.metadata.preprocessing == atari.NAME and atari.is_screen(
             np.shape(obs)[batch_axes:]
         ):
@@ -204,7 +204,7 @@ class BatchedPolicy:
 
 @functools.lru_cache(maxsize=16)
 def _act_program(actor: Actor, spaces: Spaces, structure: Any) -> Program:
-    """Each nested argument and each result, even an empty one, costs microseconds per call."""
+    """The compiled `act`. Its arguments are flat, as each pytree node costs time on every call."""
 
     def act(weights: Any, carry: Any, bundled: Any, draw: Any) -> Any:
         """`draw` is a raw key and a count, or `None` for greedy actions."""

@@ -25,7 +25,7 @@ def probabilities(trained: PolicyData, carry: Any, timestep: TimeStep) -> Any:
     space = trained.spaces.action
     if not (slices := MaskLayout(space).slices):
         raise UpslopeError("The actions are continuous. Use log_prob(obs, action).")
-    flat = _answer(_marginals, trained, carry, timestep)
+    flat = _run_query(_marginals, trained, carry, timestep)
 
     def table(leaf: Any) -> Any:
         counts = leaf.counts.ravel()
@@ -43,12 +43,12 @@ def log_prob(trained: PolicyData, carry: Any, timestep: TimeStep, action: Any) -
         if ((abs(leaf.pick(internal)) > 1 + 1e-6) & leaf.bounded).any():
             raise UpslopeError(f"{leaf.name} is outside its space, {leaf.low} to {leaf.high}.")
     widths = [x for leaf in space.leaves if leaf.kind == "box" for x in leaf.unit[1].flat if x > 0]
-    found = float(_answer(_log_prob, trained, carry, timestep, internal))
+    found = float(_run_query(_log_prob, trained, carry, timestep, internal))
     return -np.inf if found < -1e8 else found - float(np.log(widths).sum())
 
 
 def value(trained: PolicyData, carry: Any, timestep: TimeStep) -> float:
-    return float(_answer(_value, _with_critics(trained), carry, timestep))
+    return float(_run_query(_value, _with_critics(trained), carry, timestep))
 
 
 def q_values(trained: PolicyData, carry: Any, timestep: TimeStep) -> Any:
@@ -59,7 +59,7 @@ def q_values(trained: PolicyData, carry: Any, timestep: TimeStep) -> Any:
             f"{trained.settings.name} has no value for each action here. Use value(obs)."
         )
     counts = [count for leaf in trained.spaces.action.leaves for count in leaf.counts.flat]
-    return _answer(_q_values, _with_critics(trained), carry, timestep).reshape(counts)
+    return _run_query(_q_values, _with_critics(trained), carry, timestep).reshape(counts)
 
 
 def _with_critics(trained: PolicyData) -> PolicyData:
@@ -71,19 +71,19 @@ def _with_critics(trained: PolicyData) -> PolicyData:
     return trained._replace(snapshot=trained.with_critics())
 
 
-def _answer(question: Callable[..., Any], trained: PolicyData, *arguments: Any) -> Any:
-    program = _program(question, trained.agent.actor)
+def _run_query(query: Callable[..., Any], trained: PolicyData, *arguments: Any) -> Any:
+    program = _program(query, trained.agent.actor)
     final = {name: np.float32(x.end) for name, x in trained.settings.schedules().items()}
     return np.asarray(program(trained.snapshot, final, *arguments), np.float64)[0]
 
 
 @functools.lru_cache(maxsize=32)
-def _program(question: Callable[..., Any], actor: Any) -> Any:
+def _program(query: Callable[..., Any], actor: Any) -> Any:
     def answer(snapshot: Any, final: Any, carry: Any, timestep: TimeStep, *more: Any) -> Any:
         net = actor.acting_net(snapshot)
         net = actor.net(net.model, final | net.hyperparameters)
         step = actor.encode(net, carry, timestep)[0]
-        return question(net.on_encoded(step), step, *more)
+        return query(net.on_encoded(step), step, *more)
 
     return jit(answer)
 

@@ -19,7 +19,15 @@ from upslope.core.leaf import Leaf, Tree
 from upslope.core.masks import MaskLayout
 from upslope.core.observation_keys import ObservationKeys, Set
 from upslope.core.spaces import Space, Spaces
-from upslope.data.dataset import Dataset, as_dataset, contents_of, names_data, spaces_for
+from upslope.data.dataset import (
+    Dataset,
+    as_dataset,
+    contents_of,
+    looks_like_time_limit,
+    names_data,
+    spaces_for,
+)
+from upslope.data.rows import BOUND_TOLERANCE
 from upslope.envs.games.lineup import Lineup
 from upslope.envs.observed import ObservedEnv, Watch
 from upslope.envs.probing import Probe, has_one_start, probe
@@ -34,7 +42,7 @@ from upslope.tools.check_data import action_coverage, data_warnings, summary_of
 
 _MOST_SECONDS, _REPEATED_STEPS = 20, 200
 _HUGE, _TINY = 1e6, 1e-6
-_SLIGHT, _LONG_EPISODE = 0.01, 2_000
+_LONG_EPISODE = 2_000
 _HIGH_LEVEL = 100
 """Below this, a number that hardly moves is taken for a constant with rounding noise."""
 _FLOAT32_REACH = 1e5
@@ -128,7 +136,7 @@ def _data_checkup(data: Dataset, keys: ObservationKeys) -> Checkup:
     }
     return Checkup(
         tuple(Finding("warning", *x) for x in data_warnings(data, coverage)),
-        _fitting(spaces, offline),
+        _agents_that_fit(spaces, offline),
         masked=not steps.mask.all() if steps.mask.size else None,
         coverage=coverage,
         summary=tuple(summary_of(data, coverage)),
@@ -140,8 +148,8 @@ def _checkup(env_spec: EnvSpec, options: CheckOptions) -> Checkup:
     env_spec, game = found.source, found.source.game
     reuse, summary = _Reuse(), _Summary(env_spec.spaces.observation, game)
     findings, agents = (
-        list(_of_bounds(env_spec.spaces.action)),
-        _fitting(env_spec.spaces, ONLINE_AGENTS, game),
+        list(_of_action_bounds(env_spec.spaces.action)),
+        _agents_that_fit(env_spec.spaces, ONLINE_AGENTS, game),
     )
     try:
         with _watched_env(env_spec, reuse.watch) as batch:
@@ -171,7 +179,7 @@ def _of_game(game: Game, summary: "_Summary") -> Iterator[str]:
 
 @contextlib.contextmanager
 def _watched_env(env_spec: EnvSpec, watch: Watch) -> Iterator[VectorEnv]:
-    """A vector or a JAX environment cannot be watched."""
+    """One environment whose results go to `watch`, unless it is a vector or a JAX one."""
     if env_spec.compiled or env_spec.is_vector:
         with contextlib.closing(env_spec.open(1)) as batch:
             yield batch
@@ -221,7 +229,7 @@ class _Summary:
                 return
 
     def mean_return(self) -> float | None:
-        """Over equally many episodes per environment: using all would favour short ones."""
+        """The mean over equally many episodes per environment: all would favour short ones."""
         by_env: list[list[float]] = [[] for _ in self.statistics.lengths]
         for episode in self.episodes:
             by_env[episode.env_index].append(episode.total_reward)
@@ -285,7 +293,7 @@ def _of_seeding(env_spec: EnvSpec, options: CheckOptions, steps: int) -> Iterato
         yield Finding("warning", "seeding", f"{message} {advice}")
 
 
-def _of_bounds(space: Space) -> Iterator[Finding]:
+def _of_action_bounds(space: Space) -> Iterator[Finding]:
     for leaf in (x for x in space.leaves if x.kind == "box" and x.size):
         if not leaf.bounded.all():
             message = (
@@ -320,13 +328,13 @@ def _of_parallel_envs(found: Probe, summary: _Summary) -> Iterator[Finding]:
         yield Finding("warning", "start", message)
 
 
-def _of_excess(leaf: Leaf, low: Any, high: Any) -> Iterator[Finding]:
-    """Training reads no bounds, so a slight excess, such as a solver's, is no error."""
+def _of_observation_bounds(leaf: Leaf, low: Any, high: Any) -> Iterator[Finding]:
+    """Observations out of bounds. Training reads no bounds, so a slight excess only warns."""
     least, most = leaf.low.astype(np.float64), leaf.high.astype(np.float64)
     rounding = 1e-6 * np.maximum(abs(low), abs(high))
     low, high = (leaf.shifted(np.asarray(x), 1) for x in (low, high))
     excess = np.asarray(np.maximum(least - low, high - most) - rounding)
-    is_far = np.asarray(excess > _SLIGHT * np.where(leaf.bounded, most - least, high - low))
+    is_far = np.asarray(excess > BOUND_TOLERANCE * np.where(leaf.bounded, most - least, high - low))
     if (outside := is_far if is_far.any() else np.asarray(excess > 0)).any():
         at = tuple(np.argwhere(outside)[0].tolist())
         message = (
@@ -338,7 +346,7 @@ def _of_excess(leaf: Leaf, low: Any, high: Any) -> Iterator[Finding]:
 
 def _of_values(summary: _Summary) -> Iterator[Finding]:
     for leaf, low, high in zip(summary.boxes, summary.lows, summary.highs, strict=True):
-        yield from _of_excess(leaf, low, high)
+        yield from _of_observation_bounds(leaf, low, high)
         size = np.maximum(abs(low), abs(high))
         level = np.where(high > low, _HIGH_LEVEL, _HUGE)
         if (is_coarse := np.asarray((size > level) & (size > _FLOAT32_REACH * (high - low)))).any():
@@ -370,11 +378,12 @@ def _of_endings(summary: _Summary, time_limit: int | None) -> Iterator[Finding]:
             )
             yield Finding("warning", "no-time-limit", message)
         return
-    longest = lengths == lengths.max()
-    is_a_wall = longest.sum() >= max(3, len(lengths) / 4) and lengths.max() > 2
-    is_a_wall &= summary.statistics.lengths.max() < lengths.max()
-    is_a_wall &= not is_zero_sum(summary.returns_by_agent())  # A full board is no time limit.
-    if is_a_wall and np.array(summary.terminated)[longest].all():
+    if (
+        looks_like_time_limit(lengths, np.array(summary.terminated))
+        and summary.statistics.lengths.max() < lengths.max()
+        and not is_zero_sum(summary.returns_by_agent())  # A full board is no time limit.
+    ):
+        longest = lengths == lengths.max()
         message = (
             f"{longest.sum()} of {len(lengths)} episodes were terminated at step {lengths.max()}, "
             "and none lasted longer. If that is a time limit which the observation does not show, "
@@ -383,7 +392,7 @@ def _of_endings(summary: _Summary, time_limit: int | None) -> Iterator[Finding]:
         yield Finding("warning", "time-limit", message)
 
 
-def _fitting(
+def _agents_that_fit(
     spaces: Spaces, agents: Mapping[str, AgentConfig], game: Game | None = None
 ) -> tuple[str, ...]:
     names = []

@@ -45,7 +45,7 @@ def data_warnings(data: Dataset, coverage: dict[str, float]) -> Iterator[tuple[s
     if message := time_limit_warning(data):
         yield "time-limit", message
     lengths = data.lengths
-    is_cut = np.bincount(steps.first.cumsum() - 1, steps.truncated) > 0
+    is_cut = contents_of(data).sums(steps.truncated) > 0
     is_at_limit = lengths == lengths.max()
     is_early = is_cut & ~is_at_limit
     if has_rewards and not steps.terminated.any() and is_early.mean() > 0.5 and len(lengths) > 2:
@@ -54,8 +54,7 @@ def data_warnings(data: Dataset, coverage: dict[str, float]) -> Iterator[tuple[s
             (
                 f"Every episode is truncated, at lengths from {lengths.min():,} to "
                 f"{lengths.max():,}, which do not look like a time limit. If some ended for good, "
-                "as by a failure, read "
-                "them as terminated, or their endings will seem harmless."
+                "as by a failure, read them as terminated, or their endings will seem harmless."
             ),
         )
     for key in (x for x in coverage if coverage[x] <= _LEAST_COVERAGE):

@@ -89,7 +89,7 @@ def record(
 
 
 def _cap_if_endless(trained: Any, env_spec: EnvSpec, options: EvalOptions) -> int | None:
-    """Found by playing without the camera, since a video's frames are kept in memory."""
+    """A step limit if episodes do not end, found without rendering: frames stay in memory."""
     if env_spec.time_limit:
         return None
     with contextlib.closing(Evaluator(env_spec, options)) as evaluator, warnings.catch_warnings():
@@ -105,7 +105,7 @@ def _cap_if_endless(trained: Any, env_spec: EnvSpec, options: EvalOptions) -> in
 
 
 def _render_headless() -> None:
-    """MuJoCo reads its variable when it is first imported."""
+    """Select renderers that need no display. MuJoCo reads its variable when first imported."""
     if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
         os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -113,7 +113,7 @@ def _render_headless() -> None:
 
 
 class _Camera:
-    """A reset's frame is held back until a step follows, which opens the file."""
+    """Writes rendered frames to a video. A reset's frame is written only once a step follows."""
 
     def __init__(self, imageio: Any, path: Path, fps: float | None) -> None:
         self.path, self._imageio, self._fps = path, imageio, fps

@@ -182,10 +182,10 @@ def _search(
     if (options.metric, options.minimize) != (TuneOptions.metric, False):
         problem["metric"] = options.metric, options.minimize
     identity = repr(_fingerprint([problem, config.env, config.env_kwargs, space.ranges]))
-    with _opened(optuna, folder, identity, options, config.options.seed) as study:
+    with _open_study(optuna, folder, identity, options, config.options.seed) as study:
         while len(made := _summaries(study)) < options.trials:
             trial = study.ask()
-            state, score = objective.try_out(trial, space.suggest(trial))
+            state, score = objective.run_trial(trial, space.suggest(trial))
             trial.set_user_attr("state", state)
             ending = optuna.trial.TrialState["COMPLETE" if state == "complete" else "PRUNED"]
             study.tell(trial, score, state=ending)
@@ -230,7 +230,7 @@ def _fingerprint(value: Any) -> Any:
 
 
 class _Objective:
-    """The environment is resolved once, so that trials find their programs again."""
+    """Trains and scores trials. The environment is resolved once, so they share programs."""
 
     def __init__(
         self, config: RunConfig, options: TuneOptions, stack: contextlib.ExitStack
@@ -254,12 +254,12 @@ class _Objective:
                 "processes are independent, run upslope tune with --env-workers 1."
             )
         config = settling.chosen(config, self._env_spec)
-        steps = self._require_sound(config)
+        steps = self._check_settings(config)
         timing = config.options.changed(steps=steps, eval_every=-(-steps // _EVALUATIONS))
         self.config = dataclasses.replace(config, options=timing)
         settling.refuse_unused(settling.settled(self.config, self._env_spec), has_folder=False)
 
-    def try_out(self, trial: Any, changes: dict[str, Any]) -> tuple[str, float | None]:
+    def run_trial(self, trial: Any, changes: dict[str, Any]) -> tuple[str, float | None]:
         """How the trial ended, and its score if it was completed."""
         trial.set_user_attr(
             "settings", {x: serialization.record_value(y) for x, y in changes.items()}
@@ -269,7 +269,7 @@ class _Objective:
                 return _outcome(earlier)
         try:
             settings = self.config.agent.changed(**changes).without_unused()
-            self._require_sound(dataclasses.replace(self.config, agent=settings))
+            self._check_settings(dataclasses.replace(self.config, agent=settings))
         except UpslopeError as error:
             return f"refused: {error}", None
         options, seen, is_pruned = self.config.options, list[float](), False
@@ -318,7 +318,7 @@ class _Objective:
         unset = {name for name, value in RunOptions().values().items() if values[name] == value}
         return {name: value for name, value in values.items() if name not in unset}
 
-    def _require_sound(self, config: RunConfig) -> int:
+    def _check_settings(self, config: RunConfig) -> int:
         """Run a launch's checks of the settings, not of the environment. Returns the steps."""
         config, spaces = settling.settled(config, self._env_spec), self._env_spec.spaces
         addons = with_goal_functions(config.addons, spaces, self._env_spec)
@@ -331,13 +331,13 @@ class _Objective:
         self, settings: AgentConfig, options: RunOptions, callback: Any, **others: Any
     ) -> Run:
         config = dataclasses.replace(self.config, agent=settings, options=options, **others)
-        with warnings.catch_warnings():  # A poor trial is no news.
+        with warnings.catch_warnings():  # Poor trials are expected.
             warnings.filterwarnings("ignore", "Seed [0-9]+:", UpslopeWarning)
             return launch(config, None, callback=callback, progress=False, found=self._found)
 
 
 @contextlib.contextmanager
-def _opened(
+def _open_study(
     optuna: Any, folder: RunFolder | None, identity: str, options: TuneOptions, seed: int
 ) -> Iterator[Any]:
     with contextlib.ExitStack() as stack:
@@ -356,7 +356,8 @@ def _opened(
             load_if_exists=True,
         )
         digest = hashlib.sha256(identity.encode()).hexdigest()  # env_kwargs may hold a password.
-        if study.user_attrs.get("identity", digest) not in (digest, identity):  # Format 1 has that.
+        # A study of format 1 holds the identity itself.
+        if study.user_attrs.get("identity", digest) not in (digest, identity):
             raise UpslopeError(
                 f"{folder and folder.path} holds a study of another agent, environment, space, "
                 "metric or budget. Repeat its command, or choose another folder."
@@ -370,7 +371,7 @@ def _opened(
 
 
 def _journal(optuna: Any, path: Path) -> Any:
-    """The folder's lock stands in for Optuna's, which a kill would leave held."""
+    """A study's storage. The folder's lock replaces Optuna's, which a kill would leave held."""
 
     class Unlocked(optuna.storages.journal._file.BaseJournalFileLock):  # type: ignore[misc]  # noqa: SLF001
         def acquire(self) -> bool:

@@ -67,7 +67,7 @@ def export(policy: Policy, out: str | os.PathLike[str], *, mask: bool | None = N
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # What it would print is in its exceptions too.
     try:
-        content = _described(to_onnx(signature), trained).SerializeToString()
+        content = _with_metadata(to_onnx(signature), trained).SerializeToString()
         session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         _require_agreement(session, signature, trained)
     except UpslopeError:
@@ -87,7 +87,7 @@ def export(policy: Policy, out: str | os.PathLike[str], *, mask: bool | None = N
     return Export(path, inputs, outputs)
 
 
-def _described(model: Any, trained: PolicyData) -> Any:
+def _with_metadata(model: Any, trained: PolicyData) -> Any:
     model.producer_name, model.producer_version = "upslope", upslope.__version__
     facts = {
         "format": "upslope-onnx",
@@ -100,13 +100,19 @@ def _described(model: Any, trained: PolicyData) -> Any:
 
 
 def _require_agreement(session: Any, signature: Signature, trained: PolicyData) -> None:
-    """Each side keeps its own hidden state. A mismatch ends the episode, as it might persist."""
+    """Raise unless the ONNX model and the policy act alike on random inputs.
+
+    Each keeps its own hidden state. A mismatch ends the episode, as it might persist.
+    """
     random, spaces = np.random.default_rng(0), trained.raw_spaces
-    seen: dict[Any, Normalizer] = trained.normalizers
+    normalizers: dict[Any, Normalizer] = trained.normalizers
     unmasked = trained._replace(metadata=trained.metadata._replace(saw_masks=False))
     policies, state, wrong = [Policy(unmasked) for _ in range(_STREAMS)], None, 0
     for _ in range(_STEPS):
-        given = {name: _drawn(x, seen.get(x.leaf), random) for name, x in signature.inputs.items()}
+        given = {
+            name: _random_input(x, normalizers.get(x.leaf), random)
+            for name, x in signature.inputs.items()
+        }
         obs = spaces.observation.nest([given[name_of("obs", x)] for x in spaces.observation.leaves])
         _leave_a_choice(given, obs, signature, spaces)
         if "state" in given:
@@ -149,8 +155,10 @@ def _agrees(leaf: Leaf, found: Any, expected: Any) -> bool:
     return bool((abs(np.float64(found) - expected) <= _TOLERANCE * leaf.unit[1] + rounding).all())
 
 
-def _drawn(spec: TensorSpec, seen: Normalizer | None, random: np.random.Generator) -> NDArray[Any]:
-    """Like what training saw: far from that, all inputs would be squeezed to much the same."""
+def _random_input(
+    spec: TensorSpec, normalizer: Normalizer | None, random: np.random.Generator
+) -> NDArray[Any]:
+    """A batch of values like those of training. Far from those, normalized inputs saturate."""
     leaf, shape = spec.leaf, (_STREAMS, *spec.shape)
     values: NDArray[Any]
     if spec.dtype == bool or (leaf and is_mask(leaf)):
@@ -164,6 +172,6 @@ def _drawn(spec: TensorSpec, seen: Normalizer | None, random: np.random.Generato
     elif leaf.kind != "box":
         values = random.integers(leaf.low, leaf.high, shape, endpoint=True)
     else:
-        centre, std = (seen.mean, seen.scale) if seen else leaf.unit
+        centre, std = (normalizer.mean, normalizer.scale) if normalizer else leaf.unit
         values = leaf.shifted(random.normal(centre, std, shape), 1).clip(leaf.low, leaf.high)
     return np.asarray(values).astype(spec.dtype)

@@ -29,7 +29,7 @@ _POOLS = {"reduce_window_max": (jax.lax.max, -np.inf), "reduce_window_sum": (jax
 
 
 def import_onnx(module: str) -> ModuleType:
-    """A package of the extra. onnxruntime reads the variable when it is first imported."""
+    """Import a package of the onnx extra, with onnxruntime's telemetry switched off first."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     return import_extra(module, "onnx", "Exporting")
 
@@ -46,7 +46,7 @@ def to_onnx(signature: Signature) -> Any:
     example = [jax.ShapeDtypeStruct(*row) for row in rows]
     plain = retraced(retraced(for_one, _simplified, *example), bind, *example)
     batches = [jax.ShapeDtypeStruct((_BATCH, *shape), dtype) for shape, dtype in rows]
-    with _hushed(), _without_flax(), jax.numpy_rank_promotion("allow"):
+    with _silenced(), _without_flax(), jax.numpy_rank_promotion("allow"):
         model = jax2onnx.to_onnx(jax.vmap(plain), batches, model_name="policy", opset=OPSET)
     model.ir_version = _IR_VERSION
     _connect(model.graph, signature)
@@ -79,7 +79,7 @@ def _simplified(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
 
 
 def _pooled(x: Any, combine: Any, filler: float, params: Mapping[str, Any]) -> Any:
-    """By slices, as onnxruntime pools at most three axes and jax2onnx counts the batch's."""
+    """Pool by slices, as onnxruntime pools at most three axes and jax2onnx counts the batch's."""
     x = _padded(x, filler, [(*widths, 0) for widths in params["padding"]])
     windows = zip(params["window_dimensions"], params["window_strides"], strict=True)
     for axis, (size, stride) in enumerate(windows):
@@ -90,7 +90,7 @@ def _pooled(x: Any, combine: Any, filler: float, params: Mapping[str, Any]) -> A
 
 
 def _padded(x: Any, filler: Any, widths: Any) -> Any:
-    """By joining, as jax2onnx cannot pad a batch of unknown size."""
+    """Pad by concatenation, as jax2onnx cannot pad a batch of unknown size."""
     if any(low < 0 or high < 0 or between for low, high, between in widths):
         return jax.lax.pad(x, filler, widths)
     for axis, (low, high, _) in enumerate(widths):
@@ -143,7 +143,7 @@ def _connect(graph: Any, signature: Signature) -> None:
 
 @contextlib.contextmanager
 def _without_flax() -> Iterator[None]:
-    """jax2onnx would patch Flax, which no policy reaches it as, and which lags behind jax."""
+    """Disable jax2onnx's Flax plugins: it sees only primitives, and Flax lags behind jax."""
     system = import_onnx("jax2onnx.plugins.plugin_system")
     system.import_all_plugins()
     plugins, before = system.PLUGIN_REGISTRY, dict(system.PLUGIN_REGISTRY)
@@ -157,8 +157,8 @@ def _without_flax() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _hushed() -> Iterator[None]:
-    """jax2onnx talks of its own workings, and would give the root logger a handler for good."""
+def _silenced() -> Iterator[None]:
+    """Hide jax2onnx's warnings, and keep it from adding a handler to the root logger."""
     handler, root = logging.NullHandler(), logging.getLogger()
     root.addHandler(handler)
     try:

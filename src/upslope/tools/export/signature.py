@@ -26,7 +26,10 @@ class TensorSpec(NamedTuple):
 
 
 class Signature:
-    """The hidden state is one row of floats, whose first is 0 at the start of an episode."""
+    """A policy's named inputs and outputs, and the function between them.
+
+    The hidden state is one row of floats, whose first is 0 at the start of an episode.
+    """
 
     def __init__(self, policy: Policy, *, mask: bool | None) -> None:
         trained = parts_of(policy)

@@ -143,7 +143,9 @@ def _of_folder(folder: RunFolder, code: Mapping[str, Any]) -> _Source:
     rows = {seed: found for seed in folder.seeds() if (found := folder.read_rows(seed))}
     config = read_config(folder.path / CONFIG)
     fixed = fixed_players(config.get("teams")) | code.get("player", {})
-    return _Source(folder.path, config, _even(rows, folder.path), policies, eval_setting, fixed)
+    return _Source(
+        folder.path, config, _up_to_common_step(rows, folder.path), policies, eval_setting, fixed
+    )
 
 
 def _of_run(run: Run) -> _Source:
@@ -158,7 +160,9 @@ def _of_run(run: Run) -> _Source:
     values = {name: serialization.recall(x) for name, x in config.to_values(INIT).items()}
     path = run.path.resolve() if run.path else None
     fixed = fixed_players(config.teams)
-    return _Source(path, values, _even(rows, "A run"), lambda: run.policies, eval_setting, fixed)
+    return _Source(
+        path, values, _up_to_common_step(rows, "A run"), lambda: run.policies, eval_setting, fixed
+    )
 
 
 def _hide_private_arguments(configs: Sequence[dict[str, Any]]) -> None:
@@ -172,7 +176,7 @@ def _hide_private_arguments(configs: Sequence[dict[str, Any]]) -> None:
 
 
 def _runs_in(path: Path) -> list[Path]:
-    """A folder of runs stands for them."""
+    """The runs inside a folder of runs, or else the path itself."""
     inside = sorted(x.parent for x in path.glob(f"*/{CONFIG}"))
     return [path] if (path / CONFIG).exists() or not inside else inside
 
@@ -206,7 +210,7 @@ def _module_of(env: Any) -> str:
     return re.split(r"[./\\]", home.removesuffix(".py"))[-1].replace("__main__", "")
 
 
-def _even(rows: Mapping[int, list[Row]], owner: object) -> dict[int, list[Row]]:
+def _up_to_common_step(rows: Mapping[int, list[Row]], owner: object) -> dict[int, list[Row]]:
     """Each seed's rows, up to the step that all have reached."""
     if not rows:
         raise UpslopeError(f"{owner} has no metrics yet. Try again once it has reported.")
