@@ -236,7 +236,7 @@ def _frames(group: str, names: Sequence[str], before: Any) -> Any:
 
 
 def _copy_target(group: str, net: Net, _: Any) -> Net:
-    """The phases that move the target networks do not run during pretraining."""
+    """Copy a group to its target network, whose own updates do not run during pretraining."""
     if group not in (target := net.params.get("target", {})):
         return net
     return net.with_params({**net.params, "target": {**target, group: net.params[group]}})

@@ -141,7 +141,7 @@ def _output_size(leaf: Leaf) -> int:
 
 
 def _as_taken(leaf: Leaf, action: Tree) -> Array:
-    """On-policy agents store unclipped samples, but the environment saw them within bounds."""
+    """An action clipped as the environment saw it. On-policy agents store unclipped samples."""
     value: Array = leaf.pick(action)
     if leaf.kind != "box":
         return value

@@ -36,7 +36,7 @@ class Price(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Penalty:
-    """For an agent that acts by its values, whose own critic then learns the Lagrangian."""
+    """Subtracts the multiplier times the cost from the reward, for value-based agents."""
 
     key: str
     price: Any
@@ -44,7 +44,7 @@ class Penalty:
 
     @property
     def name(self) -> str:
-        """Of the cost critic's group, its phase and its loss."""
+        """The name of the cost critic's parameter group, phase and loss."""
         return f"cost_critic_{self.key}"
 
     def init(self, net: Net, key: Array) -> Params:
@@ -67,7 +67,7 @@ class _Critic(Penalty):
         return reward
 
     def _unit(self, net: Net) -> Array:
-        """Of the critic's outputs: between a step's cost and the sum over the horizon."""
+        """The unit of the critic's outputs, between a step's cost and its sum over the horizon."""
         return jnp.asarray(self.price(net).typical_cost / jnp.sqrt(1.001 - net.agent.gamma))
 
     def _layers(self, net: Net) -> Layers:
@@ -153,8 +153,8 @@ class ActionCritic(_Critic):
         return q_critic(net.networks.groups["actor"].actions, layers)
 
 
-def kind_for(net: Net) -> type[Penalty]:
-    """The way that suits an agent."""
+def penalty_class_for(net: Net) -> type[Penalty]:
+    """The `Penalty` class that suits an agent's critic and actor."""
     groups = net.networks.groups
     if isinstance(net.agent, OffPolicy):
         has_actor = isinstance(groups.get("actor"), SoftActor | DeterministicActor)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from upslope.addons.cost_critics import Penalty, Price, kind_for
+from upslope.addons.cost_critics import Penalty, Price, penalty_class_for
 from upslope.addons.named import NamedAddon
 from upslope.config.fields import setting
 from upslope.config.schedules import Linear
@@ -41,9 +41,15 @@ class CostLimit(NamedAddon):
     key: str = setting("cost", "The key of each step's cost in info.")
     limit: float | None = setting(None, "The most that an episode may cost on average.")
     _: KW_ONLY
-    proportional_gain: float = setting(1.0, "Of log lambda, per relative excess.", least=0)
-    integral_gain: float = setting(20.0, "The same, accumulated over the whole run.", least=0)
-    derivative_gain: float = setting(0.5, "Of log lambda, per relative rise in cost.", least=0)
+    proportional_gain: float = setting(
+        1.0, "Proportional gain of the multiplier's PID controller.", least=0
+    )
+    integral_gain: float = setting(
+        20.0, "Integral gain, with time as a fraction of the run.", least=0
+    )
+    derivative_gain: float = setting(
+        0.5, "Derivative gain, which acts only on a rising cost.", least=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -128,11 +134,11 @@ class CostLimit(NamedAddon):
         return f"cost_limit_{self.key}"
 
     def _critic(self, net: Net) -> Penalty:
-        return kind_for(net)(self.key, lambda net: _price(net.params[self._group]))
+        return penalty_class_for(net)(self.key, lambda net: _price(net.params[self._group]))
 
 
 def _price(state: Params) -> Price:
-    """The controller's value is in typical rewards per typical cost."""
+    """The multiplier in real units. The controller's own is in typical rewards per typical cost."""
     reward, cost = (typical_reward(state[name][1]) for name in ("rewards", "costs"))
     return Price(jnp.exp(state["multiplier"].log_value) * reward / cost, cost)
 

@@ -12,12 +12,12 @@ from upslope.learning.off_policy import OffPolicy
 from upslope.learning.phase import Epochs, LossOutput, Phase
 from upslope.rules.descent import adam
 
-_HELD = {"encoder", "actor", "temperature"}
+_FROZEN = {"encoder", "actor", "temperature"}
 
 
 @dataclass(frozen=True)
 class CriticWarmup(Addon):
-    """For the first `share` of a run, holds all that the policy acts with."""
+    """Freezes the encoder, the actor and the temperature for the first `share` of a run."""
 
     stage: ClassVar[int] = 2
     label: ClassVar[str] = "critic warm-up"
@@ -31,35 +31,35 @@ class CriticWarmup(Addon):
         if "actor" not in net.networks.groups:
             return []
         is_over = net.hyperparameters[PROGRESS] >= self.share
-        held = [x for x in phases.values() if _HELD & set(x.trains)]
-        own = _with_replay(held, net) if isinstance(net.agent, OffPolicy) else _on_policy(held)
+        frozen = [x for x in phases.values() if _FROZEN & set(x.trains)]
+        own = _with_replay(frozen, net) if isinstance(net.agent, OffPolicy) else _on_policy(frozen)
         return [
-            *(replace(x, when=is_over if x.when is None else is_over & x.when) for x in held),
+            *(replace(x, when=is_over if x.when is None else is_over & x.when) for x in frozen),
             *(replace(x, when=~is_over) for x in own),
         ]
 
 
-def _on_policy(held: list[Phase]) -> list[Phase]:
+def _on_policy(frozen: list[Phase]) -> list[Phase]:
     def loss(net: Net, batch: Batch) -> LossOutput:
         return LossOutput({"warmup_value": 0.5 * (net.value(batch) - batch.value_target) ** 2})
 
     phase = Phase("warmup", ["critic"], loss, adam(1e-3, 0.5), batches=Epochs(8, 128))
-    return [phase] * any("critic" in x.trains for x in held)
+    return [phase] * any("critic" in x.trains for x in frozen)
 
 
-def _with_replay(held: list[Phase], net: Net) -> list[Phase]:
-    """The critics' own phase without the encoder. It moves the targets for all that are held."""
-    for phase in (x for x in held if set(x.trains) & set(net.networks.critics)):
+def _with_replay(frozen: list[Phase], net: Net) -> list[Phase]:
+    """The critics' own phase without the encoder. It moves the targets for all frozen phases."""
+    for phase in (x for x in frozen if set(x.trains) & set(net.networks.critics)):
 
         def loss(net: Net, batch: Batch, phase: Phase = phase) -> LossOutput:
             losses, _, state = phase.evaluate(net, batch)
             return LossOutput({f"warmup_{name}": x for name, x in losses.items()}, {}, state)
 
         def after(net: Net, metrics: Metrics) -> Net:
-            for other in held:
+            for other in frozen:
                 net = net.with_params(other.finish(net, metrics))
             return net
 
-        critics = [name for name in phase.trains if name not in _HELD]
+        critics = [name for name in phase.trains if name not in _FROZEN]
         return [Phase("warmup", critics, loss, net.agent.adam(), after=after)]
     return []

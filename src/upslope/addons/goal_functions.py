@@ -22,7 +22,7 @@ class GoalFunctions:
     is_traced: bool = False
     """Whether they are written in JAX, for one pair of goals. Otherwise Python is called back."""
     takes_batches: bool = True
-    """Whether a Python `reward` does. `terminated` is always called row by row."""
+    """Whether a Python `reward` takes batches. `terminated` is always called row by row."""
 
     def __call__(self, leaf: Leaf, achieved: Array, desired: Array) -> tuple[Array, Array]:
         """Rewards and terminations [...] for stored goals [..., *leaf.shape]."""
@@ -42,7 +42,7 @@ class GoalFunctions:
         return results
 
     def on_host(self, leaf: Leaf, achieved: Any, desired: Any) -> tuple[Any, Any]:
-        """The same for a Python environment, in NumPy."""
+        """Rewards and terminations from a Python environment's functions, in NumPy."""
         lead = achieved.shape[: achieved.ndim - len(leaf.shape)]
         goals = [
             leaf.shifted(np.asarray(x), 1).reshape(-1, *leaf.shape).astype(leaf.dtype)

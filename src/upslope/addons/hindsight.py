@@ -78,7 +78,7 @@ class Hindsight(NamedAddon):
         """Compare real rewards with `compute_reward`, and see whether successes end episodes."""
         achieved = jnp.stack([rollout.next_obs[ACHIEVED]] * 2)
         desired = jnp.stack([rollout.obs[DESIRED], rollout.next_obs[DESIRED]])
-        rewards = self._judged(net, achieved, desired)[0]
+        rewards = self._call_goal_functions(net, achieved, desired)[0]
         agrees = jnp.isclose(rewards, batch.reward[None], 1e-3, 1e-5).any(axis=0)
         kinds = jnp.stack([batch.terminated, ~batch.ended])
         best = jnp.where(kinds, batch.reward[None], -jnp.inf).max(axis=(1, 2))
@@ -117,8 +117,8 @@ class Hindsight(NamedAddon):
         """
         slots, obs = window.slots, window.slots.inputs.obs
         goals = jnp.broadcast_to(goal, obs[DESIRED].shape)
-        arrival, reached = self._arrivals(net, obs[ACHIEVED], goals)
-        had_reached = self._arrivals(net, obs[ACHIEVED][1:], obs[DESIRED][:-1])[1]
+        arrival, reached = self._rewards_and_terminations(net, obs[ACHIEVED], goals)
+        had_reached = self._rewards_and_terminations(net, obs[ACHIEVED][1:], obs[DESIRED][:-1])[1]
 
         def leaving(arrivals: Array) -> Array:
             """What a slot's action led to. Nothing reads that of the last slot."""
@@ -145,23 +145,27 @@ class Hindsight(NamedAddon):
                 "goals alone, and add anything else with up.Reward."
             )
 
-    def _arrivals(self, net: Net, achieved: Array, desired: Array) -> tuple[Array, Array]:
-        """Rewards and terminations. Without `compute_terminated`, the rewards tell."""
+    def _rewards_and_terminations(
+        self, net: Net, achieved: Array, desired: Array
+    ) -> tuple[Array, Array]:
+        """Without `compute_terminated`, a reward that only terminal steps have paid terminates."""
         assert self._functions
-        rewards, terminated = self._judged(net, achieved, desired)
+        rewards, terminated = self._call_goal_functions(net, achieved, desired)
         if self._functions.terminated:
             return rewards, terminated
         ending, going_on = net.params["hindsight"]
         least = going_on + 1e-5 * abs(jnp.nan_to_num(going_on, neginf=0))  # Past any rounding.
         return rewards, (rewards > least) & (ending > least)
 
-    def _judged(self, net: Net, achieved: Array, desired: Array) -> tuple[Array, Array]:
+    def _call_goal_functions(
+        self, net: Net, achieved: Array, desired: Array
+    ) -> tuple[Array, Array]:
         assert self._functions
         return self._functions(goal_leaf(net.spaces.observation), achieved, desired)
 
 
 def goal_leaf(space: Space) -> Leaf:
-    """The achieved goal's, which the desired goal is stored like."""
+    """The achieved goal's leaf. The desired goal is stored in the same way."""
     if not has_goals(space):
         raise UpslopeError(
             f"Hindsight needs a Dict observation with {ACHIEVED} and {DESIRED}, as two arrays of "

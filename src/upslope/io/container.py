@@ -113,7 +113,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def _replace(partial: Path, path: Path) -> None:
-    """On Windows this fails for as long as a reader has the old file open."""
+    """Rename with retries: on Windows it fails while a reader has the old file open."""
     deadline = time.monotonic() + _READER_SECONDS
     while time.monotonic() < deadline:
         with suppress(PermissionError):
@@ -242,7 +242,7 @@ def _check_stamp(path: Path, kind: Kind, metadata: Mapping[str, str]) -> None:
 
 
 def _checksum(arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> str:
-    """In format 1 it covers the arrays' bytes alone."""
+    """A file's CRC-32. In version 1 of any kind of file, it covers the arrays' bytes alone."""
     lines = "".join(f"{metadata[name]}\n" for name in ("format", "version", "header"))
     is_first = metadata["version"] == "1"
     return safetensors.checksum(arrays, "" if is_first else lines + safetensors.listing(arrays))

@@ -34,7 +34,7 @@ class Outgoing(NamedTuple):
             return cls(array)
         for start in reversed(range(0, len(array), _piece_rows(array))):
             rows = _piece(array, start, len(array))
-            if (used := np.flatnonzero(_octets(rows).reshape(len(rows), -1).any(axis=1))).size:
+            if (used := np.flatnonzero(_as_bytes(rows).reshape(len(rows), -1).any(axis=1))).size:
                 return cls(array, start + int(used[-1]) + 1)
         return cls(array, 0)
 
@@ -51,10 +51,10 @@ class Outgoing(NamedTuple):
     def pieces(self) -> Iterator[NDArray[np.uint8]]:
         """Its bytes in C order."""
         if not self.shape:
-            yield _octets(np.array(self.array))
+            yield _as_bytes(np.array(self.array))
             return
         for start in range(0, self.shape[0], _piece_rows(self.array)):
-            yield _octets(_piece(self.array, start, self.shape[0]))
+            yield _as_bytes(_piece(self.array, start, self.shape[0]))
 
 
 class OpenFile:
@@ -182,5 +182,5 @@ def _piece(array: Any, start: int, stop: int) -> NDArray[Any]:
     return np.ascontiguousarray(rows[start - first : stop - first])
 
 
-def _octets(array: NDArray[Any]) -> NDArray[np.uint8]:
+def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return array.reshape(-1).view(np.uint8)

@@ -24,7 +24,7 @@ from upslope.inference.policy_data import PolicyData
 Table = NDArray[Any]
 
 
-class _Inside:
+class _PolicyInspector:
     def __init__(self, trained: PolicyData) -> None:
         self._trained, self._spaces = trained, trained.agent.spaces
         actor: Any = trained.agent.actor
@@ -54,7 +54,7 @@ class _Inside:
         return jax.tree.map(np.asarray, jit(read)(self._timestep(obs)))
 
 
-class LearnedFeatures(_Inside):
+class LearnedFeatures(_PolicyInspector):
     """What `successor_features` returns, and an eigenoption-critic holds."""
 
     def features(self, obs: Any) -> Table:
@@ -82,7 +82,7 @@ class LearnedFeatures(_Inside):
         return np.asarray(self._at(obs, lambda x, _: function(self._net["features"](x))))
 
 
-class LearnedOptions(_Inside):
+class LearnedOptions(_PolicyInspector):
     """The options of a policy that `OptionCritic` or `EigenoptionCritic` trained."""
 
     def __init__(self, policy: Policy) -> None:
