@@ -57,18 +57,15 @@ class OffPolicyLearner(ReplayLearner):
 
     def __init__(self, agent: Any, spaces: Spaces) -> None:
         super().__init__(agent, spaces)
-        burn_in = agent.burn_in_steps if agent.memory else 0
-        sizes = self.rollout_shape[1], agent.replay_capacity, agent.return_steps, burn_in
+        sizes = self.rollout_shape[1], agent.replay_capacity, agent.return_steps, self.burn_in
         self.replay = ReplayBatches(self, *sizes, prioritized=bool(agent.prioritized))
         self.replay.buffer  # noqa: B018  It raises if it is too large.
-        self.data: DataBuffer | None = None
-        self.batch_size = agent.batch_size
         self.iteration_updates = math.ceil(agent.updates_per_step * math.prod(self.rollout_shape))
 
     def with_addons(self, addons: Sequence[Addon]) -> Self:
         learner = super().with_addons(addons)
         learner.replay = dataclasses.replace(self.replay, learner=learner)
-        learner.data = DataBuffer.of(learner, self.replay.return_steps, self.replay.burn_in)
+        learner.data = DataBuffer.of(learner, self.replay.return_steps, self.burn_in)
         return learner
 
     def batch_sizes(self, hyperparameters: Hyperparameters) -> dict[str, int]:
@@ -83,7 +80,7 @@ class OffPolicyLearner(ReplayLearner):
         returns = (
             jnp.zeros(self.rollout_shape[1], jnp.float32) if model.normalizer.returns else None
         )
-        model = _warming(model, warmup > 0)
+        model = _with_warmup_flag(model, warmup > 0)
         return OffPolicyState(model, rules, jnp.uint32(0), warmup, jnp.float32(0), returns)
 
     def init_replay(self) -> ReplayState:
@@ -108,7 +105,7 @@ class OffPolicyLearner(ReplayLearner):
     def sample_batches(
         self, net: Net, replay: ReplayState, key: Array, shape: tuple[int, int]
     ) -> tuple[Any, Batch]:
-        """With data, the last rows of each batch are from that (Ball et al. 2023)."""
+        """With logged data, those fill the last `data_share` of each batch (Ball et al. 2023)."""
         size = shape[1]
         logged = min(max(1, round(self.agent.data_share * size)), size - 1) if self.data else 0
         indices, importance = self.sample(net, replay, key, (shape[0], size - logged))
@@ -116,16 +113,16 @@ class OffPolicyLearner(ReplayLearner):
         if not self.data:
             return indices, self.replay.batches(net, windows, importance)
         key = jax.random.fold_in(key, _DATA_STREAM)
-        theirs = self.data.sample(net, replay.data, key, (shape[0], logged))
-        windows = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=2), windows, theirs)
+        from_data = self.data.sample(net, replay.data, key, (shape[0], logged))
+        windows = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=2), windows, from_data)
         importance /= importance.mean(axis=1, keepdims=True)  # Or the data would outweigh them.
         importance = jnp.pad(importance, ((0, 0), (0, logged)), constant_values=1)
         batches = self.replay.batches(net, windows, importance)
         is_logged = jnp.broadcast_to(jnp.arange(size) >= size - logged, batches.shape)
         return indices, batches.add(is_logged=is_logged)
 
-    def with_priorities(self, net: Net, replay: ReplayState, indices: Any, errors: Array) -> Any:
-        own = errors[:, : indices.shape[1]]
+    def update_priorities(self, net: Net, replay: ReplayState, indices: Any, errors: Array) -> Any:
+        own = errors[:, : indices.shape[1]]  # Any later columns are logged data, with no priority.
         return self.replay.buffer.update_priorities(replay, indices, own, net.hyperparameters)
 
     def learn(
@@ -143,7 +140,7 @@ class OffPolicyLearner(ReplayLearner):
         replay, indices = self.replay.add(net, replay, observed.rollout)
         model, returns = self._with_returns(observed, state.returns)
         warmup = jnp.minimum(state.warmup_left, rollout.reward.size)
-        model = _warming(model, state.warmup_left > warmup)
+        model = _with_warmup_flag(model, state.warmup_left > warmup)
         owed = state.updates_owed + self.agent.updates_per_step * (rollout.reward.size - warmup)
         due = jnp.floor(owed + 1e-4)  # Ten times float32's 0.1 must pay for one.
         net, start = net.with_model(model), (model.params, state.rules, state.updates)
@@ -171,12 +168,10 @@ class OffPolicyLearner(ReplayLearner):
         net = self.actor.net(state.model, hyperparameters)
         if rollout is None:
             return inspect(net, [])
-        indices = self.replay.buffer.ring.draw(replay.slots, key, (self.batch_size,))
-        net, batch = self.replay.prepared_at(net, replay, indices, key)
-        return inspect(net, [(phase, batch) for phase in self.phases(hyperparameters)])
+        return self.inspect_sample(net, replay, key, inspect)
 
     def _with_returns(self, observed: Observed, returns: Array | None) -> tuple[Model, Any]:
-        """The model with a rollout's discounted returns in its scale, and those at its end."""
+        """The model with a rollout in its return scale, and each environment's running return."""
         net, rollout = observed.net, observed.rollout
         if returns is None:
             return net.model, None
@@ -199,7 +194,7 @@ class OffPolicyLearner(ReplayLearner):
         }
 
 
-def _warming(model: Model, is_warming_up: Array) -> Model:
+def _with_warmup_flag(model: Model, is_warming_up: Array) -> Model:
     """A model that stops acting at random once warm-up is over."""
     flag = model.normalizer.is_warming_up & is_warming_up
     return model._replace(normalizer=model.normalizer._replace(is_warming_up=flag))

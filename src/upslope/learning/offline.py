@@ -78,19 +78,18 @@ class OfflineState(NamedTuple):
 
 
 class OfflineLearner(ReplayLearner):
-    """With early stopping, its policy is the one with the least validation loss."""
+    """Learns from logged data. Early stopping keeps the weights of least validation loss."""
 
     agent: Offline
 
     def __init__(self, agent: Offline, spaces: Spaces) -> None:
         super().__init__(agent, spaces)
-        self.batch_size, self.iteration_updates = agent.batch_size, agent.rollout_shape[0]
+        self.iteration_updates = agent.rollout_shape[0]
         self._patience = (agent.patience_steps or 0) if agent.validation_share else 0
-        self.data: DataBuffer | None = None
 
     @property
     def blank_extras(self) -> dict[str, Any]:
-        """The data's own, since nothing is recorded while acting."""
+        """One row of the data's extras. An offline agent records none while acting."""
         return next((x.extras for x in self.addons if isinstance(x, LoggedData)), {})
 
     def with_addons(self, addons: Sequence[Addon]) -> Self:
@@ -100,8 +99,7 @@ class OfflineLearner(ReplayLearner):
                 f"{type(addon).__name__}: {addon.refuses_offline}."
             )
         learner, agent = super().with_addons(addons), self.agent
-        burn_in = agent.burn_in_steps if agent.memory else 0
-        if data := DataBuffer.of(learner, agent.return_steps, burn_in, agent.validation_share):
+        if data := DataBuffer.of(learner, agent.return_steps, self.burn_in, agent.validation_share):
             learner.data, learner.replay = data, data.batches
         return learner
 
@@ -127,13 +125,13 @@ class OfflineLearner(ReplayLearner):
         return replay
 
     def snapshot(self, state: OfflineState) -> Any:
-        return self.actor.snapshot(_chosen(state))
+        return self.actor.snapshot(_best_model(state))
 
     def policies(self, state: OfflineState) -> list[Any]:
         return [self.snapshot(state)]
 
     def critics(self, state: OfflineState) -> list[Params]:
-        return super().critics(state._replace(model=_chosen(state)))
+        return super().critics(state._replace(model=_best_model(state)))
 
     def sample_batches(
         self, net: Net, replay: DataState, key: Array, shape: tuple[int, int]
@@ -154,11 +152,8 @@ class OfflineLearner(ReplayLearner):
     ) -> tuple[OfflineState, DataState, MetricMeans]:
         assert self.data
         normalizer = self.actor.with_acting_values(state.model.normalizer, hyperparameters)
-        net, best = (
-            self.actor.net(Model(state.model.params, normalizer), hyperparameters),
-            state.best,
-        )
-        replay = self.data.refreshed(net, replay, key)
+        net = self.actor.net(Model(state.model.params, normalizer), hyperparameters)
+        replay, best = self.data.refreshed(net, replay, key), state.best
         goes_on = best.steps_since < self._patience if best else True
         due = jnp.where(goes_on, self.iteration_updates, 0).astype(jnp.int32)
         with tracing_errors(self.agent):
@@ -170,7 +165,7 @@ class OfflineLearner(ReplayLearner):
                 loss = self._validation_loss(net.with_params(params), replay, key)
                 metrics["validation/loss"] = loss
         if best:
-            best = self._compared(best, EarlyStopping(params, loss, due), hyperparameters)
+            best = self._updated_best(best, EarlyStopping(params, loss, due), hyperparameters)
             metrics |= {STOPPED: ~jnp.asarray(goes_on), "validation/least_loss": best.loss}
         return OfflineState(Model(params, normalizer), rules, updates, best), replay, metrics
 
@@ -184,9 +179,7 @@ class OfflineLearner(ReplayLearner):
         inspect: Inspect,
     ) -> Any:
         net = self.actor.net(state.model, hyperparameters)
-        indices = self.replay.buffer.ring.draw(replay.slots, key, (self.batch_size,))
-        net, batch = self.replay.prepared_at(net, replay, indices, key)
-        return inspect(net, [(phase, batch) for phase in self.phases(hyperparameters)])
+        return self.inspect_sample(net, replay, key, inspect)
 
     def _validation_loss(self, net: Net, replay: DataState, key: Array) -> Array:
         """The sum of the agent's own losses on the held-out episodes."""
@@ -194,10 +187,13 @@ class OfflineLearner(ReplayLearner):
         losses = (batch.means(x.evaluate(net, batch).losses) for x in net.agent.phases())
         return jnp.asarray(sum(sum(x.values()) for x in losses))
 
-    def _compared(
+    def _updated_best(
         self, best: EarlyStopping, latest: EarlyStopping, hyperparameters: Hyperparameters
     ) -> EarlyStopping:
-        """Weights from before an add-on such as pruning was complete do not count."""
+        """`latest` if its validation loss is lower, or else `best` with the new steps counted.
+
+        Until an add-on such as pruning is complete, `latest` always wins.
+        """
         is_better = (latest.loss < best.loss) & (latest.steps_since > 0)
         if share := max(addon.ready_share for addon in self.addons):
             is_better |= hyperparameters[PROGRESS] <= share
@@ -206,5 +202,5 @@ class OfflineLearner(ReplayLearner):
         return EarlyStopping(*jax.tree.map(lambda x, y: jnp.where(is_better, x, y), fresh, kept))
 
 
-def _chosen(state: OfflineState) -> Model:
+def _best_model(state: OfflineState) -> Model:
     return state.model._replace(params=state.best.params) if state.best else state.model

@@ -9,14 +9,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from upslope.core.errors import UpslopeError
-from upslope.core.interfaces import Hyperparameters, Mean, MetricMeans, Params
+from upslope.core.interfaces import Hyperparameters, Inspect, Mean, MetricMeans, Params
 from upslope.core.named_array import NamedArray
 from upslope.core.prng import standard_keys
 from upslope.core.sharding import replicate
+from upslope.core.spaces import Spaces
 from upslope.learning.base_learner import BaseLearner
 from upslope.learning.batch import Batch
+from upslope.learning.logged_data import DataBuffer
 from upslope.learning.net import Net
 from upslope.learning.phase import Epochs, Phase, Replay, check_unique, only_if
+from upslope.learning.replay_agent import ReplayAgent
 from upslope.learning.replay_batches import ReplayBatches, window_priorities
 
 _MOST_ROUND_UPDATES = 16
@@ -27,13 +30,18 @@ class ReplayLearner(BaseLearner, ABC):
     """Samples batches a round at a time, and runs each phase on each."""
 
     replay: ReplayBatches
-    batch_size: int
     iteration_updates: int
     """The most updates that one iteration makes."""
 
+    def __init__(self, agent: ReplayAgent, spaces: Spaces) -> None:
+        super().__init__(agent, spaces)
+        self.batch_size = agent.batch_size
+        self.burn_in = agent.burn_in_steps if agent.memory else 0
+        self.data: DataBuffer | None = None
+
     @property
     def round_updates(self) -> int:
-        """The batches that are sampled at once, and whose priorities are written back together."""
+        """The updates in a round, whose batches are sampled, and priorities written, at once."""
         ring = self.replay.buffer.ring
         slot = sum(x.size for x in jax.tree.leaves(self.replay.blank_slot()))
         numbers = self.batch_size * (ring.before + ring.after + 1) * slot
@@ -54,9 +62,15 @@ class ReplayLearner(BaseLearner, ABC):
     ) -> tuple[Any, Batch]:
         """The indices of `shape` samples, and their batches on a first axis."""
 
-    def with_priorities(self, net: Net, replay: Any, indices: Any, errors: Array) -> Any:
-        """The buffer once the samples at `indices` have shown these TD errors."""
+    def update_priorities(self, net: Net, replay: Any, indices: Any, errors: Array) -> Any:
+        """The buffer with the priorities at `indices` set from TD errors, if it has priorities."""
         return replay
+
+    def inspect_sample(self, net: Net, replay: Any, key: Array, inspect: Inspect) -> Any:
+        """Call `inspect` with every phase paired with one uniformly sampled, prepared batch."""
+        indices = self.replay.buffer.ring.draw(replay.slots, key, (self.batch_size,))
+        net, batch = self.replay.prepared_at(net, replay, indices, key)
+        return inspect(net, [(phase, batch) for phase in self.phases(net.hyperparameters)])
 
     def run_updates(
         self, net: Net, start: Any, replay: Any, key: Array, due: Array
@@ -80,12 +94,10 @@ class ReplayLearner(BaseLearner, ABC):
                 carry, report, error = update(carry, *jax.tree.map(lambda x: x[i], (batches, keys)))
                 return carry, jax.tree.map(jnp.add, totals, report), errors.at[i].set(error)
 
-            count, unknown = (
-                jnp.minimum(shape[0], due - made),
-                jnp.full(shape, jnp.nan, jnp.float32),
-            )
+            count = jnp.minimum(shape[0], due - made)
+            unknown = jnp.full(shape, jnp.nan, jnp.float32)
             carry, totals, errors = jax.lax.fori_loop(0, count, step, (carry, totals, unknown))
-            replay = self.with_priorities(net, replay, indices, replicate(errors))
+            replay = self.update_priorities(net, replay, indices, replicate(errors))
             return made + count, carry, replicate(replay), totals
 
         batches = sample.eval_shape(start[0], replay, key)[1]
