@@ -79,6 +79,19 @@ class Game:
         }
         return gym.spaces.Dict([*parts.items(), *([] if state is None else [(STATE, state)])])
 
+    def observation(
+        self, own: Tree, rewards: Any, flags: Any, totals: Any, faults: Tree, state: Tree
+    ) -> dict[str, Any]:
+        """A joint observation, in NumPy or JAX. `rewards` and `totals` are [agents]."""
+        return {
+            OBSERVATION: own,
+            "reward": dict(zip(self.agents, rewards[:, None], strict=True)),
+            "flags": flags,
+            "total": totals,
+            "fault": faults,
+            STATE: state,
+        }
+
     def settled(self, joint: Spaces) -> Spaces:
         """Joint spaces whose messages name the agent, and in which a team shares its offsets."""
         leaves = {leaf.path: leaf for leaf in joint.observation.leaves}

@@ -30,7 +30,7 @@ from upslope.envs.vector_env import (
 )
 
 _MOST_CHEAP_VALUES = 5_000
-"""A reset that computes more costs more than finding the environments that need one."""
+"""If a reset computes more numbers than this, only the environments that ended are reset."""
 _RESET_ROUNDS = 8
 
 
@@ -38,8 +38,8 @@ class _Traits(NamedTuple):
     """What tracing shows. A traced program itself could not be sent to a worker."""
 
     state_dtypes: Any
-    """They hold both reset's state and step's: reset may well return a Python 0."""
-    has_dear_reset: bool
+    """Wide enough for the states of both reset and step: reset may well return a Python 0."""
+    has_expensive_reset: bool
 
 
 class JaxVectorEnv:
@@ -77,7 +77,7 @@ class JaxVectorEnv:
     def reset(self, key: Array, size: int) -> tuple[Any, TimeStep]:
         """The states and the first timestep of `size` new episodes."""
         state, obs, mask = jax.vmap(self._reset_one)(self._split(key, size))
-        return self._settle(state), first_timestep(obs, mask, jnp)
+        return self._cast_state(state), first_timestep(obs, mask, jnp)
 
     def step(
         self,
@@ -94,11 +94,11 @@ class JaxVectorEnv:
         state, step_result, numbers = jax.vmap(partial(self._step_one, info_keys=info_keys))(
             self._split(step_key, size), state, actions
         )
-        restart = self._restart_some if self._traits.has_dear_reset else self._restart_all
+        restart = self._restart_some if self._traits.has_expensive_reset else self._restart_all
         state, obs, mask = restart(
             self._split(reset_key, size),
             step_result.terminated | step_result.truncated,
-            (self._settle(state), step_result.next_obs, step_result.next_mask),
+            (self._cast_state(state), step_result.next_obs, step_result.next_mask),
         )
         return state, step_result, next_timestep(step_result, obs, mask, jnp), numbers
 
@@ -129,10 +129,12 @@ class JaxVectorEnv:
     def _restart_all(self, keys: Array, ended: Array, batch: Any) -> Any:
         """States, observations and masks, with new episodes where `ended`. Every one is reset."""
         state, *rest = jax.vmap(self._reset_one)(keys, batch[0])
-        return jax.tree.map(partial(where_rows, ended, xp=jnp), (self._settle(state), *rest), batch)
+        return jax.tree.map(
+            partial(where_rows, ended, xp=jnp), (self._cast_state(state), *rest), batch
+        )
 
     def _restart_some(self, keys: Array, ended: Array, batch: Any) -> Any:
-        """The same values, from resetting only those that have ended, a few at a time."""
+        """What `_restart_all` gives, by resetting only those that have ended, a few at a time."""
         size = len(ended)
 
         def restart_a_few(carry: Any) -> Any:
@@ -140,12 +142,12 @@ class JaxVectorEnv:
             (few,) = jnp.nonzero(waiting, size=math.ceil(size / _RESET_ROUNDS), fill_value=size)
             picked = jax.tree.map(lambda x: x[few.clip(max=size - 1)], (keys, batch[0]))
             state, *rest = jax.vmap(self._reset_one)(*picked)
-            new = jnp.bool(False), (self._settle(state), *rest)
+            new = jnp.bool(False), (self._cast_state(state), *rest)
             return jax.tree.map(lambda old, x: old.at[few].set(x, mode="drop"), carry, new)
 
         return jax.lax.while_loop(lambda carry: carry[0].any(), restart_a_few, (ended, batch))[1]
 
-    def _settle(self, state: Any) -> Any:
+    def _cast_state(self, state: Any) -> Any:
         return jax.tree.map(lambda x, dtype: x.astype(dtype), state, self._traits.state_dtypes)
 
     @cached_property
@@ -177,7 +179,7 @@ class JaxVectorEnv:
         is_later = ended is not None and hasattr(self.env, "restart")
         try:
             result = self.env.restart(key, ended) if is_later else self.env.reset(key)
-            state, raw_obs, info = expect(result, "state", "observation", "info")
+            state, raw_obs, info = unpack_values(result, "state", "observation", "info")
             return jax.tree.map(jnp.asarray, state), *self._read(state, raw_obs, info)
         except Exception as error:
             raise wrap_user_error("The JAX environment's reset", error) from error
@@ -186,22 +188,22 @@ class JaxVectorEnv:
         self, key: Array, state: Any, action: Tree, info_keys: tuple[str, ...] = ()
     ) -> tuple[Any, StepResult, dict[str, Array]]:
         try:
-            state, raw_obs, reward, terminated, truncated, info = expect(
+            state, raw_obs, reward, terminated, truncated, info = unpack_values(
                 self.env.step(key, state, action),
                 *("state", "observation", "reward", "terminated", "truncated", "info"),
             )
             values = {
-                name: scalar(info_value(info, name, _is_number), jnp.float32, name)
+                name: as_scalar(info_value(info, name, _is_number), jnp.float32, name)
                 for name in info_keys
             }
             step_result = StepResult(
-                scalar(reward, jnp.float32, "the reward"),
-                scalar(terminated, bool, "terminated"),
-                scalar(truncated, bool, "truncated"),
+                as_scalar(reward, jnp.float32, "the reward"),
+                as_scalar(terminated, bool, "terminated"),
+                as_scalar(truncated, bool, "truncated"),
                 *self._read(state, raw_obs, info),
                 values or None,
             )
-            return jax.tree.map(jnp.asarray, state), step_result, numbers_of(info)
+            return jax.tree.map(jnp.asarray, state), step_result, numbers_in_traced(info)
         except Exception as error:
             raise wrap_user_error("The JAX environment's step", error) from error
 
@@ -225,7 +227,8 @@ def conform_traced(leaf: Leaf, value: Any, lead: tuple[int, ...] = ()) -> Array:
     return jnp.asarray(value, leaf.stored)
 
 
-def expect(result: Any, *names: str) -> Any:
+def unpack_values(result: Any, *names: str) -> Any:
+    """What a JAX environment returned, if that is one value for each name."""
     if not isinstance(result, tuple | list) or len(result) != len(names):
         raise UpslopeError(
             f"it must return {len(names)} values ({', '.join(names)}), but returned "
@@ -234,13 +237,13 @@ def expect(result: Any, *names: str) -> Any:
     return result
 
 
-def scalar(value: Any, dtype: Any, name: str) -> Array:
+def as_scalar(value: Any, dtype: Any, name: str) -> Array:
     if not _is_number(value):
         raise UpslopeError(f"{name} must be one number, but is {value}.")
     return jnp.asarray(value).reshape(()).astype(dtype)
 
 
-def numbers_of(info: Any) -> dict[str, Array]:
+def numbers_in_traced(info: Any) -> dict[str, Array]:
     """`numbers_in` for JAX arrays."""
     entries = ((name, value) for name, value in info_entries(info) if _is_number(value))
     return {name: jnp.asarray(value, jnp.float32).reshape(()) for name, value in entries}
@@ -295,7 +298,7 @@ class SteppedFromPython:
         return self._env.programs(self.size, ())[0].compile(self._key, np.uint32(0))
 
     def last_numbers(self, index: int) -> dict[str, float]:
-        """Those in an environment's latest info."""
+        """The numbers in an environment's latest info."""
         return numbers_in({name: values[index] for name, values in self._numbers.items()})
 
     def call(self, request: EnvCall) -> list[Any]:

@@ -18,7 +18,7 @@ from upslope.core.game import (
     TERMINATED,
     TRUNCATED,
 )
-from upslope.core.masks import MaskLayout, mask_in
+from upslope.core.masks import mask_in
 from upslope.core.spaces import Space
 from upslope.envs.games.lineup import Seating
 from upslope.envs.games.pettingzoo import Turn, adapter_for
@@ -29,18 +29,22 @@ _NO_FAULT = np.zeros(1, np.int32)
 
 
 class JointEnv:
-    """A step is a move of all who act. The actions of the others, and of the fixed, are unread."""
+    """A PettingZoo game as one environment, whose step is a move by every agent that is to act.
+
+    Fixed agents are played here. Their parts of the joint action are ignored, as are those of
+    agents that are not to act.
+    """
 
     def __init__(self, env: Any, seating: Seating) -> None:
         self.env, self.unwrapped, self._seating = env, innermost(env), seating
         self.observation_space, self.action_space = (x.gym for x in seating.spaces)
         self.metadata = getattr(env, "metadata", {})
-        self._names, self._learners = seating.game.agents, seating.game.learners
+        self._names = seating.game.agents
         self._places, self._scored = {x: i for i, x in enumerate(seating.ids)}, seating.scored
         whole: Any = self.observation_space
         self._game = adapter_for(env, STATE in whole.spaces)
-        self._layouts = {x: MaskLayout(seating.action_space(x)) for x in self._names}
-        self._blank = {x: _blank(whole[OBSERVATION][x]) for x in self._learners}
+        self._layouts = seating.mask_layouts()
+        self._blank = {x: _blank(whole[OBSERVATION][x]) for x in seating.game.learners}
         self._faults = dict.fromkeys(whole["fault"].spaces, _NO_FAULT)
         self._policies = {x: copy.copy(y.source) for x, y in seating.players.items() if y.is_policy}
         self._random = np.random.default_rng()
@@ -63,7 +67,9 @@ class JointEnv:
         actions, players = {}, self._seating.players
         for i in self._to_act:
             name = self._names[i]
-            actions[self._seating.ids[i]] = self._played(i) if name in players else joint[name]
+            actions[self._seating.ids[i]] = (
+                self._fixed_action(i) if name in players else joint[name]
+            )
             self._rewards[i] = 0
             self._decisions[i] += 1
         self._moves += 1
@@ -77,7 +83,7 @@ class JointEnv:
         return self._read(turn)
 
     def action_masks(self) -> dict[str, Any] | None:
-        """Those of the agents that the joint action is for."""
+        """The masks of the agents that the joint action controls, or `None` if there are none."""
         masks = {
             name: self._layouts[name].nested(flat)
             for name, flat in self._masks.items()
@@ -103,6 +109,7 @@ class JointEnv:
         return next((x for x in candidates if name in dir(x)), self.env)
 
     def _read(self, turn: Turn) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """What the joint `step` returns after a turn."""
         flags, paid = np.zeros((4, len(self._names)), np.int32), np.zeros(len(self._names))
         self._masks: dict[str, Any] = {}
         self._to_act: list[int] = []
@@ -123,15 +130,10 @@ class JointEnv:
         self._rewards += paid
         self._totals += paid
         flags[HAS_ACTED] = self._decisions > 0
-        rewards = self._rewards.astype(np.float32)[:, None]
-        obs = {
-            OBSERVATION: self._observations,
-            "reward": dict(zip(self._names, rewards, strict=True)),
-            "flags": flags,
-            "total": self._totals.astype(np.float32),
-            "fault": self._faults,
-            STATE: turn.state,
-        }
+        rewards, totals = self._rewards.astype(np.float32), self._totals.astype(np.float32)
+        obs = self._seating.game.observation(
+            self._observations, rewards, flags, totals, self._faults, turn.state
+        )
         returns = dict(zip(self._names, self._totals.tolist(), strict=True))
         for agent, unread in turn.unread.items():  # An evaluation may cut the episode here.
             returns[str(agent)] += unread
@@ -173,17 +175,15 @@ class JointEnv:
             self._read_mask(name, acts=acts)
 
     def _read_mask(self, name: str, *, acts: bool) -> None:
-        layout, given = (
-            self._layouts[name],
-            mask_in(self._infos[name], self._observations.get(name)),
-        )
+        layout = self._layouts[name]
+        given = mask_in(self._infos[name], self._observations.get(name))
         if layout.size and given is not None:
             if not layout.nothing_legal(flat := layout.read(given)).any():
                 self._masks[name] = flat
             elif acts:
                 raise UpslopeError("it is to act, and its mask leaves no legal action.")
 
-    def _played(self, i: int) -> Any:
+    def _fixed_action(self, i: int) -> Any:
         """The action of a fixed agent. Its player sees the opening too, for its memory."""
         name = self._names[i]
         player, layout = self._seating.players[name], self._layouts[name]

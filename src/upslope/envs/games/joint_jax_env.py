@@ -14,7 +14,7 @@ from upslope.core.masks import MaskLayout, mask_in
 from upslope.core.spaces import Space
 from upslope.envs.games.lineup import Seating
 from upslope.envs.jax_env import JaxEnv
-from upslope.envs.jax_vector import expect, numbers_of, scalar
+from upslope.envs.jax_vector import as_scalar, numbers_in_traced, unpack_values
 
 
 class _State(NamedTuple):
@@ -34,12 +34,12 @@ class _State(NamedTuple):
 
 
 class JointJaxEnv(JaxEnv):
-    """The compiled counterpart of `JointEnv`."""
+    """A `JaxGame` as one environment, with the same observations and rules as `JointEnv`."""
 
     def __init__(self, env: Any, seating: Seating) -> None:
         self._env, self._seating, self._names = env, seating, seating.game.agents
         self.observation_space, self.action_space = (x.gym for x in seating.spaces)
-        self._layouts = {x: MaskLayout(seating.action_space(x)) for x in self._names}
+        self._layouts = seating.mask_layouts()
         whole: Any = self.observation_space
         self._own_spaces = {
             x: Space(y, f"the observation of {x}") for x, y in whole[OBSERVATION].spaces.items()
@@ -48,12 +48,14 @@ class JointJaxEnv(JaxEnv):
 
     def reset(self, key: Array) -> tuple[Any, Any, dict[str, Any]]:
         key, players_key = jax.random.split(key)
-        game, observations, infos = expect(self._env.reset(key), "state", "observations", "infos")
+        game, observations, infos = unpack_values(
+            self._env.reset(key), "state", "observations", "infos"
+        )
         zeros, no = jnp.zeros(len(self._names), jnp.float32), jnp.zeros(len(self._names), bool)
         players = self._seating.players
         carries = {name: x.source.init_carry(1) for name, x in players.items() if x.is_policy}
         state = _State(game, no, no, zeros, zeros, zeros, jnp.int32(0), {}, carries, {})
-        return self._shown(players_key, state, observations, infos, jnp.stack([no, no]))
+        return self._read(players_key, state, observations, infos, jnp.stack([no, no]))
 
     def step(
         self, key: Array, state: _State, action: Any
@@ -61,7 +63,7 @@ class JointJaxEnv(JaxEnv):
         key, players_key = jax.random.split(key)
         actions = action | state.chosen
         actions = {x: actions[y] for x, y in zip(self._seating.ids, self._names, strict=True)}
-        game, observations, rewards, terminations, truncations, infos = expect(
+        game, observations, rewards, terminations, truncations, infos = unpack_values(
             self._env.step(key, state.game, actions),
             *("state", "observations", "rewards", "terminations", "truncations", "infos"),
         )
@@ -77,14 +79,15 @@ class JointJaxEnv(JaxEnv):
             decisions=state.decisions + state.acts,
             moves=state.moves + 1,
         )
-        state, obs, info = self._shown(players_key, state, observations, infos, ends)
+        state, obs, info = self._read(players_key, state, observations, infos, ends)
         is_over, is_truncated = state.has_ended.all(), state.has_ended.all() & ends[1].any()
         reward = paid[jnp.array(self._seating.scored)].mean()
         return state, obs, reward, is_over & ~is_truncated, is_truncated, info
 
-    def _shown(
+    def _read(
         self, key: Array, state: _State, observations: Any, infos: Any, ends: Array
     ) -> tuple[_State, Any, dict[str, Any]]:
+        """The state with the fixed agents' next actions, the joint observation, and the info."""
         turns = self._column(self._env.to_act(state.game), "to_act", bool)
         state = state._replace(acts=turns & ~state.has_ended)
         observations = self._by_name(observations, "observation")
@@ -99,7 +102,9 @@ class JointJaxEnv(JaxEnv):
                 flat |= ~state.acts[i] & layout.nothing_legal(flat, jnp).any()
             if name in self._seating.players:
                 own_key, obs = jax.random.fold_in(key, i), observations[name]
-                chosen[name], carries[name], is_legal = self._played(own_key, state, i, obs, flat)
+                chosen[name], carries[name], is_legal = self._fixed_action(
+                    own_key, state, i, obs, flat
+                )
                 faults[name] = (state.acts[i] & ~is_legal).astype(jnp.int32)[None]
             elif given is not None:
                 masks[name] = layout.nested(flat)
@@ -107,17 +112,16 @@ class JointJaxEnv(JaxEnv):
         kept = {x: y.map(_as_array, observations[x]) for x, y in self._own_spaces.items()}
         kept |= {x: _where(is_gone[x], y, kept[x]) for x, y in state.observations.items()}
         numbers = {
-            name: {x: jnp.where(is_gone[name], jnp.nan, y) for x, y in numbers_of(own).items()}
+            name: {
+                x: jnp.where(is_gone[name], jnp.nan, y) for x, y in numbers_in_traced(own).items()
+            }
             for name, own in infos.items()
         }
-        obs = {
-            OBSERVATION: kept,
-            "reward": dict(zip(self._names, state.rewards[:, None], strict=True)),
-            "flags": jnp.stack([state.acts, state.decisions > 0, *ends]),
-            "total": state.totals,
-            "fault": faults,
-            STATE: self._env.global_state(state.game) if self._has_state else None,
-        }
+        flags = jnp.stack([state.acts, state.decisions > 0, *ends])
+        global_state = self._env.global_state(state.game) if self._has_state else None
+        obs = self._seating.game.observation(
+            kept, state.rewards, flags, state.totals, faults, global_state
+        )
         info = {
             RETURN: dict(zip(self._names, state.totals, strict=True)),
             DECISIONS: dict(zip(self._names, state.decisions, strict=True)),
@@ -127,7 +131,9 @@ class JointJaxEnv(JaxEnv):
         carries = {name: x for name, x in carries.items() if name in state.carries}
         return state._replace(chosen=chosen, carries=carries, observations=kept), obs, info
 
-    def _played(self, key: Array, state: _State, i: int, obs: Any, mask: Array) -> tuple[Any, ...]:
+    def _fixed_action(
+        self, key: Array, state: _State, i: int, obs: Any, mask: Array
+    ) -> tuple[Any, ...]:
         """A fixed agent's action, its carry, and whether the action is legal."""
         name, (key, sample_key) = self._names[i], jax.random.split(key)
         player, layout, carry = self._seating.players[name], self._layouts[name], None
@@ -166,7 +172,7 @@ class JointJaxEnv(JaxEnv):
 
     def _column(self, values: Any, what: str, dtype: Any) -> Array:
         named = self._by_name(values, what).items()
-        return jnp.stack([scalar(x, dtype, f"the {what} of {name}") for name, x in named])
+        return jnp.stack([as_scalar(x, dtype, f"the {what} of {name}") for name, x in named])
 
 
 def _as_array(leaf: Leaf, value: Any) -> Array:
@@ -179,6 +185,10 @@ def _where(condition: Array, new: Any, old: Any) -> Any:
 
 
 def _is_legal(layout: MaskLayout, mask: Array, action: Any) -> Array:
+    """Whether an action, in the environment's units, is among the choices that the mask allows.
+
+    Unlike `MaskLayout.rules_out`, it can be traced, and takes choices outside the space.
+    """
     flags = [jnp.bool(True)]
     for leaf, span in layout.slices.items():
         counts = leaf.counts.ravel()

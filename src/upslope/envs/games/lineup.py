@@ -13,6 +13,7 @@ import numpy as np
 
 from upslope.core.errors import MisfitError, UpslopeError, brief, unknown_name, wrap_user_error
 from upslope.core.game import OBSERVATION, STATE, Game
+from upslope.core.masks import MaskLayout
 from upslope.core.observation_keys import ObservationKeys, key_of, nodes, unknown_key
 from upslope.core.spaces import Space, Spaces
 
@@ -76,13 +77,13 @@ class Lineup:
 
 
 class Seating(NamedTuple):
-    """A lineup in a particular game."""
+    """A `Lineup` applied to a particular game: its teams, fixed players and joint spaces."""
 
     game: Game
     ids: tuple[Any, ...]
     """The game's own names for its agents, which need not be text."""
     spaces: Spaces
-    """The joint ones."""
+    """The joint spaces."""
     keys: ObservationKeys
     players: dict[str, Player]
     opening_moves: int
@@ -93,12 +94,14 @@ class Seating(NamedTuple):
         players = [self.players.get(agent) for agent in self.game.agents]
         return [i for i, x in enumerate(players) if not x or x.is_scored] or [*range(len(players))]
 
-    def action_space(self, agent: str) -> Space:
-        return Space(self.spaces.action.gym[agent], f"the action of {agent}")  # type: ignore[index]
+    def mask_layouts(self) -> dict[str, MaskLayout]:
+        """A new layout for each agent's action mask."""
+        joint: Any = self.spaces.action.gym
+        return {x: MaskLayout(Space(joint[x], f"the action of {x}")) for x in self.game.agents}
 
 
 def seated(lineup: Lineup, env: Any, ids: Sequence[Any], keys: ObservationKeys | None) -> Seating:
-    """Raises for a lineup that does not fit the game. `env` has the spaces of these agents."""
+    """Apply a lineup to the game `env`, whose agents are `ids`. Raises if it does not fit."""
     by_name = {str(agent): agent for agent in ids}
     if not 0 < len(by_name) == len(ids) <= MOST_AGENTS:
         raise UpslopeError(
@@ -186,7 +189,7 @@ def _joint_key(agent: str, key: str) -> str:
 
 
 def _teams(lineup: Lineup, spaces: Mapping[str, Any]) -> tuple[tuple[str, tuple[str, ...]], ...]:
-    """Those that were named, and then the other learners, grouped by equal spaces."""
+    """The teams that the user named, and then the other learners, grouped by equal spaces."""
     for name, members in lineup.teams.items():
         for agent in (x for x in members if spaces[x] != spaces[members[0]]):
             raise UpslopeError(
