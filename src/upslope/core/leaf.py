@@ -18,9 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from upslope.core.errors import UpslopeError, brief
-from upslope.core.observation_keys import (
-    Set,
-)
+from upslope.core.observation_keys import Path, Set
 
 Tree = Any
 """Arrays nested in dicts and tuples."""
@@ -35,7 +33,7 @@ class Leaf:
     """One array of an observation or an action. `low` and `high` are inclusive."""
 
     name: str
-    path: tuple[str | int, ...]
+    path: Path
     kind: Literal["box", "discrete", "binary"]
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -106,6 +104,11 @@ class Leaf:
         """Which entries have both bounds."""
         low, high = self._limits
         return np.asarray((low > -_NO_BOUND) & (high < _NO_BOUND))
+
+    @property
+    def free(self) -> NDArray[np.bool_]:
+        """Which entries of a Box can vary, [size]: false where the two bounds are equal."""
+        return self.unit[1].ravel() > 0
 
     @cached_property
     def _limits(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

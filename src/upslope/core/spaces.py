@@ -17,6 +17,7 @@ from upslope.core.observation_keys import (
     MAX_DEPTH,
     ObservationKeys,
     PaddedRows,
+    Path,
     children,
     is_under,
     key_of,
@@ -169,7 +170,7 @@ def _fit(leaf: Leaf, space: Space) -> tuple[Any, ...]:
     return leaf.path, leaf.kind, leaf.shape, values
 
 
-def _walk(space: Any, name: str, path: tuple[str | int, ...]) -> Iterator[Leaf]:
+def _walk(space: Any, name: str, path: Path) -> Iterator[Leaf]:
     if (parts := children(space)) is None:
         yield _leaf(space, name, path)
         return
@@ -184,7 +185,7 @@ def _walk(space: Any, name: str, path: tuple[str | int, ...]) -> Iterator[Leaf]:
         yield from _walk(child, f"{name}[{shown}]", (*path, key))
 
 
-def _leaf(space: Any, name: str, path: tuple[str | int, ...]) -> Leaf:
+def _leaf(space: Any, name: str, path: Path) -> Leaf:
     kinds = gym.spaces
     if isinstance(space, kinds.Box):
         form = space.shape, np.dtype(space.dtype), space.low, space.high
@@ -208,7 +209,7 @@ def _leaf(space: Any, name: str, path: tuple[str | int, ...]) -> Leaf:
 
 
 def _builder(
-    space: Any, path: tuple[str | int, ...], positions: Mapping[tuple[str | int, ...], int]
+    space: Any, path: Path, positions: Mapping[Path, int]
 ) -> Callable[[Sequence[Any]], Tree]:
     if (nested := children(space)) is None:
         position = positions[path]

@@ -247,7 +247,7 @@ def _resets_individually(env: Any) -> bool:
 
 
 def _mask_method(env: Any) -> Any:
-    for holder in (env, getattr(env, "unwrapped", env)):
+    for holder in (env, innermost(env)):
         if callable(method := getattr(holder, "action_masks", None)):
             return method
     if isinstance(holder, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv) and all(

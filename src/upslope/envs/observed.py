@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from upslope.envs.wrappers import innermost
+from upslope.envs.wrappers import attribute_getter, innermost
 
 Watch = Callable[[Any, Any, bool], None]
 """Called with the environment, the result of its reset or step, and whether that was a reset."""
@@ -15,7 +15,7 @@ class ObservedEnv:
     def __init__(self, env: Any, watch: Watch) -> None:
         self._env, self._watch = env, watch
         self.unwrapped = innermost(env)
-        self.get_wrapper_attr = getattr(env, "get_wrapper_attr", env.__getattribute__)
+        self.get_wrapper_attr = attribute_getter(env)
 
     def reset(self, **options: Any) -> Any:
         self._watch(self._env, result := self._env.reset(**options), True)

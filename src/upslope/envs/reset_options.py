@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from upslope.envs.wrappers import innermost
+from upslope.envs.wrappers import attribute_getter, innermost
 
 
 class WithResetOptions:
@@ -13,7 +13,7 @@ class WithResetOptions:
     def __init__(self, env: Any, options: Mapping[str, Any]) -> None:
         self.env, self._options = env, dict(options)
         self.step, self.unwrapped = env.step, innermost(env)
-        self.get_wrapper_attr = getattr(env, "get_wrapper_attr", env.__getattribute__)
+        self.get_wrapper_attr = attribute_getter(env)
         self.set_wrapper_attr = getattr(env, "set_wrapper_attr", env.__setattr__)
 
     @classmethod

@@ -24,7 +24,7 @@ from upslope.envs.vector_env import (
     wrap_env_error,
     write_info,
 )
-from upslope.envs.wrappers import close_all, innermost
+from upslope.envs.wrappers import attribute_getter, close_all, innermost
 
 
 class SyncVectorEnv:
@@ -229,7 +229,7 @@ class SyncVectorEnv:
 
 def _mask_method(env: Any) -> Callable[[], Any] | None:
     """`action_masks` of the outermost wrapper that has it; wrappers do not forward attributes."""
-    find = getattr(env, "get_wrapper_attr", env.__getattribute__)
+    find = attribute_getter(env)
     try:
         if callable(method := find("action_masks")):
             return method  # type: ignore[no-any-return]

@@ -13,6 +13,7 @@ from upslope.core.errors import CrashError, UpslopeError, brief, unknown_name, w
 from upslope.core.leaf import Tree
 from upslope.core.masks import MASK_KEYS
 from upslope.core.transitions import StepResult, TimeStep
+from upslope.envs.wrappers import attribute_getter, innermost
 
 _MAX_INFO_DEPTH = 3
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -52,11 +53,9 @@ class EnvCall(NamedTuple):
     def on(self, env: Any) -> Any:
         """Apply it through any wrappers. As in Gymnasium, what is not callable is only read."""
         try:
-            found = getattr(env, "get_wrapper_attr", env.__getattribute__)(self.name)
+            found = attribute_getter(env)(self.name)
         except AttributeError:
-            raise unknown_name(
-                "attribute", self.name, dir(getattr(env, "unwrapped", env)), " "
-            ) from None
+            raise unknown_name("attribute", self.name, dir(innermost(env)), " ") from None
         if self.kwargs is None:
             return getattr(env, "set_wrapper_attr", env.__setattr__)(self.name, *self.args)
         return found(*self.args, **self.kwargs) if callable(found) else found

@@ -1,7 +1,7 @@
 """Looking through the wrappers around a Python environment."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -23,6 +23,11 @@ def innermost(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
 
 
+def attribute_getter(env: Any) -> Callable[[str], Any]:
+    """`get_wrapper_attr`, or plain attribute access for an object that lacks it."""
+    return getattr(env, "get_wrapper_attr", env.__getattribute__)
+
+
 def layers(env: Any) -> Iterator[Any]:
     """An environment and all that it wraps or holds, from the outside in."""
     waiting, seen = [env], set()
@@ -41,7 +46,7 @@ def overlap(one: Any, other: Any) -> bool:
 
 
 def close_all(envs: Iterable[Any]) -> None:
-    """Ignores errors: a broken environment, or one never reset, must not hide why a run ended."""
+    """Close environments, ignoring errors: a broken one must not hide why a run ended."""
     for env in envs:
         with contextlib.suppress(Exception):
             env.close()
@@ -79,7 +84,7 @@ def state_of(env: Any) -> dict[str, str]:
 
 
 def same_state(before: dict[str, str], now: dict[str, str]) -> bool:
-    """Attributes that only steps have added since do not count."""
+    """Whether two results of `state_of` agree, apart from attributes that were added since."""
     return all(now.get(name) == value for name, value in before.items())
 
 

@@ -125,7 +125,7 @@ class BoxActions:
                     f"high={high:g}. Bound it in the Box, or use PPO."
                 )
         self._space = space
-        self._free = np.concatenate([leaf.unit[1].ravel() > 0 for leaf in space.leaves])
+        self._free = np.concatenate([leaf.free for leaf in space.leaves])
         self.size, self.free_size = len(self._free), int(self._free.sum())
 
     def free(self, like: Array) -> Array:

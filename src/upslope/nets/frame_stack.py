@@ -1,20 +1,20 @@
 """Frame stacking. Frames are listed newest first, and an episode's first fills those before it."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from upslope.core.leaf import Tree
+from upslope.core.transitions import where_rows
 
 Frames = tuple[Tree, ...]
 
 
 def frames_at(kept: Frames, obs: Tree, first: Array) -> Frames:
     """The observations before `obs`, given those that were kept from the step before."""
-
-    def padded(now: Array, earlier: Array) -> Array:
-        return jnp.where(first.reshape(first.shape + (1,) * (now.ndim - first.ndim)), now, earlier)
-
+    padded = partial(where_rows, first, xp=jnp)
     return tuple(jax.tree.map(padded, obs, frame) for frame in kept)
 
 

@@ -13,6 +13,7 @@ from upslope.nets.encoder import Encoder
 from upslope.nets.layers import Head
 from upslope.nets.module import Module, PytreeWeights
 
+_CRITICS = ValueHead, QCritic, ActionInputCritic
 _RESERVED = "masks", "auxiliary", "probes", "curiosity"
 """The groups that add-ons bring. Those that `Net` has methods for are checked there."""
 
@@ -88,7 +89,7 @@ class Networks:
     @property
     def critics(self) -> list[str]:
         """The groups beside the acting ones that values are computed with."""
-        kinds = ValueHead, QCritic, ActionInputCritic, Encoder
+        kinds = (*_CRITICS, Encoder)
         return [x for x, y in self.groups.items() if isinstance(y, kinds) and x not in self.acting]
 
     def check_feature_use(self, agent: str) -> None:
@@ -98,7 +99,7 @@ class Networks:
             if isinstance(group, Encoder) or _is_plain(group):
                 continue
             is_head = isinstance(group, Head) and group.layers.layout
-            is_actor = is_head and not isinstance(group, ValueHead | QCritic | ActionInputCritic)
+            is_actor = is_head and not isinstance(group, _CRITICS)
             if layout.critic_only and name in self.acting and not (is_actor and self._acting):
                 raise UpslopeError(
                     f"{agent} cannot take critic_only, since it acts with its critic. Use an "

@@ -74,14 +74,12 @@ class PolicyHead(MLP):
                 span = slice(start, start := start + leaf.size)
                 mean = outputs[..., self._masks.size :][..., span]
                 log_std = jnp.broadcast_to(log_stds[..., span], mean.shape)
-                free = jnp.broadcast_to(leaf.unit[1].ravel() > 0, mean.shape)
+                free = jnp.broadcast_to(leaf.free, mean.shape)
                 parts.append(Gaussian(mean, log_std, free))
             else:
                 span = self._masks.slices[leaf]
-                logits, legal = (
-                    by_entry(leaf, outputs[..., span]),
-                    by_entry(leaf, mask[..., span]),
-                )
+                logits = by_entry(leaf, outputs[..., span])
+                legal = by_entry(leaf, mask[..., span])
                 parts.append(Categorical.of(logits, legal))
         return Joint(self._space, tuple(parts))
 
@@ -143,27 +141,28 @@ def uniform_action(space: Space, mask: Array, key: Array) -> Tree:
     if not boxes and DiscreteActions.can_list(space):
         actions = DiscreteActions(space)
         legal = actions.legal(mask)[..., None, :]
-        return Softmax(actions, Categorical.of(jnp.zeros(legal.shape, jnp.float32), legal)).sample(
-            key
-        )
+        return Softmax(actions, _uniform(legal)).sample(key)
     lead, slices, start = mask.shape[:-1], MaskLayout(space).slices, 0
     numbers = jax.random.uniform(key, (*lead, sum(x.size for x in boxes)), jnp.float32, -1)
     values = []
     for i, leaf in enumerate(space.leaves):
         if leaf.kind == "box":
             value = numbers[..., start : (start := start + leaf.size)]
-            value = jnp.where(jnp.broadcast_to(leaf.unit[1].ravel() > 0, value.shape), value, 0)
+            value = jnp.where(jnp.broadcast_to(leaf.free, value.shape), value, 0)
         else:
             legal = by_entry(leaf, mask[..., slices[leaf]])
-            choice = Categorical.of(jnp.zeros(legal.shape, jnp.float32), legal)
-            value = choice.sample(jax.random.fold_in(key, i))
+            value = _uniform(legal).sample(jax.random.fold_in(key, i))
         values.append(value.reshape(lead + leaf.shape))
     return space.nest(values)
 
 
+def _uniform(legal: Array) -> Categorical:
+    return Categorical.of(jnp.zeros(legal.shape, jnp.float32), legal)
+
+
 def uniform_log_prob(space: Space, mask: Array) -> Array:
     """The log-probability [...] of any action that `uniform_action` gives."""
-    free = sum(int((x.unit[1] > 0).sum()) for x in space.leaves if x.kind == "box")
+    free = sum(int(x.free.sum()) for x in space.leaves if x.kind == "box")
     total = jnp.full(mask.shape[:-1], -free * np.log(2), jnp.float32)
     for leaf, part in MaskLayout(space).slices.items():
         total -= jnp.log(by_entry(leaf, mask[..., part]).sum(axis=-1, dtype=jnp.float32)).sum(-1)
