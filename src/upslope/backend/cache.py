@@ -113,7 +113,7 @@ def _is_private(folder: Path) -> bool:
 
 
 def _watch_reads(folder: Path) -> None:
-    """Three corrections, for which JAX has no public hook.
+    """Patch three faults in JAX's reading of its cache, for which it has no public hook.
 
     After a damaged entry it would compile again at every start, and leave the entry. A program
     that it has loaded is serialized without its machine code, so the entry has to stand in. And

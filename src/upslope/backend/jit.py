@@ -12,12 +12,12 @@ _WORKAROUNDS = {"0.10.2": {"xla_cpu_experimental_ynn_fusion_type": ""}}
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
-    """For any program that is called from Python. One inside another takes plain `jax.jit`."""
+    """`jax.jit` with workarounds, for calls from Python. A nested call takes plain `jax.jit`."""
     return _jit(function, {}, **options)
 
 
 def jit_loops(function: Callable[..., Any], **options: Any) -> Any:
-    """For a program that is mostly loops.
+    """`jit` for a program that is mostly loops.
 
     XLA lifts each loop-invariant scalar out as a kernel of its own. Without that pass PPO compiles
     in about two thirds of the time, and runs no slower. XLA also stops at vectors of 256 bits, and
@@ -31,7 +31,7 @@ def jit_loops(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def jit_lightly(function: Callable[..., Any], **options: Any) -> Any:
-    """For a program that only evaluation runs, which is too seldom to repay much optimisation.
+    """`jit` for a program that only evaluation runs, too seldom to repay much optimization.
 
     The full amount takes over a second on a reset's chain of hashes, and level 1 a third of that.
     """

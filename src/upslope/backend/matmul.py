@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.lax import optimization_barrier as barrier
 
 _WIDEST = 64
+"""The most outputs for which transposing their gradient pays."""
 _NARROWEST_IN_BFLOAT16 = 64
 """Below it, rounding the factors costs more than it saves. Inputs and outputs mostly are."""
 
@@ -50,15 +51,17 @@ def _transposing(rows: Array, weight: Array) -> Array:
 
 
 @functools.partial(_transposing.defjvp, symbolic_zeros=True)
-def _derivative(factors: tuple[Array, Array], changes: tuple[Any, Any]) -> tuple[Array, Array]:
+def _transposing_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Any, Any]
+) -> tuple[Array, Array]:
     """The barriers keep XLA from folding the transposes back into the product.
 
     The value is a plain product, which is how rematerialisation knows to keep it.
     """
-    (rows, weight), (of_rows, of_weight) = factors, changes
-    terms = [] if isinstance(of_rows, SymbolicZero) else [of_rows @ weight]
-    if not isinstance(of_weight, SymbolicZero):
-        columns = jax.lax.dot_general(barrier(of_weight.T), rows, (((1,), (1,)), ((), ())))
+    (rows, weight), (rows_dot, weight_dot) = primals, tangents
+    terms = [] if isinstance(rows_dot, SymbolicZero) else [rows_dot @ weight]
+    if not isinstance(weight_dot, SymbolicZero):
+        columns = jax.lax.dot_general(barrier(weight_dot.T), rows, (((1,), (1,)), ((), ())))
         terms.append(barrier(columns).T)
     return rows @ weight, functools.reduce(jax.lax.add, terms)
 
@@ -72,10 +75,10 @@ def _in_bfloat16(rows: Array, weight: Array) -> Array:
 
 
 @functools.partial(_in_bfloat16.defjvp, symbolic_zeros=True)
-def _derivative_in_bfloat16(factors: tuple[Array, Array], changes: Any) -> tuple[Array, Array]:
+def _in_bfloat16_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
     """These products give bfloat16, so that their transposes are given it too."""
-    (rows, weight), (of_rows, of_weight) = factors, changes
-    pairs = (of_rows, weight), (rows, of_weight)
+    (rows, weight), (rows_dot, weight_dot) = primals, tangents
+    pairs = (rows_dot, weight), (rows, weight_dot)
     terms = [_rounded(x) @ _rounded(y) for x, y in pairs if SymbolicZero not in map(type, (x, y))]
     return _in_bfloat16(rows, weight), functools.reduce(jax.lax.add, terms).astype(jnp.float32)
 

@@ -13,7 +13,7 @@ JAX_MODULES = {
     *("jax", "jax.lax", "jax.nn", "jax.numpy", "jax.numpy.linalg", "jax.random"),
     *("jax.scipy.special", "jax.tree"),
 }
-"""Those whose names upslope's programs call."""
+"""The modules of JAX whose functions upslope's programs call."""
 _NEVER_TRACED = tuple(
     f"upslope.{x}" for x in ("cli", "data", "io", "logging", "runners.ray", "tools", "training")
 )
@@ -44,7 +44,7 @@ __watch__ = _Watch()  # Under such a name it is a part of no digest.
 
 
 def count() -> int:
-    """How often a change has been found. At each, JAX's own caches of traces are emptied."""
+    """How often patched code has been found. Each time, JAX's own caches of traces are emptied."""
     with (watch := __watch__).lock:
         if watch.has_changed():
             jax.clear_caches()

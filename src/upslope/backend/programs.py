@@ -16,7 +16,8 @@ from jaxlib import xla_client
 
 from upslope.backend import cache, fingerprint, patches
 
-_readings: list[str | None] = []
+_code_digests: list[str | None] = []
+"""One for each open `code_read_once`."""
 
 
 class Executable:
@@ -24,7 +25,7 @@ class Executable:
 
     def __init__(self, jitted: Any, shapes: Any, make: Callable[[], Any]) -> None:
         self.shapes = shapes
-        """Those of its results."""
+        """The shapes and dtypes of its results."""
         self._jitted, self._call = jitted, self._first_call
         thread = ThreadPoolExecutor(1, "upslope-compile")
         self._made: Future[Any] = thread.submit(make)
@@ -72,9 +73,9 @@ class Program:
             return self._loaded[form, patched]
 
     def _name(self, form: str) -> str | None:
-        """In the cache. A program with any of the user's code in it has none."""
+        """The name of its cache entry, or `None` if any of the user's code is in it."""
         parts = fingerprint.of_objects(self._parts)
-        if not (code := parts and (_readings[-1] if _readings else fingerprint.of_code())):
+        if not (code := parts and (_code_digests[-1] if _code_digests else fingerprint.of_code())):
             return None
         processor = xla_client.get_topology_for_devices(jax.devices()).fingerprint()
         identity = repr((self.jitted.__qualname__, form, parts, code, processor))
@@ -114,9 +115,9 @@ def _shape(array: Any) -> Any:
 
 @contextlib.contextmanager
 def code_read_once() -> Iterator[None]:
-    """For a stretch in which several programs are compiled, and no code is changed."""
-    _readings.append(fingerprint.of_code() if cache.folder() else None)
+    """Digest the code once for all the programs compiled inside. No code may change meanwhile."""
+    _code_digests.append(fingerprint.of_code() if cache.folder() else None)
     try:
         yield
     finally:
-        _readings.pop()
+        _code_digests.pop()

@@ -22,11 +22,11 @@ class Bundling:
         self._space, self._groups = space, list(groups.values())
 
     def bundled(self, obs: Tree) -> list[Any]:
-        """From NumPy observations with one batch axis."""
+        """NumPy observations with one batch axis, as one array for each group of leaves."""
         return [_joined(group, obs) if group[1:] else group[0].pick(obs) for group in self._groups]
 
     def apart(self, arrays: list[Any]) -> Tree:
-        """The inverse, for NumPy or JAX."""
+        """The inverse of `bundled`, for NumPy or JAX."""
         values = {}
         for group, array in zip(self._groups, arrays, strict=True):
             for leaf, end in zip(group, itertools.accumulate(x.size for x in group), strict=True):

@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Counter(NamedTuple):
-    """Two uint32 words."""
+    """A 64-bit count, as two uint32 words."""
 
     high: Any
     low: Any

@@ -32,6 +32,7 @@ AGENT_ID, OBSERVATION, STATE = "agent_id", "observation", "state"
 RETURN, DECISIONS, INFO = "return", "decisions", "info"
 """The keys of the joint info. Each holds a dict by agent."""
 OUTCOMES = {"wins": 1, "draws": 0, "losses": -1}
+"""The value that `outcomes` gives for each result."""
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,7 @@ class TeamView:
 
     @cached_property
     def spaces(self) -> Spaces:
-        """Those of the team's policy."""
+        """The spaces of the team's policy."""
 
         def stored(leaf: Leaf) -> dict[str, Any]:
             source = self._source(leaf, self.members[0])
@@ -180,6 +181,7 @@ class TeamView:
         return dataclasses.replace(rows, key=self.own_key(rows.key), valid=valid)
 
     def flags(self, obs: Tree, row: int) -> Any:
+        """A row of the joint "flags", such as `ACTS`, with one stream per member."""
         return self.streams(obs["flags"][..., row, self.places] != 0, obs["flags"].ndim - 2)
 
     def timestep(self, obs: Tree, mask: Any, xp: ModuleType) -> TimeStep:

@@ -16,6 +16,7 @@ Hyperparameters = Mapping[str, Array]
 """The current value of each numeric hyperparameter."""
 
 ITEMS = "items/"
+"""The prefix of a metric that holds a loss for each transition."""
 
 
 class Mean(NamedTuple):
@@ -96,7 +97,7 @@ class BuiltAgent(RolloutSpec, Hashable, Protocol):
         """One snapshot for each member of a team, or the only one of a single agent."""
 
     def critics(self, state: Any) -> list[Params]:
-        """For each of those, the further groups that its values are computed with."""
+        """For each of the `policies`, the further groups that its values are computed with."""
 
     def examine(
         self,
@@ -145,7 +146,7 @@ class JointSpec(RolloutSpec, Protocol):
         """The teams' snapshots, and any pool of opponents."""
 
     def with_copy(self, state: Any) -> Any:
-        """The state with its current policies in that pool."""
+        """The state with its current policies added to the pool of opponents."""
 
 
 Mode = Literal["sync", "async", "gradients"]

@@ -73,7 +73,7 @@ class Leaf:
 
     @cached_property
     def plain_dtypes(self) -> frozenset[np.dtype[Any]]:
-        """Those whose every value the stored dtype holds."""
+        """The dtypes whose every value the stored dtype holds."""
         return frozenset(x for x in map(np.dtype, "?bBhHiIefd") if np.can_cast(x, self.stored))
 
     def shifted(self, values: Any, sign: int) -> Any:

@@ -53,7 +53,7 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def paused_collection() -> Iterator[None]:
-    """Importing and tracing make many objects that last, which Python would search for cycles."""
+    """Pause the garbage collector, which would search the many lasting objects of a trace."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

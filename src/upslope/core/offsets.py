@@ -11,7 +11,10 @@ from upslope.core.observation_keys import GOALS
 from upslope.core.spaces import Space, has_goals
 
 _MIN_RATIO = 1e3
-"""Of a level to its typical deviation. Below this, float32 resolves that in 8,000 steps or more."""
+"""A reading's level over its typical deviation, above which it gets an offset.
+
+Below this, float32 resolves the deviation in 8,000 steps or more.
+"""
 _ROUNDING_RATIO = 1e14
 _MOST_ROWS = 256
 _MIN_CONSTANT_LEVEL = 2**16
@@ -47,7 +50,7 @@ def is_wide(leaf: Leaf, values: Any) -> bool:
 
 
 def _offset(leaf: Leaf, values: Any) -> Any:
-    """The median, which no outlier moves, where it dwarfs the deviations or is large and fixed."""
+    """A leaf's offset: the median, where it dwarfs the deviations or is large and fixed."""
     if not (leaf.size and is_wide(leaf, values) and np.isfinite(values).all()):
         return None
     median = np.quantile(values, 0.5, axis=0, method="lower")

@@ -27,7 +27,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pickled(content: Any) -> bytes:
-    """What `pickle.loads` makes the object from, even a lambda or a script's own class."""
+    """Pickle an object for `pickle.loads`, even a lambda or a script's own class."""
     file = io.BytesIO()
     _Pickler(file).dump(content)
     return file.getvalue()

@@ -161,6 +161,7 @@ def has_goals(space: Space) -> bool:
 
 
 def _fit(leaf: Leaf, space: Space) -> tuple[Any, ...]:
+    """What must be equal in two leaves for the same weights to fit both."""
     if leaf.kind != "box":
         values = leaf.low.tolist(), leaf.high.tolist()
     elif space.name == "action":

@@ -17,7 +17,7 @@ InvalidFlags = dict[str, Any]
 _BAD_MASK = "a mask with no legal action in a live episode (it must hold 0 or 1, and some 1)"
 _BAD_REWARD = "a non-finite reward (NaN or inf)"
 _FEW_LEAVES = 4
-"""More are first checked as one array."""
+"""With more float leaves than this, they are first checked as one array."""
 
 
 class Validator:

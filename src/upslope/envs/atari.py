@@ -53,7 +53,7 @@ def reads_ram(env_id: str, kwargs: Mapping[str, Any]) -> bool:
 
 
 def make_game(make: Any, **kwargs: Any) -> Any:
-    """A preprocessed game. Its RAM is no picture, and is left as it is."""
+    """A preprocessed game, unless its observations are its RAM."""
     ale_py = importlib.import_module("ale_py")
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # Or each game prints a banner.
     return make(**kwargs) if kwargs.get("obs_type") == "ram" else Atari(make, **kwargs)

@@ -24,13 +24,13 @@ class Episodes:
     it walks through test cases. It is kept for the next evaluation unless its past shows.
     """
 
-    def __init__(self, source: EnvSpec, max_envs: int, watch: Watch | None = None) -> None:
-        if source.compiled:
-            size = 1 if source.compiled.has_history else _JAX_ENVS
+    def __init__(self, env_spec: EnvSpec, max_envs: int, watch: Watch | None = None) -> None:
+        if env_spec.compiled:
+            size = 1 if env_spec.compiled.has_history else _JAX_ENVS
         else:
-            size = _STANDARD_ENVS if source.is_standard else 1
-        self.size = source.count if source.is_vector and source.count else min(size, max_envs)
-        self._source, self._watch = source, watch
+            size = _STANDARD_ENVS if env_spec.is_standard else 1
+        self.size = env_spec.count if env_spec.is_vector and env_spec.count else min(size, max_envs)
+        self._env_spec, self._watch = env_spec, watch
         self._envs: list[Any] = []
         self._singles: list[_OneEpisode] = []
         self._opening: tuple[bytes, dict[str, str]] | None = None
@@ -44,7 +44,7 @@ class Episodes:
             timestep = self._reset(seed, 0, wanted)
             obs, state = self._opening
             is_same = obs == _bytes_of(timestep) and same_state(state, state_of(self._envs[0]))
-            if is_same or self._source.is_standard or self._source.is_borrowed:
+            if is_same or self._env_spec.is_standard or self._env_spec.is_borrowed:
                 return timestep
         self.close()
         self._open()
@@ -56,7 +56,7 @@ class Episodes:
         """An environment's observation as it gave it, or as nearly as a batch has kept it."""
         if self._singles:
             return self._singles[index].last[0]
-        return self._source.spaces.observation.map(
+        return self._env_spec.spaces.observation.map(
             lambda leaf, x: leaf.shifted(x[index], 1).astype(leaf.dtype), timestep.obs
         )
 
@@ -73,21 +73,21 @@ class Episodes:
 
     def close(self) -> None:
         """Release the environments. A later round makes new ones."""
-        self._source.release(self._envs)
+        self._env_spec.release(self._envs)
         self._envs, self._singles, self._opening = [], [], None
 
     def _open(self) -> None:
-        source = self._source
-        if source.compiled:
-            self.batch = SteppedFromPython(source.compiled, self.size, one_by_one=True)
+        env_spec = self._env_spec
+        if env_spec.compiled:
+            self.batch = SteppedFromPython(env_spec.compiled, self.size, one_by_one=True)
             return
-        for _ in range(1 if source.is_vector else self.size):
-            self._envs.append(made(source.take))
-        if source.is_vector:
-            self.batch = GymnasiumVectorEnv(self._envs[0], source.spaces)
+        for _ in range(1 if env_spec.is_vector else self.size):
+            self._envs.append(made(env_spec.take))
+        if env_spec.is_vector:
+            self.batch = GymnasiumVectorEnv(self._envs[0], env_spec.spaces)
             return
-        self._singles = [_OneEpisode(env, self._watch, source.is_standard) for env in self._envs]
-        self.batch = SyncVectorEnv(self._singles, source.spaces)
+        self._singles = [_OneEpisode(env, self._watch, env_spec.is_standard) for env in self._envs]
+        self.batch = SyncVectorEnv(self._singles, env_spec.spaces)
 
     def _reset(self, seed: int, played: int, wanted: int) -> TimeStep:
         for single in self._singles:

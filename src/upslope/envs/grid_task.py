@@ -164,12 +164,14 @@ class GymGridWorld(GridTask, gym.Env[Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Start an episode: observation, info."""
         super().reset(seed=seed, options=options)
         before = self._walker if seed is None else Walker(0, 0, 0, 0)
         self._walker = self._begin(before, self.np_random.random(), np)
         return np.array(self._observe(self._walker, np)), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Take a step: observation, reward, terminated, truncated, info."""
         if action not in range(4):
             raise UpslopeError(f"An action is 0, 1, 2 or 3, not {brief(action)}.")
         self._walker, obs, reward, arrived, is_late, info = self._move(

@@ -47,7 +47,7 @@ def autoreset_mode(env: Any) -> AutoresetMode:
 
 
 class GymnasiumVectorEnv:
-    """Gives true transitions in each autoreset mode.
+    """A Gymnasium vector environment as a `VectorEnv`, with true transitions in any autoreset mode.
 
     In next-step mode an environment spends a step on its reset. Gymnasium's own classes can reset
     single environments instead, so they give exactly the rows of the other modes. For any other

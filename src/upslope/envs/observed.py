@@ -10,7 +10,7 @@ Watch = Callable[[Any, Any, bool], None]
 
 
 class ObservedEnv:
-    """Unlike Gymnasium's wrappers, it takes any object with `reset` and `step`."""
+    """Passes each result to `watch`. It wraps any object with `reset` and `step`."""
 
     def __init__(self, env: Any, watch: Watch) -> None:
         self._env, self._watch = env, watch

@@ -37,7 +37,7 @@ class Probe(NamedTuple):
     """What probing found."""
 
     source: EnvSpec
-    """With any offsets in its spaces, and with the reason if there can be only one instance."""
+    """The spec with any offsets in its spaces, and any reason for `only_one` instance."""
     seconds_per_step: float = 0.0
     has_one_start: bool = False
     """Whether the seed leaves the start, or the course of some reading, as it is."""
@@ -106,136 +106,139 @@ class _Play:
         return before
 
 
-def probe(source: EnvSpec, *, needs_several: bool = True, apart: bool = False) -> Probe:
-    """Environments whose past does not show after a reset are left for the run, as spares.
+def probe(env_spec: EnvSpec, *, needs_several: bool = True, apart: bool = False) -> Probe:
+    """Take a few random steps, to find an environment's offsets, speed and limits.
 
-    One that the run will keep `apart`, in workers, is probed in a worker too: it might crash.
+    Instances whose past does not show after a reset are left for the run, as spares. An environment
+    that the run will keep `apart`, in workers, is probed in a worker too: it might crash.
     """
     crash = None
     for _ in range(_TRIES):
         try:
-            found = _once(source, needs_several, apart)
+            found = _probe_once(env_spec, needs_several, apart)
         except CrashError as error:
             crash = crash or str(error)
         except UpslopeError:
             break
         else:
             return found._replace(crash=crash)
-    return Probe(source, crash=crash)
+    return Probe(env_spec, crash=crash)
 
 
-def _once(source: EnvSpec, needs_several: bool, apart: bool) -> Probe:
-    if source.compiled:
-        return Probe(_with_compiled_offsets(source))
-    if not source.factory:
-        return _probe_instance(source)
+def _probe_once(env_spec: EnvSpec, needs_several: bool, apart: bool) -> Probe:
+    if env_spec.compiled:
+        return Probe(_with_compiled_offsets(env_spec))
+    if not env_spec.factory:
+        return _probe_instance(env_spec)
     if not apart:
-        return _probe_factory(source, needs_several)
-    if source.is_standard:
-        return Probe(source)
-    source.close()
-    spaces, only_one, *rest = in_worker(partial(_probe_in_worker, source, needs_several))
-    return Probe(dataclasses.replace(source.with_spaces(spaces), only_one=only_one), *rest)
+        return _probe_factory(env_spec, needs_several)
+    if env_spec.is_standard:
+        return Probe(env_spec)
+    env_spec.close()
+    spaces, only_one, *rest = in_worker(partial(_probe_in_worker, env_spec, needs_several))
+    return Probe(dataclasses.replace(env_spec.with_spaces(spaces), only_one=only_one), *rest)
 
 
-def _probe_in_worker(source: EnvSpec, needs_several: bool) -> tuple[Any, ...]:
+def _probe_in_worker(env_spec: EnvSpec, needs_several: bool) -> tuple[Any, ...]:
     """The findings of `_probe_factory`, in a form that holds none of the user's code."""
-    with contextlib.closing(source):
-        first = made(source.take)  # Its spaces are the ones that all instances here share.
-        source.spares.append(first)
-        here = source.with_spaces(
-            Spaces.of(first.observation_space, first.action_space, source.keys)
+    with contextlib.closing(env_spec):
+        first = made(env_spec.take)  # Its spaces are the ones that all instances here share.
+        env_spec.spares.append(first)
+        here = env_spec.with_spaces(
+            Spaces.of(first.observation_space, first.action_space, env_spec.keys)
         )
         found, *rest = _probe_factory(here, needs_several)
     return found.spaces, found.only_one, *rest
 
 
-def interfere(source: EnvSpec, one: Any, other: Any) -> bool:
+def interfere(env_spec: EnvSpec, one: Any, other: Any) -> bool:
     """Whether stepping one single environment changes what another returns."""
-    spaces = _precise(source)
+    spaces = _precise(env_spec)
     with contextlib.suppress(UpslopeError):
         ours, theirs = SyncVectorEnv([one], spaces), SyncVectorEnv([other], spaces)
         return _interfere(_Play(ours, spaces, 0).run(), ours, theirs, spaces)[0]
     return False
 
 
-def has_one_start(source: EnvSpec) -> bool:
+def has_one_start(env_spec: EnvSpec) -> bool:
     """`Probe.has_one_start` for a compiled environment, which costs a compilation."""
-    with contextlib.closing(source.open(1)) as batch, contextlib.suppress(UpslopeError):
-        return _agree(*(_Play(batch, source.spaces, x).run(_MAX_STEPS) for x in range(2)))
+    with contextlib.closing(env_spec.open(1)) as batch, contextlib.suppress(UpslopeError):
+        return _ignores_seed(*(_Play(batch, env_spec.spaces, x).run(_MAX_STEPS) for x in range(2)))
     return False
 
 
-def _precise(source: EnvSpec) -> Spaces:
-    return source.spaces._replace(observation=offsets.precise(source.spaces.observation))
+def _precise(env_spec: EnvSpec) -> Spaces:
+    return env_spec.spaces._replace(observation=offsets.precise(env_spec.spaces.observation))
 
 
-def _with_offsets(source: EnvSpec, batches: list[Tree]) -> EnvSpec:
-    space = offsets.with_offsets(source.spaces.observation, batches)
-    return source.with_spaces(source.spaces._replace(observation=space))
+def _with_offsets(env_spec: EnvSpec, batches: list[Tree]) -> EnvSpec:
+    space = offsets.with_offsets(env_spec.spaces.observation, batches)
+    return env_spec.with_spaces(env_spec.spaces._replace(observation=space))
 
 
-def _with_compiled_offsets(source: EnvSpec) -> EnvSpec:
-    assert source.compiled
-    space = _precise(source).observation
+def _with_compiled_offsets(env_spec: EnvSpec) -> EnvSpec:
+    assert env_spec.compiled
+    space = _precise(env_spec).observation
     boxes = [leaf.dtype for leaf in space.leaves if leaf.kind == "box"]
     if all(np.can_cast(jax.dtypes.canonicalize_dtype(x), np.float32) for x in boxes):
-        return source
-    starts = source.compiled.raw_starts(8)
-    return _with_offsets(source, [space.map(lambda leaf, x: leaf.conform(x, (8,)), starts)])
+        return env_spec
+    starts = env_spec.compiled.raw_starts(8)
+    return _with_offsets(env_spec, [space.map(lambda leaf, x: leaf.conform(x, (8,)), starts)])
 
 
-def _probe_instance(source: EnvSpec) -> Probe:
+def _probe_instance(env_spec: EnvSpec) -> Probe:
     """An instance or a vector environment takes steps only if float32 might be too coarse."""
-    env, spaces = made(source.take), _precise(source)
-    source.spares.extend([env] if source.make else ())
+    env, spaces = made(env_spec.take), _precise(env_spec)
+    env_spec.spares.extend([env] if env_spec.make else ())
     play = _Play(
-        GymnasiumVectorEnv(env, spaces) if source.is_vector else SyncVectorEnv([env], spaces),
+        GymnasiumVectorEnv(env, spaces) if env_spec.is_vector else SyncVectorEnv([env], spaces),
         spaces,
         0,
     )
     leaves = spaces.observation.leaves
-    starts = np.hstack([x.pick(play.obs[0]).reshape(source.count or 1, -1) for x in leaves])
+    starts = np.hstack([x.pick(play.obs[0]).reshape(env_spec.count or 1, -1) for x in leaves])
     if any(offsets.is_wide(leaf, leaf.pick(play.obs[0])) for leaf in leaves):
-        source = _with_offsets(source, play.run(2 * _MIN_STEPS).obs)
-    return Probe(source, has_one_start=len(starts) > 1 and bool((starts == starts[:1]).all()))
+        env_spec = _with_offsets(env_spec, play.run(2 * _MIN_STEPS).obs)
+    return Probe(env_spec, has_one_start=len(starts) > 1 and bool((starts == starts[:1]).all()))
 
 
-def _probe_factory(source: EnvSpec, needs_several: bool) -> Probe:
-    spaces, envs, are_reusable = _precise(source), [made(source.take)], False
+def _probe_factory(env_spec: EnvSpec, needs_several: bool) -> Probe:
+    spaces, envs, are_reusable = _precise(env_spec), [made(env_spec.take)], False
     try:
         ours = SyncVectorEnv(envs, spaces)
         first = _Play(ours, spaces, 0)
         state = state_of(envs[0])
         seconds = min(first.run().seconds)  # The first steps are slow for any code.
-        if source.is_standard:
+        if env_spec.is_standard:
             are_reusable = True
-            return Probe(source, seconds)
-        only_one, second = _add_second(source, envs, first) if needs_several else (None, None)
+            return Probe(env_spec, seconds)
+        only_one, second = _add_second(env_spec, envs, first) if needs_several else (None, None)
         second = second or _Play(ours, spaces, 1).run(len(first.seconds))
         are_reusable = np.array_equal(_Play(ours, spaces, 0).table[0], first.table[0])
         are_reusable &= same_state(state, state_of(envs[0])) and not only_one
         # Only the steps that are always made count, or offsets would depend on the clock.
         batches = [obs for x in (first, second) for obs in x.obs[: 1 + _MIN_STEPS]]
-        source = dataclasses.replace(_with_offsets(source, batches), only_one=only_one)
-        return Probe(source, seconds, _agree(first, second))
+        env_spec = dataclasses.replace(_with_offsets(env_spec, batches), only_one=only_one)
+        return Probe(env_spec, seconds, _ignores_seed(first, second))
     finally:
-        (source.spares.extend if are_reusable else source.release)(envs)
+        (env_spec.spares.extend if are_reusable else env_spec.release)(envs)
 
 
-def _add_second(source: EnvSpec, envs: list[Any], first: _Play) -> tuple[str | None, _Play | None]:
+def _add_second(
+    env_spec: EnvSpec, envs: list[Any], first: _Play
+) -> tuple[str | None, _Play | None]:
     """Add a second instance to `envs`. Gives the reason why two cannot coexist, or its play."""
-    spaces = _precise(source)
+    spaces = _precise(env_spec)
     for _ in range(2):  # It may have failed by chance.
         try:
-            if overlap(envs[0], other := source.take()):
+            if overlap(envs[0], other := env_spec.take()):
                 return None, None  # The run raises an error for this.
             envs.append(other)
             theirs = SyncVectorEnv([other], spaces)
             _Play(theirs, spaces, 1)
             break
         except Exception as error:
-            source.release(envs[1:])
+            env_spec.release(envs[1:])
             del envs[1:]
             cause = error.__cause__ or error
             reason = f"a second instance fails while one is open ({type(cause).__name__}: {cause})"
@@ -250,8 +253,9 @@ def _add_second(source: EnvSpec, envs: list[Any], first: _Play) -> tuple[str | N
 def _interfere(
     alone: _Play, ours: SyncVectorEnv, theirs: SyncVectorEnv, spaces: Spaces
 ) -> tuple[bool, _Play | None]:
-    """Some number must always repeat when one environment plays alone, and never beside another.
+    """Whether `theirs` disturbs `ours`, and a play of `theirs` if one ran to its end.
 
+    Some number must always repeat when one environment plays alone, and never beside another.
     A fault counts as a change of them all: an action may be legal only in the other's state.
     """
     steps, expected = len(alone.seconds), alone.table
@@ -268,7 +272,8 @@ def _interfere(
     return bool(suspect.any()), whole
 
 
-def _agree(one: _Play, other: _Play) -> bool:
+def _ignores_seed(one: _Play, other: _Play) -> bool:
+    """Whether plays from two seeds start alike, or some reading changes alike in both."""
     ours, theirs = one.table[:, :-3], other.table[:, :-3]
     is_scripted = (ours == theirs).all(axis=0) & (ours != ours[:1]).any(axis=0)
     return bool(np.array_equal(ours[0], theirs[0]) or is_scripted.any())

@@ -8,7 +8,7 @@ from upslope.envs.wrappers import attribute_getter, innermost
 
 
 class WithResetOptions:
-    """Unlike Gymnasium's wrappers, it takes any object with `reset` and `step`."""
+    """Passes `options` to every reset. It wraps any object with `reset` and `step`."""
 
     def __init__(self, env: Any, options: Mapping[str, Any]) -> None:
         self.env, self._options = env, dict(options)

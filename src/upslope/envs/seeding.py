@@ -20,7 +20,10 @@ _CONFIRMATIONS = 8
 
 
 class Seeding:
-    """A later episode gets its seed through `np_random` alone, unless more needs seeding."""
+    """Resets an environment with a seed for each episode.
+
+    A later episode gets its seed through `np_random` alone, unless more needs seeding.
+    """
 
     def __init__(self, env: Any) -> None:
         self._env, self._inner = env, innermost(env)
@@ -50,7 +53,10 @@ class Seeding:
         return result
 
     def _second(self, seed: int) -> Any:
-        """More resets would skip test cases, so they are made only if it seems not to move on."""
+        """Start the second episode, and find out whether a seed rewinds the environment.
+
+        More resets would skip test cases, so they are made only if it seems not to move on.
+        """
         before, result = state_of(self._env), self._env.reset(seed=seed)
         start = self._start(result).items()
         steady, moved = (
@@ -95,7 +101,7 @@ def _watching_globals(function: Callable[[], Any]) -> tuple[Any, bool]:
 
 
 def _holds_generator(env: Any) -> bool:
-    """Other than `np_random`, in an attribute or in an attribute's attribute."""
+    """Whether a generator besides `np_random` is an attribute, or an attribute's attribute."""
     values = [x for x in getattr(env, "__dict__", {}).values() if not isinstance(x, gym.Space)]
     values += [x for part in values for x in getattr(part, "__dict__", {}).values()]
     own = env, getattr(env, "_np_random", None)

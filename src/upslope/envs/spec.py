@@ -69,7 +69,7 @@ class EnvSpec:
     keys: ObservationKeys | None = ALL_KEYS
     """How the spaces were read."""
     game: Game | None = None
-    """If it has several agents. The spaces and the environment are then the joint ones."""
+    """The agents and teams of a multi-agent game, whose spaces and environment are joint ones."""
     make_batch: Callable[[int, int, int], Any] | None = None
     """The package's own vector environment, from a count, threads and the first one's index."""
 
@@ -153,8 +153,8 @@ def resolve(
     check_names(kwargs, "env_kwargs")
     check_names(reset_options, "reset_options")
     compiled = False if reset_options and isinstance(env, str) and not compiled else compiled
-    source = _resolved(env, kwargs, compiled, keys, lineup)
-    return _with_options(source, reset_options) if reset_options else source
+    env_spec = _resolved(env, kwargs, compiled, keys, lineup)
+    return _with_options(env_spec, reset_options) if reset_options else env_spec
 
 
 def check_names(arguments: Any, name: str) -> None:
@@ -164,19 +164,19 @@ def check_names(arguments: Any, name: str) -> None:
         raise UpslopeError(f"{name} must map names to values, not be {brief(arguments)}.")
 
 
-def _with_options(source: EnvSpec, options: Mapping[str, Any]) -> EnvSpec:
-    if source.compiled or source.is_vector:
-        source.close()
+def _with_options(env_spec: EnvSpec, options: Mapping[str, Any]) -> EnvSpec:
+    if env_spec.compiled or env_spec.is_vector:
+        env_spec.close()
         raise UpslopeError(
             "reset_options cannot reach a vector or a JAX environment, which resets itself. Pass "
             "the class or a factory of a single Python environment, or use env_kwargs."
         )
-    if source.is_borrowed:
-        return dataclasses.replace(source, instance=WithResetOptions(source.instance, options))
-    assert source.make
-    make = functools.partial(WithResetOptions.made, source.make, options)
-    spares = [WithResetOptions(env, options) for env in source.spares]
-    return dataclasses.replace(source, make=make, spares=spares, make_batch=None)
+    if env_spec.is_borrowed:
+        return dataclasses.replace(env_spec, instance=WithResetOptions(env_spec.instance, options))
+    assert env_spec.make
+    make = functools.partial(WithResetOptions.made, env_spec.make, options)
+    spares = [WithResetOptions(env, options) for env in env_spec.spares]
+    return dataclasses.replace(env_spec, make=make, spares=spares, make_batch=None)
 
 
 def _resolved(
@@ -196,27 +196,27 @@ def _resolved(
                 "or a factory, or leave env_kwargs out."
             )
         adapt = adapter_of(named)
-        source = _of_object(adapt(named) if adapt else named, None, keys, lineup)
+        env_spec = _of_object(adapt(named) if adapt else named, None, keys, lineup)
     elif callable(named):
         _check_arguments(named, kwargs or {})
         env_made = made(factory := functools.partial(named, **(kwargs or {})))
         if adapt := adapter_of(env_made):
             env_made, factory = adapt(env_made), functools.partial(_adapted, adapt, factory)
-        source = _of_object(env_made, factory, keys, lineup)
+        env_spec = _of_object(env_made, factory, keys, lineup)
         if isinstance(env, str):
-            source = dataclasses.replace(source, package=package_of(env, kwargs or {}))
-            if source.is_standard and isinstance(env_made, atari.Atari) and not kwargs:
-                source = dataclasses.replace(source, make_batch=atari.AtariBatch.like(env_made))
+            env_spec = dataclasses.replace(env_spec, package=package_of(env, kwargs or {}))
+            if env_spec.is_standard and isinstance(env_made, atari.Atari) and not kwargs:
+                env_spec = dataclasses.replace(env_spec, make_batch=atari.AtariBatch.like(env_made))
     else:
         raise _not_an_environment(named)
-    if compiled and not source.compiled:
-        source.close()
+    if compiled and not env_spec.compiled:
+        env_spec.close()
         raise UpslopeError(
             "compiled=True needs a JAX environment, or one of these ids as Gymnasium registers "
             f"it and with no env_kwargs: {', '.join(JAX_PORTS)}. Leave compiled out to step the "
             "environment in Python."
         )
-    return source
+    return env_spec
 
 
 def _adapted(adapt: Callable[[Any], Any], make: Callable[[], Any]) -> Any:
@@ -245,9 +245,9 @@ def _of_compiled(env: JaxVectorEnv, *, is_jax_port: bool = False) -> EnvSpec:
     return EnvSpec(env.spaces, env, is_jax_port)
 
 
-def _with_keys(source: EnvSpec, keys: ObservationKeys | None) -> EnvSpec:
-    return source.with_spaces(
-        Spaces.of(source.spaces.observation.gym, source.spaces.action.gym, keys)
+def _with_keys(env_spec: EnvSpec, keys: ObservationKeys | None) -> EnvSpec:
+    return env_spec.with_spaces(
+        Spaces.of(env_spec.spaces.observation.gym, env_spec.spaces.action.gym, keys)
     )
 
 

@@ -110,7 +110,7 @@ class SubprocVectorEnv:
     def _ask(
         self, method: str, arguments: Sequence[Any], instead: Callable[[TimeStep], Any]
     ) -> Any:
-        """A dead worker's reply is made `instead` from the first timestep of its replacement."""
+        """Each worker's reply. A dead one's is `instead(timestep)`, from its replacement."""
         for worker, argument in zip(self._workers, arguments, strict=True):
             worker.send((method, argument))
         replies = []

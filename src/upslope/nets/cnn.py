@@ -69,11 +69,11 @@ def convolve_large_on_cpu(images: Array, kernel: Array, stride: int) -> Array:
 
 
 @partial(convolve_large_on_cpu.defjvp, symbolic_zeros=True)
-def _derivative(stride: int, factors: tuple[Array, Array], changes: Any) -> tuple[Array, Array]:
-    (images, kernel), (of_images, of_kernel) = factors, changes
+def _convolve_jvp(stride: int, primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    (images, kernel), (images_dot, kernel_dot) = primals, tangents
     terms = [
         convolve_by_product(x, y, stride)
-        for x, y in ((of_images, kernel), (images, of_kernel))
+        for x, y in ((images_dot, kernel), (images, kernel_dot))
         if SymbolicZero not in (type(x), type(y))
     ]
     return convolve_natively(images, kernel, stride), reduce(jnp.add, terms)

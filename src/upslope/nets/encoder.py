@@ -106,7 +106,7 @@ class EncoderConfig(Config):
 
 
 def observation_keys(values: Mapping[str, Any], *, is_acting: bool = False) -> ObservationKeys:
-    """From an agent's settings. To act, a policy needs neither ignored keys nor its critic's."""
+    """The keys in an agent's settings. Acting needs neither ignored keys nor `critic_only` ones."""
     config = EncoderConfig(**{x: values.get(x, ()) for x in ("ignore", "critic_only", "sets")})
     if not is_acting:
         return ObservationKeys(config.ignore, config.sets)
@@ -119,9 +119,9 @@ class InputNormalizer(NamedTuple):
 
     observations: InputStatistics
     last_reward: Normalizer | None
-    """Only if the policy sees it."""
+    """`None` unless the policy sees the last reward."""
     rewards: RunningMeanStd
-    """Of rewards within the range."""
+    """Of the rewards clipped to `reward_range`."""
     reward_range: RewardRange
 
     @property
@@ -144,7 +144,7 @@ class Carry(NamedTuple):
     last_action: Any
     frames: Frames = ()
     state: Any = None
-    """The agent's own, by name."""
+    """The agent's own state, by name."""
     noise_key: Any = None
     """The key that exploration samples with, if that lasts for several steps."""
 

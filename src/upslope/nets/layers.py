@@ -31,7 +31,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 def init_dense(key: Array, inputs: int, outputs: int, gain: float = math.sqrt(2)) -> Params:
     """Uniform weights of variance gain**2 / max(inputs, outputs), and zero biases.
 
-    That is the scale of an orthogonal matrix with this gain, without compiling a QR factorisation.
+    That is the scale of an orthogonal matrix with this gain, without compiling a QR factorization.
     """
     limit = gain * math.sqrt(3 / max(inputs, outputs))
     shape = (inputs, outputs)
@@ -56,13 +56,13 @@ def with_norm(layer: Params) -> Params:
 
 
 def normalize_layer(layer: Params, x: Array) -> Array:
-    """Layer normalisation of the last axis (Ba et al. 2016), if the layer has weights for it."""
+    """Layer normalization of the last axis (Ba et al. 2016), if the layer has weights for it."""
     if "gain" not in layer:
         return x
     gain, offset = (jax.lax.broadcast_to_rank(layer[name], x.ndim) for name in ("gain", "offset"))
-    centred = x - x.mean(axis=-1, keepdims=True)
-    variance = jnp.square(centred).mean(axis=-1, keepdims=True)
-    return centred * jax.lax.rsqrt(variance + 1e-5) * gain + offset
+    centered = x - x.mean(axis=-1, keepdims=True)
+    variance = jnp.square(centered).mean(axis=-1, keepdims=True)
+    return centered * jax.lax.rsqrt(variance + 1e-5) * gain + offset
 
 
 def project_weights(params: Any) -> Any:
@@ -144,11 +144,11 @@ class Layers:
         return init_dense(key, self.size, sum(sizes), gain=0)
 
     def output(self, params: Any, x: Array) -> Array:
-        """That layer's outputs."""
+        """Apply the output layer, whose weights `init_output` made."""
         return dense(params, x)
 
     def project_output(self, params: Any) -> Any:
-        """That layer's weights as they must be after an update."""
+        """The output layer's weights as they must be after an update."""
         return params
 
 
@@ -166,7 +166,7 @@ class RowScorer:
 
     @classmethod
     def of(cls, layers: Layers, context: int, positions: Callable[[Pick], Any]) -> Any:
-        """`None`, unless an action picks a row."""
+        """A scorer if an action picks a row, or else `None`."""
         return cls(layers, context, positions) if layers.layout and layers.layout.picks else None
 
     def init(self, key: Array) -> list[Params]:

@@ -15,7 +15,7 @@ from upslope.nets.module import Module, PytreeWeights
 
 _CRITICS = ValueHead, QCritic, ActionInputCritic
 _RESERVED = "masks", "auxiliary", "probes", "curiosity"
-"""The groups that add-ons bring. Those that `Net` has methods for are checked there."""
+"""The groups that add-ons bring. Names that `Net` has methods for are checked there."""
 
 
 class Networks:

@@ -39,16 +39,16 @@ class Perception:
 
     @classmethod
     def pair(cls, config: Any, inputs: Inputs) -> tuple["Perception", "Perception"]:
-        """That of the leaves which every head reads, and that of the critics' own."""
+        """One for the leaves that every head reads, and one for the `critic_only` leaves."""
         known = [key_of(path) for path, _ in nodes(inputs.space.gym)]
         for key in (x for x in config.critic_only if x not in known):
             if key in config.ignore:
                 raise UpslopeError(f"{key!r} is in both ignore and critic_only. Keep it in one.")
             raise unknown_key(key, known)
-        hidden = [x for x in inputs.space.leaves if is_under(x.path, config.critic_only)]
-        common = [x for x in inputs.space.leaves if x not in hidden]
-        _check(config, inputs, hidden, common)
-        return cls(config, inputs, common, config.encoder), cls(config, inputs, hidden, None)
+        critic_only = [x for x in inputs.space.leaves if is_under(x.path, config.critic_only)]
+        common = [x for x in inputs.space.leaves if x not in critic_only]
+        _check(config, inputs, critic_only, common)
+        return cls(config, inputs, common, config.encoder), cls(config, inputs, critic_only, None)
 
     def init(self, key: Array) -> Params:
         sets = [x.init(jax.random.fold_in(key, 2**20 + i)) for i, x in enumerate(self._sets)]
@@ -67,10 +67,12 @@ class Perception:
         return parts, picked
 
 
-def _check(config: Any, inputs: Inputs, hidden: Sequence[Leaf], common: Sequence[Leaf]) -> None:
+def _check(
+    config: Any, inputs: Inputs, critic_only: Sequence[Leaf], common: Sequence[Leaf]
+) -> None:
     if not common:
         raise UpslopeError("critic_only names the whole observation. Leave the policy a part.")
-    for leaf in (x for x in hidden if is_under(x.path, MASK_KEYS)):
+    for leaf in (x for x in critic_only if is_under(x.path, MASK_KEYS)):
         raise UpslopeError(f"The policy acts under {leaf.name}, so that cannot be critic_only.")
     for rows in inputs.sets.values():
         if inputs.frames > 1:
@@ -83,7 +85,9 @@ def _check(config: Any, inputs: Inputs, hidden: Sequence[Leaf], common: Sequence
                 f"The rows of {rows.leaf.name} have no order, so the last action's number means "
                 "nothing. Leave see_last_action out, and mark the row in the observation."
             )
-        if (rows.action and rows.leaf in hidden) or (rows.valid in hidden and rows.leaf in common):
+        if (rows.action and rows.leaf in critic_only) or (
+            rows.valid in critic_only and rows.leaf in common
+        ):
             raise UpslopeError(
                 f"The policy reads {rows.leaf.name} and its flags, so they cannot be critic_only."
             )

@@ -118,7 +118,7 @@ class Inputs:
     def __init__(
         self,
         space: Space,
-        normalise: bool,
+        normalize: bool,
         image_layout: ImageLayout,
         frames: int = 1,
         sets: Sequence[SetRows] = (),
@@ -129,7 +129,7 @@ class Inputs:
             leaf: None if leaf in self.sets else layout_of(leaf, image_layout)
             for leaf in space.leaves
         }
-        tracked = space.leaves if normalise else ()
+        tracked = space.leaves if normalize else ()
         self._boxes = _Group([leaf for leaf in tracked if leaf.kind == "box"], self._is_pooled)
         self._choices = _Group([leaf for leaf in tracked if leaf.kind != "box"], self._is_pooled)
         for leaf, layout in self.layouts.items():

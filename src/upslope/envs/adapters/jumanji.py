@@ -47,7 +47,7 @@ class Jumanji(JaxEnv):
 
     def reset(self, key: Array) -> tuple[Any, Any, dict[str, Any]]:
         state, timestep = self._env.reset(jax.random.key_data(key))
-        return (state, jnp.int32(0)), *self._shown(timestep)
+        return (state, jnp.int32(0)), *self._observe(timestep)
 
     def step(
         self, key: Array, state: Any, action: Any
@@ -56,11 +56,11 @@ class Jumanji(JaxEnv):
         if self._combined:
             action = jnp.stack(jnp.unravel_index(action, self._combined))
         own, timestep = self._env.step(state[0], action.astype(self._env.action_spec.dtype))
-        (obs, info), steps, ended = self._shown(timestep), state[1] + 1, timestep.last()
+        (obs, info), steps, ended = self._observe(timestep), state[1] + 1, timestep.last()
         truncated = ended & (jnp.any(timestep.discount != 0) | (steps >= self._time_limit))
         return (own, steps), obs, jnp.sum(timestep.reward), ended & ~truncated, truncated, info
 
-    def _shown(self, timestep: Any) -> tuple[Any, dict[str, Any]]:
+    def _observe(self, timestep: Any) -> tuple[Any, dict[str, Any]]:
         obs = _fields(timestep.observation, self._env.observation_spec)
         info = dict(timestep.extras or {})
         if isinstance(obs, dict) and _MASK in obs:

@@ -44,7 +44,7 @@ class Pgx(JaxGame):
     def reset(self, key: Array) -> tuple[Any, ByAgent, ByAgent]:
         board = self._env.init(key)
         state = board, (board.current_player + jnp.arange(self._count)) % self._count
-        return state, *self._shown(*state)
+        return state, *self._observe(*state)
 
     def step(
         self, key: Array, state: Any, actions: ByAgent
@@ -52,7 +52,7 @@ class Pgx(JaxGame):
         board, ids = state
         moves = jnp.stack([actions[agent] for agent in self.possible_agents])
         board = self._env.step(board, moves[jnp.argmax(ids == board.current_player)], key)
-        observations, infos = self._shown(board, ids)
+        observations, infos = self._observe(board, ids)
         rewards = dict(zip(self.possible_agents, board.rewards[ids], strict=True))
         ends = [dict.fromkeys(self.possible_agents, x) for x in (board.terminated, board.truncated)]
         return (board, ids), observations, rewards, ends[0], ends[1], infos
@@ -61,7 +61,7 @@ class Pgx(JaxGame):
         board, ids = state
         return dict(zip(self.possible_agents, ids == board.current_player, strict=True))
 
-    def _shown(self, board: Any, ids: Array) -> tuple[ByAgent, ByAgent]:
+    def _observe(self, board: Any, ids: Array) -> tuple[ByAgent, ByAgent]:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             views = [self._env.observe(board, player) for player in ids]
         infos = {agent: {"action_mask": board.legal_action_mask} for agent in self.possible_agents}

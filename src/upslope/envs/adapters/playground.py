@@ -72,7 +72,9 @@ class Playground(JaxEnv):
         boxes = jax.tree.map(lambda x: gym.spaces.Box(-np.inf, np.inf, x.shape), obs)
         self.observation_space = gym.spaces.Dict(boxes) if isinstance(obs, dict) else boxes
         self.action_space = gym.spaces.Box(-1, 1, (env.action_size,))
-        self.critic_only = _hidden(critic_only, list(obs) if isinstance(obs, dict) else [])
+        self.critic_only = _critic_only_keys(
+            critic_only, list(obs) if isinstance(obs, dict) else []
+        )
 
     def reset(self, key: Array) -> tuple[Any, Any, dict[str, Any]]:
         fields = self._drawn(jax.random.key_data(jax.random.fold_in(key, 2**31)), 1)
@@ -122,7 +124,7 @@ class Playground(JaxEnv):
         return {**(obs if isinstance(obs, dict) else {"state": obs}), _PHYSICS: physics}
 
 
-def _hidden(given: Sequence[str] | None, keys: list[str]) -> list[str]:
+def _critic_only_keys(given: Sequence[str] | None, keys: list[str]) -> list[str]:
     if given is None:
         return [x for x in _CRITIC_ONLY if x in keys]
     named = [given] if isinstance(given, str) else list(given)
