@@ -25,7 +25,8 @@ def innermost(env: Any) -> Any:
 
 def attribute_getter(env: Any) -> Callable[[str], Any]:
     """`get_wrapper_attr`, or plain attribute access for an object that lacks it."""
-    return getattr(env, "get_wrapper_attr", env.__getattribute__)
+    getter: Callable[[str], Any] = getattr(env, "get_wrapper_attr", env.__getattribute__)
+    return getter
 
 
 def layers(env: Any) -> Iterator[Any]:
