@@ -112,8 +112,8 @@ class NetworkActor:
         elif keys is None:
             output = choose(step, key)
         else:
-            keys = _held_keys(keys, step.first, key, self.agent.noise_hold_steps)
-            output = _one_by_one(choose, step, as_key(keys))
+            keys = _noise_keys(keys, step.first, key, self.agent.noise_hold_steps)
+            output = _per_env(choose, step, as_key(keys))
         carry = self.encoder.next_carry(step.inputs, memory, output.action)
         carry = carry._replace(state={**step.state, **output.state}, noise_key=keys)
         return output.action, carry, output.extras
@@ -124,7 +124,7 @@ class NetworkActor:
         return checked_output(result, self.spaces, step)
 
     def _define(self, key: Array, hyperparameters: Hyperparameters) -> Any:
-        """Keep the architecture of the networks, and give a snapshot."""
+        """Set `networks` and `encoder`, and return a first snapshot. Runs under `eval_shape`."""
         self.networks: Networks = self.agent.with_values(hyperparameters).networks(self.spaces, key)
         if not isinstance(self.networks, Networks):
             raise UpslopeError("networks must return Networks(encoder=..., ...).")
@@ -201,7 +201,7 @@ def tracing_errors(agent: Any) -> Iterator[None]:
         ) from error
 
 
-def _held_keys(keys: Array, first: Array, key: Array, steps: int) -> Array:
+def _noise_keys(keys: Array, first: Array, key: Array, steps: int) -> Array:
     """Each environment's key for its next sample, where zeros stand for none.
 
     A key is dropped at the start of an episode, and otherwise with probability 1 / `steps`. That
@@ -214,7 +214,7 @@ def _held_keys(keys: Array, first: Array, key: Array, steps: int) -> Array:
     return jnp.where(drops[:, None], jax.random.bits(fresh_key, keys.shape, jnp.uint32), keys)
 
 
-def _one_by_one(choose: Callable[[Step, Array], ActOutput], step: Step, keys: Array) -> ActOutput:
+def _per_env(choose: Callable[[Step, Array], ActOutput], step: Step, keys: Array) -> ActOutput:
     """`choose` for each environment as a batch of one, with its own key."""
     outputs = jax.vmap(choose)(jax.tree.map(lambda x: x[:, None], step), keys)
     return ActOutput(*jax.tree.map(lambda x: x[:, 0], outputs))
@@ -234,7 +234,7 @@ def _inputs_used(function: Any, groups: Any, *others: Any) -> tuple[list[set[str
 
 
 def _narrowed(x: Any) -> Any:
-    """In the 32 bits that JAX and the replay buffer use."""
+    """An array with floats and 64-bit integers in the 32 bits that the replay buffer holds."""
     x = x if isinstance(x, Array) else np.asarray(x)
     if jnp.issubdtype(x.dtype, jnp.floating):
         return x.astype(np.float32)

@@ -27,7 +27,7 @@ class Bonus(NamedTuple):
     reward: Array
     """[T, B], in the units of the environment's rewards."""
     unit: Array
-    """The typical reward that it is a multiple of. That is 1 until a reward has been seen."""
+    """The typical reward, of which the bonus is a multiple. It is 1 until a reward is seen."""
     stored: dict[str, Array]
     """What replay must keep with each transition."""
     metrics: MetricMeans
@@ -62,7 +62,7 @@ class Addon(ABC):
         return {}
 
     def schedules(self) -> dict[str, Linear]:
-        """Its traced numbers, which it finds in `net.hyperparameters`."""
+        """Its traced hyperparameters, which it finds in `net.hyperparameters`."""
         return {}
 
     @property

@@ -16,9 +16,9 @@ from upslope.replay.buffer import ReplayState
 class _Weights(NamedTuple):
     snapshot: Any
     model: Model | None
-    """With its target networks and critics, if there are priorities to work out."""
+    """The whole model, critics and targets included, if the actor must compute priorities."""
     has_learned: Array
-    """Until it has, TD errors mean nothing, and new transitions keep the highest priority."""
+    """Before the first update, TD errors mean nothing, so new rows keep the highest priority."""
 
 
 class _ActorState(NamedTuple):
@@ -28,7 +28,10 @@ class _ActorState(NamedTuple):
 
 
 class ApeXSplit(ActorLearnerSplit):
-    """An actor's TD errors are those that the learner would find with the weights that it sent."""
+    """Splits an off-policy learner into actors that collect and set priorities, and the learner.
+
+    An actor's TD errors are those that the learner would find with the weights that it sent.
+    """
 
     def __init__(self, learner: BuiltAgent, replay: ReplayBatches) -> None:
         super().__init__(learner)

@@ -51,7 +51,7 @@ class AsyncOnPolicy(OnPolicy):
     )
 
     def for_lagging_workers(self) -> Self:
-        """Simulated workers are not used, so they need only be able to take the run over."""
+        """A copy whose `gradient_workers` divides `num_envs`, so the run can resume without Ray."""
         return self.changed(gradient_workers=math.gcd(self.gradient_workers, self.num_envs or 0))
 
     def resolved(
@@ -78,7 +78,7 @@ class AsyncGradientState(NamedTuple):
     pulled: Params
     """The workers' copy of each group that is not pulled after every rollout."""
     rollouts: Array
-    """How many have been learned from, modulo 2**32. Only periods read it."""
+    """The number of rollouts learned from, modulo 2**32. Only periods read it."""
 
 
 class AsyncGradientLearner(OnPolicyLearner):
@@ -151,7 +151,7 @@ def _local(state: AsyncGradientState) -> Model:
 
 
 def _stale(pulled: Params, data: PhaseData, start: Params) -> Phase:
-    """The phase whose gradient, wherever the shared weights have got to, is that at the copy."""
+    """The phase with its gradient taken at the workers' stale weights, not the shared ones."""
     phase, local = data.phase, start | pulled
     if not data.is_rollout or (data.workers == 1 and not pulled):
         return phase

@@ -32,7 +32,7 @@ class Refresh(NamedTuple):
     states: int
     """How many stored observations it is shown."""
     newest: bool
-    """Otherwise they are sampled from the whole buffer."""
+    """Whether those are the newest, and not a sample of the whole buffer."""
 
 
 class AuxiliaryReplayLearner(AsyncGradientLearner):

@@ -29,9 +29,9 @@ class Observed(NamedTuple):
 
     net: Net
     rollout: Rollout
-    """With any extras that the add-ons store."""
+    """The rollout, with any extras that the add-ons store."""
     reward: Array
-    """As the add-ons have shaped it."""
+    """The rollout's rewards, as the add-ons have shaped them."""
     bonus: Any
     shrinkage: Array
     """The factor on earlier rewards and bonuses that puts them on the scale of these."""
@@ -129,10 +129,8 @@ class BaseLearner:
     def observe(self, net: Net, rollout: Rollout, key: Array) -> Observed:
         """Add a new rollout to the running statistics, and show it to the add-ons."""
         normalizer = net.normalizer
-        is_given = ({"advantage", "value_target"} - self.actor.blank_extras.keys()) & {
-            *rollout.extras
-        }
-        if is_given and isinstance(normalizer, RewardNormalizer):
+        given = rollout.extras.keys() - self.actor.blank_extras.keys()
+        if given & {"advantage", "value_target"} and isinstance(normalizer, RewardNormalizer):
             raise UpslopeError(
                 f"{type(self.agent).__name__} makes its own targets, so it takes no advantage "
                 "or value_target. Leave them out."
@@ -182,7 +180,10 @@ class BaseLearner:
 
 
 def _with_values_scaled(net: Net, factor: Array) -> Net:
-    """The first reward shows the units in which the bonuses so far should have been paid."""
+    """The net with PopArt's statistics, and so the critic's raw values, multiplied by `factor`.
+
+    The first reward shows the units in which the bonuses so far should have been paid.
+    """
     normalizer = net.normalizer
     if not (isinstance(normalizer, ReturnNormalizer) and net.agent.scale_rewards):
         return net

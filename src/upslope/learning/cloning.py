@@ -48,10 +48,10 @@ class Cloning(Offline):
 
     @classmethod
     def of(cls, student: Agent, head: str) -> "Cloning":
-        reading = {x.name: getattr(student, x.name) for x in dataclasses.fields(EncoderConfig)}
+        settings = {x.name: getattr(student, x.name) for x in dataclasses.fields(EncoderConfig)}
         starts = {name: line.start for name, line in student.schedules().items()}
         size = 32 if student.memory else 256
-        return cls(**reading, batch_size=size, student=student.with_values(starts), head=head)
+        return cls(**settings, batch_size=size, student=student.with_values(starts), head=head)
 
     def networks(self, spaces: Spaces, key: Array) -> Networks:
         networks = self.student.networks(spaces, key)
@@ -81,18 +81,17 @@ class Cloning(Offline):
         if isinstance(policy, Deterministic):
             error = policy.vector - policy.actions.flat(batch.label)
             return LossOutput({"policy": jnp.square(error).sum(axis=-1)}, {}, state)
-        action = _noisy(net, batch, is_squashed=not isinstance(head, PolicyHead))
+        action = _noisy_labels(net, batch, is_squashed=not isinstance(head, PolicyHead))
         return LossOutput({"policy": -policy.log_prob(action)}, {}, state)
 
     def phases(self) -> list[Phase]:
         return [Phase("actor", ["encoder", self.head], self.loss, self.adam())]
 
 
-def _noisy(net: Net, batch: Batch, *, is_squashed: bool) -> Tree:
-    space, keys = (
-        net.spaces.action,
-        iter(jax.random.split(batch.key, 1 + len(net.spaces.action.leaves))),
-    )
+def _noisy_labels(net: Net, batch: Batch, *, is_squashed: bool) -> Tree:
+    """The batch's labels, with Gaussian noise on Box entries and some choices made at random."""
+    space = net.spaces.action
+    keys = iter(jax.random.split(batch.key, 1 + len(space.leaves)))
 
     def noisy(leaf: Leaf, action: Array, other: Array) -> Array:
         if leaf.kind != "box":

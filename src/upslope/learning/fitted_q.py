@@ -71,10 +71,10 @@ class FittedQ(Offline):
         return jnp.stack(outputs, axis=-1) / jnp.sqrt(1 - self.gamma)  # So outputs stay small.
 
     def prepare(self, net: Net, batch: Batch, key: Array) -> Batch:
-        following = self.estimates(net.target, batch.next, batch.next_policy_action)
+        next_values = self.estimates(net.target, batch.next, batch.next_policy_action)
         limits = jnp.array([self.least_reward, self.most_reward]) / (1 - self.gamma)
-        following = following.clip(*limits)
-        target = batch.n_step_return[..., None] + batch.discount[..., None] * following
+        next_values = next_values.clip(*limits)
+        target = batch.n_step_return[..., None] + batch.discount[..., None] * next_values
         return batch.add(value_target=target)
 
     def loss(self, net: Net, batch: Batch) -> LossOutput:
@@ -83,16 +83,16 @@ class FittedQ(Offline):
             {
                 "q": (batch.bootstrap_weights * errors[..., :-1] ** 2).sum(axis=-1),
                 "value": errors[..., -1] ** 2,
-                "policy": -jnp.asarray(sum(self._cloned(net, batch, batch.action)[0])),
+                "policy": -jnp.asarray(sum(self._log_likelihoods(net, batch, batch.action)[0])),
             }
         )
 
     def rarity(self, net: Net, batch: Batch, action: Tree) -> Array:
         """By how many nats an action is less likely in the log than the most likely one."""
-        own, best = self._cloned(net, batch, action, smoothing=_SMOOTHING / 10)
+        own, best = self._log_likelihoods(net, batch, action, smoothing=_SMOOTHING / 10)
         return jnp.asarray(sum(best) - sum(own))
 
-    def _cloned(
+    def _log_likelihoods(
         self, net: Net, batch: Batch, action: Tree, smoothing: float = _SMOOTHING
     ) -> tuple[list[Array], list[Array]]:
         """By leaf, the log-likelihoods of an action and of the most likely one.

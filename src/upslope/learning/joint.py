@@ -27,7 +27,7 @@ class Pool(NamedTuple):
 
 
 class JointState(NamedTuple):
-    """By team: the states, or in a snapshot the snapshots."""
+    """Each team's state, or when used as a snapshot, each team's snapshot."""
 
     teams: dict[str, Any]
     saw_masks: dict[str, Any]
@@ -38,14 +38,14 @@ class JointCarry(NamedTuple):
     teams: dict[str, Any]
     """Each team's carries, [games, members, ...]."""
     opponent: Any
-    """The place in the pool of the copy that plays this episode."""
+    """The index in the pool of the frozen opponent that plays this episode."""
     learns: Any
-    """[games, agents]: who is not played by that copy."""
+    """[games, agents]: whether the current policy plays the agent, and not that opponent."""
 
 
 @dataclass(frozen=True)
 class JointActor:
-    """Every member acts at every step. Only where it is to decide do its carry and action count."""
+    """Acts for all teams. Every member acts at every step, but only its decisions count."""
 
     game: Game
     spaces: Spaces
@@ -106,7 +106,7 @@ class JointActor:
 
 @dataclass(frozen=True, eq=False)
 class JointAgent:
-    """An iteration is one rollout of one team. All teams' rollouts have the same size."""
+    """A game's teams as one agent. An iteration is one team's rollout; all have the same size."""
 
     actor: JointActor
     teams: Mapping[str, BuiltAgent]
@@ -174,7 +174,7 @@ class JointAgent:
 
 
 def _team_key(key: Array, index: int) -> Array:
-    """The first team draws what a single agent would."""
+    """A team's own key. The first team has `key` itself, as a single agent would."""
     return jax.random.fold_in(key, _TEAM_STREAM + index) if index else key
 
 

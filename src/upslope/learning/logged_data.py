@@ -49,7 +49,7 @@ class DataState(NamedTuple):
     slots: Slots
     """The training episodes, in the rows that count as used, and then the held-out ones."""
     held_out: Array
-    """The indices of evenly spaced transitions of those."""
+    """The indices of evenly spaced transitions of the held-out episodes."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,9 @@ class DataBuffer:
         return None
 
     def init(self) -> DataState:
-        return DataState(self.batches.buffer.ring.init(), jnp.zeros(self._held_out, jnp.int32))
+        return DataState(
+            self.batches.buffer.ring.init(), jnp.zeros(self._validation_windows, jnp.int32)
+        )
 
     def load(self, net: Net, steps: LoggedSteps) -> tuple[Model, DataState]:
         """The stored data, and the model with the training episodes in its statistics."""
@@ -93,14 +95,14 @@ class DataBuffer:
         is_kept[: len(training) - 1] = is_kept[start : start + len(held_out)] = True
         rows = jax.tree.map(lambda x: x[order], steps)
         rows = rows._replace(acted=rows.acted & is_kept)
-        learned, checked = np.split(np.flatnonzero(rows.acted), [rows.acted[:start].sum()])
-        checked = checked[np.linspace(0, len(checked), self._held_out, False).astype(int)]
-        parts = -(-len(learned) * ring.slot_bytes // (4 * _NUMBERS_AT_ONCE))
-        learned = np.random.default_rng(0).permutation(learned).astype(np.int32)
-        learned = np.resize(learned, (parts, -(-len(learned) // parts)))
-        model, slots = jit(functools.partial(self._stored, net))(net.model, rows, learned)
+        train, val = np.split(np.flatnonzero(rows.acted), [rows.acted[:start].sum()])
+        val = val[np.linspace(0, len(val), self._validation_windows, False).astype(int)]
+        parts = -(-len(train) * ring.slot_bytes // (4 * _NUMBERS_AT_ONCE))
+        train = np.random.default_rng(0).permutation(train).astype(np.int32)
+        train = np.resize(train, (parts, -(-len(train) // parts)))
+        model, slots = jit(functools.partial(self._stored, net))(net.model, rows, train)
         slots = slots._replace(used_rows=jnp.int32(len(training)))
-        return model, DataState(slots, jnp.asarray(checked, jnp.int32))
+        return model, DataState(slots, jnp.asarray(val, jnp.int32))
 
     def sample(self, net: Net, data: DataState, key: Array, shape: tuple[int, ...]) -> Window:
         """Windows at uniformly sampled transitions of the training episodes."""
@@ -108,7 +110,7 @@ class DataBuffer:
         return self.batches.windows(net, data.slots, shard(indices, len(shape) - 1), key)
 
     def refreshed(self, net: Net, data: DataState, key: Array) -> DataState:
-        """With some stored hidden states made again by the current weights.
+        """The data with some stored hidden states recomputed by the current weights.
 
         A log comes with none, and a burn-in from zeros would know nothing of earlier steps.
         """
@@ -128,7 +130,7 @@ class DataBuffer:
         return data._replace(slots=replicate(ring.overwritten(data.slots, later, contents)))
 
     @property
-    def _held_out(self) -> int:
+    def _validation_windows(self) -> int:
         windows = _VALIDATION_ROWS // self.batches.learner.agent.window_steps
         return max(windows, _LEAST_VALIDATION_WINDOWS) if self.validation_share else 0
 

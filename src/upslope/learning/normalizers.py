@@ -22,7 +22,7 @@ class ReturnNormalizer(NamedTuple):
 
     inputs: InputNormalizer
     rollout_inputs: InputNormalizer
-    """Those that collected the current rollout. Learning uses them, so that ratios start at 1."""
+    """The statistics the rollout was collected with. Learning uses them, so ratios start at 1."""
     returns: RunningMeanStd
     acting_values: dict[str, Array]
 
@@ -83,7 +83,7 @@ class RewardNormalizer(NamedTuple):
 
     inputs: InputNormalizer
     rewards: RunningMeanStd
-    """Of each reward, and of whether it was other than 0."""
+    """The moments [2] of the rewards, and of whether they are nonzero."""
     exploration: Array
     """The value of the agent's `exploration_setting`."""
     is_warming_up: Array

@@ -42,7 +42,7 @@ class OffPolicyState(NamedTuple):
     rules: dict[str, Any]
     """The state of each phase's rule."""
     updates: Array
-    """How many have been made, modulo 2**32. Only periods read it."""
+    """The number of updates made, modulo 2**32. Only periods read it."""
     warmup_left: Array
     updates_owed: Array
     """The fraction of an update that earlier transitions have paid for."""

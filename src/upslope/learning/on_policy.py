@@ -137,7 +137,7 @@ class OnPolicyLearner(BaseLearner):
     def phase_data(
         self, net: Net, windows: Batch | None, replay: Any, key: Array
     ) -> list[PhaseData]:
-        """Each phase that has something to learn from, with that. `windows` are the rollout's."""
+        """Each phase with its data: the rollout's `windows`, if given, or a replayed sample."""
         found = []
         for phase in self.phases(net.hyperparameters):
             if isinstance(phase.batches, Replay):

@@ -88,7 +88,7 @@ class Phase:
 
     @property
     def fuses(self) -> bool:
-        """Whether its rule takes the losses' gradients apart."""
+        """Whether its rule fuses gradients, and so needs each loss's gradient separately."""
         return bool(getattr(self.rule, "fuse", None))
 
     def evaluate(self, net: Net, batch: Batch) -> LossOutput:
@@ -103,7 +103,7 @@ class Phase:
         return LossOutput(*parts)
 
     def summed_over(self, steps: int) -> "Phase":
-        """With losses whose mean is the sum over `steps`, if its batches ask for that."""
+        """The phase with its losses multiplied by `steps`, if it asks for `sum_over_time`."""
 
         def scaled(net: Net, batch: Batch) -> LossOutput:
             output = self.evaluate(net, batch)
@@ -180,7 +180,7 @@ def split_state(diagnostics: Metrics) -> tuple[Metrics, Params]:
 
 
 def gradient_only(phase: Phase) -> Phase:
-    """For stale gradients, whose losses cannot be evaluated elsewhere: forbid a rule to try."""
+    """The phase for stale gradients: it raises if its rule evaluates the losses elsewhere."""
 
     def refuse(*_: Any) -> NoReturn:
         raise UpslopeError(

@@ -67,7 +67,7 @@ class PolicyLagLearner(OnPolicyLearner):
 
 
 class _NewestWeights(ActorLearnerSplit):
-    """Real actors bring their own lag."""
+    """Sends Ray's actors the newest weights, since real actors bring their own lag."""
 
     def weights_for_actor(self, state: PolicyLagState) -> Any:
         return self.learner.policies(state)[0]

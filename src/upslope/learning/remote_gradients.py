@@ -43,7 +43,7 @@ class _Linearization(NamedTuple):
     losses: Losses
     diagnostics: Metrics
     grads: dict[str, Params]
-    """Of each loss if the rule fuses them. Otherwise the first has the gradient of their sum."""
+    """Each loss's gradient if the rule fuses them; or else their sum's, under the first name."""
 
 
 class _Push(NamedTuple):
@@ -53,7 +53,10 @@ class _Push(NamedTuple):
 
 
 class GradientSplit(ActorLearnerSplit):
-    """Phases on replayed batches stay with the learner, which keeps the one replay buffer."""
+    """Splits an on-policy learner into workers that send gradients, and one that applies them.
+
+    Phases on replayed batches stay with the learner, which keeps the one replay buffer.
+    """
 
     learner: OnPolicyLearner
 

@@ -62,7 +62,7 @@ class Slot(NamedTuple):
     """One stored observation and what was done there. The order of fields is file format."""
 
     inputs: EncoderInput
-    """Without the earlier frames, which have slots of their own."""
+    """The encoder's input, without the earlier frames, which have slots of their own."""
     mask: Any
     memory: Any
     """The hidden state while acting, before this observation."""
@@ -204,6 +204,7 @@ class ReplayBatches:
         return self.learner.actor.encoder.frame_stack - 1
 
     def transitions(self, slots: Slot, start: int, stop: int) -> Batch:
+        """The transitions that start at times `start` to `stop` - 1 of some windows."""
         now, after = _rows(slots, slice(start, stop)), _rows(slots, slice(start + 1, stop + 1))
         flags = now.terminated, now.truncated
         result = StepResult(now.reward, *flags, after.inputs.obs, after.mask, now.info)
@@ -249,7 +250,7 @@ class ReplayBatches:
     def _add_from_actors(
         self, net: Net, replay: ReplayState, rollout: Rollout
     ) -> tuple[ReplayState, Array]:
-        """Column by column, since a quick actor's environment may be there twice."""
+        """`add`, a column at a time, since a quick actor's environment may appear twice."""
         buffer = self.buffer
 
         def follow(is_open: Array, column: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -22,7 +22,7 @@ from upslope.learning.members import AXIS, all_members, member_key
 
 
 @dataclass(frozen=True, eq=False)
-class _Actors:
+class _TeamActor:
     """Each member acts in an equal run of the environments."""
 
     member: NetworkActor
@@ -50,7 +50,7 @@ class Team:
 
     def __init__(self, learner: Any, size: int) -> None:
         self.learner, self.size = learner, size
-        self.actor = _Actors(learner.actor, size)
+        self.actor = _TeamActor(learner.actor, size)
         self.spaces: Spaces = learner.spaces
         self.rollout_shape: tuple[int, int] = learner.rollout_shape
         self.notes: tuple[str, ...] = learner.notes
@@ -67,7 +67,7 @@ class Team:
         return Team(self.learner.with_addons(addons), self.size)
 
     def actor_learner_split(self) -> ActorLearnerSplit:
-        """Workers only act."""
+        """Ray's workers only act, and the learner does the rest."""
         return ActorLearnerSplit(self)
 
     def init(
@@ -76,9 +76,9 @@ class Team:
         """Independent weights for each member, or those of one `snapshot` for all."""
 
         def init() -> tuple[Any, Any]:
-            return _apart(self.learner.init(member_key(key), hyperparameters, snapshot))
+            return _partition(self.learner.init(member_key(key), hyperparameters, snapshot))
 
-        return _together(*jax.vmap(init, 0, (0, None), AXIS, self.size)())
+        return _combine(*jax.vmap(init, 0, (0, None), AXIS, self.size)())
 
     def policies(self, state: Any) -> list[Any]:
         """Each member's snapshot."""
@@ -114,14 +114,14 @@ class Team:
                 f"This team keeps num_envs={self.rollout_shape[1]} replay streams, each for one "
                 f"member, and the batch has {streams}. Give it as many."
             )
-        own, common = _apart(state)
+        own, common = _partition(state)
 
         def learn(own: Any) -> tuple[Any, Any]:
             after, stored, metrics = self.learner.learn(
-                _together(own, common), replay, rollout, hyperparameters, key, by_item=by_item
+                _combine(own, common), replay, rollout, hyperparameters, key, by_item=by_item
             )
             metrics = {**metrics, "team/distance": self._distance(after, rollout)}
-            own, shared = _apart(after)
+            own, shared = _partition(after)
             return (own, metrics), (shared, stored)
 
         try:
@@ -132,7 +132,7 @@ class Team:
             raise UpslopeError(
                 "A team shares its reward statistics, so a Reward may not read a member's networks."
             ) from error
-        return _together(own, common), replay, jax.tree.map(lambda x: x.mean(axis=0), metrics)
+        return _combine(own, common), replay, jax.tree.map(lambda x: x.mean(axis=0), metrics)
 
     def examine(
         self,
@@ -144,11 +144,11 @@ class Team:
         inspect: Inspect,
     ) -> Any:
         """What `inspect` makes of the first member."""
-        own, common = _apart(state)
+        own, common = _partition(state)
 
         def examine(own: Any) -> Any:
             return self.learner.examine(
-                _together(own, common), replay, rollout, hyperparameters, key, inspect
+                _combine(own, common), replay, rollout, hyperparameters, key, inspect
             )
 
         return jax.tree.map(lambda x: x[0], jax.vmap(examine, axis_name=AXIS)(own))
@@ -163,10 +163,11 @@ class Team:
         return gaps.sum() / max(1, self.size - 1)
 
 
-def _apart(state: Any) -> tuple[Any, Any]:
-    """What each member has to itself, and the rest."""
-    return (state.model.params, state.rules), _together((None, None), state)
+def _partition(state: Any) -> tuple[Any, Any]:
+    """Each member's own part of a state (weights and rule states), and the common rest."""
+    return (state.model.params, state.rules), _combine((None, None), state)
 
 
-def _together(own: Any, common: Any) -> Any:
+def _combine(own: Any, common: Any) -> Any:
+    """The inverse of `_partition`."""
     return common._replace(model=common.model._replace(params=own[0]), rules=own[1])
