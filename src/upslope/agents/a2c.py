@@ -84,7 +84,7 @@ class A2C(OnPolicy):
         return action, {"log_prob": policy.log_prob(action)}
 
     def prepare(self, net: Net, batch: Batch, key: Array) -> tuple[Net, Batch]:
-        """The TD(λ) return is the value target of GAE."""
+        """Adds advantages by GAE, whose value target is the TD(λ) return."""
 
         def estimator(errors: Array) -> Array:
             return gae(errors, batch.discount, batch.ended, self.gae_lambda)
@@ -103,8 +103,6 @@ class A2C(OnPolicy):
 
     def phases(self) -> list[Phase]:
         """One gradient step on each rollout."""
-        rule, batches = (
-            rules.adam(self.learning_rate, self.max_grad_norm),
-            Epochs(sum_over_time=True),
-        )
+        rule = rules.adam(self.learning_rate, self.max_grad_norm)
+        batches = Epochs(sum_over_time=True)
         return [Phase("main", ["encoder", "actor", "critic"], self.loss, rule, batches=batches)]

@@ -62,7 +62,7 @@ class CrossQ(PublishedSAC):
         return batch.add(value_target=target, entropies=entropies)
 
     def joint_pass(self, net: Net, batch: Batch) -> tuple[list[Array], Any, dict[str, Any]]:
-        """Each critic's outputs, the target, and the critics with their statistics moved.
+        """Each critic's outputs, the target, and the critics with updated running statistics.
 
         (s, a) and (s', a') go through a critic as one batch, and so are normalized alike.
         """
@@ -70,22 +70,22 @@ class CrossQ(PublishedSAC):
         features = jnp.concatenate([net.features(batch), net.features(batch.next)])
         vector = box and jnp.concatenate([box.flat(batch.action), batch.next_actions.vector])
         valid = None if batch.valid is None else jnp.concatenate([batch.valid] * 2)
-        tables, moved = {}, {}
+        tables, updated_critics = {}, {}
         for name in self.critics:
-            tables[name], moved[name] = with_batch_statistics(
+            tables[name], updated_critics[name] = with_batch_statistics(
                 net[name], lambda critic: critic.table(features, vector), valid
             )
         choice = choices.flat(batch.action) if choices else jnp.zeros(batch.shape, jnp.int32)
-        following = jax.lax.stop_gradient(jnp.stack([x[steps:] for x in tables.values()]))
-        target = self.bellman_target(net, batch, following, batch.next_actions)
-        return [select(x[:steps], choice) for x in tables.values()], target, moved
+        next_outputs = jax.lax.stop_gradient(jnp.stack([x[steps:] for x in tables.values()]))
+        target = self.bellman_target(net, batch, next_outputs, batch.next_actions)
+        return [select(x[:steps], choice) for x in tables.values()], target, updated_critics
 
     def critic_loss(self, net: Net, batch: Batch) -> LossOutput:
-        outputs, target, moved = self.joint_pass(net, batch)
-        return self.critic_terms(net, batch, outputs, target)._replace(state=moved)
+        outputs, target, updated_critics = self.joint_pass(net, batch)
+        return self.critic_terms(net, batch, outputs, target)._replace(state=updated_critics)
 
     def sample(self, net: Net, batch: Batch) -> tuple[WeightedActions, Any]:
-        """The actor's actions by the batch's statistics, and the actor with its own moved."""
+        """Actions sampled in training mode, and the actor with updated running statistics."""
         features = net.features(batch)
         policy, actor = with_batch_statistics(
             net.actor, lambda actor: actor(features, batch.mask), batch.valid
@@ -93,7 +93,7 @@ class CrossQ(PublishedSAC):
         return policy.weighted_actions(batch.actor_key), actor
 
     def actor_loss(self, net: Net, batch: Batch) -> LossOutput:
-        """The critics use their running statistics here."""
+        """SAC's actor loss, with the critics on their running statistics."""
         (actions, actor), critics = self.sample(net, batch), [net[x] for x in self.critics]
         value = self.soft_value(critics, jnp.exp(net.temperature), net.features(batch), actions)
         return LossOutput({"policy": -value}, state={"actor": actor})

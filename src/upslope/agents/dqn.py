@@ -119,7 +119,7 @@ class DQN(OffPolicy):
         return batch.add(value_target=distribution.target(*one_choice))
 
     def td_error(self, net: Net, batch: Batch) -> Array:
-        """With atoms, the cross-entropy."""
+        """The TD error, or with atoms the cross-entropy, which priorities are made from."""
         taken = net.q.taken(net.features(batch), batch.action)
         if self.atoms == 1:
             return jnp.asarray(taken[..., 0] - batch.value_target)
@@ -145,10 +145,10 @@ class DQN(OffPolicy):
         """What the network's outputs stand for."""
         if self.atoms == 1:
             return ScalarValue()
-        reach = self.max_value if max_value is None else max_value
-        if reach is None and not self.scale_by_returns:
-            reach = 1 / (1 - self.gamma).clip(1e-3)
-        return CategoricalValue(self.atoms, CategoricalValue.max_value if reach is None else reach)
+        limit = self.max_value if max_value is None else max_value
+        if limit is None and not self.scale_by_returns:
+            limit = 1 / (1 - self.gamma).clip(1e-3)
+        return CategoricalValue(self.atoms, CategoricalValue.max_value if limit is None else limit)
 
     def for_lagging_workers(self) -> Self:
         """Ape-X (Horgan et al. 2018), as far as the settings have been left alone."""
@@ -158,5 +158,5 @@ class DQN(OffPolicy):
         )
 
     def actor_exploration(self, exploration: Array, rank: Array) -> Array:
-        """Ape-X's ladder, from epsilon for the first actor to its eighth power for the last."""
+        """Ape-X's per-actor epsilon: epsilon for the first, to its eighth power for the last."""
         return exploration ** (1 + _APE_X_POWER * rank)

@@ -81,7 +81,7 @@ class IQL(Offline):
         return batch.add(q=q, value_target=target)
 
     def weights(self, advantage: Array, valid: Array | None = None) -> Array:
-        """Of advantage-weighted regression."""
+        """The weights exp(beta * advantage) of advantage-weighted regression, capped."""
         if self.normalize_advantages:
             advantage /= advantage.std(where=valid) + 1e-20
         return jnp.exp(jnp.minimum(self.inverse_temperature * advantage, jnp.log(self.max_weight)))

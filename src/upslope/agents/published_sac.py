@@ -23,4 +23,4 @@ class PublishedSAC(SAC):
 
 
 PUBLISHED = {name: x for name, x in PublishedSAC().values().items() if x != SAC().values()[name]}
-"""The same, as settings of `SAC`."""
+"""The settings that make `SAC` a `PublishedSAC`."""

@@ -37,20 +37,23 @@ class PPOMember(DiCEConfig, PPO):
     """PPO's losses with a KL to each row's behavior policy, fused with a surrogate of diversity."""
 
     @property
-    def has_critic(self) -> bool:
+    def has_diversity_critic(self) -> bool:
         return self.diversity and bool(self.diversity_critics)
 
     def networks(self, spaces: Spaces, key: Array) -> Networks:
         networks = super().networks(spaces, key)
         target = POLICY_GROUPS if self.diversity and self.delay else ()
         networks = networks.add(kl_weight=self.kl_weight, target=target)
-        if not self.has_critic:
+        if not self.has_diversity_critic:
             return networks
         critic = networks.groups["critic"].init(jax.random.fold_in(key, 0))
         return networks.add(diversity_critic=critic)
 
     def prepare(self, net: Net, batch: Batch, key: Array) -> tuple[Net, Batch]:
-        """Each row's values are its collector's. Adds that policy, and diversity's targets."""
+        """PPO's targets, from the values of the member that collected each row.
+
+        Also adds that member's policy, and the advantages and targets of the diversity reward.
+        """
         own = evaluate_rollout(net, own_columns(batch))
         names = "raw_value", "raw_next_value", "log_prob"
         batch = batch.add(**all_columns({name: own.fields[name] for name in names}))
@@ -62,7 +65,7 @@ class PPOMember(DiCEConfig, PPO):
         reward, value, next_value = diversity
         errors = td_errors(reward, batch.discount, value, next_value)
         advantage = gae(
-            errors, batch.discount, batch.ended, self.gae_lambda if self.has_critic else 1
+            errors, batch.discount, batch.ended, self.gae_lambda if self.has_diversity_critic else 1
         )
         target = advantage + value
         if self.normalize_advantages:
@@ -85,7 +88,7 @@ class PPOMember(DiCEConfig, PPO):
         if not self.diversity:
             return (behavior,)
         reward = self.diversity_reward(net, step, own_past=True)
-        if not self.has_critic:
+        if not self.has_diversity_critic:
             return behavior, reward, jnp.zeros_like(reward), jnp.zeros_like(reward)
         return behavior, reward, *(net.diversity_critic(net.features(x)) for x in (step, next_step))
 
@@ -95,14 +98,14 @@ class PPOMember(DiCEConfig, PPO):
         return two_side_surrogate(ratio, advantage, self.clip_range)
 
     def loss_terms(self, net: Net, batch: Batch, policy: Any, value: Array) -> LossOutput:
-        """With a critic of its own, diversity has all four terms that the task has."""
+        """PPO's terms, the KL, and diversity's surrogate, or with its critic all four terms."""
         losses, metrics, state = super().loss_terms(net, batch, policy, value)
         kl = batch.behavior_policy.kl(policy)
         losses["kl"] = net.kl_weight * kl
         if self.diversity:
             ratio = jnp.exp(policy.log_prob(batch.action) - batch.log_prob)
             losses["diversity_policy"] = -self.surrogate(ratio, batch.diversity_advantage)
-        if self.has_critic:
+        if self.has_diversity_critic:
             value = net.diversity_critic(net.features(batch))
             old, target = batch.diversity_value, batch.diversity_target
             error = value_error(value, target, old, self.value_clip_range)
@@ -124,7 +127,7 @@ class PPOMember(DiCEConfig, PPO):
         main = dataclasses.replace(main, after=self.adapt)
         if not self.diversity:
             return [main, *others]
-        terms = ("policy", "value", "kl", "entropy") if self.has_critic else ("policy",)
+        terms = ("policy", "value", "kl", "entropy") if self.has_diversity_critic else ("policy",)
         rule = self.fused(main.rule, [f"diversity_{name}" for name in terms], POLICY_GROUPS)
-        trains = [*main.trains, *["diversity_critic"] * self.has_critic]
+        trains = [*main.trains, *["diversity_critic"] * self.has_diversity_critic]
         return [dataclasses.replace(main, trains=trains, rule=rule), *others]

@@ -32,7 +32,7 @@ class SACMember(DiCEConfig, SAC):
     size: int
 
     @property
-    def diversity_names(self) -> list[str]:
+    def diversity_critic_names(self) -> list[str]:
         count = (self.diversity_critics or 1) * self.diversity
         return [f"diversity_critic_{i + 1}" for i in range(count)]
 
@@ -40,7 +40,7 @@ class SACMember(DiCEConfig, SAC):
         networks, heads_key = super().networks(spaces, key), jax.random.split(key)[1]
         critics: dict[str, Any] = {
             name: networks.groups["critic_1"].init(jax.random.fold_in(heads_key, i))
-            for i, name in enumerate(self.diversity_names)
+            for i, name in enumerate(self.diversity_critic_names)
         }
         return networks.add(
             **critics, target=[*critics, *["actor"] * (self.diversity and self.delay)]
@@ -68,13 +68,14 @@ class SACMember(DiCEConfig, SAC):
         self, net: Net, critics: Net, features: Array, actions: WeightedActions
     ) -> Array:
         alpha = jnp.exp(net.temperature) if self.diversity_entropy else 0
-        return self.soft_value([critics[x] for x in self.diversity_names], alpha, features, actions)
+        heads = [critics[x] for x in self.diversity_critic_names]
+        return self.soft_value(heads, alpha, features, actions)
 
     def diversity_critic_loss(self, net: Net, batch: Batch) -> LossOutput:
         features = net.features(batch)
         losses = {
             f"diversity_q{i}": td_loss(net[name](features, batch.action) - batch.diversity_target)
-            for i, name in enumerate(self.diversity_names, 1)
+            for i, name in enumerate(self.diversity_critic_names, 1)
         }
         return LossOutput(losses, {"team/diversity_reward": batch.diversity_reward})
 
@@ -92,7 +93,7 @@ class SACMember(DiCEConfig, SAC):
             return [critic, actor, *others]
         adam = self.adam(per_group=True)
         diversity = Phase(
-            "diversity_critic", self.diversity_names, self.diversity_critic_loss, adam
+            "diversity_critic", self.diversity_critic_names, self.diversity_critic_loss, adam
         )
         loss = functools.partial(self.diversity_actor_loss, actor)
         rule = self.fused(actor.rule, ["diversity_policy"], ["actor"])

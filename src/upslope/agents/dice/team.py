@@ -56,11 +56,11 @@ class DiCE(DiCEConfig, AgentConfig):
             raise UpslopeError(f"DiCE takes up.PPO(...) or up.SAC(...) first, not {given}.")
         super().__post_init__()
         for field in dataclasses.fields(self):
-            if field.name in self._foreign and getattr(self, field.name) != field.default:
+            if field.name in self._inapplicable and getattr(self, field.name) != field.default:
                 hint = " Set it on the SAC." if field.name == "tau" else " Leave it out."
                 raise UpslopeError(f"{self.name} has no use for DiCE's {field.name}.{hint}")
-        for is_unsound, reason in self._unsound():
-            if is_unsound:
+        for is_found, reason in self._conflicts():
+            if is_found:
                 raise UpslopeError(reason)
 
     @property
@@ -73,8 +73,8 @@ class DiCE(DiCEConfig, AgentConfig):
         return self.base
 
     def fields(self) -> list[dataclasses.Field[Any]]:
-        """Those of its own that apply to this base, and then the base's."""
-        own = [x for x in dataclasses.fields(self) if x.name not in ("base", *self._foreign)]
+        """Its own fields that apply to this base, and then the base's."""
+        own = [x for x in dataclasses.fields(self) if x.name not in ("base", *self._inapplicable)]
         return [*sorted(own, key=lambda x: x.name != "size"), *self.base.fields()]
 
     def values(self) -> dict[str, Any]:
@@ -123,14 +123,12 @@ class DiCE(DiCEConfig, AgentConfig):
         return Team(member.build(spaces), self.size)
 
     @property
-    def _form(self) -> str:
-        return "ppo" if isinstance(self.base, PPO) else "sac"
+    def _inapplicable(self) -> tuple[str, ...]:
+        """The settings of DiCE that apply only to the other kind of base."""
+        return ONLY_FOR["sac" if isinstance(self.base, PPO) else "ppo"]
 
-    @property
-    def _foreign(self) -> list[str]:
-        return [x for form, names in ONLY_FOR.items() if form != self._form for x in names]
-
-    def _unsound(self) -> list[tuple[Any, str]]:
+    def _conflicts(self) -> list[tuple[Any, str]]:
+        """Each combination of settings that is refused: whether it is present, and the message."""
         base, size = self.base, self.size
         critics = (1, 2) if isinstance(base, SAC) else (0, 1)
         stock = PPO if isinstance(base, PPO) else SAC

@@ -88,7 +88,7 @@ class EigenoptionCritic(SuccessorFeatures, OptionCritic):
             )
 
     def networks(self, spaces: Spaces, key: Array) -> Networks:
-        """Until the first rollout has been seen, the directions are 0."""
+        """The option heads on successor features. `directions` are 0 until the first refresh."""
         encoder_key, key = jax.random.split(key)
         heads_key, critic_key, features_key = jax.random.split(key, 3)
         encoder = Encoder(self, spaces).init(encoder_key)
@@ -106,7 +106,7 @@ class EigenoptionCritic(SuccessorFeatures, OptionCritic):
         return self.rectified(net["features"](encoded))
 
     def batch_inputs(self, net: Net, batch: Batch) -> Array:
-        """They were worked out once for the rollout, as no head's phase changes them."""
+        """The rectified features that `prepare` stored, as no head's phase changes them."""
         return self.rectified(batch.state_features)
 
     def prepare(self, net: Net, batch: Batch, key: Array) -> Batch:
@@ -126,7 +126,7 @@ class EigenoptionCritic(SuccessorFeatures, OptionCritic):
         return self.with_successor_targets(net, batch, features)
 
     def actor_terms(self, net: Net, batch: Batch, inputs: Array) -> LossOutput:
-        """With the regression of the critic of the mixed reward."""
+        """The option-critic's terms, and the loss of the critic of the mixed reward."""
         losses, metrics, _ = super().actor_terms(net, batch, inputs)
         value = select(net.eigen_critic(inputs), batch.option)
         losses["eigen_q"] = td_loss(value - batch.eigen_target)

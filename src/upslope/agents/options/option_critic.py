@@ -37,6 +37,7 @@ from upslope.agent import (
     td_loss,
     with_default,
 )
+from upslope.agents.options.encoding import encode_transitions
 from upslope.agents.options.returns import (
     choose_option,
     option_returns,
@@ -53,7 +54,7 @@ class Arrival(NamedTuple):
     rewards: Array
     discounts: Array
     values: Array
-    """Of every option at the next state."""
+    """Q of every option at the next state."""
     legal: Array
     termination: Array
     """The running option's probability of terminating there."""
@@ -99,7 +100,7 @@ class OptionCritic(AsyncOnPolicy):
         return Networks(encoder=encoder, **self.option_heads(spaces, encoder.size, heads_key))
 
     def option_heads(self, spaces: Spaces, inputs: int, key: Array) -> dict[str, Any]:
-        """They start with values of 0, uniform policies, and an even chance of terminating."""
+        """The three heads, which start with values of 0, uniform policies, and β of 0.5."""
         critic_key, actor_key, termination_key = jax.random.split(key, 3)
         layers, primitives = self.layers(inputs), self.primitive_actions(spaces)
         return {
@@ -113,7 +114,7 @@ class OptionCritic(AsyncOnPolicy):
         }
 
     def primitive_actions(self, spaces: Spaces) -> DiscreteActions | None:
-        """Those that are offered as options, numbered after the learned ones."""
+        """The actions that are offered as options, numbered after the learned ones."""
         purpose, way_out = "Offering primitive actions as options", "Set primitives=False."
         return DiscreteActions(spaces.action, purpose, way_out) if self.primitives else None
 
@@ -128,7 +129,7 @@ class OptionCritic(AsyncOnPolicy):
         return jnp.concatenate([learned, primitives.legal(mask)], axis=-1)
 
     def termination_probability(self, net: Net, inputs: Array, option: Array) -> Array:
-        """β [...]. A primitive action always terminates."""
+        """The termination probability β [...] of `option`. It is 1 for a primitive action."""
         logit = select(net.termination(inputs), option)
         return jnp.where(option < self.options, jax.nn.sigmoid(logit), 1)
 
@@ -137,7 +138,7 @@ class OptionCritic(AsyncOnPolicy):
         return {"option": {"option": np.int32(0), "age": np.int32(0), "survival": np.float32(0)}}
 
     def act(self, net: Net, step: Step, key: Array | None) -> tuple[Any, ...]:
-        """A greedy option terminates once it is likelier than not to have terminated."""
+        """With no key, an option terminates once it is likelier than not to have done so."""
         before, inputs = step.state["option"], self.head_inputs(net, net.features(step))
         values, legal = net.critic(inputs), self.legal_options(net, step.mask)
         beta = self.termination_probability(net, inputs, before["option"])
@@ -170,7 +171,7 @@ class OptionCritic(AsyncOnPolicy):
                 "An agent with options must know which one chose each action, and a Trajectory "
                 "does not say. Give it its experience through act and observe."
             )
-        encoded = jnp.stack(net.scan(lambda net, *steps: [*map(net.features, steps)], batch))
+        encoded = encode_transitions(net, batch)
         inputs, next_inputs = self.head_inputs(net, encoded)
         arrival = Arrival(
             batch.scaled_reward,
@@ -181,7 +182,8 @@ class OptionCritic(AsyncOnPolicy):
             batch.ended | (jnp.roll(batch.age, -1, axis=0) == 1),
         )
         values = select(net.critic(inputs), batch.option)
-        targets, lead = self.returns(arrival, batch.option, values, self.deliberation_cost)
+        cost = self.deliberation_cost
+        targets, option_advantage = self.returns(arrival, batch.option, values, cost)
         metrics = usage_metrics(batch, arrival.termination, self.options) | {
             "options/epsilon": self.epsilon,
             "options/parameter_norm": optax.tree.norm(
@@ -192,7 +194,7 @@ class OptionCritic(AsyncOnPolicy):
             value_target=targets,
             advantage=targets - values,
             next_head_inputs=next_inputs,
-            option_advantage=lead,
+            option_advantage=option_advantage,
         )
         return batch.with_metrics(metrics), arrival, encoded
 
@@ -200,13 +202,13 @@ class OptionCritic(AsyncOnPolicy):
         self, arrival: Arrival, option: Array, values: Array, cost: Any
     ) -> tuple[Array, Array]:
         """Targets for the running option's `values`, and its advantage over choosing again."""
-        going_on = select(arrival.values, option)
-        choosing = state_value(arrival.values, arrival.legal, self.epsilon) - cost
-        worth = value_on_arrival(going_on, choosing, arrival.termination)
+        next_q = select(arrival.values, option)
+        next_v = state_value(arrival.values, arrival.legal, self.epsilon) - cost
+        next_u = value_on_arrival(next_q, next_v, arrival.termination)
         targets = option_returns(
-            arrival.rewards, arrival.discounts, values, worth, arrival.cut, self.gae_lambda
+            arrival.rewards, arrival.discounts, values, next_u, arrival.cut, self.gae_lambda
         )
-        return targets, going_on - choosing
+        return targets, next_q - next_v
 
     def batch_inputs(self, net: Net, batch: Batch) -> Array:
         """What the heads read in a loss."""
@@ -227,7 +229,7 @@ class OptionCritic(AsyncOnPolicy):
         return LossOutput(losses, {"policy/entropy": entropy})
 
     def actor_loss(self, net: Net, batch: Batch) -> LossOutput:
-        """The steps of primitive actions do not count."""
+        """`actor_terms`, set to 0 at the steps of primitive actions."""
         terms = self.actor_terms(net, batch, self.batch_inputs(net, batch))
         return LossOutput(
             *jax.tree.map(lambda x: jnp.where(batch.option < self.options, x, 0), terms)
@@ -258,7 +260,7 @@ class OptionCritic(AsyncOnPolicy):
         return jnp.asarray(net.critic(self.head_inputs(net, net.features(rows))))
 
     def running_option(self, net: Net, rows: Rows) -> Array:
-        """Where the rows do not record the option, the best one stands in."""
+        """The option that the rows record, or else the learned option of highest value."""
         option = getattr(rows, "option", None)
         return (
             self.q_values(net, rows)[..., : self.options].argmax(-1) if option is None else option

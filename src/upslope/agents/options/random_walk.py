@@ -30,6 +30,7 @@ from upslope.agent import (
     setting,
     with_default,
 )
+from upslope.agents.options.encoding import encode_transitions
 from upslope.agents.options.successor_features import SuccessorFeatures, goal_free_targets
 
 _MOST_LINEAR_FEATURES = 5_000
@@ -53,7 +54,7 @@ class Walk(OnPolicy):
 
     def encoded(self, net: Net, batch: Batch) -> tuple[Batch, Array]:
         """The batch with its metric, and the encoder's output [2, T, B, n] around each row."""
-        encoded = jnp.stack(net.scan(lambda net, *steps: [*map(net.features, steps)], batch))
+        encoded = encode_transitions(net, batch)
         return batch.with_metrics({"walk/terminated": batch.terminated}), encoded
 
 

@@ -21,9 +21,9 @@ def state_value(values: Array, legal: Array, epsilon: ArrayLike) -> Array:
     return jnp.asarray(best + epsilon * (values.mean(axis=-1, where=legal) - best))
 
 
-def value_on_arrival(going_on: Array, choosing: Array, stop: Array) -> Array:
-    """U: the value of a state to an option that stops there with the chance `stop`."""
-    return going_on + stop * (choosing - going_on)
+def value_on_arrival(q: Array, v: Array, beta: Array) -> Array:
+    """U = (1 - β) Q + β V: a state's value to an option that ends there with probability β."""
+    return q + beta * (v - q)
 
 
 def option_returns(

@@ -51,8 +51,10 @@ def difference_reward(change: Array, direction: Array) -> Array:
     return (change * direction).sum(axis=-1)
 
 
-def successor_targets(features: Array, later: Array, ended: Array, gamma: ArrayLike) -> Array:
-    """Y = features + γY' [T, B, n], where `later` stands in for Y' wherever the sum stops."""
-    assert features.shape == later.shape
+def successor_targets(
+    features: Array, next_successors: Array, ended: Array, gamma: ArrayLike
+) -> Array:
+    """Y = features + γY' [T, B, n], bootstrapping from `next_successors` where the sum stops."""
+    assert features.shape == next_successors.shape
     ended = jnp.broadcast_to(ended[..., None], features.shape)
-    return q_lambda(features, jnp.full_like(features, gamma), later, ended, 1.0)
+    return q_lambda(features, jnp.full_like(features, gamma), next_successors, ended, 1.0)
