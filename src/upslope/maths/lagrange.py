@@ -13,7 +13,10 @@ LOG_RANGE = math.log(1e-2), math.log(1e3)
 
 
 class Multiplier(NamedTuple):
-    """Time is the share of the run and errors are relative, so the gains have no units."""
+    """The state of the PID controller.
+
+    Time is the share of the run and errors are relative, so the gains have no units.
+    """
 
     costs: Array
     """Two sums of episodes' costs, which decay by the `MEMORIES`."""

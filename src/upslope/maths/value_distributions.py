@@ -31,7 +31,7 @@ class ScalarValue:
         return values.min(axis=0)
 
     def target(self, next_outputs: Array, shift: Array, discount: Array, weights: Array) -> Any:
-        """From the least of the critics' values of each choice."""
+        """The Bellman target [...], from the least of the critics' values of each choice."""
         moved = shift + discount[..., None] * self.combine(self.mean(next_outputs))
         return (weights * moved).sum(axis=-1)
 
@@ -108,7 +108,7 @@ class QuantileValue(ScalarValue):
 
     size: int = 25
     dropped: int = 2
-    """For each critic."""
+    """The number of top quantiles that the target drops, per critic."""
 
     def __post_init__(self) -> None:
         if self.dropped >= self.size:
@@ -121,7 +121,7 @@ class QuantileValue(ScalarValue):
         return outputs.mean(axis=-1)
 
     def combine(self, values: Array) -> Array:
-        """Their mean: truncation has taken the place of the minimum."""
+        """The critics' mean: truncation has taken the place of the minimum."""
         return values.mean(axis=0)
 
     def target(self, next_outputs: Array, shift: Array, discount: Array, weights: Array) -> Any:

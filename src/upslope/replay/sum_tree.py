@@ -20,7 +20,7 @@ class SumTree(NamedTuple):
 
     sums: list[Array]
     rarities: list[Array]
-    """Above the leaves: 1 / the least mass that is not 0, or 0 if there is none."""
+    """For each level above the leaves: 1 / the least nonzero mass below a node, or else 0."""
     top: Array
     """The largest mass there has been, which new items get."""
 

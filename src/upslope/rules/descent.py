@@ -14,7 +14,7 @@ from upslope.core.errors import UpslopeError, brief, one_of
 from upslope.core.interfaces import Metrics
 from upslope.rules.fusion import Fuse, unit
 from upslope.rules.rule import Objective, Report, Rule, require_objective, require_range
-from upslope.rules.scope import Names, Scope, leaves_in_scope, listed
+from upslope.rules.scope import Names, Scope, leaves_in_scope, listed, path_name
 
 _MAX_FLATTENED = 50_000
 """Up to this many numbers, one long vector beats a kernel per array. Beyond, copying costs more."""
@@ -87,7 +87,7 @@ def adam(
     if factors := scale:
 
         def scaled(path: Any, step: Array) -> Array:
-            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            name = path_name(path)
             return factors[name] * step if name in factors else step
 
         def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
@@ -189,7 +189,7 @@ class Descent:
         totals, jvp, (losses, diagnostics) = jax.linearize(sides, params, has_aux=True)
 
         def gradient_of(side: int) -> list[Array]:
-            """A pullback of both sides, given 0 for one, would carry zeros through its networks."""
+            # A pullback of both sides, given 0 for one, would carry zeros through its networks.
             pull_back = jax.linear_transpose(lambda tangent: jvp(tangent)[side], params)
             return jax.tree.leaves(pull_back(jnp.ones_like(totals[side])))
 
@@ -211,7 +211,7 @@ class Descent:
         return gradient, Report(losses, diagnostics, metrics)
 
     def _second_losses(self, names: list[str]) -> list[str]:
-        """By name and never by position, since JAX sorts a dict that passes through it."""
+        """The losses of the second gradient. They go by name, since JAX sorts a dict's keys."""
         second = listed(self.against)
         if self.against is None and "task" in names:
             second = [name for name in names if name != "task"]

@@ -12,7 +12,7 @@ from jax import Array
 from upslope.core.errors import UpslopeError, one_of
 from upslope.rules.descent import as_rule
 from upslope.rules.rule import Objective, Report, Rule, require_objective, require_range
-from upslope.rules.scope import Scope, leaves_in_scope
+from upslope.rules.scope import Scope, leaves_in_scope, path_name
 from upslope.rules.surgery import Cut, Surgery
 from upslope.rules.trust_regions import TrustRegion
 
@@ -207,11 +207,7 @@ def masked(params: Any, cuts: Cuts) -> Any:
 
 def by_name(params: Any) -> dict[str, Any]:
     """Each array, under its place in the pytree."""
-    return {_name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
-
-
-def _name_of(path: tuple[Any, ...]) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
+    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
 
 
 def _bias_of(weights: str) -> str:
@@ -231,13 +227,13 @@ def _changed(params: Any, cuts: Cuts, change: Callable[[Array, Array, Array], Ar
         for part, *state in zip(_parts(name, cut), cut.kept, cut.dense, strict=True)
     }
     return jax.tree.map_with_path(
-        lambda path, x: change(x, *states[_name_of(path)]) if _name_of(path) in states else x,
+        lambda path, x: change(x, *states[path_name(path)]) if path_name(path) in states else x,
         params,
     )
 
 
 def _layer_key(key: Array | None, cut: Cut, index: int) -> Array:
-    """Folds in the step count, so that refreshes are random even with no key or a fixed one."""
+    """A layer's key. With the step count in it, refreshes vary under no key or a fixed one."""
     key = jax.random.key(0) if key is None else key
     return jax.random.fold_in(jax.random.fold_in(key, cut.steps), index)
 

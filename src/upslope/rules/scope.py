@@ -27,6 +27,11 @@ def leaves_in_scope(scope: Scope, params: Any) -> list[int]:
     return [i for i, (flag, leaf) in enumerate(pairs) if flag and jnp.size(leaf)]
 
 
+def path_name(path: tuple[Any, ...]) -> str:
+    """The name of an array in a pytree, such as "actor/log_std"."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
 def listed(names: Names | None) -> list[str]:
     """One name or several, each once."""
     if isinstance(names, Mapping):

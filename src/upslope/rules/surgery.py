@@ -23,7 +23,7 @@ class Cut(NamedTuple):
 
     kept: list[Array]
     dense: list[Array]
-    """Read only where masked, so that a change made to a live weight from outside stands."""
+    """The unmasked values. Read only where masked, so outside changes to live weights stand."""
     goal: Array
     """The layer's final sparsity, or its threshold."""
     steps: Array

@@ -82,13 +82,13 @@ class TrustRegion:
             return jnp.asarray(divergence(unravel(point)), start.dtype)
 
         (loss, (losses, diagnostics)), gradient = jax.value_and_grad(loss_at, has_aux=True)(start)
-        _, hessian_times = jax.linearize(jax.grad(kl_at), start)
+        _, hessian_product = jax.linearize(jax.grad(kl_at), start)
 
-        def fisher_times(vector: Array) -> Array:
-            return jnp.asarray(hessian_times(vector) + self.damping * vector, start.dtype)
+        def fisher_product(vector: Array) -> Array:
+            return jnp.asarray(hessian_product(vector) + self.damping * vector, start.dtype)
 
-        direction, residual = conjugate_gradients(fisher_times, gradient, self.cg_steps)
-        curvature = jnp.vdot(direction, fisher_times(direction))
+        direction, residual = conjugate_gradients(fisher_product, gradient, self.cg_steps)
+        curvature = jnp.vdot(direction, fisher_product(direction))
         longest = jnp.sqrt(2 * self.max_kl / (curvature + 1e-8)) * direction
 
         def try_next(last: _Trial) -> _Trial:
@@ -121,9 +121,9 @@ class TrustRegion:
 
 
 def conjugate_gradients(
-    times: Callable[[Array], Array], target: Array, rounds: int
+    matvec: Callable[[Array], Array], target: Array, max_steps: int
 ) -> tuple[Array, Array]:
-    """Solve `times(x) = target` for a positive definite map; also the relative residual.
+    """Solve `matvec(x) = target` for a positive definite map; also the relative residual.
 
     It stops at a small residual, or at a direction whose curvature is not positive.
     """
@@ -132,11 +132,11 @@ def conjugate_gradients(
     def unconverged(loop: tuple[Array, ...]) -> Array:
         made, curved, _, residual, _ = loop
         large = jnp.vdot(residual, residual) > _RESIDUAL_TOLERANCE**2 * size
-        return (made < rounds) & curved & large
+        return (made < max_steps) & curved & large
 
     def improve(loop: tuple[Array, ...]) -> tuple[Array, ...]:
         made, _, x, residual, direction = loop
-        product = times(direction)
+        product = matvec(direction)
         curvature, squared = jnp.vdot(direction, product), jnp.vdot(residual, residual)
         curved = curvature > 0
         x = jnp.where(curved, x + squared / curvature * direction, x)
