@@ -12,7 +12,7 @@ import upslope as up
 from tests.support import drive, probes
 from upslope.envs.spec import resolve
 from upslope.registry import all_schedules, build
-from upslope.rules import trust_region
+from upslope.rules import pruned, trust_region
 from upslope.runners.base import Schedules
 from upslope.runners.ray.config import Layout
 from upslope.runners.ray.rollout_worker import Request, RolloutWorker, WorkerConfig
@@ -124,6 +124,7 @@ SEARCHES = {
     "trust region": trust_region(0.01),
     "line search": optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(5)),
 }
+SEARCHES["pruned line search"] = pruned(SEARCHES["line search"], sparsity=0.5)
 
 
 @pytest.mark.parametrize("name", drive.quick_only(SEARCHES, "line search"))

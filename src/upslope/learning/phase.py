@@ -17,6 +17,7 @@ from upslope.learning.net import Net
 from upslope.nets.batch_norm import has_statistics, with_statistics_of
 from upslope.nets.policies import DeterministicActor
 from upslope.rules.descent import Descent, as_rule
+from upslope.rules.pruning import Pruned
 from upslope.rules.rule import Losses, Objective
 from upslope.rules.trust_regions import TrustRegion
 
@@ -190,6 +191,9 @@ def gradient_only(phase: Phase) -> Phase:
 
     if isinstance(rule := phase.rule, TrustRegion):
         refuse()
+    if isinstance(rule, Pruned):
+        guarded = gradient_only(replace(phase, rule=rule.rule)).rule
+        return replace(phase, rule=replace(rule, rule=guarded))
     if not isinstance(rule, Descent):
         return phase
     inner = optax.with_extra_args_support(rule.optimizer)
