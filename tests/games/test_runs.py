@@ -299,6 +299,15 @@ def test_a_game_of_format_2_acts_as_it_did_and_resumes(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_game_of_format_2_keeps_its_teams(tmp_path):
+    folder, expected = fixture("format-2-teams", tmp_path)
+    for name, policy in up.load(folder).agents.items():
+        assert policy.probabilities(OBS, mask=True) == pytest.approx(expected[name], abs=1e-5)
+    run = drive.resume(folder, env=games.Crowd, steps=384)
+    assert (teams_of(run), run.steps) == ({"short": ["ant_0"], "ant": ["ant_1", "ant_2"]}, 384)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("game", ["classic/tictactoe-v3", "mpe2:mpe/simple_speaker_listener-v4"])
 def test_an_id_runs_in_workers_with_history_and_n_step_returns(game):
     agent = drive.small(up.DQN, frame_stack=2, see_last_reward=True, return_steps=3)

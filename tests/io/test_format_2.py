@@ -1,11 +1,35 @@
 """Files of format 2, with the actions that their policies took when they were written."""
 
+import shutil
+
+import numpy as np
 import pytest
+from gymnasium import spaces
 
 import upslope as up
+from examples.simulators.reach import Reach
 from examples.simulators.scheduling import Jobs
 from tests.io.test_format_1 import fixture, on_meters
+from tests.nets.test_sets import Queue
 from tests.support import drive, probes
+from upslope.inference.policy import parts_of
+
+RUNS = {
+    "cost-curiosity": probes.Track,
+    "hindsight": Reach,
+    "sequence": Queue,
+    "iql": probes.Track,
+    "ppo-with-data": probes.Track,
+    "sac-with-data": probes.Track,
+}
+
+
+def at_the_start(policy, env):
+    """The value of the first observation, and the action there."""
+    obs, info = env.reset(seed=0)
+    action = policy.act(obs, mask=info.get("action_mask"))
+    value = policy.value(obs, mask=info.get("action_mask"))
+    return [float(value), *spaces.flatten(env.action_space, action).tolist()]
 
 
 @pytest.mark.integration
@@ -51,3 +75,33 @@ def test_a_run_on_data_opens_with_its_data_and_resumes(tmp_path):
     assert data.returns.tolist() == expected["returns"]
     assert up.load(folder).act(obs, mask=True)["push"] == pytest.approx(expected["push"], abs=1e-5)
     assert drive.resume(folder, steps=150).steps == 150
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", drive.quick_only(RUNS, "cost-curiosity"))
+def test_add_ons_sequences_and_data_keep_their_state(name, tmp_path):
+    folder, expected = fixture(f"format-2-{name}", tmp_path)
+    assert at_the_start(up.load(folder), RUNS[name]()) == pytest.approx(expected, abs=1e-4)
+    env = {} if name == "iql" else {"env": RUNS[name]}
+    assert drive.resume(folder, steps=1_600, **env).steps == 1_600
+
+
+def test_a_learner_keeps_its_first_observations():
+    """The first was a placeholder, and the offset is chosen from the others after loading."""
+    learner = up.Learner.load(drive.FIXTURES / "learner-2-first-steps.safetensors")
+    for t in range(3, 16):
+        learner.act([1.75e9 + t])
+        learner.observe([1.75e9 + t + 1], 0.0, False, False)
+    learner.update()
+    (found,) = parts_of(learner.policy).normalizers.values()
+    assert found.scale == pytest.approx(np.arange(1, 16).std(), rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::upslope.UpslopeWarning")
+def test_a_study_goes_on(tmp_path):
+    folder = shutil.copytree(drive.FIXTURES / "format-2-study", tmp_path / "study")
+    agent = up.PPO(num_envs=2, rollout_steps=8, hidden=(3,), epochs=1)
+    sizes = {"steps": 80, "seeds": 1, "confirm_seeds": 1, "eval_episodes": 2, "progress": False}
+    found = up.tune(agent, "CartPole-v1", trials=2, out=folder, **sizes)
+    assert [trial["number"] for trial in found.trials] == [0, 1]

@@ -1,4 +1,4 @@
-"""Policies, checkpoints and learners: named arrays and a JSON header, in one safetensors file."""
+"""Policies, checkpoints, learners and data: arrays and a JSON header in one safetensors file."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from upslope.io.saved_names import named_arrays
 
 Kind = Literal["policy", "checkpoint", "learner", "dataset"]
 
-VERSIONS: dict[Kind, int] = {"policy": 2, "checkpoint": 2, "learner": 2, "dataset": 1}
+VERSION = 2
 MAX_HEADER_BYTES = 16 * 2**20
 PARTIAL_SUFFIX = ".partial"
 _REPLAY = "replay/"
@@ -156,7 +156,7 @@ def save(
         header = {**header, "replay_shapes": [x.shape for x in jax.tree.leaves(replay)]}
     metadata = {
         "format": f"upslope-{kind}",
-        "version": str(VERSIONS[kind]),
+        "version": str(VERSION),
         "header": json.dumps(header, allow_nan=False),
     }
     metadata["checksum"] = _checksum(arrays, metadata)
@@ -189,8 +189,7 @@ def read(path: Path, kind: Kind, *, checked: bool = True) -> Saved:
         raise UpslopeError(f"{path} is damaged: it fails its checksum. Use another copy.")
     with header_errors(path):
         header, version = dict(json.loads(metadata["header"])), int(metadata["version"])
-        is_old = version < VERSIONS[kind]
-        header = migration.upgraded_header(header) if is_old else header
+        header = migration.upgraded_header(header) if version == 1 else header
         return Saved(path, header, arrays, version)
 
 
@@ -235,14 +234,14 @@ def _opened(path: Path, kind: Kind) -> tuple[safetensors.OpenFile, int]:
 def _check_stamp(path: Path, kind: Kind, metadata: Mapping[str, str]) -> None:
     stamp = metadata.get("format")
     if stamp != f"upslope-{kind}":
-        other = next((name for name in VERSIONS if stamp == f"upslope-{name}"), None)
+        other = next((name for name in get_args(Kind) if stamp == f"upslope-{name}"), None)
         found = f"an upslope {other}" if other else "a safetensors file from another program"
         raise UpslopeError(f"{path} is not an upslope {kind}: it is {found}.")
-    check_version(path, kind, metadata.get("version"), VERSIONS[kind])
+    check_version(path, kind, metadata.get("version"), VERSION)
 
 
 def _checksum(arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> str:
-    """A file's CRC-32. In version 1 of any kind of file, it covers the arrays' bytes alone."""
+    """A file's CRC-32. In version 1, it covers the arrays' bytes alone."""
     lines = "".join(f"{metadata[name]}\n" for name in ("format", "version", "header"))
     is_first = metadata["version"] == "1"
     return safetensors.checksum(arrays, "" if is_first else lines + safetensors.listing(arrays))
