@@ -261,15 +261,21 @@ def test_a_crash_before_training_is_reported_and_costs_no_offset():
     assert found.source.spaces.observation.leaves[0].offset == pytest.approx(1.75e9, abs=9)
 
 
-@pytest.mark.parametrize(("first", "level"), [(0, 1.75e9), (1.75e9, 0), (1.75e9, 1.75e9)])
-def test_a_learners_first_observation_need_not_be_a_real_reading(first, level):
+@pytest.mark.parametrize(
+    ("first", "level", "saved_at"),
+    [(0, 1.75e9, None), (0, 1.75e9, 3), (1.75e9, 0, None), (1.75e9, 1.75e9, None)],
+)
+def test_a_learners_first_observation_need_not_be_a_real_reading(first, level, saved_at, tmp_path):
     table = level + np.random.default_rng(0).normal(size=(ROWS, 1))
     table[0] = first
     env = Table(table)
     agent = drive.small(num_envs=1, rollout_steps=64)
     learner = up.Learner(agent, env.observation_space, env.action_space, steps=64)
-    for obs, next_obs in itertools.pairwise(table[:65]):
+    for t, (obs, next_obs) in enumerate(itertools.pairwise(table[:65])):
         learner.act(obs)
+        if t == saved_at:
+            learner.save(tmp_path / "learner")
+            learner = up.Learner.load(tmp_path / "learner")
         learner.observe(next_obs, 0.0, False, False)
     learner.update()
     (found,) = parts_of(learner.policy).normalizers.values()

@@ -159,6 +159,7 @@ class Learner:
         self._pending: _Transition | None = None
         self._act_calls = 0
         self._first_obs: list[Tree] = []
+        """In full precision, until the first update: offsets are chosen from them."""
 
     def _build(self, spaces: Spaces) -> None:
         self._agent = build(self._settings, spaces, with_goal_functions(self._addons, spaces))
@@ -309,9 +310,10 @@ class Learner:
             "turns": self._act_calls,
             "rows": len(self._rows),
             "pending": self._pending is not None,
+            "first_obs": len(self._first_obs),
         }
         rows = _stacked(self._rows) if self._rows else None
-        arrays = self._arrays(rows, self._pending)
+        arrays = self._arrays(rows, self._pending, self._first_obs)
         container.save(container.path_at(path), "learner", header, arrays, self._state.replay)
 
     @classmethod
@@ -336,22 +338,32 @@ class Learner:
             self._start(settings, spaces, header["steps"], header["seed"], addons)
             self._act_calls = int(header["turns"])
             count, pending = int(header["rows"]), header["pending"]
+            seen = range(min(header.get("first_obs", 0), 2 * _OFFSET_STEPS))
         row = self._blank_row()
+        precise = offsets.precise(spaces.observation).blank(len(self._episodes.first))
         rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), row)
-        template = self._arrays(
-            rows if count else None, row._replace(step_result=None) if pending else None
-        )
-        arrays = saved.fill(template)
+        pending = row._replace(step_result=None) if pending else None
+        arrays = saved.fill(self._arrays(rows if count else None, pending, [precise for _ in seen]))
         self._state = arrays.pop("state")._replace(replay=saved.restore_into(self._state.replay))
         self._episodes, rows, self._pending = map(
             jax.device_get(arrays).get, ("stream", "rows", "pending")
         )
         self._rows = [jax.tree.map(lambda x, t=t: x[t], rows) for t in range(count)]
+        self._first_obs = [
+            jax.tree.map(lambda x, like: np.asarray(x).view(like.dtype), obs, precise)
+            for obs in arrays["first_obs"]
+        ]
         return self
 
-    def _arrays(self, rows: Any, pending: Any) -> dict[str, Any]:
-        state = self._state._replace(replay=None)
-        return {"state": state, "stream": self._episodes, "rows": rows, "pending": pending}
+    def _arrays(self, rows: Any, pending: Any, first_obs: list[Tree]) -> dict[str, Any]:
+        """What a file holds. The first observations go as bytes, since JAX would round float64."""
+        return {
+            "state": self._state._replace(replay=None),
+            "stream": self._episodes,
+            "rows": rows,
+            "pending": pending,
+            "first_obs": jax.tree.map(lambda x: np.ascontiguousarray(x).view(np.uint8), first_obs),
+        }
 
     def _acting(self, timestep: TimeStep) -> tuple[Any, ...]:
         act_calls = np.array(divmod(self._act_calls, 2**32), np.uint32)
@@ -376,7 +388,7 @@ class Learner:
             replay = self._programs.forget(state.replay, rollout.reward.size)
             self._state = self._state._replace(replay=replay)
             raise base.divergence_error(int(state.iteration))
-        self._state = state
+        self._state, self._first_obs = state, []
         return measures, items
 
 
