@@ -114,6 +114,13 @@ def test_collect_keeps_the_episodes_that_evaluate_plays():
     assert [policy.act(x) for x in steps.obs[steps.acted]] == steps.action[steps.acted].tolist()
 
 
+def test_collect_samples_the_actions_that_evaluate_does():
+    policy = drive.train(drive.small(), "CartPole-v1").policy
+    options = {"episodes": 20, "sample": True}
+    data = up.collect(policy, "CartPole-v1", **options)
+    assert data.returns.tolist() == up.evaluate(policy, "CartPole-v1", **options).returns.tolist()
+
+
 def test_collect_truncates_at_max_episode_steps():
     steps = contents_of(up.collect(lean, "CartPole-v1", episodes=2, max_episode_steps=4)).steps
     assert (steps.truncated.tolist(), steps.terminated.any()) == ([0, 0, 0, 1, 0] * 2, False)

@@ -15,7 +15,7 @@ from upslope.core.errors import UpslopeWarning
 from upslope.core.leaf import Leaf, Tree
 from upslope.core.observation_keys import ObservationKeys, Set, key_of
 from upslope.core.prng import Stream, env_seed
-from upslope.core.spaces import Space
+from upslope.core.spaces import Space, Spaces
 from upslope.core.transitions import StepResult, TimeStep
 from upslope.core.validation import Validator
 from upslope.data.dataset import Dataset
@@ -30,7 +30,7 @@ from upslope.inference.evaluate import (
 )
 from upslope.inference.evaluation import EvalOptions
 from upslope.inference.evaluator import ENDLESS_STEPS, PATIENCE, check_playing
-from upslope.inference.players import Controller, player_for
+from upslope.inference.players import Controller, Player, player_for
 from upslope.inference.policy import Policy
 from upslope.inference.policy_data import PolicyData
 
@@ -69,7 +69,7 @@ def collect(
         precise = spec.spaces._replace(observation=offsets.precise(spec.spaces.observation))
         played = spec if spec.compiled else spec.with_spaces(precise)
         return collect_in(
-            played, player, options, most_envs=1 if callable(player) and not spec.compiled else None
+            played, player, options, max_envs=1 if callable(player) and not spec.compiled else None
         )
 
 
@@ -78,7 +78,7 @@ def collect_in(
     policy: PolicyData | Controller,
     options: EvalOptions,
     most_steps: float = math.inf,
-    most_envs: int | None = None,
+    max_envs: int | None = None,
 ) -> Dataset:
     """Play episodes until there are enough of them, or about `most_steps` transitions."""
     if isinstance(policy, PolicyData):
@@ -87,10 +87,11 @@ def collect_in(
         seen = spec.spaces.observation.without(spare if all(spare) else ())
         policy.spaces.require_match(spec.spaces._replace(observation=seen), "The policy")
     space, parts, count = spec.spaces.observation, list[Rows](), 0
-    with contextlib.closing(Episodes(spec, most_envs or options.episodes)) as rounds:
+    with contextlib.closing(Episodes(spec, max_envs or options.episodes)) as rounds:
+        player = _player(policy, rounds, spec.spaces, options)
         while len(parts) < options.episodes and count < most_steps:
             steps = list(
-                _steps_of_round(spec, rounds, policy, options, len(parts), most_steps - count)
+                _steps_of_round(spec, rounds, player, options, len(parts), most_steps - count)
             )
             timesteps, actions, results, playing = jax.tree.map(lambda *x: np.stack(x), *steps)
             for i in np.flatnonzero(playing[0]):
@@ -108,28 +109,39 @@ def collect_in(
     return Dataset(episodes_of(spec.spaces._replace(observation=raw), rows, _where))
 
 
+def _player(
+    policy: PolicyData | Controller, rounds: Episodes, spaces: Spaces, options: EvalOptions
+) -> Player:
+    """A player of observations in `spaces`, whose keys and offsets may not be the policy's."""
+    seed = env_seed(options.seed, Stream.EVALUATION)
+    player = player_for(policy, rounds, spaces.action, seed, options.sample)
+    if not isinstance(policy, PolicyData):
+        return player
+
+    def play(timestep: TimeStep, playing: Any) -> Tree:
+        raw = _in_env_units(spaces.observation, timestep.obs)
+        obs = policy.spaces.observation.map(lambda x, y: x.conform(y, (len(y),)), raw)
+        return player(timestep._replace(obs=obs), playing)
+
+    return play
+
+
 def _steps_of_round(
     spec: EnvSpec,
     rounds: Episodes,
-    policy: PolicyData | Controller,
+    player: Player,
     options: EvalOptions,
     played: int,
     most_steps: float,
 ) -> Iterator[_Step]:
     """The steps of one episode in each environment that is still needed."""
     seed, validator = env_seed(options.seed, Stream.EVALUATION), Validator(spec.spaces)
-    player = player_for(policy, rounds, spec.spaces.action, seed + played, options.sample)
     timestep, made = rounds.begin(seed, played, options.episodes), np.zeros(rounds.size, int)
     playing = np.arange(rounds.size) < options.episodes - played
     cap = options.max_episode_steps or max(PATIENCE * ENDLESS_STEPS, spec.time_limit or 0)
     while playing.any() and made.max() < cap and made.sum() < most_steps:
         check_playing(validator.in_timestep(timestep), playing, made)
-        seen = timestep
-        if isinstance(policy, PolicyData):
-            raw = _in_env_units(spec.spaces.observation, timestep.obs)
-            obs = policy.spaces.observation.map(lambda x, y: x.conform(y, (len(y),)), raw)
-            seen = timestep._replace(obs=obs)
-        action = player(seen, playing)
+        action = player(timestep, playing)
         result, following, *_ = rounds.batch.step(action, options.costs)
         made += playing
         check_playing(validator.in_step_result(result), playing, made)

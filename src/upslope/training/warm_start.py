@@ -156,7 +156,7 @@ class WarmStart:
         if data is None:
             assert self.init
             playing = EvalOptions(episodes=self._teacher_steps, seed=seed + 1, sample=True)
-            data = collect_in(self.env_spec, self.init, playing, self._teacher_steps, most_envs=1)
+            data = collect_in(self.env_spec, self.init, playing, self._teacher_steps, max_envs=1)
         steps = steps_for(data, spaces)
         labels = actions_along(self.init, data) if self.init else steps.action
         steps = steps._replace(extras={"label": labels})
