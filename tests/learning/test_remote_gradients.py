@@ -157,3 +157,9 @@ def test_a_replacement_plays_other_episodes():
         for x in (0, 1)
     ]
     assert not np.intersect1d(*seen).size
+
+
+def test_pruning_does_not_hide_a_line_search_from_gradient_workers():
+    addons = [up.UseRule("main", SEARCHES["line search"]), up.Prune(sparsity=0.5)]
+    with pytest.raises(up.UpslopeError, match="send only gradients"):
+        drive.train(drive.small(up.A3C, gradient_workers=2), probes.JaxTrack, addons=addons)
