@@ -1,4 +1,4 @@
-"""What release 0.1 promises. A line of the fixture may be extended or added, and never removed."""
+"""What the releases promise. A line of the fixture may be extended or added, and never removed."""
 
 from pathlib import Path
 

@@ -27,7 +27,7 @@ def test_merged_batches_equal_one_pass(seed, location):
 @pytest.mark.parametrize("value", [0.0, 0.1, 1e6])
 def test_a_constant_normalises_to_zero(value):
     batch = jnp.full(1_000, value)
-    assert not including(including(RunningMeanStd.empty(), batch), batch).normalise(batch).any()
+    assert not including(including(RunningMeanStd.empty(), batch), batch).normalize(batch).any()
 
 
 @pytest.mark.parametrize("count", [2**24, 2**32 - 1])

@@ -146,9 +146,14 @@ def cell(text):
 def described(value):
     if is_alias(value):
         return [f"```text\n{str(value).strip()}\n```"]
-    text, _, arguments = doc_of(value).partition("\n\nArgs:\n")
-    rows = re.findall(r"(?ms)^    (\w+): (.*?)(?=^    \w|\Z)", arguments)
-    return [text, table("Argument", dict(rows))]
+    text, arguments = with_arguments(doc_of(value))
+    return [text, table("Argument", arguments)]
+
+
+def with_arguments(doc):
+    """A docstring's text, and what its Args section says of each argument."""
+    text, _, section = doc.partition("\n\nArgs:\n")
+    return text, dict(re.findall(r"(?ms)^    ([*\w]+): (.*?)(?=^    [*\w]|\Z)", section))
 
 
 def markdown(columns, rows):
@@ -203,10 +208,12 @@ def api():
             parts.append(f"### {name}")
             if (call := call_of(name, value)) != name:
                 parts.append(f"`{call}`")
-            told = {name: doc for name, doc in members(value).items() if doc}
+            told = {name: with_arguments(doc) for name, doc in members(value).items() if doc}
             fields = ", ".join(f"`{name}`" for name, doc in members(value).items() if not doc)
             parts += [*described(value), fields and f"It has {fields}{' and:' if told else '.'}"]
-            parts.append(table("Member", told))
+            parts.append(table("Member", {name: text for name, (text, _) in told.items()}))
+            for member, (_, arguments) in told.items():
+                parts.append(table(f"Argument of `{member.partition('(')[0]}`", arguments))
         parts += ["### Settings", table("Class", settings)] * bool(settings)
     return "\n\n".join(filter(None, parts + authors_api())) + "\n"
 

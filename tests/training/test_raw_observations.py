@@ -52,7 +52,7 @@ def normalised(space, rows):
 
 def network_inputs(table, rows):
     """By the way that a run takes: the probe, the batch, and statistics a rollout at a time."""
-    source = probe(resolve(lambda: Table(table), None, None)).source
+    source = probe(resolve(lambda: Table(table), None, None)).env_spec
     with contextlib.closing(source.open(1)) as batch:
         stored = [batch.reset(0).obs[0]]
         stored += [batch.step(np.zeros(1, int)).timestep.obs[0] for _ in range(ROWS - 1)]
@@ -258,7 +258,7 @@ def test_a_crash_before_training_is_reported_and_costs_no_offset():
     table = 1.75e9 + np.arange(ROWS, dtype=float)[:, None]
     found = probe(resolve(lambda: Cold(table), None, None))
     assert "cold start" in found.crash
-    assert found.source.spaces.observation.leaves[0].offset == pytest.approx(1.75e9, abs=9)
+    assert found.env_spec.spaces.observation.leaves[0].offset == pytest.approx(1.75e9, abs=9)
 
 
 @pytest.mark.parametrize(

@@ -215,7 +215,7 @@ def _steps(net: Net, batch: Batch) -> Steps:
     return Steps(
         *representation.features(net, batch),
         batch.action,
-        compressed(statistics.rewards.normalise(batch.reward)),
+        compressed(statistics.rewards.normalize(batch.reward)),
         representation.encoder.inputs.targets(statistics.observations, batch.inputs.obs),
         batch.weight,
         jax.random.fold_in(batch.key, 0),

@@ -118,7 +118,7 @@ def run_train(arguments: Sequence[str]) -> None:
     )
     folder = RunFolder.at(out or new_folder(config))
     folder.require_free()
-    _summarise(launch(config, folder, progress=not quiet))
+    _summarize(launch(config, folder, progress=not quiet))
 
 
 def run_resume(arguments: Sequence[str]) -> None:
@@ -153,7 +153,7 @@ def run_resume(arguments: Sequence[str]) -> None:
     code = {name: given.pop(name) for name in serialization.CODE_SETTINGS if name in given}
     agent = given.pop("agent", None)
     config = dataclasses.replace(recorded_config(folder, given, agent, code), is_command=True)
-    _summarise(launch(config, folder, resuming=True, progress=not quiet))
+    _summarize(launch(config, folder, resuming=True, progress=not quiet))
 
 
 def run_eval(arguments: Sequence[str]) -> None:
@@ -237,7 +237,7 @@ def run_list(arguments: Sequence[str]) -> None:
         print(f"  {name:20}{env_id:28}{tuned.steps:>10,} steps")
 
 
-def _summarise(run: Run) -> None:
+def _summarize(run: Run) -> None:
     for policy in run.policies:
         seed = parts_of(policy).metadata.seed
         rows = [row for row in run.history if row["seed"] == seed]

@@ -68,9 +68,14 @@ class Parser(argparse.ArgumentParser):
     def real_valued_settings(self) -> None:
         """Add the flags of the agents' settings that can change when a run is resumed."""
         group = self.add_argument_group("settings that can change, for the agents that have them")
+        docs: dict[str, dict[str, str]] = {}
         for agent in AGENTS.values():
             for field in (x for x in agent.fields() if x.name in agent.schedules()):
-                self.flag(field.name, field.metadata["doc"], group=group)
+                docs.setdefault(field.name, {}).setdefault(field.metadata["doc"], agent.name)
+        for name, agents in docs.items():
+            usual, *others = agents
+            doc = usual + "".join(f" For {agents[x]}: {x}" for x in others)
+            self.flag(name, doc, group=group)
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The given values by name. Underscores may stand for dashes; `--no-x` is `--x false`."""

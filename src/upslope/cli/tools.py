@@ -73,7 +73,7 @@ def run_check(arguments: Sequence[str]) -> None:
 
 def run_collect(arguments: Sequence[str]) -> None:
     """Of a run, the first seed's policy is played."""
-    parser = Parser("collect", "POLICY --out DIR [--env ENV] [--episodes N]")
+    parser = Parser("collect", "DIR_OR_FILE --out DIR [--env ENV] [--episodes N]")
     add_policy_flags(parser, plays=True, what="A run folder, a policy file, or FILE.py:FUNCTION.")
     parser.flag("out", "A new folder, for the data in Minari's format.", "DIR", required=True)
     doc = "Keys of each step's info to keep."

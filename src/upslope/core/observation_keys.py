@@ -62,10 +62,11 @@ class Set:
                 )
             object.__setattr__(self, name, int(value))
 
-    def values(self) -> dict[str, Any]:
-        """The arguments that differ from their defaults, and the key."""
-        usual = asdict(Set())
-        return {name: x for name, x in asdict(self).items() if name == "key" or x != usual[name]}
+
+def set_arguments(rows: Set) -> dict[str, Any]:
+    """A set's key, and those of its other arguments that differ from their defaults."""
+    usual = asdict(Set())
+    return {name: x for name, x in asdict(rows).items() if name == "key" or x != usual[name]}
 
 
 class PaddedRows(gym.spaces.Box):

@@ -42,7 +42,7 @@ class Trajectory:
     log_prob: Any = None
     """Of each action under the policy that chose it. `None` means the learner's present policy."""
     advantage: Any = None
-    """Used as given, without standardising. `None` means GAE."""
+    """Used as given, without standardizing. `None` means GAE."""
     value_target: Any = None
     """In the units of the rewards. `None` means the λ-return."""
     info: Mapping[str, Any] | None = None

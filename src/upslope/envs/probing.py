@@ -36,7 +36,7 @@ _TRIES, _CONFIRMATIONS = 3, 10
 class Probe(NamedTuple):
     """What probing found."""
 
-    source: EnvSpec
+    env_spec: EnvSpec
     """The spec with any offsets in its spaces, and any reason for `only_one` instance."""
     seconds_per_step: float = 0.0
     has_one_start: bool = False

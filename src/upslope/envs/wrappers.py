@@ -73,7 +73,7 @@ def check_no_normalizers(env: Any) -> None:
                 is_running = is_running and getattr(layer, "update_running_mean", False)
             if is_running:
                 raise UpslopeError(
-                    f"{reason}. Remove the wrapper: upslope standardises observations and scales "
+                    f"{reason}. Remove the wrapper: upslope standardizes observations and scales "
                     "rewards itself."
                 )
 

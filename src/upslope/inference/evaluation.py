@@ -64,19 +64,6 @@ class Evaluation:
     outcomes: NDArray[np.float64] | None = None
     """For an agent of a game: 1, 0 or -1, as its return was above, at or below the agents' mean."""
 
-    @classmethod
-    def of(
-        cls, played: Sequence[PlayedEpisode], costs: Sequence[str], first: dict[str, Any]
-    ) -> "Evaluation":
-        names = dict.fromkeys(name for episode in played for name in episode.info)
-        return cls(
-            np.array([x.total_reward for x in played], np.float64),
-            np.array([x.length for x in played], np.int64),
-            {name: np.array([x.info.get(name, np.nan) for x in played]) for name in names},
-            {key: np.array([x.costs[i] for x in played]) for i, key in enumerate(costs)},
-            first,
-        )
-
     @property
     def mean(self) -> float:
         """The mean return."""
@@ -107,6 +94,20 @@ class Evaluation:
 
     def __repr__(self) -> str:
         return f"Evaluation(mean={self.mean:.6g}, episodes={len(self.returns)})"
+
+
+def evaluation_of(
+    played: Sequence[PlayedEpisode], costs: Sequence[str], first_episode: dict[str, Any]
+) -> Evaluation:
+    """The `Evaluation` of some episodes, whose sums of `info` values are those of `costs`."""
+    names = dict.fromkeys(name for episode in played for name in episode.info)
+    return Evaluation(
+        np.array([x.total_reward for x in played], np.float64),
+        np.array([x.length for x in played], np.int64),
+        {name: np.array([x.info.get(name, np.nan) for x in played]) for name in names},
+        {key: np.array([x.costs[i] for x in played]) for i, key in enumerate(costs)},
+        first_episode,
+    )
 
 
 def by_agent(joint: Evaluation, game: Game) -> Evaluation:

@@ -13,7 +13,13 @@ from upslope.core.validation import InvalidFlags, Validator, check_values
 from upslope.envs.episodes import Episodes
 from upslope.envs.observed import Watch
 from upslope.envs.spec import EnvSpec
-from upslope.inference.evaluation import EvalOptions, Evaluation, PlayedEpisode, by_agent
+from upslope.inference.evaluation import (
+    EvalOptions,
+    Evaluation,
+    PlayedEpisode,
+    by_agent,
+    evaluation_of,
+)
 from upslope.inference.players import Controller, Player, Trace, player_for
 from upslope.inference.policy_data import PolicyData
 from upslope.runners.base import Abandoned
@@ -79,7 +85,7 @@ class Evaluator:
             else:
                 if not ended:
                     break
-        result = Evaluation.of(played, self._options.costs, trace.series())
+        result = evaluation_of(played, self._options.costs, trace.series())
         return by_agent(result, self._env_spec.game) if self._env_spec.game else result
 
     def require_masks(self, trained: PolicyData) -> None:

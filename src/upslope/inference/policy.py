@@ -46,7 +46,7 @@ from upslope.runners.base import Schedules, start_state
 
 
 class Policy:
-    """Weights and normalisation statistics, from `train` or `load`. It needs no environment."""
+    """Weights and normalization statistics, from `train` or `load`. It needs no environment."""
 
     def __init__(self, trained: PolicyData) -> None:
         self._trained = trained

@@ -14,7 +14,7 @@ from upslope.config.fields import Config
 from upslope.config.schedules import Linear
 from upslope.core.errors import UpslopeError, UpslopeWarning
 from upslope.core.leaf import Leaf
-from upslope.core.observation_keys import MAX_DEPTH, PaddedRows, Set
+from upslope.core.observation_keys import MAX_DEPTH, PaddedRows, Set, set_arguments
 from upslope.core.spaces import Spaces
 from upslope.registry import defaults_of
 
@@ -134,7 +134,7 @@ def record_value(value: Any) -> Any:
     if isinstance(value, Linear):
         return str(value)
     if isinstance(value, tuple):
-        value = [x.values() if isinstance(x, Set) else x for x in value]
+        value = [set_arguments(x) if isinstance(x, Set) else x for x in value]
     return record(value)
 
 

@@ -37,6 +37,7 @@ class Agent(EncoderConfig, AgentConfig):
     info_keys: ClassVar[tuple[str, ...]] = ()
     """The entries of the environment's `info` that `batch.info` holds."""
     default_num_envs: ClassVar[int] = 8
+    """Parallel environments, when `num_envs` is automatic."""
     default_rollout_size: ClassVar[int] = 1024
     """Transitions in a rollout, when `rollout_steps` is automatic."""
     min_rollout_steps: ClassVar[int] = 32
@@ -88,6 +89,7 @@ class Agent(EncoderConfig, AgentConfig):
         return self.act(net, step, key)
 
     def clip_reward(self, reward: Array) -> Array:
+        """Rewards, clipped to ±`reward_clip` if that is set."""
         limit = self.reward_clip
         return reward if limit is None else reward.clip(-limit, limit)
 

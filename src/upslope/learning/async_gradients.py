@@ -82,7 +82,7 @@ class AsyncGradientState(NamedTuple):
 
 
 class AsyncGradientLearner(OnPolicyLearner):
-    """Each phase takes one step per worker and rollout.
+    """A learner with simulated A3C workers: each phase takes one step per worker and rollout.
 
     `pull_periods` gives the rollouts between the pulls of a group, where that is not 1.
     """

@@ -36,7 +36,7 @@ class Refresh(NamedTuple):
 
 
 class AuxiliaryReplayLearner(AsyncGradientLearner):
-    """Phases with `Replay` batches run on the shared weights, with no `prepare`."""
+    """Adds a replay buffer, whose `Replay` phases run on the shared weights, with no `prepare`."""
 
     def __init__(
         self,

@@ -161,10 +161,12 @@ class Batch:
 
     @property
     def obs(self) -> Tree:
+        """The raw observations."""
         return _shifted(self.space, self.inputs.obs, 1)
 
     @property
     def next_obs(self) -> Tree:
+        """Their true successors, never a reset."""
         return _shifted(self.space, self.next_input_obs, 1)
 
     @property

@@ -26,8 +26,9 @@ _ACTIVATIONS_PER_UNIT = 16
 
 @dataclass(frozen=True, eq=False)
 class Net:
-    """Each network is an attribute, as in `net.critic(features)`, or an item, `net["critic"]`.
+    """An agent's networks, bound to their parameters.
 
+    Each is an attribute, as in `net.critic(features)`, or an item, `net["critic"]`.
     The methods that take `obs` read a batch, a step, `batch.next`, or raw observations shaped like
     the batch's own. In a loss, the default is the loss's batch.
     """

@@ -37,6 +37,7 @@ class OffPolicy(ReplayAgent):
     default_rollout_size: ClassVar[int] = 16
     min_rollout_steps: ClassVar[int] = 1
     default_capacity: ClassVar[int] = 1_000_000
+    """The most rows in the replay buffer, when `replay_capacity` is automatic."""
 
     scale_by_returns: bool = setting(
         False,
@@ -75,6 +76,7 @@ class OffPolicy(ReplayAgent):
         return uniform_action(net.spaces.action, step.mask, key)
 
     def is_warming_up(self, net: Net) -> Array:
+        """Whether the run is within its `warmup_steps`."""
         return jnp.asarray(net.normalizer.is_warming_up)
 
     def explore(self, net: Net, step: Step, key: Array) -> tuple[Any, ...]:

@@ -36,6 +36,7 @@ class Offline(ReplayAgent):
 
     is_offline: ClassVar[bool] = True
     needs_rewards: ClassVar[bool] = True
+    """Whether data without rewards are refused."""
     return_steps: ClassVar[int] = 1
 
     # These settings of Agent do not apply. An iteration is `rollout_steps` gradient steps.

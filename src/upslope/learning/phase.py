@@ -62,6 +62,7 @@ class Phase:
     """One way in which an agent changes its weights."""
 
     name: str
+    """What add-ons such as `UseRule` call it."""
     trains: Sequence[str]
     """The parameter groups that get its gradient."""
     loss: Callable[[Net, Batch], Any]

@@ -104,8 +104,8 @@ def value_targets(
         advantages = returns.standardize(advantages, batch.valid, least_std)
     batch = batch.add(
         advantage=batch.fields.get("advantage", advantage_weights * advantages),
-        value=statistics.normalise(values),
-        value_target=statistics.normalise(targets),
+        value=statistics.normalize(values),
+        value_target=statistics.normalize(targets),
     )
     explained = returns.explained_variance(batch.value, batch.value_target)
     return net, batch.with_metrics({_EXPLAINED: explained})
@@ -132,7 +132,7 @@ def _rescale(
 
     def rescaled(groups: Params) -> Params:
         output = groups["critic"]["output"]
-        bias = output["bias"] * ratio + new.normalise(old.mean + shift)
+        bias = output["bias"] * ratio + new.normalize(old.mean + shift)
         output = {"weight": output["weight"] * ratio, "bias": bias}
         return {**groups, "critic": {**groups["critic"], "output": output}}
 

@@ -51,6 +51,6 @@ class RunningMeanStd(NamedTuple):
         """The standard deviation, kept above float32's rounding noise."""
         return jnp.maximum(jnp.sqrt(self.variance), 1e-6 * jnp.abs(self.mean) + 1e-10)
 
-    def normalise(self, values: Array) -> Array:
+    def normalize(self, values: Array) -> Array:
         """Values in standard deviations from the mean."""
         return (values - self.mean) / self.scale

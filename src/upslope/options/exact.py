@@ -56,7 +56,7 @@ def directions(successors: ArrayLike, count: int, previous: ArrayLike | None = N
 
 
 def laplacian_directions(transitions: ArrayLike, count: int) -> Floats:
-    """As `directions`, from the smoothest eigenvectors of the graph's normalised Laplacian."""
+    """As `directions`, from the smoothest eigenvectors of the graph's normalized Laplacian."""
     reaches = _checked(transitions).sum(axis=1)
     edges = np.sign(reaches + reaches.T) * (1 - np.eye(len(reaches)))
     scales = np.maximum(edges.sum(axis=1), 1) ** -0.5

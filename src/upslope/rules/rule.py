@@ -41,7 +41,7 @@ class Report(NamedTuple):
 
     losses: Losses
     diagnostics: Metrics
-    """The objective's."""
+    """What the objective returned beside its losses."""
     metrics: Metrics
     """The rule's own scalars, such as gradient norms."""
 

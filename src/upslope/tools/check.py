@@ -145,7 +145,7 @@ def _data_checkup(data: Dataset, keys: ObservationKeys) -> Checkup:
 
 def _checkup(env_spec: EnvSpec, options: CheckOptions) -> Checkup:
     found = probe(env_spec)
-    env_spec, game = found.source, found.source.game
+    env_spec, game = found.env_spec, found.env_spec.game
     reuse, summary = _Reuse(), _Summary(env_spec.spaces.observation, game)
     findings, agents = (
         list(_of_action_bounds(env_spec.spaces.action)),
@@ -310,7 +310,7 @@ def _of_action_bounds(space: Space) -> Iterator[Finding]:
 
 
 def _of_parallel_envs(found: Probe, summary: _Summary) -> Iterator[Finding]:
-    env_spec = found.source
+    env_spec = found.env_spec
     if found.crash:
         yield Finding("error", "refused", found.crash)
     if env_spec.only_one:

@@ -34,7 +34,7 @@ def action_coverage(data: Dataset) -> dict[str, float]:
 
 
 def _box_coverage(leaf: Leaf, values: Any) -> list[float]:
-    is_ranged = (leaf.bounded & (leaf.unit[1] > 0)).ravel()
+    is_ranged = leaf.bounded.ravel() & leaf.free
     counts = (np.histogram(x.clip(-1, 1), _BINS, (-1, 1))[0] for x in values[is_ranged])
     return [np.count_nonzero(x) / _BINS for x in counts]
 

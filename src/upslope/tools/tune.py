@@ -238,7 +238,7 @@ class _Objective:
         configure_jax()
         self._score, self._stack = options.score, stack
         self._found = probed(dataclasses.replace(config, evaluates=True), stack)
-        self._env_spec = self._found.source
+        self._env_spec = self._found.env_spec
         if self._env_spec.game:
             raise UpslopeError(
                 "tune ranks settings by one return, and in a multi-agent game that depends on the "

@@ -17,7 +17,7 @@ from upslope.core.leaf import Leaf
 from upslope.core.spaces import Spaces
 from upslope.envs.random_play import random_steps
 from upslope.envs.spec import EnvSpec, made
-from upslope.envs.wrappers import innermost
+from upslope.envs.wrappers import attribute_getter, innermost
 from upslope.learning.addon import Addon
 
 _NAMES = "compute_reward", "compute_terminated"
@@ -38,7 +38,7 @@ class _Methods:
             assert self._make
             self._env = _single(made(self._make))
         with contextlib.suppress(AttributeError):
-            return getattr(self._env, "get_wrapper_attr", self._env.__getattribute__)(name)
+            return attribute_getter(self._env)(name)
 
 
 class _Method:

@@ -17,7 +17,7 @@ from upslope.core.prng import as_key
 
 _MOST_SHARE = 0.8
 _ROLLOUT_COPIES = 8
-"""Observations and successors, as rows, stacked, on the device, and normalised or shuffled."""
+"""Observations and successors, as rows, stacked, on the device, and normalized or shuffled."""
 _STATE_COPIES = 3
 """The state before and after an update, and gradients and steps between them."""
 

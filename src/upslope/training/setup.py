@@ -65,7 +65,7 @@ def set_up(
 
     Observations are stored as the checkpoint or the init policy has them, or else as probed.
     """
-    env_spec, init = found.source, _starting_policy(config)
+    env_spec, init = found.env_spec, _starting_policy(config)
     config = dataclasses.replace(config, game=env_spec.game)
     config = chosen(config, env_spec, parts_of(init).settings if init else None)
     checkpoint = (
