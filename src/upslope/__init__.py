@@ -60,7 +60,7 @@ if TYPE_CHECKING:
     from upslope.training.presets import preset
     from upslope.training.run import Run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "A2C",
