@@ -139,3 +139,5 @@ def test_a_new_learning_rate_starts_where_the_run_resumes_and_is_recorded(tmp_pa
     assert back.policy.agent.learning_rate == up.PPO().learning_rate
     with pytest.raises(up.UpslopeError, match="epochs=2, not 3, and only real-valued"):
         up.resume(first, agent=up.PPO(epochs=3))
+    with pytest.raises(up.UpslopeError, match="epochs=2, not"):
+        up.resume(first, agent=up.PPO(epochs=up.PPO().epochs))

@@ -144,7 +144,7 @@ def _warn_of_another_environment(*configs: RunConfig) -> None:
 def changed_settings(recorded: AgentConfig, given: Any) -> dict[str, Any]:
     """The given agent's values that differ from the recorded ones.
 
-    A default is no change, unless it is a real value that was given by name.
+    A default is no change, unless it was given by name and does not stand for an automatic value.
     """
     if isinstance(given, Auto):
         return dict(given.given)
@@ -152,11 +152,12 @@ def changed_settings(recorded: AgentConfig, given: Any) -> dict[str, Any]:
         raise UpslopeError(f"agent must be up.{type(recorded).__name__}(...), not {brief(given)}.")
     defaults, before = {x.name: x.default for x in given.fields()}, recorded.values()
     unused = {x.name for x in recorded.changed(**_conditional_values(recorded, given)).unused()}
+    named = given.named | given.member.named
     return {
         name: value
         for name, value in given.values().items()
         if value != before[name] and name not in unused
-        if value != defaults[name] or (name in given.member.named and name in given.schedules())
+        if value != defaults[name] or (name in named and value not in (None, "auto", ()))
     }
 
 
