@@ -55,7 +55,7 @@ class OneStep(probes.JaxConstant):
 @pytest.mark.slow
 def test_sac_finds_the_optimal_squashed_gaussian(steepness, rate, expected, tolerance):
     changes = {**SETTLING, "learning_rate": up.Linear(0.01, 0), "temperature_learning_rate": rate}
-    settings = drive.small(
+    settings = drive.plain(
         up.SAC, hidden=(32, 32), activation="tanh", scale_rewards=False, **changes
     )
     learned = drive.learned(settings, OneStep(steepness), 16_000)
