@@ -48,6 +48,36 @@ def test_a_missing_suite_or_a_bad_adapter_is_named():
         up.register_adapter("lab/", Foreign)
     with pytest.raises(up.UpslopeError, match="together"):
         up.register_adapter("lab", Foreign, adapt=Foreign)
+    with pytest.raises(up.UpslopeError, match=r"isinstance\(x, Foreign\)"):
+        up.register_adapter("lab", Foreign, accepts=Foreign, adapt=Foreign)
+    with pytest.raises(up.UpslopeError, match=r"envpool, gymnax, .* up\.register_adapter"):
+        drive.train("ppo", "lab/abc")
+
+
+@pytest.mark.usefixtures("lab")
+@pytest.mark.parametrize(
+    ("accepts", "adapt", "words"),
+    [
+        (lambda x: x.is_mine, str, "adapter lab's accepts raised AttributeError"),
+        (lambda _: True, lambda x: x.size, "adapter lab raised AttributeError"),
+        (
+            lambda _: True,
+            lambda _: None,
+            "adapter lab must return an environment.* not None",
+        ),
+    ],
+)
+def test_a_mistake_in_an_adapter_names_it(accepts, adapt, words):
+    up.register_adapter("lab", Foreign, accepts=accepts, adapt=adapt)
+    with pytest.raises(up.UpslopeError, match=words):
+        resolve(Foreign("abc"), None, None)
+
+
+def test_an_environment_may_name_one_critic_only_key_as_text():
+    class One(Dear):
+        critic_only = "coin"
+
+    assert resolve(One, None, None).critic_only == ["coin"]
 
 
 class Dear(up.JaxEnv):

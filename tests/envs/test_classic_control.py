@@ -91,5 +91,17 @@ def test_a_port_stands_in_only_for_gymnasiums_own_registration(change, monkeypat
     assert resolve("CartPole-v1", None, None).compiled is None
 
 
+@pytest.mark.parametrize(
+    ("env_id", "name", "value"),
+    [("Acrobot-v1", "dt", 0.1), ("CartPole-v1", "__init__", lambda self: None)],
+)
+def test_a_monkeypatch_rules_the_port_out(env_id, name, value, monkeypatch):
+    kind = type(gym.make(env_id).unwrapped)
+    gym.make_vec(env_id, vectorization_mode="sync").close()
+    assert has_jax_port(env_id)
+    monkeypatch.setattr(kind, name, value)
+    assert not has_jax_port(env_id)
+
+
 def test_arguments_rule_the_port_out():
     assert resolve("Pendulum-v1", {"g": 3.0}, None).compiled is None

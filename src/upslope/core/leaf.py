@@ -125,7 +125,8 @@ class Leaf:
                 tree = tree[key]
         except (LookupError, TypeError):
             raise UpslopeError(
-                f"{self.name} is declared in the space but missing from the value {brief(tree)}."
+                f"{self.name} is declared in the space but missing from the value, "
+                f"a {type(tree).__name__}: {brief(tree)}."
             ) from None
         return tree
 
@@ -148,8 +149,8 @@ class Leaf:
             stored = np.asarray(self.shifted(given, -1)).astype(self.stored)
         if self.stored.kind != "f" and given.dtype != self.stored and (stored != given).any():
             raise UpslopeError(
-                f"{self.name} holds {given[stored != given].flat[0]}, which is not a value of its "
-                f"declared dtype {self.dtype}. Correct the value or the space."
+                f"{self.name} holds {given[stored != given].flat[0]}, which is outside its space "
+                f"or its declared dtype {self.dtype}. Correct the value or the space."
             )
         return stored
 

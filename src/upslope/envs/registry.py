@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import importlib.util
 import re
+import runpy
 import sys
 import zlib
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ from upslope.core.errors import UpslopeError, unknown_name, wrap_user_error
 from upslope.core.extras import import_extra, missing_extra
 from upslope.core.pickling import is_installed
 from upslope.envs import atari, bsuite
-from upslope.envs.adapters.table import factory_for_id
+from upslope.envs.adapters.table import ADAPTERS, factory_for_id
 from upslope.envs.games import pettingzoo
 from upslope.envs.grid_task import GridTask, is_map, pinned
 from upslope.envs.gridworld import GridWorld, GymGridWorld
@@ -114,6 +115,22 @@ def _imported(path: Path) -> ModuleType:
     return module
 
 
+def is_patched(entry_point: str) -> bool:
+    """Whether the class at "module:Name" has other methods or constants than its file gives it."""
+    module_name, _, name = entry_point.partition(":")
+    if not (module := sys.modules.get(module_name)):
+        return False
+    current, original = (
+        {
+            key: getattr(member, "__code__", None) or repr(member)
+            for key, member in vars(kind).items()
+            if key == "__init__" or not key.startswith(("__", "metadata"))
+        }
+        for kind in (getattr(module, name), runpy.run_path(str(module.__file__))[name])
+    )
+    return current != original
+
+
 def _search(folder: Path) -> None:
     """Last, so that nothing in the folder hides an installed package."""
     if str(folder) not in sys.path:
@@ -130,6 +147,11 @@ def _registered(name: str) -> Callable[..., Any]:
             if meant in gym.registry or meant.endswith("-MinAtar"):
                 raise unknown_name("environment", env_id, [], otherwise=f"Did you mean {meant!r}?")
         forms = "Give a registered id, module:Id-v0 to import its package first, or file.py:Name."
+        if "/" in env_id:
+            forms += (
+                f" The adapters in this process are {', '.join(sorted(ADAPTERS))}; "
+                "up.register_adapter adds one."
+            )
         raise unknown_name("environment", env_id, [*gym.registry, *bsuite.TASKS], otherwise=forms)
     spec = gym.spec(env_id)
     is_atari = str(spec.entry_point).startswith("ale_py.")

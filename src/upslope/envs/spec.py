@@ -27,7 +27,7 @@ from upslope.envs.games.pettingzoo import agents_of, has_agents
 from upslope.envs.gymnasium_vector import GymnasiumVectorEnv, autoreset_mode
 from upslope.envs.jax_env import JaxEnv
 from upslope.envs.jax_vector import JaxVectorEnv, SteppedFromPython
-from upslope.envs.registry import factory_for, package_of
+from upslope.envs.registry import factory_for, is_patched, package_of
 from upslope.envs.reset_options import WithResetOptions
 from upslope.envs.subproc_vector import SubprocVectorEnv
 from upslope.envs.sync_vector import SyncVectorEnv
@@ -91,7 +91,8 @@ class EnvSpec:
     @property
     def critic_only(self) -> Sequence[str]:
         """The keys of the observation that the environment says no actor may read."""
-        return getattr(self.compiled and self.compiled.env, "critic_only", ())
+        keys = getattr(self.compiled and self.compiled.env, "critic_only", ())
+        return [keys] if isinstance(keys, str) else keys
 
     @property
     def frame_stack(self) -> int:
@@ -233,7 +234,8 @@ def has_jax_port(env_id: str) -> bool:
     port, spec = JAX_PORTS.get(env_id), gym.registry.get(env_id)
     if not (port and spec) or spec.kwargs or spec.additional_wrappers:
         return False
-    return (spec.entry_point, spec.max_episode_steps) == (port.entry_point, port.time_limit)
+    is_same = (spec.entry_point, spec.max_episode_steps) == (port.entry_point, port.time_limit)
+    return is_same and not is_patched(port.entry_point)
 
 
 @functools.cache
@@ -363,5 +365,6 @@ def _is_environment(env: Any) -> bool:
 def _not_an_environment(value: Any) -> UpslopeError:
     return UpslopeError(
         f"{brief(value)} is not an environment. Give a Gymnasium id, file.py:Name, a class or a "
-        "factory, an instance, a vector environment, a JAX environment or a PettingZoo game."
+        "factory, an instance, a vector environment, a JAX environment or a PettingZoo game. "
+        "Any other simulator needs up.register_adapter, with accepts and adapt."
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from upslope.core.errors import UpslopeError, brief
+from upslope.core.errors import UpslopeError, brief, wrap_user_error
 from upslope.envs.adapters import envpool, gymnax, jumanji, pgx, playground
 
 
@@ -30,14 +30,19 @@ def register_adapter(
     Args:
         prefix: The ids' first part. An earlier adapter with that prefix is replaced.
         make: `make(name, **env_kwargs)` returns an environment, or an object for `adapt`.
-        accepts: Whether an object is one of the suite's own, however it was made.
+        accepts: Whether an object is one of the suite's own, however it was made. It is asked
+            about every environment.
         adapt: From such an object to a Gymnasium environment, single or vector, a `JaxEnv` or a
             game.
     """
     if not (isinstance(prefix, str) and re.fullmatch(r"[\w-]+", prefix)):
         raise UpslopeError(f'prefix must be one word, such as "lab", not {brief(prefix)}.')
-    if not (callable(make) and callable(accepts) == callable(adapt)):
-        raise UpslopeError("An adapter needs the function make, and accepts together with adapt.")
+    if not callable(make):
+        raise UpslopeError(f"make must be a function of a name, not {brief(make)}.")
+    if callable(accepts) != callable(adapt):
+        raise UpslopeError("Give the functions accepts and adapt together, or neither.")
+    if isinstance(accepts, type):
+        raise UpslopeError(f"accepts must be a test: lambda x: isinstance(x, {accepts.__name__}).")
     ADAPTERS[prefix] = Adapter(make, accepts, adapt)
 
 
@@ -50,8 +55,26 @@ def factory_for_id(env_id: str) -> Callable[..., Any] | None:
 
 def adapter_of(env: Any) -> Callable[[Any], Any] | None:
     """The `adapt` that an object needs, if any. The latest adapter is asked first."""
-    fitting = (x.adapt for x in reversed(ADAPTERS.values()) if x.accepts and x.accepts(env))
-    return None if isinstance(env, type) else next(fitting, None)
+    if isinstance(env, type):
+        return None
+    for prefix, (_, accepts, adapt) in reversed(ADAPTERS.items()):
+        if accepts and adapt and _call(f"The adapter {prefix}'s accepts", accepts, env):
+            return partial(_adapted, f"The adapter {prefix}", adapt)
+    return None
+
+
+def _adapted(who: str, adapt: Callable[[Any], Any], env: Any) -> Any:
+    adapted = _call(who, adapt, env)
+    if not (hasattr(adapted, "reset") and hasattr(adapted, "step")):
+        raise UpslopeError(f"{who} must return an environment from adapt, not {brief(adapted)}.")
+    return adapted
+
+
+def _call(who: str, function: Callable[[Any], Any], env: Any) -> Any:
+    try:
+        return function(env)
+    except Exception as error:
+        raise wrap_user_error(who, error) from error
 
 
 register_adapter("gymnax", gymnax.make, accepts=gymnax.accepts, adapt=gymnax.Gymnax)
