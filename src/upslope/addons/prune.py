@@ -107,7 +107,11 @@ class Prune(NamedAddon):
         """Each phase that trains a pruned group, with its rule behind the masks."""
         groups = set(self._groups(net)) - {"temperature"}
         return [
-            _MaskedPhase(**vars(phase), surgery=self._surgery, time=net.hyperparameters[PROGRESS])
+            _MaskedPhase(
+                **vars(phase),
+                pruned=Pruned(phase.rule, self._surgery),
+                time=net.hyperparameters[PROGRESS],
+            )
             for phase in phases.values()
             if not groups.isdisjoint(phase.trains)
         ]
@@ -129,19 +133,19 @@ class Prune(NamedAddon):
 class _MaskedPhase(Phase):
     """A phase that keeps its masks among the parameters, where every phase finds them."""
 
-    surgery: Surgery
+    pruned: Pruned
     time: Array
 
     def step(
         self, net: Net, rule_state: Any, batch: Batch, key: Array
     ) -> tuple[Params, Any, Metrics]:
-        rule = _PrunedByProgress(Pruned(self.rule, self.surgery), self.time)
-        inner = dataclasses.replace(self, rule=rule)
+        pruned = dataclasses.replace(self.pruned, rule=self.rule)  # A learner may have wrapped it.
+        inner = dataclasses.replace(self, rule=_PrunedByProgress(pruned, self.time))
         state = rule_state, net.params["masks"]
         params, (rule_state, cuts), metrics = Phase.step(inner, net, state, batch, key)
         if "target" in params:
             # An average of masked weights keeps a fading trace of those that are masked for good.
-            is_over, target = self.time >= self.surgery.stop, params["target"]
+            is_over, target = self.time >= self.pruned.surgery.stop, params["target"]
             pairs = masked(target, cuts), target
             params["target"] = jax.tree.map(lambda *x: jnp.where(is_over, *x), *pairs)
         return {**params, "masks": cuts}, rule_state, metrics

@@ -149,8 +149,8 @@ class Leaf:
             stored = np.asarray(self.shifted(given, -1)).astype(self.stored)
         if self.stored.kind != "f" and given.dtype != self.stored and (stored != given).any():
             raise UpslopeError(
-                f"{self.name} holds {given[stored != given].flat[0]}, which is outside its space "
-                f"or its declared dtype {self.dtype}. Correct the value or the space."
+                f"{self.name} holds {given[stored != given].flat[0]}, which is not a value of its "
+                f"space, with dtype {self.dtype}. Correct the value or the space."
             )
         return stored
 

@@ -111,7 +111,7 @@ def test_a_config_from_a_cluster_runs_without_ray(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("ray.yaml").write_text("ray_workers: 8\nray_address: 10.9.8.7:6379\nray_mode: sync\n")
     monkeypatch.setattr(commands, "launch", lambda plan, *_, **__: plans.append(plan))
-    monkeypatch.setattr(commands, "_summarise", lambda _: None)
+    monkeypatch.setattr(commands, "_summarize", lambda _: None)
     plans, command = [], ["train", "ppo", "CartPole-v1", "--config", "ray.yaml"]
     assert main(command) == main([*command, "--ray-workers", "0"]) == 0
     assert [x.options.ray for x in plans] == [up.Ray(8, "10.9.8.7:6379", mode="sync"), None]
