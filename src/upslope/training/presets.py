@@ -125,7 +125,9 @@ PRESETS: dict[tuple[str, str], Preset] = {
         },
     ),
     ("dqn", "CartPole-v1"): Preset(50_000, {**_SMALL_DQN, "return_steps": 8}),
-    ("dqn", "LunarLander-v3"): Preset(100_000, {**_SMALL_DQN, "learning_rate": Linear(2e-3, 2e-5)}),
+    ("dqn", "LunarLander-v3"): Preset(
+        100_000, {**_SMALL_DQN, "gamma": 0.995, "learning_rate": Linear(2e-3, 2e-5)}
+    ),
     ("dqn", "MountainCar-v0"): Preset(120_000, {**_SMALL_DQN, "noise_hold_steps": 16}),
     ("dqn", ATARI): Preset(
         10_000_000,
