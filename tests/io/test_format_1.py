@@ -23,6 +23,15 @@ def fixture(name, tmp_path):
     return folder, json.loads((folder / "actions.json").read_text())
 
 
+def trial_numbers(name, tmp_path, trials):
+    """The trials of a saved study, once it has gone on."""
+    folder = shutil.copytree(drive.FIXTURES / name, tmp_path / "study")
+    agent = up.PPO(num_envs=2, rollout_steps=8, hidden=(3,), epochs=1)
+    sizes = {"steps": 80, "seeds": 1, "confirm_seeds": 1, "eval_episodes": 2, "progress": False}
+    found = up.tune(agent, "CartPole-v1", trials=trials, out=folder, **sizes)
+    return [trial["number"] for trial in found.trials]
+
+
 def on_meters(policy):
     """The sixth observation holds the rare alarm, which lies far out in the tail."""
     env, actions = probes.Meters(), []
@@ -83,11 +92,7 @@ def test_a_learner_with_replay_of_format_1_goes_on(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::upslope.UpslopeWarning")
 def test_a_study_goes_on_from_release_0_1(tmp_path):
-    folder = shutil.copytree(drive.FIXTURES / "format-1-study", tmp_path / "study")
-    agent = up.PPO(num_envs=2, rollout_steps=8, hidden=(3,), epochs=1)
-    sizes = {"steps": 80, "seeds": 1, "confirm_seeds": 1, "eval_episodes": 2, "progress": False}
-    found = up.tune(agent, "CartPole-v1", trials=1, out=folder, **sizes)
-    assert [trial["number"] for trial in found.trials] == [0, 1]
+    assert trial_numbers("format-1-study", tmp_path, trials=1) == [0, 1]
 
 
 @pytest.mark.parametrize("name", ["sac", "dice-sac"])

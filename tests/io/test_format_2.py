@@ -1,7 +1,5 @@
 """Files of format 2, with the actions that their policies took when they were written."""
 
-import shutil
-
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -9,7 +7,7 @@ from gymnasium import spaces
 import upslope as up
 from examples.simulators.reach import Reach
 from examples.simulators.scheduling import Jobs
-from tests.io.test_format_1 import fixture, on_meters
+from tests.io.test_format_1 import fixture, on_meters, trial_numbers
 from tests.nets.test_sets import Queue
 from tests.support import drive, probes
 from upslope.inference.policy import parts_of
@@ -100,8 +98,4 @@ def test_a_learner_keeps_its_first_observations():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::upslope.UpslopeWarning")
 def test_a_study_goes_on(tmp_path):
-    folder = shutil.copytree(drive.FIXTURES / "format-2-study", tmp_path / "study")
-    agent = up.PPO(num_envs=2, rollout_steps=8, hidden=(3,), epochs=1)
-    sizes = {"steps": 80, "seeds": 1, "confirm_seeds": 1, "eval_episodes": 2, "progress": False}
-    found = up.tune(agent, "CartPole-v1", trials=2, out=folder, **sizes)
-    assert [trial["number"] for trial in found.trials] == [0, 1]
+    assert trial_numbers("format-2-study", tmp_path, trials=2) == [0, 1]
