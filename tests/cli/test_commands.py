@@ -67,6 +67,8 @@ def test_train_resume_and_eval(tmp_path, capsys):
     ]
     assert main(["resume", str(folder), "--steps", "512"]) == 0
     assert "Seed 1: 512 steps" in capsys.readouterr().out
+    assert main(["resume", str(folder), "--steps", "1024", "--epochs", "2"]) != 0
+    assert "--epochs cannot change when a run is resumed" in capsys.readouterr().err
 
     assert main(["eval", str(folder), "--episodes", "5", "--json"]) == 0
     means = [

@@ -30,6 +30,8 @@ class Parser(argparse.ArgumentParser):
         self._flags = {"--help"}
         self._joined: set[str] = set()
         """The names of the flags, whose words make one value."""
+        self._fixed: set[str] = set()
+        """The flags of settings that exist, but that a resumed run cannot change."""
 
     def flag(
         self, name: str, doc: str, metavar: str = "VALUE", group: Any = None, **how: Any
@@ -76,6 +78,7 @@ class Parser(argparse.ArgumentParser):
             usual, *others = agents
             doc = usual + "".join(f" For {agents[x]}: {x}" for x in others)
             self.flag(name, doc, group=group)
+        self._fixed = {flag_for(x.name) for agent in AGENTS.values() for x in agent.fields()}
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The given values by name. Underscores may stand for dashes; `--no-x` is `--x false`."""
@@ -104,6 +107,11 @@ class Parser(argparse.ArgumentParser):
             return flag + equals + value
         if not equals and f"--{flag.removeprefix('--no-')}" in self._flags:
             return f"--{flag.removeprefix('--no-')}=false"
+        if flag in self._fixed:
+            raise UpslopeError(
+                f"{flag} cannot change when a run is resumed, as only real-valued settings can. "
+                "Leave it out, or start from this run's policy with upslope train --init FILE."
+            )
         if flag == "--env":
             self.error("unknown flag --env")
         if ours := OTHER_LIBRARIES.get(flag[2:].replace("-", "_")):
