@@ -17,7 +17,7 @@ from upslope.envs.wrappers import same_state, state_of
 _STANDARD_ENVS, _JAX_ENVS = 8, 256
 
 
-class Episodes:
+class EpisodeRounds:
     """Rounds in which each environment plays one episode.
 
     A user's environment gets one instance, since an episode may depend on the one before, as when

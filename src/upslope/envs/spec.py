@@ -202,7 +202,7 @@ def _resolved(
         _check_arguments(named, kwargs or {})
         env_made = made(factory := functools.partial(named, **(kwargs or {})))
         if adapt := adapter_of(env_made):
-            env_made, factory = adapt(env_made), functools.partial(_adapted, adapt, factory)
+            env_made, factory = adapt(env_made), functools.partial(_make_and_adapt, adapt, factory)
         env_spec = _of_object(env_made, factory, keys, lineup)
         if isinstance(env, str):
             env_spec = dataclasses.replace(env_spec, package=package_of(env, kwargs or {}))
@@ -220,7 +220,7 @@ def _resolved(
     return env_spec
 
 
-def _adapted(adapt: Callable[[Any], Any], make: Callable[[], Any]) -> Any:
+def _make_and_adapt(adapt: Callable[[Any], Any], make: Callable[[], Any]) -> Any:
     return adapt(make())
 
 
@@ -340,7 +340,7 @@ def _of_game(
     joint = JointEnv(env, seating)
     if not factory:
         return EnvSpec(seating.spaces, instance=joint, count=1, **known)
-    make = functools.partial(_adapted, functools.partial(JointEnv, seating=seating), factory)
+    make = functools.partial(_make_and_adapt, functools.partial(JointEnv, seating=seating), factory)
     return EnvSpec(seating.spaces, make=make, spares=[joint], **known)
 
 

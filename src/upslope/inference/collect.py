@@ -20,7 +20,7 @@ from upslope.core.transitions import StepResult, TimeStep
 from upslope.core.validation import Validator
 from upslope.data.dataset import Dataset
 from upslope.data.rows import Rows, episodes_of, require_memory
-from upslope.envs.episodes import Episodes
+from upslope.envs.episodes import EpisodeRounds
 from upslope.envs.spec import EnvSpec, resolve
 from upslope.inference.evaluate import (
     acting_keys,
@@ -87,7 +87,7 @@ def collect_in(
         seen = spec.spaces.observation.without(spare if all(spare) else ())
         policy.spaces.require_match(spec.spaces._replace(observation=seen), "The policy")
     space, parts, count = spec.spaces.observation, list[Rows](), 0
-    with contextlib.closing(Episodes(spec, max_envs or options.episodes)) as rounds:
+    with contextlib.closing(EpisodeRounds(spec, max_envs or options.episodes)) as rounds:
         player = _player(policy, rounds, spec.spaces, options)
         while len(parts) < options.episodes and count < most_steps:
             steps = list(
@@ -110,7 +110,7 @@ def collect_in(
 
 
 def _player(
-    policy: PolicyData | Controller, rounds: Episodes, spaces: Spaces, options: EvalOptions
+    policy: PolicyData | Controller, rounds: EpisodeRounds, spaces: Spaces, options: EvalOptions
 ) -> Player:
     """A player of observations in `spaces`, whose keys and offsets may not be the policy's."""
     seed = env_seed(options.seed, Stream.EVALUATION)
@@ -128,7 +128,7 @@ def _player(
 
 def _steps_of_round(
     spec: EnvSpec,
-    rounds: Episodes,
+    rounds: EpisodeRounds,
     player: Player,
     options: EvalOptions,
     played: int,

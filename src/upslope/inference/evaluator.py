@@ -10,7 +10,7 @@ import numpy as np
 from upslope.core.errors import CrashError, UpslopeError, UpslopeWarning
 from upslope.core.transitions import TimeStep
 from upslope.core.validation import InvalidFlags, Validator, check_values
-from upslope.envs.episodes import Episodes
+from upslope.envs.episodes import EpisodeRounds
 from upslope.envs.observed import Watch
 from upslope.envs.spec import EnvSpec
 from upslope.inference.evaluation import (
@@ -41,7 +41,7 @@ class Evaluator:
         watch: Watch | None = None,
     ) -> None:
         self._env_spec, self._options = env_spec, options
-        self._episodes = Episodes(env_spec, max_envs or options.episodes, watch)
+        self._episodes = EpisodeRounds(env_spec, max_envs or options.episodes, watch)
         self._validator = Validator(env_spec.spaces)
         self._longest, self._is_patient = 0.0, True
         self.has_cut = False

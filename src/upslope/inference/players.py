@@ -11,7 +11,7 @@ from upslope.core.leaf import Leaf, Tree
 from upslope.core.observation_keys import key_of
 from upslope.core.spaces import Space, Spaces
 from upslope.core.transitions import TimeStep
-from upslope.envs.episodes import Episodes
+from upslope.envs.episodes import EpisodeRounds
 from upslope.inference.policy_data import BatchedPolicy, PolicyData
 
 Controller = Callable[[Any], Any]
@@ -24,7 +24,7 @@ _MOST_TRACED_ENTRIES = 64
 
 def player_for(
     policy: PolicyData | Controller | None,
-    episodes: Episodes,
+    episodes: EpisodeRounds,
     space: Space,
     seed: int,
     sample: bool,

@@ -119,9 +119,9 @@ class WarmStart:
         """Raise as soon as the environment rules out an action, if the stored data never do."""
         if self._lacks_masks and any(state.saw_masks for state in states):
             raise UpslopeError(
-                "The environment has action masks and the data have none, so their targets would "
-                "count illegal actions. Read the data with mask=. Or train bc on them, and give "
-                "its policy as init."
+                "The environment has masks that rule out actions and the data have none, so their "
+                "targets would count illegal actions. Read the data with mask=. Or train bc on "
+                "them, and give its policy as init."
             )
 
     @functools.cached_property

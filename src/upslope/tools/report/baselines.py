@@ -13,7 +13,7 @@ from upslope.inference.game_players import with_players
 from upslope.inference.policy import Policy
 from upslope.io.serialization import code_in, recall, record
 from upslope.tools.report.runs import Result
-from upslope.tools.report.statistics import Estimate, paired_difference
+from upslope.tools.report.statistics import Interval, paired_difference
 
 
 class Difference(NamedTuple):
@@ -22,7 +22,7 @@ class Difference(NamedTuple):
     metric: str
     baseline: float
     policy: float
-    gap: Estimate
+    gap: Interval
     """The policy's less the baseline's."""
 
 
