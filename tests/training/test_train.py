@@ -2,6 +2,7 @@ import math
 import os
 import warnings
 
+import numpy as np
 import pytest
 
 import upslope as up
@@ -121,6 +122,18 @@ def test_a_good_start_or_rising_evaluations_are_no_lack_of_progress():
     with warnings.catch_warnings():
         warnings.simplefilter("error", up.UpslopeWarning)
         up.train(drive.small(), probes.Constant, steps=256, init=init, progress=False)
+
+
+def rows_of(returns):
+    names = "episode/count", "episode/return", "episode/return_std", "episode/length"
+    return [dict(zip(names, (len(x), x.mean(), x.std(), 200), strict=True)) for x in returns]
+
+
+def test_learning_within_the_first_episodes_is_progress_and_noise_is_not():
+    noise = np.random.default_rng(0).normal(-150, 90, (200, 12, 4))
+    assert sum(bool(lack_of_progress(rows_of(x), 4)) for x in noise) >= 190
+    noise[:, 0] -= 1_000
+    assert not any(lack_of_progress(rows_of(x), 4) for x in noise)
 
 
 @pytest.mark.integration

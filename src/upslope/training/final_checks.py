@@ -8,7 +8,7 @@ import numpy as np
 
 from upslope.logging.metrics import Row
 
-_LEAST_EPISODES = 20
+_LEAST_EPISODES, _FIRST_EPISODES = 20, 4
 _AFTER_NO_CHANGE = (
     "Train for longer, and check that the reward depends on the actions and that the observation "
     "shows what matters."
@@ -48,12 +48,19 @@ def lack_of_progress(
     is_paid_sooner = after.mean >= before.mean > 0 and 2 * after.length < before.length
     # Exploration can hide in training what the first evaluation already showed.
     evaluates_well = evaluations and evaluations[-1] - before.mean > noise + 2 * before.std
+    # An agent that learns within a few episodes has mostly good ones among those `before`.
+    first = _pooled(scored[:half], 1, max(_FIRST_EPISODES, num_envs))
+    learned_at_once = first.episodes < before.episodes and (
+        after.mean - first.mean > 2 * (first.std + after.std) + 1e-6 * abs(first.mean)
+    )
     if after.std:  # One wild return among the first would otherwise hide any gain.
         noise = min(noise, 10 * after.std)
     if after.mean - before.mean > noise or is_paid_sooner or evaluates_well:
         return None
     change = f"the mean return went from {before.mean:.4g} to {after.mean:.4g}"
     has_fallen = before.mean - after.mean > noise
+    if learned_at_once and not has_fallen:
+        return None
     if was_trained:
         has_fallen &= before.mean - after.mean > 0.1 * abs(before.mean)
         return f"the init policy got worse: {change}. {_AFTER_A_FALL}" if has_fallen else None
