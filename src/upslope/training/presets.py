@@ -199,7 +199,13 @@ PRESETS: dict[tuple[str, str], Preset] = {
     ),
     ("ppo", "Hopper-v5"): Preset(1_000_000, _MUJOCO),
     ("ppo", "LunarLander-v3"): Preset(
-        500_000, {**_LONG_ROLLOUTS, "gamma": 0.999, "learning_rate": Linear(2e-3, 5e-5)}
+        500_000,
+        {
+            **_LONG_ROLLOUTS,
+            "gamma": 0.999,
+            "learning_rate": Linear(2e-3, 5e-5),
+            "entropy_weight": 0.002,
+        },
     ),
     ("ppo", "MountainCar-v0"): Preset(200_000, {**_CAR, "learning_rate": Linear(7e-4, 7e-5)}),
     ("ppo", "MountainCarContinuous-v0"): Preset(20_000, _SMOOTH_CAR),
