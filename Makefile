@@ -98,7 +98,7 @@ bench: $(UV)  ## Speed and memory beside the peers. Run nothing else meanwhile.
 bench-scores: $(UV)  ## The presets beside published scores. It takes hours.
 	$(RUN) --group bench python -m benchmarks.scores.presets classic box2d mujoco
 	$(WITH_GYMNAX) python -m benchmarks.scores.presets minatar
-	$(RUN) --group bench python -m benchmarks.scores.hour
+	$(RUN) --group bench python -m benchmarks.scores.equal_time
 
 bench-efficiency: $(UV)  ## Scores from few steps, beside SBX. It takes about two hours.
 	$(RUN) --group bench python -m benchmarks.scores.efficiency

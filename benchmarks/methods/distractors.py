@@ -81,12 +81,16 @@ def measure(name: str) -> np.ndarray:
     return np.array([probe(policy) for policy in run.policies]).T
 
 
+def span(values: np.ndarray, spec: str) -> str:
+    low, high = format(values.min(), spec), format(values.max(), spec)
+    return low if low == high else f"{low} to {high}"
+
+
 def main() -> int:
     """Every seed must pass."""
     results = {name: measure(name) for name in LOSSES}
     for name, (fits, variances) in results.items():
-        variance = f"{variances.min():.2g} to {variances.max():.2g}"
-        record("auxiliary", name, f"{fits.min():.3f} to {fits.max():.3f}", variance)
+        record("auxiliary", name, span(fits, ".3f"), span(variances, ".2g"))
     checks = [
         results["inverse + forward"][0].min() > 0.9,
         results["slowness + diversity"][0].min() > 0.9,

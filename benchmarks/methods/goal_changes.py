@@ -23,7 +23,7 @@ AGENTS = {
     "Option-critic": up.preset(
         "option-critic",
         "FourRooms-v0",
-        learning_rate=2e-3,
+        learning_rate=0.01,
         actor_learning_rate=0.01,
         entropy_weight=0.03,
     ),

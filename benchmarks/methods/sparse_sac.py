@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file
 
 import upslope as up
 from benchmarks.results import listed, record
@@ -20,13 +21,19 @@ PRUNERS = {
 }
 
 
+def bytes_without_critics(file: Path) -> int:
+    """A pruned policy's file holds no critics, so a dense one's must not count."""
+    critics = (x for name, x in load_file(file).items() if name.startswith("params/critic"))
+    return file.stat().st_size - sum(x.nbytes for x in critics)
+
+
 def measure(addons: list[up.Prune]) -> tuple[np.ndarray, float, int]:
     """Each seed's return over 200 episodes; the least sparsity; and the largest file's bytes."""
     agent = up.preset("sac", ENV, hidden=(256, 256), learning_rate=1e-3)
     with tempfile.TemporaryDirectory() as out:
         up.train(agent, ENV, steps=STEPS, seeds=SEEDS, addons=addons, out=out, progress=False)
         files = sorted(Path(out).glob("seed-*/policy.safetensors"))
-        policies, size = [up.load(x) for x in files], max(x.stat().st_size for x in files)
+        policies, size = [up.load(x) for x in files], max(map(bytes_without_critics, files))
     returns = np.array([up.evaluate(x, ENV, episodes=200).mean for x in policies])
     return returns, min(x.sparsity for x in policies), size
 

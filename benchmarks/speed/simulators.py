@@ -1,4 +1,4 @@
-"""The contenders on MuJoCo and Atari: PPO's speed, and an hour of HalfCheetah.
+"""The contenders on MuJoCo and Atari: PPO's speed, and ten minutes of HalfCheetah.
 
 Every library steps its environments in the learner's process.
 """
@@ -10,7 +10,7 @@ from benchmarks.harness.timing import baselines, timed_learning, timed_run
 from benchmarks.speed.off_policy import ENVS, SAC_BUNCHES
 
 CHEETAH, PONG = "HalfCheetah-v5", "ALE/Pong-v5"
-HOUR, EPISODES = 3_600, 20
+SECONDS, EPISODES = 600, 20
 
 
 def cheetah_speed(library: str, seed: int) -> dict[str, float]:
@@ -43,16 +43,16 @@ def pong_speed(library: str, seed: int) -> dict[str, float]:
     return timed_learning(model, rollout, iterations * rollout)
 
 
-def an_hour(agent: str, library: str, seed: int) -> dict[str, float]:
-    """The greedy return after an hour, or after the million steps that published scores take.
+def in_equal_time(agent: str, library: str, seed: int) -> dict[str, float]:
+    """The greedy return after `SECONDS`, or after the million steps that published scores take.
 
-    upslope can stop only at a report, so it stops at the last one that the hour has room for.
+    upslope can stop only at a report, so it stops at the last one that there is time for.
     """
     times = [time.perf_counter()]
 
     def is_over(_: object) -> bool:
         times[1:] = times[-1], time.perf_counter()
-        return 2 * times[2] - times[1] > times[0] + HOUR
+        return 2 * times[2] - times[1] > times[0] + SECONDS
 
     if library == "upslope":
         import upslope as up
@@ -72,4 +72,4 @@ def an_hour(agent: str, library: str, seed: int) -> dict[str, float]:
 
 
 JOBS = {"ppo-mujoco": cheetah_speed, "ppo-atari": pong_speed}
-JOBS |= {f"hour-{agent}": partial(an_hour, agent) for agent in ("sac", "td3")}
+JOBS |= {f"equal-time-{agent}": partial(in_equal_time, agent) for agent in ("sac", "td3")}

@@ -1,4 +1,4 @@
-"""An hour of HalfCheetah on one core each."""
+"""Ten minutes of HalfCheetah on one core each."""
 
 import argparse
 
@@ -18,14 +18,14 @@ def main() -> None:
     pairs = [word.split(":") for word in words]
     for _, library in pairs:
         peers.python_for(library)
-    results = peers.on_a_core_each((f"hour-{agent}", library, 0) for agent, library in pairs)
+    results = peers.on_a_core_each((f"equal-time-{agent}", library, 0) for agent, library in pairs)
     for (agent, library), x in zip(pairs, results, strict=True):
         cells = (
             peers.TITLES[library],
             agent,
             *(f"{x[name]:,.0f}" for name in ("steps", "seconds", "value")),
         )
-        record("hour", *cells, cores=1)
+        record("equal-time", *cells, cores=1)
 
 
 if __name__ == "__main__":
