@@ -149,7 +149,8 @@ def test_results_do_not_depend_on_where_chunks_are_cut():
 
 @pytest.mark.integration
 @pytest.mark.parametrize("kind", drive.quick_only([up.DQN, up.PPO], up.DQN))
-def test_seeds_under_vmap_follow_their_solo_runs(kind):
+def test_seeds_under_vmap_follow_their_solo_runs(kind, monkeypatch):
+    monkeypatch.setattr("upslope.runners.compiled._PROFILE_AFTER_SECONDS", 0)
     finals, settings = [], drive.small(kind).resolved(None)
     for vmap in (True, False):
         with contextlib.closing(cartpole_runner(settings, vmap=vmap)) as runner:
@@ -158,6 +159,7 @@ def test_seeds_under_vmap_follow_their_solo_runs(kind):
                 chunks = list(runner.advance(states, counts, lambda: False))
                 states = [x.state for x in chunks]
             finals.append([(x.state.detached(), x.measures) for x in chunks])
+            assert all(x.seconds.keys() == {"env", "act", "learn"} for x in chunks)
     drive.assert_trees_close(*finals, 1e-3)
 
 

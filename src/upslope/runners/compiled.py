@@ -130,7 +130,8 @@ class CompiledRunner:
         self._vmap = on_accelerator if vmap is None else vmap
         self._stacked = StackedSeeds()
         self._chunk: base.Donating | None = None
-        self._began: float | None = None
+        self._first: tuple[float, RunState] | None = None
+        """When the first chunk began, and its state, which is still on one device."""
         # Two sharded programs at once could each wait for a device that the other holds.
         self._threads = ThreadPoolExecutor(1 if placement.is_sharded else usable_cores(), "upslope")
 
@@ -143,7 +144,6 @@ class CompiledRunner:
         return state
 
     def prepare(self, seeds: Sequence[int], states: Sequence[RunState], resumes: int) -> None:
-        self._example = states[0]._replace(replay=None)
         self._vmap &= len(states) > 1 and fits_stacked(states[0].replay, len(states))
         if self._vmap:
             self._run(states, [0] * len(states))
@@ -154,12 +154,12 @@ class CompiledRunner:
         self, states: Sequence[RunState], counts: Sequence[int], stopping: Callable[[], bool]
     ) -> Iterator[Chunk]:
         """Ignores `stopping`: a chunk is too short to be worth abandoning."""
-        self._began = self._began or time.monotonic()
+        self._first = self._first or (time.monotonic(), states[0]._replace(replay=None))
         for (result, seconds), count in zip(self._run(states, counts), counts, strict=True):
             self._check(result)
             table = np.asarray(result.measures.values)[:count].astype(np.float64)
             measures = dict(zip(result.measures.labels, table.swapaxes(0, 1), strict=True))
-            yield Chunk(result.state, measures, self._split(seconds, count))
+            yield Chunk(result.state, measures, self._split(seconds, count, *self._first))
 
     def reschedule(self, schedules: Schedules) -> None:
         self._schedules = schedules
@@ -176,10 +176,10 @@ class CompiledRunner:
         self._chunk = chunk
         return chunk
 
-    def _split(self, seconds: float, count: int) -> dict[str, float]:
-        if time.monotonic() - (self._began or 0) < _PROFILE_AFTER_SECONDS:
+    def _split(self, seconds: float, count: int, began: float, state: RunState) -> dict[str, float]:
+        if time.monotonic() - began < _PROFILE_AFTER_SECONDS:
             return {base.UNSPLIT: seconds}
-        self._programs.profiler.measure(self._example)  # On one device.
+        self._programs.profiler.measure(state)
         return self._programs.profiler.split(seconds, count / self._placement.count)
 
     def _run(
